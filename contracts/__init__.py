@@ -1,0 +1,1 @@
+"""The registry contract, its client and the embedded chain."""

@@ -1,0 +1,1 @@
+"""The daemon that a member runs, its command line and the in-process harness."""

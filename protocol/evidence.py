@@ -1,0 +1,93 @@
+"""What a round's rules take in and give out."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fedjury.protocol.codec import Count, Name, Value
+from fedjury.protocol.job import Metric, Seat
+
+
+class Candidate(Value, frozen=True):
+    """A well-formed update, as far as the rules may know it."""
+
+    trainer: Name
+    examples: Count
+    """As the trainer claims."""
+    step: float | None = None
+    """Euclidean distance of its parameters from the committed model's; the same bits everywhere."""
+
+
+TaskKind = Literal["base", "global", "loo", "with", "solo", "subset", "probe"]
+
+
+class Task(Value, frozen=True):
+    """A recipe for a model: a weighted mean of updates, with noise if it is a probe."""
+
+    kind: TaskKind
+    subject: str = ""
+    """The trainer that a loo, with or solo task is about; else a label."""
+    weights: dict[str, int] = {}
+    """By trainer. None at all means the last committed model."""
+    noise: float = 0.0
+    """Added to each trainable tensor, as a multiple of that tensor's root mean square."""
+    noise_key: bytes = b""
+
+
+class Tally(Value, frozen=True, array_like=True):
+    """One tester's result on one task: a sum for each of the workload's metrics, in order."""
+
+    examples: Count
+    sums: Annotated[tuple[Count, ...], Meta(max_length=16)]
+
+
+class Evidence(Value, frozen=True, kw_only=True):
+    """All that one round's verdict rests on. Tallies lie within their metrics' bounds."""
+
+    round: int
+    seed: bytes
+    roster: tuple[Seat, ...]
+    metrics: tuple[Metric, ...]
+    candidates: tuple[Candidate, ...]
+    """In member order; none in the test-only round that ends a job."""
+    refused: dict[str, str] = {}
+    """Trainers whose update was malformed, and why."""
+    tasks: tuple[Task, ...]
+    """None if the job has turned testing off."""
+    reports: dict[str, tuple[Tally, ...]]
+    """By tester, one tally for each task."""
+    withheld: tuple[str, ...] = ()
+    """Testers that committed to a report and did not reveal a valid one."""
+
+
+class Standing(Value, frozen=True):
+    """What the rules carry from round to round. A job starts with `Standing()`."""
+
+    excluded_testers: dict[str, str] = {}
+    held_out_trainers: dict[str, str] = {}
+    memory: bytes = b""
+    """The judging rule's own."""
+
+
+class Estimate(Value, frozen=True):
+    """A figure with its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class Verdict(Value, frozen=True, kw_only=True):
+    round: int
+    weights: dict[str, int]
+    """The updates that make the next model. With none, the model stays as it is."""
+    excluded_testers: dict[str, str] = {}
+    """Each with the reason, in plain words."""
+    held_out_trainers: dict[str, str] = {}
+    """Likewise; refused updates are among them."""
+    quality: dict[str, Estimate] = {}
+    """By metric, pooled, for the model that the round started from."""
+    agreement: dict[str, float] = {}
+    """Each scored tester's Correlated Agreement."""
+    contributions: dict[str, Estimate] = {}
+    credits: dict[str, int] = {}

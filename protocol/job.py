@@ -1,0 +1,84 @@
+"""A job: who takes part, on which workload, from which model, under which rules."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from fedjury.protocol.codec import Count, Digest, Name, Value, digest
+
+JOB_FORMAT = 1
+MAX_SEATS = 2000
+
+Role = Literal["trainer", "tester", "aggregator", "witness"]
+
+
+class Seat(Value, frozen=True):
+    """A member's place in a job. Every aggregator is a witness too."""
+
+    member: Name
+    roles: tuple[Role, ...]
+    train_size: Count = 0
+    """The most training examples that the members let this site count; 0 if none was agreed."""
+    test_size: Count = 0
+    """The same for test examples."""
+
+
+class Metric(Value, frozen=True):
+    """A summable figure. One example adds an integer in 0..ceiling; `scale` of them make 1.0."""
+
+    name: Name
+    ceiling: Annotated[int, Meta(ge=1, le=2**20)]
+    scale: Annotated[int, Meta(ge=1, le=2**20)]
+    higher_is_better: bool
+
+
+class WorkloadSpec(Value, frozen=True):
+    """Names a workload and a data alias. Each site resolves both itself."""
+
+    name: Name
+    data: Name
+    settings: dict[str, Any]
+    metrics: Annotated[tuple[Metric, ...], Meta(max_length=16)] = ()
+    fingerprint: bytes = b""
+    """What every site's own copy of the workload must hash to."""
+
+
+class Rule(Value, frozen=True):
+    """Names installed code. What one name and version computes never changes."""
+
+    name: Name
+    version: Count
+    params: dict[str, Any] = {}
+
+
+class Rules(Value, frozen=True):
+    recruit: Rule
+    plan: Rule
+    judge: Rule
+    average: Rule
+
+
+class Job(Value, frozen=True, kw_only=True):
+    format: Literal[1]
+    name: Name
+    nonce: bytes
+    """Keeps the id, which the ledger shows, from confirming a guess at the job."""
+    roster: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
+    """Its order is the member order in which models are summed."""
+    workload: WorkloadSpec
+    rules: Rules
+    model: Digest
+    model_bytes: Count
+    rounds: Annotated[int, Meta(ge=1, le=1_000_000)]
+    """Rounds that train. One more follows, which only tests."""
+    seed: Count
+    testing: bool = True
+    grace: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
+    """The least seconds that a round waits for a site that has just gone offline."""
+
+    @property
+    def id(self) -> bytes:
+        return digest("job", self)
+
+    def members(self, role: Role) -> tuple[str, ...]:
+        return tuple(seat.member for seat in self.roster if role in seat.roles)

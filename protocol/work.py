@@ -1,0 +1,93 @@
+"""Requests to a site's worker, and its answers. Models go in and out as hashes."""
+
+from fedjury.protocol.codec import Count, Digest, Value
+from fedjury.protocol.evidence import Tally, Task
+from fedjury.protocol.job import WorkloadSpec
+
+
+class Prepare(Value, frozen=True, tag="prepare"):
+    """Complete a workload's spec for a new job, and store the starting model."""
+
+    workload: WorkloadSpec
+    seed: int
+
+
+class Prepared(Value, frozen=True):
+    workload: WorkloadSpec
+    model: Digest
+    model_bytes: Count
+
+
+class Survey(Value, frozen=True, tag="survey"):
+    """Check that this site runs the job's workload, and read its data for the job."""
+
+    job: Digest
+    workload: WorkloadSpec
+
+
+class Surveyed(Value, frozen=True):
+    train_examples: Count
+    test_examples: Count
+
+
+class Train(Value, frozen=True, tag="train"):
+    """Train from `base`. The same request on the same data gives the same update."""
+
+    job: Digest
+    workload: WorkloadSpec
+    round: int
+    base: Digest
+    seed: int
+
+
+class Epoch(Value, frozen=True):
+    """The model after one local epoch, and how it did on the site's own test examples."""
+
+    model: Digest
+    tally: Tally | None
+    """None at a site with too few test examples to report."""
+
+
+class DataVersion(Value, frozen=True):
+    root: Digest
+    """Of a Merkle tree over the examples' content, each with a secret salt."""
+    examples: Count
+    time: Count
+    """When the site read them, in seconds since 1970."""
+
+
+class Trained(Value, frozen=True):
+    model: Digest
+    examples: Count
+    data: DataVersion
+    epochs: tuple[Epoch, ...]
+
+
+class Evaluate(Value, frozen=True, tag="evaluate"):
+    """Build each task's model from the updates and test it on this site's test examples."""
+
+    job: Digest
+    workload: WorkloadSpec
+    round: int
+    base: Digest
+    updates: dict[str, Digest]
+    tasks: tuple[Task, ...]
+    final: bool = False
+    """Whether this is the test-only round that ends the job."""
+
+
+class Evaluated(Value, frozen=True):
+    tallies: tuple[Tally, ...]
+    """One for each task, or none at a site with too few test examples to report."""
+
+
+class Inspection(Value, frozen=True):
+    """What anyone who holds an update and its base finds, bit for bit."""
+
+    refusal: str = ""
+    """Why the update is malformed, naming the tensor; empty if it is not."""
+    step: float = 0.0
+
+
+Request = Prepare | Survey | Train | Evaluate
+Answer = Prepared | Surveyed | Trained | Evaluated

@@ -1,0 +1,1 @@
+"""Thin entry points: the demo, contract compilation, measurements and reproductions."""
