@@ -1,0 +1,38 @@
+"""The `fedjury` command. Each command imports what is heavy only when it runs."""
+
+import importlib
+import sys
+
+import typer
+
+from fedjury.node.cli.output import say
+from fedjury.protocol.errors import FedjuryError
+
+# Each command is the function of its name, in the module beside this one.
+COMMANDS: dict[str, str] = {
+}
+
+
+def main() -> None:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+
+    @app.callback()
+    def fedjury() -> None:
+        """Federated learning for organisations that need not trust each other."""
+
+    for name, module in COMMANDS.items():
+        app.command(name)(getattr(importlib.import_module(f"{__name__}.{module}"), name))
+    try:
+        app(prog_name="fedjury")
+    except FedjuryError as error:
+        say(f"fedjury: {error}", stderr=True)
+        sys.exit(1)
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        say(f"fedjury: {place}{error.strerror or error}", stderr=True)
+        sys.exit(1)
