@@ -90,4 +90,20 @@ class Verdict(Value, frozen=True, kw_only=True):
     agreement: dict[str, float] = {}
     """Each scored tester's Correlated Agreement."""
     contributions: dict[str, Estimate] = {}
+    """By trainer: how much better the average is with its update, in the first metric."""
     credits: dict[str, int] = {}
+    """By member: the round's reward for training and for testing."""
+    site_quality: dict[str, dict[str, float]] = {}
+    """By tester and metric: each site's own figure beside `quality`, an excluded site's too."""
+    task_quality: dict[str, tuple[float, ...]] = {}
+    """By metric, pooled, for each of the round's tasks."""
+    leave_one_out: dict[str, dict[str, Estimate]] = {}
+    """By metric and trainer: `contributions` in every metric. Positive always means better."""
+    shapley: dict[str, dict[str, Estimate]] = {}
+    """Likewise, if the plan sampled subsets of the trainers."""
+    reputation: dict[str, float] = {}
+    """Each of the round's testers, from 0 (out) to 1 (nothing against it)."""
+    capped_testers: dict[str, str] = {}
+    """Testers that counted for less than they reported, and why."""
+    capped_trainers: dict[str, str] = {}
+    """Likewise."""

@@ -1,0 +1,89 @@
+"""Statistics that give the same bits on every machine.
+
+IEEE 754 fixes the result of + - * / and sqrt, but not of `log` or `exp`, and numpy does not fix
+the order in which `sum` adds. So the rules take these from here.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterator, Sequence
+from itertools import count
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedjury.protocol.codec import encode
+
+Floats = NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Indices = NDArray[np.intp]
+T = TypeVar("T")
+
+Z_95 = 1.959963984540054
+MAD_TO_SD = 1.4826
+
+
+def total(values: Floats, axis: int = 0) -> Floats:
+    """Sum strictly from first to last."""
+    if values.shape[axis] == 0:
+        return np.zeros(np.delete(values.shape, axis))
+    return np.asarray(np.take(np.cumsum(values, axis=axis, dtype=np.float64), -1, axis=axis))
+
+
+def mean(values: Floats, axis: int = 0) -> Floats:
+    return total(values, axis) / max(values.shape[axis], 1)
+
+
+def quantile(values: Floats, share: float, axis: int = 0) -> Floats:
+    """Interpolate between order statistics. There must be at least one."""
+    ordered = np.sort(values, axis=axis)
+    place = share * (values.shape[axis] - 1)
+    below = np.take(ordered, math.floor(place), axis=axis)
+    above = np.take(ordered, math.ceil(place), axis=axis)
+    # Adding zero turns -0.0, which sorts either side of 0.0, into 0.0.
+    return np.asarray(below + (above - below) * (place - math.floor(place)) + 0.0)
+
+
+def median(values: Floats, axis: int = 0) -> Floats:
+    return quantile(values, 0.5, axis)
+
+
+def trimmed_mean(values: Floats, cut: int, axis: int = 0) -> Floats:
+    """The mean without the `cut` lowest and the `cut` highest."""
+    kept = np.arange(cut, values.shape[axis] - cut)
+    return mean(np.take(np.sort(values, axis=axis), kept, axis=axis), axis) + 0.0
+
+
+def normal_below(z: float) -> float:
+    """P(Z < z) for a standard normal Z, to about 1e-15."""
+    if abs(z) > 8:
+        return float(z > 0)
+    # Both series have only positive terms: the integral's, and that of exp(z² / 2).
+    term, integral, power, growth = z, 0.0, 1.0, 0.0
+    for k in range(1, 200):
+        integral += term
+        growth += power
+        term *= z * z / (2 * k + 1)
+        power *= z * z / (2 * k)
+    return 0.5 + integral / growth / math.sqrt(2 * math.pi)
+
+
+def student_95(freedom: float) -> float:
+    """The multiple of a standard error that gives a 95% interval, by Cornish-Fisher expansion."""
+    if freedom < 3:
+        return 12.706 if freedom < 2 else 4.303
+    return Z_95 + (2.37227 + (2.8225 + (2.55585 + 1.58953 / freedom) / freedom) / freedom) / freedom
+
+
+def uniforms(*key: object) -> Iterator[float]:
+    """An endless keyed stream of numbers in [0, 1)."""
+    prefix = encode(("fedjury uniforms", *key))
+    for block in count():
+        bits = hashlib.sha256(prefix + block.to_bytes(8)).digest()
+        yield (int.from_bytes(bits[:8]) >> 11) / 2**53
+
+
+def shuffled(items: Sequence[T], stream: Iterator[float]) -> list[T]:
+    keys = [next(stream) for _ in items]
+    return [items[place] for place in sorted(range(len(items)), key=keys.__getitem__)]

@@ -1,0 +1,75 @@
+"""A round's reports as arrays: a row for each tester and a column for each task."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedjury.protocol.evidence import Evidence, Task, TaskKind
+from fedjury.protocol.job import Metric
+from fedjury.protocol.judging.arithmetic import Flags, Floats
+from fedjury.protocol.judging.caps import capped
+
+
+@dataclass(frozen=True)
+class Sheet:
+    testers: tuple[str, ...]
+    """Sorted, so that the order of arrival plays no part."""
+    tasks: tuple[Task, ...]
+    metrics: tuple[Metric, ...]
+    claimed: Floats
+    """Examples by tester and task; at least 1."""
+    counted: Floats
+    """The same after caps."""
+    sums: Floats
+    """By metric, tester and task."""
+
+    def values(self, metric: int) -> Floats:
+        """The reported means, in the metric's own unit."""
+        return np.asarray(self.sums[metric] / self.claimed / self.metrics[metric].scale)
+
+    def merits(self, metric: int) -> Floats:
+        """The same with the sign that makes higher better."""
+        values = self.values(metric)
+        return values if self.metrics[metric].higher_is_better else 0.0 - values
+
+    def columns(self, *kinds: TaskKind) -> list[int]:
+        return [column for column, task in enumerate(self.tasks) if task.kind in kinds]
+
+    def subjects(self, kind: TaskKind) -> dict[str, int]:
+        return {self.tasks[column].subject: column for column in self.columns(kind)}
+
+    def first(self, *kinds: TaskKind) -> int | None:
+        """The column of the first of these kinds that the round has."""
+        return next((column for kind in kinds for column in self.columns(kind)), None)
+
+    def only(self, keep: Flags) -> "Sheet":
+        return replace(
+            self,
+            testers=tuple(name for name, kept in zip(self.testers, keep, strict=True) if kept),
+            claimed=self.claimed[keep],
+            counted=self.counted[keep],
+            sums=self.sums[:, keep],
+        )
+
+    def without(self, names: "set[str] | dict[str, str]") -> "Sheet":
+        return self.only(np.array([name not in names for name in self.testers], dtype=bool))
+
+
+def tabulate(evidence: Evidence, cap: int | None) -> Sheet:
+    """Lay out the reports, but for those that tested some task on nothing."""
+    reports = {
+        name: report
+        for name, report in sorted(evidence.reports.items())
+        if report and all(tally.examples for tally in report)
+    }
+    shape = (len(reports), len(evidence.tasks))
+    tallies = [tally for report in reports.values() for tally in report]
+    claimed = np.array([tally.examples for tally in tallies], dtype=np.float64).reshape(shape)
+    sums = np.array([tally.sums for tally in tallies], dtype=np.float64)
+    sums = sums.reshape((*shape, len(evidence.metrics))).transpose(2, 0, 1)
+    counted = claimed
+    if cap is not None and reports:
+        claims = {name: int(row.max()) for name, row in zip(reports, claimed, strict=True)}
+        sizes = capped(claims, {seat.member: seat.test_size for seat in evidence.roster}, cap)
+        counted = np.minimum(claimed, np.array(list(sizes.values()), dtype=np.float64)[:, None])
+    return Sheet(tuple(reports), evidence.tasks, evidence.metrics, claimed, counted, sums)
