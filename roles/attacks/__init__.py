@@ -1,0 +1,1 @@
+"""Dishonest behaviour, for demos, tests and research. Honest code imports nothing from here."""

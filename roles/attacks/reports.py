@@ -1,0 +1,282 @@
+"""Ways for a tester to lie, as pure functions of what it knows."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedjury.protocol.evidence import Tally, Task, Verdict
+from fedjury.protocol.job import Metric
+
+Means = NDArray[np.float64]
+"""By task and metric, in each metric's own unit."""
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What a tester knows when it writes its report."""
+
+    round: int
+    metrics: tuple[Metric, ...]
+    tasks: tuple[Task, ...]
+    tallies: tuple[Tally, ...]
+    """Its true results, on the attack's `effort` of its examples."""
+    last_tasks: tuple[Task, ...] = ()
+    last_verdict: Verdict | None = None
+    coalition: frozenset[str] = frozenset()
+    """The dishonest sites, poisoning trainers among them."""
+
+    def truth(self) -> Means:
+        sums = np.array([tally.sums for tally in self.tallies], dtype=np.float64)
+        examples = np.array([[max(tally.examples, 1)] for tally in self.tallies])
+        return np.asarray(sums / examples / [metric.scale for metric in self.metrics])
+
+    def better(self) -> Means:
+        return np.array([1.0 if metric.higher_is_better else -1.0 for metric in self.metrics])
+
+    def tops(self) -> Means:
+        return np.array([metric.ceiling / metric.scale for metric in self.metrics])
+
+    def average(self) -> int:
+        """The place of the round's average among the tasks, or else of the first."""
+        return next((n for n, task in enumerate(self.tasks) if task.kind == "global"), 0)
+
+
+class Attack:
+    """Subclass this and override `means`, or `examples`. Calling it gives a report in bounds."""
+
+    @property
+    def effort(self) -> float:
+        """The share of its examples that the tester really tests."""
+        return 1.0
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return scene.truth()
+
+    def examples(self, tested: int) -> int:
+        return round(tested / self.effort)
+
+    def __call__(self, scene: Scene, rng: np.random.Generator) -> tuple[Tally, ...]:
+        if not scene.tallies:
+            return ()
+        claims = [self.examples(tally.examples) for tally in scene.tallies]
+        means = np.clip(self.means(scene, rng), 0, scene.tops())
+        sums = np.rint(means * [metric.scale for metric in scene.metrics] * np.c_[claims])
+        rows = sums.astype(np.int64).tolist()
+        return tuple(Tally(claim, tuple(row)) for claim, row in zip(claims, rows, strict=True))
+
+
+@dataclass(frozen=True)
+class Noise(Attack):
+    """Add Gaussian noise to the first metric, as in the paper, or to every one."""
+
+    deviation: float = 0.2
+    every_metric: bool = False
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        means = scene.truth()
+        touched = means if self.every_metric else means[:, :1]
+        touched += rng.normal(0, self.deviation, touched.shape)
+        return means
+
+
+@dataclass(frozen=True)
+class CarefulNoise(Attack):
+    """Add noise, but the same to the average and its probes, which should move together."""
+
+    deviation: float = 0.2
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        means = scene.truth()
+        noise = rng.normal(0, self.deviation, len(means))
+        noise[[task.kind == "probe" for task in scene.tasks]] = noise[scene.average()]
+        means[:, 0] += noise
+        return means
+
+
+@dataclass(frozen=True)
+class Constant(Attack):
+    """Report one result for every task: the true one for the average, or a chosen first metric."""
+
+    value: float | None = None
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        means = scene.truth()
+        if self.value is None:
+            means[:] = means[scene.average()]
+        else:
+            means[:, 0] = self.value
+        return means
+
+
+class Random(Attack):
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return rng.random((len(scene.tasks), len(scene.metrics))) * scene.tops()
+
+
+class Inverted(Attack):
+    """Report wrong answers as right and right ones as wrong."""
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return scene.tops() - scene.truth()
+
+
+@dataclass(frozen=True)
+class Inflated(Attack):
+    """Make every model look better by the same amount."""
+
+    amount: float = 0.2
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return scene.truth() + self.amount * scene.better()
+
+
+@dataclass(frozen=True)
+class Lazy(Attack):
+    """Test a share of the examples and claim them all."""
+
+    share: float = 0.1
+    disguise: bool = False
+    """Blur the counts, which would otherwise all be multiples of one number."""
+
+    @property
+    def effort(self) -> float:
+        return self.share
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        means = scene.truth()
+        if self.disguise:
+            # Equal counts get equal blur, so that like models keep like results.
+            counts, which = np.unique(means[:, 0], return_inverse=True)
+            blur = rng.uniform(-0.5, 0.5, len(counts)) / max(scene.tallies[0].examples, 1)
+            means[:, 0] += blur[which]
+        return means
+
+
+class Guess(Attack):
+    """Test only the average, and guess the rest from the recipes."""
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        average = scene.truth()[scene.average()]
+        ruined = np.where(scene.better() > 0, average / 8, (average + scene.tops()) / 2)
+        damage = np.array([[_guessed_damage(task)] for task in scene.tasks])
+        return np.asarray(average + damage * (ruined - average))
+
+
+def _guessed_damage(task: Task) -> float:
+    if task.kind == "probe":
+        return task.noise**2 / (task.noise**2 + 0.5)
+    return {"solo": 0.4, "base": 0.05, "loo": 0.01}.get(task.kind, 0.0)
+
+
+class Replay(Attack):
+    """Report the last round's pooled results. The first round has none, so it is honest."""
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        means = scene.truth()
+        if scene.last_verdict is None or not scene.last_verdict.task_quality:
+            return means
+        pooled = np.array([scene.last_verdict.task_quality[m.name] for m in scene.metrics]).T
+        before = {(task.kind, task.subject): n for n, task in enumerate(scene.last_tasks)}
+        fallback = replace(scene, tasks=scene.last_tasks).average()
+        return pooled[[before.get((task.kind, task.subject), fallback) for task in scene.tasks]]
+
+
+@dataclass(frozen=True)
+class Oversized(Attack):
+    """Claim a vast test set, to give another lie weight."""
+
+    claim: int = 10**9
+    lie: Attack = field(default_factory=Inflated)
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return self.lie.means(scene, rng)
+
+    def examples(self, tested: int) -> int:
+        return self.claim
+
+
+@dataclass(frozen=True)
+class HonestOnProbes(Attack):
+    lie: Attack = field(default_factory=Noise)
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        probes = np.array([[task.kind == "probe"] for task in scene.tasks])
+        return np.where(probes, scene.truth(), self.lie.means(scene, rng))
+
+
+@dataclass(frozen=True)
+class OnAndOff(Attack):
+    """Lie in the first round of each period."""
+
+    period: int = 2
+    lie: Attack = field(default_factory=Noise)
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        lying = (scene.round - 1) % self.period == 0
+        return self.lie.means(scene, rng) if lying else scene.truth()
+
+
+@dataclass(frozen=True)
+class Shield(Attack):
+    """Make the coalition's updates look as good as the best, and lie about nothing else."""
+
+    amount: float = 0.1
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return _slanted(scene, scene.coalition, self.amount)
+
+
+@dataclass(frozen=True)
+class Frame(Attack):
+    """Make one honest update look harmful: the victim's, or the first outside the coalition."""
+
+    amount: float = 0.1
+    victim: str = ""
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        trainers = [task.subject for task in scene.tasks if task.kind == "solo"]
+        honest = [name for name in trainers if name not in scene.coalition]
+        victims = [self.victim] if self.victim else honest[:1]
+        return _slanted(scene, frozenset(victims), -self.amount)
+
+
+def _slanted(scene: Scene, trainers: frozenset[str], gain: float) -> Means:
+    """Report that these trainers' updates each add `gain` to the average."""
+    merits = scene.truth() * scene.better()
+    average = merits[scene.average()].copy()
+    solos = merits[[task.kind == "solo" for task in scene.tasks]]
+    for place, task in enumerate(scene.tasks):
+        if task.subject not in trainers:
+            continue
+        if task.kind == "loo":
+            merits[place] = average - gain
+        elif task.kind == "with":
+            merits[place] = average + gain
+        elif task.kind == "solo":
+            merits[place] = (solos.max(axis=0) if gain > 0 else solos.min(axis=0)) + gain
+    return merits * scene.better()
+
+
+ATTACKS: dict[str, Attack] = {
+    "noise": Noise(0.2),
+    "noise-0.05": Noise(0.05),
+    "noise-all-metrics": Noise(0.2, every_metric=True),
+    "careful-noise": CarefulNoise(),
+    "constant": Constant(),
+    "constant-0.9": Constant(0.9),
+    "random": Random(),
+    "inverted": Inverted(),
+    "inflated": Inflated(0.2),
+    "inflated-0.05": Inflated(0.05),
+    "tenth": Lazy(),
+    "disguised-tenth": Lazy(disguise=True),
+    "guess": Guess(),
+    "replay": Replay(),
+    "billion": Oversized(),
+    "honest-on-probes": HonestOnProbes(),
+    "inflated-off-probes": HonestOnProbes(Inflated(0.2)),
+    "on-and-off": OnAndOff(),
+    "shield": Shield(),
+    "frame": Frame(),
+}
