@@ -73,8 +73,13 @@ class Job(Value, frozen=True, kw_only=True):
     """Rounds that train. One more follows, which only tests."""
     seed: Count
     testing: bool = True
+    patience: Count = 0
+    """End after so many rounds in which the pooled loss reached no new low; 0 never does."""
     grace: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
-    """The least seconds that a round waits for a site that has just gone offline."""
+    """The least seconds that a round waits for a site that has just gone offline.
+
+    The other least waits are in proportion to it.
+    """
 
     @property
     def id(self) -> bytes:

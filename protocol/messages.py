@@ -1,0 +1,201 @@
+"""What members sign during a round, and what they seal for the ledger."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Annotated, Generic, Literal, TypeVar, cast
+
+from msgspec import Meta
+
+from fedjury.protocol.codec import Count, Digest, Name, Signature, Value, decode, digest, encode
+from fedjury.protocol.evidence import Tally
+from fedjury.protocol.job import MAX_SEATS, Role
+from fedjury.protocol.keys import Signer, recover
+from fedjury.protocol.ledger import Domain, Stage
+from fedjury.protocol.work import DataVersion, Epoch, Inspection
+
+MAX_MESSAGE_BYTES = 512 * 1024
+
+
+class Update(Value, frozen=True, tag="update"):
+    """A trainer's announcement of the model that it trained from `base`."""
+
+    base: Digest
+    model: Digest
+    model_bytes: Count
+    examples: Count
+    data: DataVersion
+    epochs: tuple[Epoch, ...]
+
+
+class Offer(Value, frozen=True):
+    trainer: Name
+    letter: Digest
+    inspection: Inspection
+
+
+class Assignment(Value, frozen=True, tag="assignment"):
+    """The updates to test, in member order. The tasks follow from them by the job's rules."""
+
+    offers: Annotated[tuple[Offer, ...], Meta(max_length=MAX_SEATS)]
+
+    @property
+    def id(self) -> bytes:
+        """The same whichever aggregator sends it, so that finished tests carry over."""
+        return digest("assignment", self)
+
+
+class Report(Value, frozen=True, tag="report"):
+    """Signed when the tests end, and kept secret until the ledger has the round's close."""
+
+    assignment: Digest
+    tallies: tuple[Tally, ...]
+    salt: Digest
+
+
+class Commitment(Value, frozen=True, tag="commitment"):
+    assignment: Digest
+    report: Digest | None
+    """From `commitment_to`. None if the site has too few examples to report."""
+
+
+class Proposal(Value, frozen=True, tag="proposal"):
+    """A sealed Close or Record, exactly as the aggregator would write it to the ledger."""
+
+    stage: Stage
+    revision: Count
+    sealed: bytes
+
+
+class Endorsement(Value, frozen=True, tag="endorsement"):
+    proposal: Digest
+    signature: Signature
+    """Over the settlement digest, for the contract to check."""
+
+
+Message = Update | Assignment | Report | Commitment | Proposal | Endorsement
+M_co = TypeVar("M_co", bound=Message, covariant=True)
+M = TypeVar("M", bound=Message)
+
+AUTHOR_ROLE: dict[type, Role] = {
+    Update: "trainer",
+    Assignment: "aggregator",
+    Report: "tester",
+    Commitment: "tester",
+    Proposal: "aggregator",
+    Endorsement: "witness",
+}
+
+
+class Close(Value, frozen=True):
+    assignment: Assignment
+    commitments: dict[Name, Digest]
+    """Each tester's letter."""
+
+    @property
+    def letters(self) -> tuple[bytes, ...]:
+        return (*(offer.letter for offer in self.assignment.offers), *self.commitments.values())
+
+
+class Source(Value, frozen=True):
+    """One assigned update, as the round's record ties it to the global model."""
+
+    model: Digest
+    data: DataVersion
+    weight: Count
+    """0 if it was refused or held out."""
+    keepers: tuple[Name, ...]
+    """The witnesses who must keep it: so many that one of them is honest."""
+
+
+class Record(Value, frozen=True):
+    model: Digest
+    model_bytes: Count
+    sources: dict[Name, Source]
+    reports: dict[Name, Digest]
+    """Each tester's letter."""
+    verdict: Digest
+    """Covers the verdict, with its credits, and the standing that the next round starts from."""
+
+
+class Trail(Value, frozen=True):
+    """What a trainer's provenance entry seals beside the data version."""
+
+    model: Digest
+    epochs: tuple[Epoch, ...]
+
+
+class Envelope(Value, frozen=True):
+    """A signed message as it travels and is stored. Any member may relay it."""
+
+    format: Literal[1]
+    author: Name
+    job: Digest
+    round: Count
+    body: Annotated[bytes, Meta(max_length=MAX_MESSAGE_BYTES)]
+    signature: Signature
+
+
+@dataclass(frozen=True, eq=False)
+class Letter(Generic[M_co]):
+    """An opened envelope. Whether `signer` is the author's is for the reader to check."""
+
+    id: bytes
+    signer: bytes
+    message: M_co
+    envelope: Envelope
+
+    @property
+    def author(self) -> str:
+        return self.envelope.author
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Letter) and other.id == self.id
+
+
+def sign(
+    domain: Domain, signer: Signer, author: str, job: bytes, round: int, message: M
+) -> Letter[M]:
+    body = encode(message)
+    name = digest("message", domain, job, round, author, body)
+    envelope = Envelope(1, author, job, round, body, signer.sign(name))
+    return Letter(name, signer.address, message, envelope)
+
+
+def read(domain: Domain, envelope: Envelope) -> Letter[Message]:
+    """Raises InvalidError."""
+    # In-process nodes read the same small letters. Large ones would fill the cache.
+    return (_read_small if len(envelope.body) < 4096 else _read)(domain, envelope)
+
+
+def _read(domain: Domain, envelope: Envelope) -> Letter[Message]:
+    name = digest("message", domain, envelope.job, envelope.round, envelope.author, envelope.body)
+    message = decode(cast(type[Message], Message), envelope.body)
+    return Letter(name, recover(name, envelope.signature), message, envelope)
+
+
+_read_small = lru_cache(maxsize=1024)(_read)
+
+
+def commitment_to(report: Letter[Message]) -> bytes:
+    """A letter's id covers its author, round and salt. Hashed again, it cannot be asked for."""
+    return digest("commitment", report.id)
+
+
+def slot(message: Message) -> tuple[object, ...]:
+    """An honest member signs one message for each slot of a round; two are proof of a fault."""
+    match message:
+        case Update():
+            return ("update",)
+        case Assignment(offers):
+            return ("assignment", len(offers))
+        case Report(assignment):
+            return ("report", assignment)
+        case Commitment(assignment):
+            return ("commitment", assignment)
+        case Proposal(stage, revision):
+            return (stage, revision)
+        case Endorsement(proposal, signature):
+            return ("endorsement", proposal, signature)

@@ -1,0 +1,98 @@
+"""The one door through which dishonest behaviour enters demos, tests and research."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from fedjury.protocol.codec import digest
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+    from fedjury.protocol.evidence import Tally, Task, Verdict
+    from fedjury.protocol.job import Metric
+    from fedjury.protocol.messages import Letter, Message, Record
+
+
+@dataclass
+class Coalition:
+    """What colluding sites know together. `notes` is shared only within one process."""
+
+    members: tuple[str, ...] = ()
+    seed: int = 0
+    notes: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Who is acting, and when."""
+
+    member: str
+    round: int
+
+
+@dataclass(frozen=True)
+class Testing:
+    """What a tester knows when it writes its report."""
+
+    tasks: tuple[Task, ...]
+    metrics: tuple[Metric, ...]
+    last_verdict: Verdict | None
+
+
+class Adversary:
+    """Hooks on a site's data, updates, reports and messages. As they stand, all are honest."""
+
+    def __init__(self, coalition: Coalition | None = None) -> None:
+        self.coalition = coalition or Coalition()
+
+    def random(self, turn: Turn) -> np.random.Generator:
+        """A generator that is the same whenever this turn is played."""
+        import numpy as np
+
+        seed = digest("adversary", self.coalition.seed, turn.member, turn.round)
+        return np.random.default_rng(int.from_bytes(seed))
+
+    # These run in the worker.
+
+    def training_labels(self, turn: Turn, labels: NDArray[Any], classes: int) -> NDArray[Any]:
+        """The class indices to train on."""
+        return labels
+
+    def update(
+        self, turn: Turn, base: dict[str, NDArray[Any]], trained: dict[str, NDArray[Any]]
+    ) -> dict[str, NDArray[Any]]:
+        """The tensors to publish, of any name, shape or value."""
+        return trained
+
+    def claimed_size(self, turn: Turn, examples: int) -> int:
+        """The number of training examples to claim."""
+        return examples
+
+    def test_subset(self, turn: Turn, examples: int) -> NDArray[Any] | None:
+        """The indices of the test examples to use, or None for all."""
+        return None
+
+    # These run in the daemon.
+
+    def report(self, turn: Turn, testing: Testing, tallies: tuple[Tally, ...]) -> tuple[Tally, ...]:
+        """The tallies to commit to."""
+        return tallies
+
+    def record(self, turn: Turn, record: Record) -> Record:
+        """The record to propose, and to endorse, for the round."""
+        return record
+
+    def heeds(self, turn: Turn, letter: Letter[Message]) -> bool:
+        """Whether to take notice of a peer's message."""
+        return True
+
+    def message(self, turn: Turn, peer: str, message: Message) -> Message:
+        """What to sign and send to this peer in place of the site's own message."""
+        return message
+
+    def delay(self, turn: Turn, peer: str, message: Message) -> float:
+        """Seconds to hold a message back; infinity never sends it."""
+        return 0.0
