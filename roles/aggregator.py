@@ -1,0 +1,54 @@
+"""What aggregators, witnesses and auditors do with stored updates. Needs no torch."""
+
+from collections.abc import Sequence
+
+from fedjury.protocol.averaging import Averager, check_layout, distance
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.job import Rule
+from fedjury.protocol.rules import resolve
+from fedjury.protocol.tensors import Model
+from fedjury.protocol.work import Inspection
+from fedjury.roles.models import ModelStore, digest_of
+
+
+def inspect(models: ModelStore, base: bytes, update: bytes) -> Inspection:
+    """Check an untrusted update. Raises FedjuryError only if one of the files is absent."""
+    committed = models.open(base)
+    try:
+        offered = models.open(update)
+        check_layout(committed.layout.of_update(base), offered.layout)
+        return Inspection(step=distance(committed, offered, check=True))
+    except InvalidError as error:
+        return Inspection(refusal=str(error))
+
+
+def update_bytes(models: ModelStore, base: bytes) -> int:
+    """The size of every well-formed update to this model."""
+    return models.open(base).layout.of_update(base).file_bytes
+
+
+def _average(
+    models: ModelStore, rule: Rule, base: bytes, parts: Sequence[tuple[bytes, int]]
+) -> Model | None:
+    averager: Averager = resolve("average", rule)
+    weighed = [(models.open(update), weight) for update, weight in parts if weight > 0]
+    return averager.average(models.open(base), weighed) if weighed else None
+
+
+def aggregate(
+    models: ModelStore, rule: Rule, base: bytes, parts: Sequence[tuple[bytes, int]]
+) -> bytes:
+    """Store the next global model and return its hash; with nothing to average, that is `base`.
+
+    `parts` are updates that passed inspection, with their weights, in member order.
+    """
+    model = _average(models, rule, base, parts)
+    return models.put(model) if model else base
+
+
+def aggregate_digest(
+    models: ModelStore, rule: Rule, base: bytes, parts: Sequence[tuple[bytes, int]]
+) -> bytes:
+    """What `aggregate` would return, without writing anything."""
+    model = _average(models, rule, base, parts)
+    return digest_of(model) if model else base

@@ -1,0 +1,43 @@
+"""The classifier's models."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from torch import nn
+
+from fedjury.protocol.errors import FedjuryError
+
+
+def _dense(features: int, widths: Sequence[int], classes: int) -> dict[str, nn.Module]:
+    layers: dict[str, nn.Module] = {"flatten": nn.Flatten()}
+    for number, width in enumerate(widths, 1):
+        layers[f"dense{number}"] = nn.Linear(features, width)
+        layers[f"dense{number}_relu"] = nn.ReLU()
+        features = width
+    return layers | {"head": nn.Linear(features, classes)}
+
+
+def mlp(shape: Sequence[int], hidden: Sequence[int], classes: int) -> nn.Sequential:
+    return nn.Sequential(OrderedDict(_dense(math.prod(shape), hidden, classes)))
+
+
+def cnn(shape: Sequence[int], classes: int) -> nn.Sequential:
+    """LeNet: two convolutions and three dense layers."""
+    if len(shape) != 3 or min(shape[1:]) < 4:
+        raise FedjuryError(
+            f'the model "cnn" needs images, not inputs of the shape {list(shape)}; choose "mlp"'
+        )
+    channels, height, width = shape
+    padding = 2 if min(height, width) < 16 else 0
+    layers: dict[str, nn.Module] = {}
+    for number, filters in enumerate((6, 16), 1):
+        layers[f"conv{number}"] = nn.Conv2d(channels, filters, 5, padding=padding)
+        # Pooling first gives the same result for a quarter of the ReLU's work.
+        layers[f"conv{number}_pool"] = nn.MaxPool2d(2)
+        layers[f"conv{number}_relu"] = nn.ReLU()
+        channels = filters
+        height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
+    return nn.Sequential(
+        OrderedDict(layers | _dense(channels * height * width, (120, 84), classes))
+    )

@@ -1,0 +1,1 @@
+"""Reading a site's data. Nothing here imports torch."""

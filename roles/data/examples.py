@@ -1,0 +1,189 @@
+"""A site's examples, decoded once and split by their content."""
+
+import hashlib
+import mmap
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.tensors import Array
+
+IN_MEMORY = 128 << 20
+MAX_PROBLEMS = 200
+COINCIDENCE = 0.5
+"""If more test examples than this have a twin in another group, the values are merely coarse."""
+
+
+class Example(NamedTuple):
+    x: Any
+    """An array or a number. Every example's has the same shape and dtype; so has every `y`."""
+    y: Any
+    group: str = ""
+    """Examples of one group, such as a patient, stay on one side of the split."""
+    where: str = ""
+    """The file and row, for messages."""
+    test: bool | None = None
+    """Set this only if the site has made its own split."""
+    content: bytes = b""
+    """What makes two inputs duplicates, if not the bytes of `x`."""
+
+
+class Problem(NamedTuple):
+    """What a reader yields in place of an example that it cannot read."""
+
+    where: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.text}"
+
+
+class DataError(FedjuryError):
+    def __init__(self, problems: list[Problem]) -> None:
+        more = " (`fedjury check` lists more problems)" if len(problems) > 1 else ""
+        super().__init__(f"{problems[0]}{more}")
+        self.problems = problems
+
+
+@dataclass(frozen=True)
+class Dataset:
+    x: Array
+    y: Array
+    contents: Array
+    """One row of 32 bytes for each example: `content_of` it."""
+    train: Array
+    """Indexes, like the next two, in an order that depends on content alone."""
+    test: Array
+    final: Array
+
+
+def _input_hash(example: Example) -> bytes:
+    return hashlib.sha256(example.content or np.asarray(example.x).tobytes()).digest()
+
+
+def _content(input_hash: bytes, y: Array) -> bytes:
+    return hashlib.sha256(input_hash + y.tobytes()).digest()
+
+
+def content_of(example: Example) -> bytes:
+    """What a data version commits to: the input and its label."""
+    return _content(_input_hash(example), np.asarray(example.y))
+
+
+class _Spool:
+    """Rows of one shape. They move to a nameless file once they outgrow `IN_MEMORY`."""
+
+    def __init__(self, first: Array, folder: Path) -> None:
+        self.shape, self.dtype = first.shape, first.dtype
+        self._folder = folder
+        self._buffer = bytearray()
+        self._file: IO[bytes] | None = None
+
+    def fault(self, row: Array) -> str:
+        if row.dtype.kind not in "biuf":
+            return "it is not numeric; have the workload turn it into numbers"
+        if (row.shape, row.dtype) != (self.shape, self.dtype):
+            return (
+                f"it is {row.dtype}{list(row.shape)} but the first example is "
+                f"{self.dtype}{list(self.shape)}; make them alike"
+            )
+        return ""
+
+    def add(self, row: Array) -> None:
+        self._buffer += row.tobytes()
+        if len(self._buffer) > IN_MEMORY:
+            self._spill()
+
+    def _spill(self) -> None:
+        try:
+            if self._file is None:
+                self._folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+                self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
+            self._file.write(self._buffer)
+            self._file.flush()
+        except OSError as error:
+            raise FedjuryError(
+                f"cannot keep the decoded data in {self._folder}: {error.strerror}; free some space"
+            ) from error
+        self._buffer.clear()
+
+    def rows(self) -> Array:
+        if self._file is None:
+            return np.frombuffer(self._buffer, self.dtype).reshape(-1, *self.shape)
+        self._spill()
+        with self._file:
+            mapped = mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ)
+        return np.frombuffer(mapped, self.dtype).reshape(-1, *self.shape)
+
+
+def _position(example: Example, input_hash: bytes) -> float:
+    """Uniform in [0, 1), and the same at every site and whatever else the data holds."""
+    key = hashlib.sha256(b"group " + example.group.encode()).digest()
+    return int.from_bytes((key if example.group else input_hash)[:6]) / 2**48
+
+
+def _without_twins(side: Array, others: Array, inputs: Array) -> Array:
+    """Leave out examples whose input also stands, under another group, on the other side.
+
+    Moving them across would split a group, or move old examples when new ones arrive.
+    """
+    twins = np.isin(inputs[side], inputs[others])
+    return side if twins.sum() > COINCIDENCE * len(side) else side[~twins]
+
+
+def gather(
+    examples: Iterable[Example | Problem],
+    source: Path,
+    scratch: Path,
+    test_fraction: float,
+    final_fraction: float = 0.0,
+) -> Dataset:
+    """Raises DataError."""
+    problems: list[Problem] = []
+    spools: list[_Spool] = []
+    hashes, sides = bytearray(), bytearray()
+    train, test, final = range(3)
+    for number, example in enumerate(examples, 1):
+        if len(problems) >= MAX_PROBLEMS:
+            break
+        if isinstance(example, Problem):
+            problems.append(example)
+            continue
+        x, y = np.asarray(example.x), np.asarray(example.y)
+        spools = spools or [_Spool(x, scratch), _Spool(y, scratch)]
+        if fault := spools[0].fault(x) or spools[1].fault(y):
+            problems.append(Problem(example.where or f"{source}, example {number}", fault))
+            continue
+        spools[0].add(x)
+        spools[1].add(y)
+        input_hash = _input_hash(example)
+        hashes += input_hash + _content(input_hash, y)
+        position = _position(example, input_hash)
+        if example.test is None:
+            kept_back = position >= 1 - final_fraction
+            sides.append(test if position < test_fraction else final if kept_back else train)
+        elif example.test:
+            kept_back = position * (test_fraction + final_fraction) < final_fraction
+            sides.append(final if kept_back else test)
+        else:
+            sides.append(train)
+    if problems or not spools:
+        raise DataError(problems or [Problem(str(source), "it holds no examples; check the path")])
+
+    table = np.frombuffer(hashes, np.uint8).reshape(-1, 2, 32)
+    inputs, contents = (table[:, column, :8].copy().view(">u8")[:, 0] for column in (0, 1))
+    order = np.argsort(contents, kind="stable")
+    parts = [order[np.frombuffer(sides, np.uint8)[order] == side] for side in (train, test, final)]
+    return Dataset(
+        x=spools[0].rows(),
+        y=spools[1].rows(),
+        contents=table[:, 1],
+        train=parts[train],
+        test=_without_twins(parts[test], parts[train], inputs),
+        final=_without_twins(parts[final], np.concatenate(parts[:final]), inputs),
+    )

@@ -1,0 +1,82 @@
+"""Data versions, and what a site keeps so that it can later prove what was in one."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+
+from fedjury.protocol import merkle
+from fedjury.protocol.codec import Value, decode, digest, encode
+from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.work import DataVersion
+from fedjury.roles import files
+
+VERSION_FORMAT = 1
+
+
+class Kept(Value, frozen=True):
+    format: int
+    version: DataVersion
+    workload: WorkloadSpec
+    """How the examples were read, the first time."""
+    contents: bytes
+    """Their hashes, end to end."""
+
+    def hashes(self) -> list[bytes]:
+        return split_hashes(self.contents)
+
+
+def split_hashes(contents: bytes) -> list[bytes]:
+    return [contents[start : start + 32] for start in range(0, len(contents), 32)]
+
+
+class Versions:
+    def __init__(self, state: Path, salt: bytes, durable: bool = True) -> None:
+        self._folder = state / "versions"
+        self._secret = digest("data version", salt)
+        self._durable = durable
+
+    def record(self, workload: WorkloadSpec, contents: bytes) -> DataVersion:
+        """Unchanged data keeps the time at which it was first read."""
+        hashes = split_hashes(contents)
+        root = merkle.Tree(self._secret, hashes).root()
+        path = self._folder / root.hex()
+        if path.exists():
+            return self.kept(root).version
+        version = DataVersion(root, len(hashes), int(time.time()))
+        files.write(
+            path, [encode(Kept(VERSION_FORMAT, version, workload, contents))], self._durable
+        )
+        return version
+
+    def kept(self, root: bytes) -> Kept:
+        """Raises FedjuryError."""
+        path = self._folder / root.hex()
+        try:
+            kept = decode(Kept, path.read_bytes())
+            if kept.format <= VERSION_FORMAT:
+                return kept
+        except FileNotFoundError:
+            raise FedjuryError(
+                f"data version {root.hex()[:12]} was not made at this site; ask its author"
+            ) from None
+        except InvalidError as error:
+            raise FedjuryError(
+                f"{path} is damaged or from a newer fedjury; restore it or upgrade"
+            ) from error
+        raise FedjuryError(f"{path} is from a newer fedjury; upgrade")
+
+    def prove(self, root: bytes, content: bytes) -> merkle.Proof | None:
+        """None if the example was not in that version. Raises FedjuryError."""
+        tree = merkle.Tree(self._secret, self.kept(root).hashes())
+        if tree.root() != root:
+            raise FedjuryError(
+                f"{self._folder / root.hex()} or this site's salt was altered; restore it"
+            )
+        return tree.prove(content)
+
+    def changes(self, root: bytes, contents: Iterable[bytes]) -> tuple[int, int]:
+        """How many of these examples are new since that version, and how many of its are gone."""
+        then, now = Counter(self.kept(root).hashes()), Counter(contents)
+        return (now - then).total(), (then - now).total()

@@ -1,0 +1,1 @@
+"""Training and testing with torch, for any workload."""

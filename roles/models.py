@@ -1,0 +1,96 @@
+"""A site's models: files named by their SHA-256, shared by the daemon and its worker."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.tensors import (
+    STORAGE,
+    Array,
+    Model,
+    Tensor,
+    header_bytes,
+    parse_header,
+    serialise,
+)
+from fedjury.roles import files
+
+
+class ModelFile:
+    """Reads piecewise and holds nothing open, so neither memory nor descriptors add up.
+
+    Raises InvalidError if the file is no model.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            prefix = file.read(8)
+            self.layout = parse_header(prefix + file.read(header_bytes(prefix) - 8))
+        size = path.stat().st_size
+        if size != self.layout.file_bytes:
+            raise InvalidError(f"it has {size} bytes instead of {self.layout.file_bytes}")
+
+    def read(self, tensor: Tensor, start: int, stop: int) -> Array:
+        values = np.empty(stop - start, STORAGE[tensor.dtype])
+        offset = len(self.layout.header) + self.layout.spans[tensor.name][0]
+        with open(self._path, "rb", buffering=0) as file:
+            file.seek(offset + start * values.itemsize)
+            if file.readinto(values.data.cast("B")) != values.nbytes:
+                raise FedjuryError(f"{self._path} was cut short while in use; check the disk")
+        return values
+
+
+def digest_of(model: Model) -> bytes:
+    """The name that a model would have in a store."""
+    hasher = hashlib.sha256()
+    for chunk in serialise(model):
+        hasher.update(chunk)
+    return hasher.digest()
+
+
+class ModelStore:
+    def __init__(self, folder: Path, durable: bool = True) -> None:
+        self.folder = folder
+        self._durable = durable
+        folder.mkdir(parents=True, exist_ok=True, mode=0o700)
+
+    def path(self, digest: bytes) -> Path:
+        return self.folder / f"{digest.hex()}.safetensors"
+
+    def has(self, digest: bytes) -> bool:
+        return self.path(digest).is_file()
+
+    def adopt(self, temp_file: Path, digest: bytes) -> None:
+        """Move in a file, from the same file system, whose hash the caller has verified."""
+        files.move(temp_file, self.path(digest), self._durable)
+
+    def put(self, model: Model) -> bytes:
+        """Store a model and return its hash. Raises FedjuryError if the disk is full."""
+        hasher = hashlib.sha256()
+
+        def hashed() -> Iterator[bytes | memoryview]:
+            for chunk in serialise(model):
+                hasher.update(chunk)
+                yield chunk
+
+        with files.spooled(self.folder, hashed()) as temporary:
+            self.adopt(temporary, hasher.digest())
+        return hasher.digest()
+
+    def open(self, digest: bytes) -> ModelFile:
+        """Raises FedjuryError if the model is absent, and InvalidError if it is malformed."""
+        try:
+            return ModelFile(self.path(digest))
+        except FileNotFoundError:
+            raise FedjuryError(
+                f"model {digest.hex()[:12]} is not in {self.folder}; restore it from another member"
+            ) from None
+
+    def sweep(self) -> None:
+        """Remove what a crash left half written. Call it only while nothing is writing."""
+        for path in self.folder.glob(f"*{files.PARTIAL}"):
+            path.unlink()
