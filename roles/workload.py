@@ -20,7 +20,7 @@ __all__ = ["Example", "Metric", "Problem", "Settings", "Workload"]
 class Settings(Value, frozen=True):
     """What a job may set for any workload. Subclass it to add your own; give each a default."""
 
-    epochs: Annotated[int, Meta(ge=0, le=1000)] = 2
+    epochs: Annotated[int, Meta(ge=0, le=1000)] = 3
     batch_size: Annotated[int, Meta(ge=1, le=1 << 20)] = 32
     optimizer: Literal["adam", "sgd"] = "adam"
     learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.003

@@ -26,7 +26,7 @@ Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 
 class ClassifierSettings(Settings, frozen=True):
     model: str = "mlp"
-    hidden: Annotated[tuple[Size, ...], Meta(max_length=64)] = (128,)
+    hidden: Annotated[tuple[Size, ...], Meta(max_length=64)] = (256,)
     classes: Annotated[int, Meta(ge=2, le=MAX_CLASSES)] | tuple[str | int, ...] = ()
     """Their names; or their number, if they are named 0, 1, 2 and so on."""
     shape: tuple[Size, ...] = ()
