@@ -1,0 +1,1 @@
+"""A member's access to the registry. Only this package imports web3."""

@@ -1,0 +1,66 @@
+"""Deploying the registry."""
+
+import asyncio
+
+from fedjury.contracts import abi
+from fedjury.contracts.blocks import CALL_GAS, domain_of
+from fedjury.contracts.client.outbox import OFFER_AGAIN
+from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.client.terms import block_at, broadcast, gas_price
+from fedjury.contracts.ethereum import Transaction, contract_address
+from fedjury.contracts.wire import REVERTED, RpcError, to_hex
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.ledger import Domain, Join
+
+DEPLOYMENT_GAS = 6_000_000
+PATIENCE = 300.0
+
+
+async def deploy_registry(rpc: Rpc, signer: Signer, founder: Join) -> Domain:
+    data = abi.encode_founding(founder)
+    chain_id = await rpc.number("eth_chainId")
+    domain = domain_of(signer.address)
+    if chain_id != domain.chain_id:
+        return await _deploy_externally(rpc, signer, chain_id, founder, data)
+    raw = Transaction(0, 0, CALL_GAS, b"", 0, data).signed(signer, chain_id)
+    try:
+        await rpc.data("eth_sendRawTransaction", to_hex(raw))
+    except RpcError as error:
+        reason = abi.revert_reason(error.data) if error.code == REVERTED else str(error)
+        raise abi.refusal(founder, reason) from None
+    return domain
+
+
+async def _deploy_externally(
+    rpc: Rpc, signer: Signer, chain_id: int, founder: Join, data: bytes
+) -> Domain:
+    sender = to_hex(signer.address)
+    head = await block_at(rpc, "latest")
+    price = await gas_price(rpc, head)
+    if await rpc.number("eth_getBalance", sender, "latest") < DEPLOYMENT_GAS * price:
+        raise FedjuryError(f"gas has a price on this ledger; send coins to {sender} and try again")
+    try:
+        await rpc.data(
+            "eth_call", {"from": sender, "data": to_hex(data), "gas": hex(DEPLOYMENT_GAS)}, "latest"
+        )
+    except RpcError as error:
+        if error.data:
+            raise abi.refusal(founder, abi.revert_reason(error.data)) from None
+        raise
+    nonce = await rpc.number("eth_getTransactionCount", sender, "latest")
+    raw = Transaction(nonce, price, DEPLOYMENT_GAS, b"", 0, data).signed(signer, chain_id)
+    domain = Domain(chain_id, contract_address(signer.address, nonce))
+    loop = asyncio.get_running_loop()
+    deadline, offered = loop.time() + PATIENCE, float("-inf")
+    while await rpc.number("eth_getTransactionCount", sender, "latest") <= nonce:
+        if loop.time() > deadline:
+            raise FedjuryError("the ledger did not take the registry; check that it makes blocks")
+        if loop.time() > offered + OFFER_AGAIN:
+            if objection := await broadcast(rpc, raw):
+                raise FedjuryError(f"the ledger will not take the registry: {objection}")
+            offered = loop.time()
+        await asyncio.sleep(0.2)
+    if not await rpc.data("eth_getCode", to_hex(domain.registry), "latest"):
+        raise FedjuryError("the registry failed to deploy; check that the ledger runs London rules")
+    return domain

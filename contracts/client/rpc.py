@@ -1,0 +1,91 @@
+"""web3 over any transport, with every reply bounded and typed before it is used."""
+
+import asyncio
+import re
+from types import UnionType
+from typing import Any, TypeVar, cast
+
+import msgspec
+
+from fedjury.contracts.recursion import recursion_limit_kept
+from fedjury.contracts.wire import LONG_POLL, Quantity, RpcError, Transport, from_hex
+
+with recursion_limit_kept():
+    from web3 import AsyncWeb3
+    from web3.providers.async_base import AsyncJSONBaseProvider
+    from web3.types import RPCEndpoint, RPCResponse
+
+T = TypeVar("T")
+
+MAX_REPLY = 32 * 2**20
+TIMEOUT = LONG_POLL + 40
+_REVERT_DATA = re.compile(rb"0x08c379a0(?:[0-9a-f]{2}){64,400}")
+
+
+class TooLongError(ConnectionError):
+    """The reply is over MAX_REPLY."""
+
+
+class _Fault(msgspec.Struct):
+    code: int
+    message: str = ""
+    data: msgspec.Raw = msgspec.Raw()
+
+
+class _Reply(msgspec.Struct):
+    result: msgspec.Raw = msgspec.Raw(b"null")
+    error: _Fault | None = None
+
+
+def _parse(data: bytes | msgspec.Raw, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(data, type=kind)
+    except (ValueError, RecursionError, msgspec.DecodeError):
+        raise ConnectionError("its answer is malformed") from None
+
+
+class _Provider(AsyncJSONBaseProvider):
+    def __init__(self, transport: Transport) -> None:
+        super().__init__()
+        self._transport = transport
+
+    async def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
+        request = self.form_request(method, params)
+        try:
+            async with asyncio.timeout(TIMEOUT):
+                answer = await self._transport(msgspec.json.encode(request))
+        except TimeoutError:
+            raise ConnectionError("it does not answer") from None
+        if len(answer) > MAX_REPLY:
+            raise TooLongError("its answer is too long")
+        reply = _parse(answer, _Reply)
+        if fault := reply.error:
+            # Clients put a revert's bytes in different places within `data`.
+            reverted = _REVERT_DATA.search(bytes(fault.data))
+            message = "".join(filter(str.isprintable, fault.message[:300]))
+            raise RpcError(fault.code, message, from_hex(reverted[0].decode()) if reverted else b"")
+        return cast(RPCResponse, {"jsonrpc": "2.0", "id": request["id"], "result": reply.result})
+
+
+class Rpc:
+    """Methods raise ConnectionError if there is no usable answer, and RpcError for an error.
+
+    Requests skip web3's middleware and formatters, which cost more than the calls and would
+    decode a reply before its shape is known.
+    """
+
+    def __init__(self, transport: Transport) -> None:
+        self._web3 = AsyncWeb3(_Provider(transport), middleware=[], modules={})
+
+    async def ask(self, kind: type[T] | UnionType, method: str, *params: object) -> T:
+        result = await self._web3.manager.coro_request(RPCEndpoint(method), list(params))
+        return _parse(result, cast(type[T], kind))
+
+    async def number(self, method: str, *params: object) -> int:
+        return int(await self.ask(Quantity, method, *params), 16)
+
+    async def data(self, method: str, *params: object) -> bytes:
+        try:
+            return from_hex(await self.ask(str, method, *params))
+        except ValueError:
+            raise ConnectionError("its answer is malformed") from None

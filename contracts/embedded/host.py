@@ -1,0 +1,179 @@
+"""The embedded chain for asyncio: JSON-RPC in and out, with all work on one thread."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import msgspec
+
+from fedjury.contracts.database import StorageError
+from fedjury.contracts.embedded.chain import Chain
+from fedjury.contracts.embedded.methods import Methods
+from fedjury.contracts.wire import (
+    INVALID_REQUEST,
+    LONG_POLL,
+    MAX_MESSAGE,
+    REJECTED,
+    UNAVAILABLE,
+    UNKNOWN_METHOD,
+    RpcError,
+    to_hex,
+)
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.keys import Signer
+
+Run = Callable[[Callable[[], Any]], Awaitable[Any]]
+Short = Annotated[str, msgspec.Meta(max_length=100)]
+
+MAX_REQUESTS = 8192
+MAX_REQUEST_BYTES = 64 * 2**20
+"""Bounds on all the requests that are being answered at one time."""
+
+
+class _Request(msgspec.Struct):
+    method: Short
+    id: Annotated[int, msgspec.Meta(ge=-(2**63), le=2**63 - 1)] | Short | None = None
+    params: msgspec.Raw = msgspec.Raw(b"[]")
+
+
+def _reply(request_id: object, **content: object) -> bytes:
+    return msgspec.json.encode({"jsonrpc": "2.0", "id": request_id, **content})
+
+
+def _failure(request_id: object, code: int, message: object, data: bytes = b"") -> bytes:
+    error = {"code": code, "message": str(message)[:300]}
+    return _reply(request_id, error=(error | {"data": to_hex(data)}) if data else error)
+
+
+class EmbeddedChain:
+    def __init__(self, methods: Methods, run: Run, patience: float) -> None:
+        self.domain = methods.chain.domain
+        self._methods = methods
+        self._run = run
+        self._patience = patience
+        self._deadline = asyncio.get_running_loop().time() + patience
+        self._state = (methods.chain.head.number, methods.unconfirmed)
+        self._changed = asyncio.Event()
+        self._requests = 0
+        self._request_bytes = 0
+        self._closed = False
+
+    @classmethod
+    @asynccontextmanager
+    async def open(
+        cls,
+        path: Path | None,
+        authority: Signer,
+        run: Run | None = None,
+        *,
+        patience: float = 10.0,
+        clock: Callable[[], float] = time.time,
+    ) -> AsyncIterator[Self]:
+        """Open or begin the chain at `path`, or one in memory.
+
+        `run` calls a function on the one thread that is to own the chain. A reopened chain may be
+        an old backup, so it seals nothing until every member has shown how far its own copy
+        reaches, or `patience` seconds have passed.
+        """
+        with ExitStack() as stack:
+            if run is None:
+                thread = stack.enter_context(ThreadPoolExecutor(1, "ledger"))
+                run = partial(asyncio.get_running_loop().run_in_executor, thread)
+            methods = await run(lambda: Methods(Chain(path, authority), clock))
+            host = cls(methods, run, patience)
+            try:
+                yield host
+            finally:
+                host._closed = True
+                host._changed.set()
+                await run(methods.chain.database.close)
+
+    @property
+    def height(self) -> int:
+        return self._state[0]
+
+    async def answer(self, request: bytes) -> bytes:
+        """Answer any bytes. Call it concurrently: a request may wait for the next block."""
+        if len(request) > MAX_MESSAGE:
+            return _failure(None, INVALID_REQUEST, "the request is too long")
+        if self._requests >= MAX_REQUESTS or self._request_bytes > MAX_REQUEST_BYTES:
+            return _failure(None, UNAVAILABLE, "its host is busy")
+        self._requests += 1
+        self._request_bytes += len(request)
+        request_id = None
+        try:
+            parsed = msgspec.json.decode(request, type=_Request)
+            request_id = parsed.id
+            return _reply(request_id, result=await self._dispatch(parsed))
+        except RpcError as error:
+            return _failure(request_id, error.code, error, error.data)
+        except StorageError as error:
+            return _failure(request_id, UNAVAILABLE, f"its host {error}")
+        except FedjuryError as error:
+            return _failure(request_id, REJECTED, error)
+        except (ValueError, RecursionError, msgspec.DecodeError) as error:
+            return _failure(request_id, INVALID_REQUEST, error)
+        finally:
+            self._requests -= 1
+            self._request_bytes -= len(request)
+
+    async def restore(self, pages: Iterable[bytes]) -> int:
+        """Run a member's copy of the blocks again, and return the height. Raises FedjuryError."""
+        for page in pages:
+            await self._work(self._methods.restore, page)
+        return self.height
+
+    async def dump(self) -> bytes:
+        """Every header, transaction, log and storage slot."""
+        return bytes(await self._work(self._methods.chain.dump))
+
+    async def _dispatch(self, request: _Request) -> object:
+        if request.method not in self._methods.table:
+            raise RpcError(UNKNOWN_METHOD, "this chain does not have that method")
+        method, shape = self._methods.table[request.method]
+        params = msgspec.json.decode(request.params, type=shape)
+        if request.method == "eth_sendRawTransaction" and self._methods.unconfirmed:
+            await self._until(lambda: not self._state[1], self._deadline)
+            self._methods.unconfirmed = False
+        height = self.height
+        result = await self._work(method, *params)
+        if request.method == "fedjury_blocks" and result is None:
+            deadline = asyncio.get_running_loop().time() + LONG_POLL
+            await self._until(lambda: self.height != height, deadline)
+            return await self._work(method, *params[:2], False)
+        return result
+
+    async def _work(self, function: Callable[..., Any], *arguments: object) -> Any:
+        if self._closed:
+            raise RpcError(UNAVAILABLE, "its host is stopping")
+        loop = asyncio.get_running_loop()
+
+        def work() -> Any:
+            before = (self._methods.chain.head.number, self._methods.unconfirmed)
+            try:
+                return function(*arguments)
+            finally:
+                # Announced from here, because the request may have been cancelled meanwhile.
+                after = (self._methods.chain.head.number, self._methods.unconfirmed)
+                if after != before:
+                    loop.call_soon_threadsafe(self._announce, after)
+
+        return await self._run(work)
+
+    def _announce(self, state: tuple[int, bool]) -> None:
+        if not self.height:
+            self._deadline = asyncio.get_running_loop().time() + self._patience
+        self._state = state
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def _until(self, reached: Callable[[], bool], deadline: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                while not reached() and not self._closed:
+                    await self._changed.wait()

@@ -1,0 +1,183 @@
+"""What the embedded chain answers over JSON-RPC, and when it holds back from sealing."""
+
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from fedjury.contracts import abi
+from fedjury.contracts.blocks import Header, Page
+from fedjury.contracts.embedded.chain import Chain
+from fedjury.contracts.ethereum import keccak
+from fedjury.contracts.history import page_after
+from fedjury.contracts.wire import (
+    PAGE_BYTES,
+    REJECTED,
+    UNAVAILABLE,
+    RpcError,
+    from_hex,
+    holding_digest,
+    to_hex,
+)
+from fedjury.protocol.codec import decode
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.keys import recover
+
+# What one member may add to everyone's disk: at once, and then each second.
+BURST_BYTES = 256 * 2**20
+BYTES_A_SECOND = 32 * 2**10
+BLOCK_OVERHEAD = 4096
+
+
+class _Query(msgspec.Struct):
+    to: str
+    data: str = ""
+    sender: str = msgspec.field(name="from", default=to_hex(bytes(20)))
+
+
+class _Filter(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
+    address: str | None = None
+    from_block: str = "latest"
+    to_block: str = "latest"
+
+
+class Methods:
+    """Runs on the chain's thread. Each method takes and returns JSON's values."""
+
+    def __init__(self, chain: Chain, clock: Callable[[], float]) -> None:
+        self.chain = chain
+        self._clock = clock
+        self._heard: set[str] = set()
+        self._spent: dict[str, tuple[float, float]] = {}
+        self.unconfirmed = chain.head.number > 0
+        """Whether some member may hold blocks that this copy, perhaps a backup, lacks."""
+        self._reached = int.from_bytes(chain.database.fact("reached") or b"")
+        self.table: dict[str, tuple[Callable[..., object], Any]] = {
+            "eth_chainId": (lambda: hex(chain.domain.chain_id), tuple[()]),
+            "eth_blockNumber": (lambda: hex(chain.head.number), tuple[()]),
+            "eth_gasPrice": (lambda: "0x0", tuple[()]),
+            "eth_getTransactionCount": (self._nonce, tuple[str, str]),
+            "eth_getBlockByNumber": (self._block, tuple[str, bool]),
+            "eth_getLogs": (self._logs, tuple[_Filter]),
+            "eth_call": (self._call, tuple[_Query, str]),
+            "eth_sendRawTransaction": (self._send, tuple[str]),
+            "fedjury_blocks": (self.blocks, tuple[str, str, bool]),
+            "fedjury_restore": (lambda page: self.restore(from_hex(page)), tuple[str]),
+        }
+
+    def _number(self, tag: str) -> int:
+        if tag in ("latest", "pending", "safe", "finalized"):
+            return self.chain.head.number
+        return 0 if tag == "earliest" else max(0, min(int(tag, 16), 2**53))
+
+    def _require_latest(self, tag: str) -> None:
+        if self._number(tag) != self.chain.head.number:
+            raise RpcError(REJECTED, "this chain keeps only its latest state")
+
+    def _nonce(self, address: str, tag: str) -> str:
+        self._require_latest(tag)
+        return hex(self.chain.nonce(from_hex(address)))
+
+    def _call(self, query: _Query, tag: str) -> str:
+        self._require_latest(tag)
+        sender, data = from_hex(query.sender), from_hex(query.data)
+        if len(sender) != 20 or len(data) > abi.MAX_CALL + 4:
+            raise InvalidError("the call is malformed or too long")
+        if from_hex(query.to) != self.chain.domain.registry:
+            return "0x"
+        return to_hex(self.chain.call(sender, data, int(self._clock())))
+
+    def _block(self, tag: str, in_full: bool) -> dict[str, object] | None:
+        number = self._number(tag)
+        if in_full:
+            raise RpcError(REJECTED, "this chain lists a block's transactions only by hash")
+        if number > self.chain.head.number:
+            return None
+        header = self.chain.header(number)
+        names = (
+            "parentHash sha3Uncles miner stateRoot transactionsRoot receiptsRoot logsBloom "
+            "difficulty number gasLimit gasUsed timestamp extraData mixHash nonce baseFeePerGas"
+        )
+        values = (to_hex(field) if isinstance(field, bytes) else hex(field) for field in header)
+        hashes = [to_hex(keccak(block.transaction)) for block in self.chain.blocks(number, number)]
+        fields: dict[str, object] = dict(zip(names.split(), values, strict=True))
+        return fields | {"hash": to_hex(header.hash), "transactions": hashes, "uncles": []}
+
+    def _logs(self, wanted: _Filter) -> list[dict[str, object]]:
+        registry = self.chain.domain.registry
+        if wanted.address is not None and from_hex(wanted.address) != registry:
+            return []
+        logs: list[dict[str, object]] = []
+        size = 0
+        first = max(1, self._number(wanted.from_block))
+        for number, block in enumerate(
+            self.chain.blocks(first, self._number(wanted.to_block)), first
+        ):
+            size += sum(len(data) + 256 for _, data in block.logs)
+            if size > PAGE_BYTES:
+                raise RpcError(REJECTED, "too many logs; ask for fewer blocks")
+            place = {
+                "address": to_hex(registry),
+                "blockNumber": hex(number),
+                "blockHash": to_hex(keccak(block.header)),
+                "transactionHash": to_hex(keccak(block.transaction)),
+                "transactionIndex": "0x0",
+                "removed": False,
+            }
+            for index, (topic, data) in enumerate(block.logs):
+                content = {"topics": [to_hex(topic)], "data": to_hex(data), "logIndex": hex(index)}
+                logs.append(place | content)
+        return logs
+
+    def _send(self, text: str) -> str:
+        raw = from_hex(text)
+        if len(raw) > abi.MAX_CALL + 1024:
+            raise RpcError(REJECTED, "the transaction is too long")
+        if self._reached > self.chain.head.number:
+            raise RpcError(
+                UNAVAILABLE,
+                f"its host has {self.chain.head.number} of {self._reached} blocks, and waits for "
+                "the members' daemons to restore the rest",
+            )
+        now = self._clock()
+        sender, outcome = self.chain.try_out(raw, int(now))
+        author = abi.decode_logs(outcome.logs[:1], 0, b"")[0].author
+        self._charge(author, 2 * len(raw) + BLOCK_OVERHEAD, now)
+        self.chain.append(raw, sender, outcome, int(now))
+        return to_hex(keccak(raw))
+
+    def _charge(self, member: str, size: int, now: float) -> None:
+        spent, then = self._spent.get(member, (0.0, now))
+        spent = max(0.0, spent - max(0.0, now - then) * BYTES_A_SECOND) + size
+        if spent > BURST_BYTES:
+            raise RpcError(UNAVAILABLE, "this member is writing faster than the chain allows")
+        self._spent[member] = (spent, now)
+
+    def blocks(self, held: str, signature: str, wait: bool) -> str | None:
+        """The page after the header that the asker holds; None if it would rather wait for more."""
+        encoded = from_hex(held)
+        number = 0
+        if encoded:
+            header = Header.decode(encoded)
+            header.sealer(self.chain.domain)
+            number = header.number
+        height = self.chain.head.number
+        if number > max(height, self._reached):
+            self._reached = number
+            self.chain.database.note("reached", number.to_bytes(8))
+        if self.unconfirmed and height:
+            asker = recover(holding_digest(self.chain.domain, encoded), from_hex(signature))
+            if member := self.chain.view("memberOf", asker):
+                self._heard.add(member)
+            self.unconfirmed = len(self._heard) < self.chain.view("memberCount")
+        if wait and number == height and (not height or encoded == self.chain.head.encoded):
+            return None
+        return to_hex(page_after(self.chain.database, number, height))
+
+    def restore(self, page: bytes) -> int:
+        """Return the chain's height afterwards."""
+        for block in decode(Page, page).blocks:
+            if not self.chain.head.number:
+                self.unconfirmed = True  # this member's copy may not be the longest
+            self.chain.restore(block)
+        return self.chain.head.number

@@ -1,0 +1,127 @@
+"""A member's own copy of the ledger. Reading it needs neither web3 nor py-evm."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from itertools import groupby
+from pathlib import Path
+
+from fedjury.contracts.database import Database
+from fedjury.contracts.replay import Replay
+from fedjury.protocol.codec import decode, digest, encode
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Call, Change, Domain, Entry, Provenance
+
+SCHEMA = """
+CREATE TABLE entries (
+    position INTEGER PRIMARY KEY, author TEXT, event BLOB, tx BLOB, entry BLOB
+);
+CREATE INDEX entries_by_event ON entries (event);
+CREATE INDEX entries_by_tx ON entries (tx);
+CREATE TABLE records (
+    author TEXT, number INTEGER, position INTEGER, PRIMARY KEY (author, number)
+) WITHOUT ROWID;
+CREATE TABLE blocks (number INTEGER PRIMARY KEY, header BLOB, block BLOB);
+CREATE TABLE pending (sender BLOB, nonce INTEGER, raw BLOB, PRIMARY KEY (sender, nonce));
+"""
+
+
+def stored_entries(database: Database, after: int = 0) -> Iterator[Entry]:
+    with database.guarded():
+        query = "SELECT entry FROM entries WHERE position > ? ORDER BY position"
+        for (entry,) in database.sql.execute(query, (after,)):
+            yield decode(Entry, entry)
+
+
+def read_entries(path: Path, after: int = 0) -> list[Entry]:
+    """All but the first `after` entries. Safe while a daemon writes the file."""
+    if not path.exists():
+        return []
+    with closing(Database(path, None)) as database:
+        return list(stored_entries(database, after)) if database.format else []
+
+
+class Mirror:
+    """Entries that follow the registry's rules, and what the client needs to fetch more."""
+
+    def __init__(self, path: Path | None, domain: Domain) -> None:
+        self.domain = domain
+        self.database = Database(path, SCHEMA)
+        try:
+            mirrored = self.database.fact("domain")
+            if mirrored is None:
+                self.database.note("domain", encode(domain))
+            elif mirrored != encode(domain):
+                raise FedjuryError(f"{path} belongs to another federation; move it away")
+            self.reload()
+        except BaseException:
+            self.database.close()
+            raise
+
+    def reload(self) -> None:
+        """Forget what was appended in a database transaction that then failed."""
+        self.replay = Replay(self.domain)
+        self.count = 0
+        for _, group in groupby(stored_entries(self.database), lambda entry: entry.transaction):
+            entries = list(group)
+            self.replay.take(entries, checked_before=True)
+            self.count += len(entries)
+
+    def append(self, entries: Sequence[Entry]) -> None:
+        """Add one transaction's entries, inside `database.writing()`. Raises InvalidError."""
+        self.replay.take(entries)
+        for entry in entries:
+            self.count += 1
+            event = digest("event", entry.event)
+            self.database.sql.execute(
+                "INSERT INTO entries VALUES (?, ?, ?, ?, ?)",
+                (self.count, entry.author, event, entry.transaction, encode(entry)),
+            )
+            if isinstance(entry.event, Provenance):
+                self.database.sql.execute(
+                    "INSERT INTO records VALUES (?, ?, ?)",
+                    (entry.author, self.record_count(entry.author), self.count),
+                )
+
+    def clear(self) -> None:
+        """Drop every entry, inside `database.writing()`."""
+        self.database.sql.execute("DELETE FROM entries")
+        self.database.sql.execute("DELETE FROM records")
+        self.reload()
+
+    def entries(self, after: int = 0) -> list[Entry]:
+        return list(stored_entries(self.database, after))
+
+    def record_count(self, member: str) -> int:
+        with self.database.guarded():
+            query = "SELECT coalesce(max(number) + 1, 0) FROM records WHERE author = ?"
+            return int(self.database.sql.execute(query, (member,)).fetchone()[0])
+
+    def record(self, member: str, index: int) -> Entry:
+        """An item of the member's list of provenance records, from 0. Raises IndexError."""
+        found = self.database.blob(
+            "SELECT entry FROM records JOIN entries USING (position)"
+            " WHERE records.author = ? AND number = ?",
+            member,
+            index,
+        )
+        if found is None:
+            raise IndexError(f"{member} has no record {index}")
+        return decode(Entry, found)
+
+    def has_transaction(self, transaction: bytes) -> bool:
+        return self.database.blob("SELECT tx FROM entries WHERE tx = ?", transaction) is not None
+
+    def has_call(self, sender: bytes, call: Call) -> bool:
+        """Whether this sender, under this key or an earlier one, has already made the call."""
+        member = self.replay.acting.get(sender)
+        with self.database.guarded():
+            query = "SELECT entry FROM entries WHERE event = ?"
+            rows = self.database.sql.execute(query, (digest("event", call),)).fetchall()
+        made = [decode(Entry, entry) for (entry,) in rows]
+        authors = [
+            entry.author for entry in made if entry.sender == sender or entry.author == member
+        ]
+        if isinstance(call, Change):
+            current = self.replay.profiles
+            return any(current.get(author) == call.profile for author in (member or "", *authors))
+        return bool(authors)
