@@ -1,27 +1,30 @@
-"""Names of classes and categories, matched as people mean them."""
+"""Names of classes, categories and patients, matched as people mean them."""
 
 import re
 import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
-_WHOLE = re.compile(r"(-?\d+)[.,]0{1,2}")
+# Three zeros may be thousands, as in "1.000".
+_WHOLE = re.compile(r"(-?\d+)[.,](?:0{1,2}|0{4,})")
 
 
 def tidy(label: str) -> str:
     """Without stray spaces, or the ".0" that a spreadsheet or an array of floats adds."""
-    label = " ".join(unicodedata.normalize("NFC", label).split())
+    label = " ".join(unicodedata.normalize("NFKC", label).replace("\0", "").split())
     return whole[1] if (whole := _WHOLE.fullmatch(label)) else label
 
 
 @lru_cache(maxsize=4096)
 def label_key(label: str) -> str:
     """Equal for labels that name the same thing."""
-    return tidy(label).casefold()
+    return tidy(label).casefold().removesuffix(".")
 
 
 def distinct(labels: Iterable[str]) -> tuple[str, ...]:
     """One spelling of each, numbers by value and then words: an order that tells no counts."""
-    spellings = {label_key(label): tidy(label) for label in sorted(set(labels), reverse=True)}
+    spellings: dict[str, str] = {}
+    for label in sorted({tidy(label) for label in labels}, key=lambda text: (len(text), text)):
+        spellings.setdefault(label_key(label), label)
     keys = sorted(spellings, key=lambda key: (0, len(key), key) if key.isdecimal() else (1, 0, key))
     return tuple(spellings[key] for key in keys)

@@ -1,0 +1,27 @@
+"""What is wrong with a piece of data, and where."""
+
+from typing import NamedTuple
+
+from fedjury.protocol.errors import FedjuryError
+
+
+class Problem(NamedTuple):
+    """What a reader yields in place of an example that it cannot read."""
+
+    where: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.where}: {self.text}"
+
+
+class DataError(FedjuryError):
+    def __init__(self, *problems: Problem) -> None:
+        more = " (`fedjury check` lists more problems)" if len(problems) > 1 else ""
+        super().__init__(f"{problems[0]}{more}")
+        self.problems = problems
+
+
+def quoted(text: str) -> str:
+    """A user's text, short and with its control characters spelled out."""
+    return repr(text if len(text) <= 60 else text[:60] + "...")
