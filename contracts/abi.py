@@ -39,6 +39,7 @@ from fedjury.protocol.ledger import (
 Roster = tuple[tuple[str, tuple[Role, ...]], ...]
 
 REGISTRY_FORMAT = 1
+REVERT = keccak(b"Error(string)")[:4]
 MAX_CALL = 400 * 1024
 ARTIFACT = json.loads(files("fedjury.contracts").joinpath("Registry.json").read_bytes())
 BYTECODE = bytes.fromhex(ARTIFACT["bytecode"])

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self, cast
 
 from Crypto.Hash import keccak as _keccak
-from rlp.codec import consume_length_prefix, encode_raw
+from rlp.codec import consume_length_prefix, length_prefix
 from rlp.exceptions import RLPException
 
 from fedjury.protocol.errors import InvalidError
@@ -17,15 +17,18 @@ def keccak(data: bytes) -> bytes:
     return _keccak.new(digest_bits=256, data=data).digest()
 
 
-def _plain(item: Any) -> Any:
-    if isinstance(item, int):
-        return item.to_bytes((item.bit_length() + 7) // 8)
-    return item if isinstance(item, bytes) else [_plain(part) for part in item]
+def _encode(item: Any) -> bytes:
+    if type(item) is int:
+        item = item.to_bytes((item.bit_length() + 7) // 8)
+    if type(item) is not bytes:
+        return pack(*item)
+    return item if len(item) == 1 and item < b"\x80" else length_prefix(len(item), 0x80) + item
 
 
 def pack(*items: object) -> bytes:
     """An RLP list of bytes, integers and lists of them."""
-    return cast(bytes, encode_raw(_plain(items)))
+    body = b"".join(map(_encode, items))
+    return cast(bytes, length_prefix(len(body), 0xC0) + body)
 
 
 def unpack(data: bytes, count: int) -> list[bytes]:

@@ -17,6 +17,9 @@ PAGE_BYTES = 2**20
 PAGE_BLOCKS = 64
 LONG_POLL = 20.0
 
+BFT_MIX_HASH = "0x" + b"ctical byzantine fault tolerance".hex()
+"""How QBFT and IBFT mark their blocks."""
+
 REVERTED = 3
 REJECTED = -32000
 UNAVAILABLE = -32002

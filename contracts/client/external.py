@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, zip_longest
 
 import msgspec
+from msgspec.structs import replace
 
 from fedjury.contracts import abi
 from fedjury.contracts.client.outbox import Outbox
@@ -24,6 +25,10 @@ POLL = 0.25
 MAX_SPAN = 2000
 """Blocks in one log query; @ethereumjs/client allows 2,500 and Besu 5,000."""
 CLIQUE_CONFIRMATIONS = 2
+STALL = 30.0
+RETURN_BLOCKS = 8
+RETURN_SECONDS = 60.0
+"""How long entries that a reorganisation has dropped may take to be mined again."""
 
 
 class _Log(msgspec.Struct, rename="camel"):
@@ -49,14 +54,16 @@ class ExternalRoute(Route):
         self._cursor = decode(_Cursor, saved) if saved else None
         self._born: int | None = None
         self._seen: BlockSummary | None = None
+        self._seen_at = 0.0
+        self._reorganised_at: float | None = None
         self._span = MAX_SPAN
         self._reading = asyncio.Lock()
         self._wanted = asyncio.Event()
-        self._outbox = Outbox(rpc, mirror, signer)
+        self._outbox = Outbox(rpc, mirror)
 
     async def send(self, call: Call, data: bytes) -> None:
         self.check()
-        item = self._outbox.add(self.signer, call, data)
+        item = self._outbox.add(call, data)
         self._wanted.set()
         try:
             await self.until(lambda: item.finished)
@@ -71,14 +78,19 @@ class ExternalRoute(Route):
         self.read_trouble = ""
         try:
             if self._seen and self._cursor:
-                await self._outbox.advance(self._seen, self._cursor.number)
-            self.write_trouble = self._outbox.trouble
+                await self._outbox.advance(self.signer, self._seen, self._cursor.number)
+            self.write_trouble = self._outbox.trouble or self._stall()
         except OUTAGES as outage:
             self.write_trouble = describe(outage)
         self.announce()
         with suppress(TimeoutError):
             async with asyncio.timeout(POLL):
                 await self._wanted.wait()
+
+    def _stall(self) -> str:
+        if self._outbox.busy and asyncio.get_running_loop().time() > self._seen_at + STALL:
+            return "the ledger makes no blocks; check its validators"
+        return ""
 
     async def catch_up(self) -> None:
         async with self._reading:
@@ -88,7 +100,7 @@ class ExternalRoute(Route):
                 head = await block_at(self.rpc, "latest")
                 if head != self._seen:
                     await self._mirror_up_to(head, self._born)
-                    self._seen = head
+                    self._seen, self._seen_at = head, asyncio.get_running_loop().time()
             except InvalidError as error:
                 raise ConnectionError(f"it sent what the registry cannot have: {error}") from None
             except ConnectionError:
@@ -117,16 +129,18 @@ class ExternalRoute(Route):
         return int(abi.decode_answer(name, await self.rpc.data("eth_call", query, "latest"))[0])
 
     async def _mirror_up_to(self, head: BlockSummary, born: int) -> None:
-        depth = self._confirmations
-        if depth is None:
-            depth = 0 if head.is_final else CLIQUE_CONFIRMATIONS
-        target = head.height - depth
+        if self._confirmations is None:
+            final = head.is_final or await self._is_anvil()
+            self._confirmations = 0 if final else CLIQUE_CONFIRMATIONS
+        target = head.height - self._confirmations
         if self._cursor and target < self._cursor.number:
             if head.height < self._cursor.number:
                 raise ConnectionError(f"it is behind this site's copy, at block {head.height}")
             return
         if not await self._cursor_holds():
+            born = self._born = await self._introduce()
             await self._reconcile(born, target)
+        self._reorganised_at = None
         async for entries, cursor in self._pages(
             self._cursor.number + 1 if self._cursor else born, target
         ):
@@ -137,6 +151,12 @@ class ExternalRoute(Route):
                     self.mirror.append(list(group))
                 self.mirror.database.note("cursor", encode(cursor))
             self._cursor = cursor
+
+    async def _is_anvil(self) -> bool:
+        """It is a single node, which by default makes no block to confirm the last one."""
+        with suppress(RpcError):
+            return (await self.rpc.ask(str, "web3_clientVersion")).startswith("anvil")
+        return False
 
     async def _cursor_holds(self) -> bool:
         cursor = self._cursor
@@ -180,6 +200,12 @@ class ExternalRoute(Route):
             first = number
         return entries
 
+    def _may_return(self, target: int) -> bool:
+        now = asyncio.get_running_loop().time()
+        self._reorganised_at = self._reorganised_at or now
+        blocks = target - (self._cursor.number if self._cursor else 0)
+        return blocks < RETURN_BLOCKS and now < self._reorganised_at + RETURN_SECONDS
+
     async def _reconcile(self, born: int, target: int) -> None:
         """After a reorganisation, go on only if all that was mirrored has come back, in order."""
         kept = self.mirror.entries()
@@ -190,9 +216,10 @@ class ExternalRoute(Route):
             reached = cursor
             if len(found) > len(kept):
                 break
-        for position, entry in enumerate(kept):
-            now = found[position] if position < len(found) else None
-            if not now or msgspec.structs.replace(now, block=entry.block, time=entry.time) != entry:
+        for entry, now in zip_longest(kept, found[: len(kept)]):
+            if now is None and self._may_return(target):
+                raise ConnectionError(f"a reorganisation has dropped block {entry.block}'s entries")
+            if now is None or replace(now, block=entry.block, time=entry.time) != entry:
                 raise HistoryError(
                     f"the ledger was reorganised and no longer has what block {entry.block} held; "
                     "restore the network's earlier chain, and raise this site's confirmations"

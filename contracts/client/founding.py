@@ -6,7 +6,7 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, domain_of
 from fedjury.contracts.client.outbox import OFFER_AGAIN
 from fedjury.contracts.client.rpc import Rpc
-from fedjury.contracts.client.terms import block_at, broadcast, gas_price
+from fedjury.contracts.client.terms import block_at, broadcast, gas_price, try_call
 from fedjury.contracts.ethereum import Transaction, contract_address
 from fedjury.contracts.wire import REVERTED, RpcError, to_hex
 from fedjury.protocol.errors import FedjuryError
@@ -40,14 +40,9 @@ async def _deploy_externally(
     price = await gas_price(rpc, head)
     if await rpc.number("eth_getBalance", sender, "latest") < DEPLOYMENT_GAS * price:
         raise FedjuryError(f"gas has a price on this ledger; send coins to {sender} and try again")
-    try:
-        await rpc.data(
-            "eth_call", {"from": sender, "data": to_hex(data), "gas": hex(DEPLOYMENT_GAS)}, "latest"
-        )
-    except RpcError as error:
-        if error.data:
-            raise abi.refusal(founder, abi.revert_reason(error.data)) from None
-        raise
+    query = {"from": sender, "data": to_hex(data), "gas": hex(DEPLOYMENT_GAS)}
+    if reason := await try_call(rpc, query, "latest"):
+        raise abi.refusal(founder, reason)
     nonce = await rpc.number("eth_getTransactionCount", sender, "latest")
     raw = Transaction(nonce, price, DEPLOYMENT_GAS, b"", 0, data).signed(signer, chain_id)
     domain = Domain(chain_id, contract_address(signer.address, nonce))

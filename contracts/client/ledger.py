@@ -65,7 +65,7 @@ class Client:
         """Keep the mirror at `path`, or one in memory, up to date. The ledger need not be up.
 
         An external ledger's block counts once `confirmations` more follow it: by default none
-        under QBFT and two otherwise.
+        under QBFT or on anvil, and two otherwise.
         """
         async with _connect(way) as transport:
             mirror = Mirror(path, domain)

@@ -1,11 +1,14 @@
 """What an external network says of its blocks and its price for gas."""
 
+import re
+
 import msgspec
 
+from fedjury.contracts import abi
 from fedjury.contracts.client.rpc import Rpc
-from fedjury.contracts.wire import Hash, Quantity, RpcError, to_hex
+from fedjury.contracts.wire import BFT_MIX_HASH, Hash, Quantity, RpcError, to_hex
 
-BFT_MIX_HASH = to_hex(b"ctical byzantine fault tolerance")
+GWEI = 10**9
 
 
 class BlockSummary(msgspec.Struct, frozen=True, rename="camel"):
@@ -20,8 +23,12 @@ class BlockSummary(msgspec.Struct, frozen=True, rename="camel"):
         return int(self.number, 16)
 
     @property
+    def base_fee(self) -> int:
+        return int(self.base_fee_per_gas or "0", 16)
+
+    @property
     def is_final(self) -> bool:
-        """QBFT and IBFT mark their blocks so, and never reorganise."""
+        """QBFT and IBFT never reorganise."""
         return self.mix_hash == BFT_MIX_HASH
 
 
@@ -37,7 +44,25 @@ async def block_at(rpc: Rpc, place: int | str) -> BlockSummary:
 
 async def gas_price(rpc: Rpc, head: BlockSummary) -> int:
     """Enough to stay above a base fee that rises for a few blocks; zero where gas is free."""
-    return await rpc.number("eth_gasPrice") + int(head.base_fee_per_gas or "0", 16)
+    try:
+        quote = await rpc.number("eth_gasPrice")
+    except RpcError:  # @ethereumjs/client cannot quote after a block with a legacy transaction
+        quote = head.base_fee + GWEI
+    if quote + head.base_fee >= 2**128:
+        raise ConnectionError("its price for gas is absurd")
+    return quote + head.base_fee
+
+
+async def try_call(rpc: Rpc, query: dict[str, str], block: str) -> str:
+    """Run a call without sending it. Return the registry's reason if it would refuse."""
+    try:
+        output = await rpc.data("eth_call", query, block)
+    except RpcError as error:
+        if not error.data and "revert" not in str(error).lower():
+            raise
+        return abi.revert_reason(error.data)
+    # @ethereumjs/client gives a revert's bytes as if they were a result.
+    return abi.revert_reason(output) if output.startswith(abi.REVERT) else ""
 
 
 async def broadcast(rpc: Rpc, raw: bytes) -> str:
@@ -45,7 +70,7 @@ async def broadcast(rpc: Rpc, raw: bytes) -> str:
     try:
         await rpc.data("eth_sendRawTransaction", to_hex(raw))
     except RpcError as error:
-        harmless = ("known", "already", "nonce", "underpriced", "replacement")
-        if not any(word in str(error).lower() for word in harmless):
+        harmless = ("known", "already", "nonce", "replacement")
+        if not any(re.search(rf"\b{word}", str(error), re.IGNORECASE) for word in harmless):
             return str(error) or "no reason given"
     return ""

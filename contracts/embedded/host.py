@@ -166,7 +166,7 @@ class EmbeddedChain:
         return await self._run(work)
 
     def _announce(self, state: tuple[int, bool]) -> None:
-        if not self.height:
+        if state[1]:  # blocks have been restored, so the wait for the members begins again
             self._deadline = asyncio.get_running_loop().time() + self._patience
         self._state = state
         self._changed.set()

@@ -165,7 +165,7 @@ class Methods:
         if number > max(height, self._reached):
             self._reached = number
             self.chain.database.note("reached", number.to_bytes(8))
-        if self.unconfirmed and height:
+        if self.unconfirmed and height >= self._reached:
             asker = recover(holding_digest(self.chain.domain, encoded), from_hex(signature))
             if member := self.chain.view("memberOf", asker):
                 self._heard.add(member)
@@ -177,7 +177,8 @@ class Methods:
     def restore(self, page: bytes) -> int:
         """Return the chain's height afterwards."""
         for block in decode(Page, page).blocks:
-            if not self.chain.head.number:
-                self.unconfirmed = True  # this member's copy may not be the longest
+            height = self.chain.head.number
             self.chain.restore(block)
+            # This copy may not be the longest, and may name members who have not been heard.
+            self.unconfirmed |= self.chain.head.number > height
         return self.chain.head.number

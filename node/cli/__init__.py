@@ -10,6 +10,8 @@ from fedjury.protocol.errors import FedjuryError
 
 # Each command is the function of its name, in the module beside this one.
 COMMANDS: dict[str, str] = {
+    "besu": "besu",
+    "run": "run",
 }
 
 
