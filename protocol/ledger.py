@@ -187,8 +187,10 @@ class Ledger(Protocol):
     """One member's access to the registry."""
 
     domain: Domain
-    trouble: str
-    """Why the ledger cannot be reached just now; empty when it can."""
+
+    @property
+    def trouble(self) -> str:
+        """Why the ledger cannot be reached just now; empty when it can."""
 
     async def send(self, call: Call) -> None:
         """Return once the call is on the ledger, waiting out outages. Raises RefusedError."""

@@ -10,6 +10,7 @@ from fedjury.protocol.errors import FedjuryError
 
 # Each command is the function of its name, in the module beside this one.
 COMMANDS: dict[str, str] = {
+    "demo": "demo",
     "besu": "besu",
     "run": "run",
 }

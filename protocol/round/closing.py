@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
+from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import (
     Assignment,
@@ -81,7 +82,7 @@ class Closing(Settling):
         for offer in assignment.offers:
             if not (yield from self._inspect(board.letters[offer.letter])):
                 complete = False
-            elif board.inspections[offer.letter] != offer.inspection:
+            elif encode(board.inspections[offer.letter]) != encode(offer.inspection):
                 raise InvalidError(f"it misreports {offer.trainer}'s update")
         return complete
 

@@ -64,7 +64,6 @@ def _finish(board: Board, close: Close, recorded: Settlement) -> Iterator[Action
     reports = as_reports(record.reports)
     judgement = board.judgements.get(reports)
     if judgement is None:
-        terms.evidence(close, record.reports, board.letters)
         yield JudgeReports(reports)
         return
     if judgement.id != record.verdict or recorded.settle.last != terms.last:

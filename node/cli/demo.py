@@ -1,0 +1,74 @@
+"""`fedjury demo`."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.text import Text
+
+from fedjury.node.cli.output import AsJson, console, say, show_json
+
+
+def demo(
+    nodes: Annotated[int, typer.Option(min=2, max=20, help="How many sites.")] = 5,
+    rounds: Annotated[int, typer.Option(min=1, max=10_000, help="How many rounds train.")] = 8,
+    liars: Annotated[
+        int | None, typer.Option(min=0, help="Testers that add noise. [default: 1]")
+    ] = None,
+    poisoners: Annotated[
+        int | None, typer.Option(min=0, help="Trainers that flip labels. [default: 1]")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the whole run.")] = 0,
+    out: Annotated[
+        Path | None, typer.Option(help="A new folder for the sites' homes. [default: temporary]")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a federation of real daemons on this machine, with cheats among them."""
+    from fedjury.node.demo.plan import Plan
+
+    usual = int(nodes >= 3)  # Two sites cannot score each other.
+    plan = Plan(
+        nodes,
+        rounds,
+        usual if liars is None else liars,
+        usual if poisoners is None else poisoners,
+        seed,
+        (out or Path(tempfile.mkdtemp(prefix="fedjury-demo-"))).absolute(),
+    )
+    plan.check()
+    with _progress() as tell:
+        tell("starting")
+        from fedjury.node.demo import result
+        from fedjury.node.demo.federation import run_demo
+        from fedjury.node.tasks import run_until_stopped
+
+        outcome = run_until_stopped(run_demo(plan, tell))
+    if outcome is None:
+        say("Interrupted; every daemon has been stopped.", stderr=True)
+        raise typer.Exit(130)
+    if as_json:
+        show_json(result.as_document(plan, outcome))
+    else:
+        result.show(plan, outcome)
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[str], None]]:
+    """One line that changes on a terminal; elsewhere a line for each stage."""
+    terminal = console(stderr=True)
+    if terminal.is_terminal:
+        with terminal.status("") as status:
+            yield lambda line: status.update(Text(line))
+        return
+    stages: set[str] = set()
+
+    def tell(line: str) -> None:
+        if (stage := line.partition(":")[0]) not in stages:
+            stages.add(stage)
+            say(stage, stderr=True)
+
+    yield tell

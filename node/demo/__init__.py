@@ -1,0 +1,1 @@
+"""A federation of real daemon processes on this machine."""

@@ -1,0 +1,117 @@
+"""Founds the demo's federation, runs its job, and reads the result back from the sites' stores."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from fedjury.node.config import Config, Consent
+from fedjury.node.demo.daemons import LOOK_SECONDS, Daemons, open_daemons
+from fedjury.node.demo.digits import DIGITS, deal_digits
+from fedjury.node.demo.plan import Plan
+from fedjury.node.history import JobHistory, job_history, open_records
+from fedjury.node.home import Home
+from fedjury.node.net.endpoints import free_loopback_endpoints
+from fedjury.node.operator.commands import MakeInvitation, SubmitJob
+from fedjury.node.operator.control import command
+from fedjury.node.operator.draft import Draft
+from fedjury.node.operator.founding import found, join
+from fedjury.node.operator.invitation import Invitation
+from fedjury.node.text import listed
+from fedjury.protocol.codec import digest
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Task
+from fedjury.protocol.job import Job
+from fedjury.protocol.work import Evaluate, Evaluated
+
+Tell = Callable[[str], None]
+"""Is told, often, what is going on."""
+
+
+@dataclass(frozen=True)
+class Result:
+    history: JobHistory
+    holdout_accuracy: float
+    holdout_examples: int
+
+
+async def run_demo(plan: Plan, tell: Tell) -> Result:
+    """Raises FedjuryError."""
+    tell("dealing the data")
+    deal = deal_digits(plan.out / "data", plan.nodes, plan.seed)
+    homes = [Home(plan.out / name) for name in plan.names]
+    async with open_daemons() as daemons:
+        await _start_sites(plan, homes, deal.sites, daemons, tell)
+        tell("submitting the job")
+        draft = Draft(name="demo", rounds=plan.rounds, settings=DIGITS, seed=plan.seed)
+        job = await command(homes[0], SubmitJob(draft, digest("demo", plan.seed)), Job)
+        for home in homes:
+            await _watch(daemons, home, job, tell)
+    tell("testing on examples that no site held")
+    histories = [_read_back(home, job) for home in homes]
+    if len({tuple(r.record.verdict + r.record.model for r in h.rounds) for h in histories}) != 1:
+        raise FedjuryError(f"the sites disagree; their homes are in {plan.out}")
+    return Result(histories[0], *_test(homes[0], histories[0], deal.holdout))
+
+
+async def _start_sites(
+    plan: Plan, homes: list[Home], data: list[Path], daemons: Daemons, tell: Tell
+) -> None:
+    founder, endpoints = homes[0], free_loopback_endpoints(plan.nodes)
+    for name, home, path, endpoint in zip(plan.names, homes, data, endpoints, strict=True):
+        tell(f"starting {name}")
+        config = Config(
+            format=1,
+            listen=endpoint,
+            advertise=(endpoint,),
+            threads=max(1, (os.cpu_count() or 1) // plan.nodes),
+            data={"main": os.path.relpath(path, home.folder)},
+            consent=Consent(submitters=(plan.names[0],)),
+        )
+        if home is founder:
+            await found(home, name, config)
+        else:
+            await daemons.status(founder)
+            token = await command(founder, MakeInvitation(name), str)
+            await join(home, Invitation.from_token(token), name, config)
+        await daemons.start(home, plan.adversary(name))
+
+
+async def _watch(daemons: Daemons, home: Home, job: Job, tell: Tell) -> None:
+    """Return when this site has the whole job."""
+    while True:
+        status = await daemons.status(home)
+        for state in status.jobs:
+            if halted := status.halted or state.halted:
+                raise FedjuryError(f"{status.member} has halted: {halted}")
+            if state.state == "finished":
+                return
+            round = state.rounds_done + 1
+            stage = f"round {round} of {job.rounds}" if round <= job.rounds else "final test"
+            waiting = f", waiting for {listed(state.waiting_for)}" if state.waiting_for else ""
+            tell(f"{stage}: {state.phase or 'starting'}{waiting}")
+        await asyncio.sleep(LOOK_SECONDS)
+
+
+def _read_back(home: Home, job: Job) -> JobHistory:
+    with open_records(home) as (store, registry):
+        return job_history(store, registry.jobs[job.id])
+
+
+def _test(home: Home, history: JobHistory, holdout: Path) -> tuple[float, int]:
+    from fedjury.roles.worker import Worker
+
+    workload = history.job.workload
+    whole = msgspec.structs.replace(workload, settings=workload.settings | {"test_fraction": 1.0})
+    request = Evaluate(history.job.id, whole, 0, history.model, {}, (Task("base"),))
+    with tempfile.TemporaryDirectory() as state:
+        setup = msgspec.structs.replace(
+            home.worker_setup(), data={workload.data: str(holdout)}, state=state
+        )
+        answer = Worker(setup).handle(request)
+    assert isinstance(answer, Evaluated)
+    return answer.tallies[0].sums[0] / answer.tallies[0].examples, answer.tallies[0].examples

@@ -1,0 +1,43 @@
+"""What a demo sets up."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedjury.protocol.errors import FedjuryError
+
+
+@dataclass(frozen=True)
+class Plan:
+    nodes: int
+    rounds: int
+    liars: int
+    poisoners: int
+    seed: int
+    out: Path
+
+    def check(self) -> None:
+        """Raises FedjuryError."""
+        if self.liars + self.poisoners >= self.nodes:
+            raise FedjuryError(
+                f"{self.nodes} sites cannot hold {self.liars + self.poisoners} dishonest ones and "
+                "an honest founder; raise --nodes, or lower --liars and --poisoners"
+            )
+        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
+            raise FedjuryError(f"{self.out} is not an empty folder; choose another with --out")
+
+    @property
+    def names(self) -> list[str]:
+        return [f"site-{number}" for number in range(self.nodes)]
+
+    @property
+    def planted(self) -> dict[str, list[str]]:
+        first_poisoner = self.nodes - self.poisoners
+        return {
+            "liars": self.names[first_poisoner - self.liars : first_poisoner],
+            "poisoners": self.names[first_poisoner:],
+        }
+
+    def adversary(self, name: str) -> str:
+        if name in self.planted["liars"]:
+            return "fedjury.roles.attacks.sites:LyingTester"
+        return "fedjury.roles.attacks.sites:LabelFlipper" * (name in self.planted["poisoners"])

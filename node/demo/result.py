@@ -1,0 +1,120 @@
+"""The demo's result, for people and for programs."""
+
+from typing import Any
+
+from fedjury.node.cli.output import say, show_table
+from fedjury.node.demo.federation import Result
+from fedjury.node.demo.plan import Plan
+from fedjury.node.history import JobHistory, RoundHistory
+from fedjury.node.text import listed
+
+
+def as_document(plan: Plan, result: Result) -> dict[str, Any]:
+    history = result.history
+    return {
+        "job": history.job.id,
+        "out": str(plan.out),
+        "rounds": [_round(round) for round in history.rounds],
+        "final_test": _round(history.final_test) if history.final_test else None,
+        "planted": plan.planted,
+        "holdout_accuracy": result.holdout_accuracy,
+        "holdout_examples": result.holdout_examples,
+    }
+
+
+def _round(round: RoundHistory) -> dict[str, Any]:
+    verdict = round.verdict
+    return {
+        "round": round.round,
+        "aggregator": round.aggregator,
+        "accuracy": round.accuracy,
+        "quality": round.quality,
+        "model": round.record.model,
+        "excluded_testers": sorted(verdict.excluded_testers),
+        "held_out_trainers": sorted(verdict.held_out_trainers),
+        "reasons": {"testers": verdict.excluded_testers, "trainers": verdict.held_out_trainers},
+        "contributions": {name: c.value for name, c in verdict.contributions.items()},
+        "credits": verdict.credits,
+        "block": round.commit.entry.block,
+        "transaction": round.commit.entry.transaction,
+    }
+
+
+def show(plan: Plan, result: Result) -> None:
+    history = result.history
+    header = (
+        "round",
+        "aggregator",
+        "accuracy (95% interval)",
+        "report excluded",
+        "update held out",
+    )
+    show_table("Rounds, as the sites measured them", header, map(_row, history.rounds))
+    _show_exclusions(history)
+    show_table(
+        "Contributions: points of accuracy lost without the site, as a mean over the rounds",
+        ("site", "planted as", "contribution", "updates used", "credit"),
+        (_site(plan, history, name) for name in plan.names),
+    )
+    show_table(
+        "Ledger: each record seals its model's hash, so only the job's sites can read it",
+        ("round", "block", "transaction", "witnesses", "model"),
+        (
+            (
+                round.round,
+                round.commit.entry.block,
+                round.commit.entry.transaction.hex()[:12],
+                len(round.commit.signers),
+                round.record.model.hex()[:12],
+            )
+            for round in history.rounds
+        ),
+    )
+    say(f"The ledger also holds {len(history.listing.provenance)} records of trainers' updates.")
+    say(f"All {plan.nodes} sites hold the same models and verdicts. Their homes are in {plan.out}")
+    say(
+        f"Accuracy on {result.holdout_examples} examples that no site held: "
+        f"{result.holdout_accuracy:.1%}"
+    )
+
+
+def _row(round: RoundHistory) -> tuple[object, ...]:
+    accuracy = round.quality.get("accuracy")
+    return (
+        round.round,
+        round.aggregator,
+        f"{accuracy.value:.1%} ({accuracy.low:.1%} to {accuracy.high:.1%})" if accuracy else "-",
+        listed(round.verdict.excluded_testers) or "-",
+        listed(round.verdict.held_out_trainers) or "-",
+    )
+
+
+def _show_exclusions(history: JobHistory) -> None:
+    firsts: dict[tuple[str, str], tuple[int, str]] = {}
+    for round in history.rounds:
+        for what, reasons in (
+            ("report excluded", round.verdict.excluded_testers),
+            ("update held out", round.verdict.held_out_trainers),
+        ):
+            for name, reason in reasons.items():
+                firsts.setdefault((name, what), (round.round, reason))
+    if firsts:
+        rows = ((*who, *why) for who, why in firsts.items())
+        show_table("Who was left out, and why", ("site", "what", "first in round", "why"), rows)
+    else:
+        say("No report was excluded and no update was held out.")
+        say()
+
+
+def _site(plan: Plan, history: JobHistory, name: str) -> tuple[object, ...]:
+    verdicts = [round.verdict for round in history.rounds]
+    points = [100 * v.contributions[name].value for v in verdicts if name in v.contributions]
+    if history.final_test:
+        verdicts.append(history.final_test.verdict)
+    return (
+        name,
+        next((kind[:-1] for kind, names in plan.planted.items() if name in names), "honest"),
+        f"{sum(points) / len(points):+.2f}" if points else "-",
+        f"{sum(bool(v.weights.get(name)) for v in verdicts)} of {len(history.rounds)}",
+        sum(verdict.credits.get(name, 0) for verdict in verdicts),
+    )

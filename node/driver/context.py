@@ -1,0 +1,32 @@
+"""The parts of a node that its jobs work with."""
+
+from dataclasses import dataclass, field
+
+from fedjury.node.clock import Clock, Pulse
+from fedjury.node.identity import Identity
+from fedjury.node.journal import Journal
+from fedjury.node.net.peers import Peers
+from fedjury.node.store import Store
+from fedjury.node.worker.workshop import Workshop
+from fedjury.protocol.ledger import Ledger
+from fedjury.protocol.registry import Registry
+from fedjury.roles.adversary import Adversary
+
+
+@dataclass
+class Context:
+    name: str
+    identity: Identity
+    clock: Clock
+    journal: Journal
+    store: Store
+    workshop: Workshop
+    peers: Peers
+    ledger: Ledger
+    registry: Registry
+    adversary: Adversary
+    changed: Pulse = field(default_factory=Pulse)
+    """Beats when the registry, a consent or a job's round has changed."""
+
+    async def flush(self) -> None:
+        await self.clock.offload(self.store.flush)

@@ -1,0 +1,212 @@
+"""Drives one job, from its proposal to its last round."""
+
+import asyncio
+from functools import partial
+
+from fedjury.node.driver.context import Context
+from fedjury.node.driver.round import RoundDriver
+from fedjury.node.driver.supplies import Supplies
+from fedjury.node.journal import PeerError
+from fedjury.node.store import Outcome
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import Job
+from fedjury.protocol.ledger import Approve, Provenance
+from fedjury.protocol.messages import Letter, Message, Trail, Update, read
+from fedjury.protocol.registry import Listing
+from fedjury.protocol.round.terms import Opening, Terms
+from fedjury.protocol.sealing import Place, key_needed, seal
+from fedjury.protocol.submission import check_job, open_job
+from fedjury.protocol.work import Survey, Surveyed
+
+EARLY_SECONDS = 5.0
+"""How long a letter for a later round is held while this node catches up with the ledger."""
+
+
+class JobDriver:
+    def __init__(self, context: Context, listing: Listing, standing_consent: bool) -> None:
+        self.listing = listing
+        self.supplies = Supplies(context, listing)
+        self.job = context.store.job(listing.id)
+        self.last = context.store.last_outcome(listing.id)
+        self.round: RoundDriver | None = None
+        self.halted = ""
+        """Why this node has stopped working on the job for good."""
+        self._context = context
+        self._standing_consent = standing_consent
+        self._ready = False
+        self._unrecorded: dict[int, Update] = {}
+
+    @property
+    def rounds_done(self) -> int:
+        return self.last.following.round - 1 if self.last else 0
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the job has ended and this node has all its rounds."""
+        ended = self.listing.state in ("finished", "cancelled")
+        return ended and self.rounds_done >= self.listing.committed_rounds
+
+    async def open(self) -> Job:
+        """Read the job from the ledger. Raises FedjuryError."""
+        if self.job is None:
+            sealed, submitter = self.listing.submit.sealed, self.listing.submitter
+            self.supplies.own_key()
+            key = await self.supplies.key(key_needed(sealed), submitter)
+            job = open_job(self._context.registry.domain, self.listing, key)
+            self._context.store.save_job(job)
+            self.job = job
+            self._context.changed.beat()
+        return self.job
+
+    async def approve(self) -> None:
+        """Consent to the job, if this site can do its part. Raises FedjuryError."""
+        context, job = self._context, await self.open()
+        check_job(job)
+        if {"trainer", "tester"} & set(self.listing.roles[context.name]):
+            await context.workshop.ask(Survey(self.listing.id, job.workload), Surveyed)
+        context.store.consent(self.listing.id)
+        await context.flush()
+        context.changed.beat()
+        if context.name not in self.listing.approvals:
+            await context.ledger.send(Approve(self.listing.id))
+
+    async def deliver(self, letter: Letter[Message]) -> None:
+        """Take a peer's letter. Raises PeerError to have it sent again, or InvalidError."""
+        context, round = self._context, letter.envelope.round
+        try:
+            async with context.clock.timeout(EARLY_SECONDS):
+                await context.changed.until(
+                    lambda: self.is_over or self.rounds_done >= round - (self.round is not None)
+                )
+        except TimeoutError:
+            raise PeerError(f"it has not yet reached round {round}") from None
+        if self.round and self.rounds_done == round - 1:
+            self.round.receive(letter)
+
+    async def run(self) -> None:
+        """Work on the job, then see to its late entries, for ever. Raises HistoryError."""
+        context = self._context
+        async with asyncio.TaskGroup() as owner:
+            owner.create_task(self._collect_keys())
+            owner.create_task(self._record_updates())
+            preparing = owner.create_task(self._prepare())
+            await context.changed.until(lambda: self.is_over or self._ready)
+            preparing.cancel()
+            while not self.is_over:
+                await self._play_round()
+
+    async def _prepare(self) -> None:
+        context, listing = self._context, self.listing
+        persist, short = context.journal.persist, listing.id.hex()[:12]
+        job = await persist(f"read job {short}", self.open)
+        if listing.state == "proposed" and context.name not in listing.approvals:
+            if self._standing_consent or context.store.has_consent(listing.id):
+                await persist(f"approve job {short}", self.approve)
+            else:
+                context.journal.log.info(
+                    "%s proposes job %s (%s); see it with `fedjury approve`",
+                    listing.submitter,
+                    short,
+                    job.name,
+                )
+        await context.changed.until(partial(context.store.has_consent, listing.id))
+        await persist(f"run job {short}", partial(self._fetch_start, job))
+        await context.changed.until(lambda: listing.state != "proposed")
+        self._ready = True
+        context.changed.beat()
+
+    async def _fetch_start(self, job: Job) -> None:
+        check_job(job)
+        await self.supplies.model(job.model, job.model_bytes, "global", 0, self.listing.submitter)
+        if refusal := (await self._context.workshop.inspect(job.model, job.model)).refusal:
+            raise FedjuryError(f"its starting model is malformed: {refusal}; cancel the job")
+
+    async def _play_round(self) -> None:
+        context, job = self._context, self.job
+        assert job
+        opening = self.last.following if self.last else Opening.first(job)
+        # A ledger mirror that was lost, and is being fetched again, is behind the store.
+        await context.changed.until(lambda: self.listing.committed_rounds >= opening.round - 1)
+        terms = Terms(context.registry, self.listing, job, opening)
+
+        async def begin() -> RoundDriver:
+            verdict = self.last.verdict if self.last else None
+            return RoundDriver(context, self.supplies, terms, verdict, self._announce)
+
+        self.round = await context.journal.persist(f"begin round {opening.round}", begin)
+        context.changed.beat()
+        try:
+            outcome = await self.round.run()
+        finally:
+            self.round = None
+        if outcome:
+            self.last = outcome
+            self._log(job, outcome)
+        context.changed.beat()
+
+    def _log(self, job: Job, outcome: Outcome) -> None:
+        log, verdict, name = self._context.journal.log, outcome.verdict, self._context.name
+        model = outcome.record.model.hex()[:12]
+        log.info("job %s: round %d is committed, with model %s", job.name, verdict.round, model)
+        for what, reasons in (
+            ("this site's report is excluded", verdict.excluded_testers),
+            ("this site's update is held out", verdict.held_out_trainers),
+            ("this site's report is capped", verdict.capped_testers),
+            ("this site's update is capped", verdict.capped_trainers),
+        ):
+            if name in reasons:
+                log.warning("round %d: %s: %s", verdict.round, what, reasons[name])
+        if self.is_over:
+            log.info("job %s is %s", job.name, self.listing.state)
+
+    def _announce(self, round: int, update: Update) -> None:
+        self._unrecorded[round] = update
+        self._context.changed.beat()
+
+    async def _record_updates(self) -> None:
+        """Write this site's provenance entries, off the round's path, and those a crash delayed."""
+        context, listing = self._context, self.listing
+        for round in range(1, self.rounds_done + 1):
+            if (context.name, round) not in listing.provenance:
+                for envelope in context.store.letters(listing.id, round):
+                    message = read(context.registry.domain, envelope).message
+                    if envelope.author == context.name and isinstance(message, Update):
+                        self._unrecorded[round] = message
+        while True:
+            await context.changed.until(lambda: self._unrecorded)
+            for round in list(self._unrecorded):
+                doing = f"record the update of round {round} on the ledger"
+                await context.journal.persist(doing, partial(self._record, round))
+                del self._unrecorded[round]
+
+    async def _record(self, round: int) -> None:
+        context, update = self._context, self._unrecorded[round]
+        if (context.name, round) in self.listing.provenance:
+            return
+        await context.flush()
+        place = partial(Place, context.registry.domain, self.listing.id, round, context.name)
+        key = self.supplies.own_key()
+        data = seal(key, place("data"), update.data)
+        trail = seal(key, place("model"), Trail(update.model, update.epochs))
+        await context.ledger.send(Provenance(self.listing.id, round, data, trail))
+
+    async def _collect_keys(self) -> None:
+        """A witness holds each trainer's key, so that its entries open without its help."""
+        context, provenance = self._context, self.listing.provenance
+        if context.name not in self.listing.witnesses:
+            return
+        seen = 0
+        asked: dict[str, asyncio.Task[bytes]] = {}
+        async with asyncio.TaskGroup() as owner:
+            while True:
+                for entry in list(provenance.values())[seen:]:
+                    assert isinstance(entry.event, Provenance)
+                    wanted = key_needed(entry.event.data)
+                    # One search at a time for each trainer, however many false keys it names.
+                    earlier = asked.get(entry.author)
+                    if wanted not in self.supplies.keys and (not earlier or earlier.done()):
+                        fetch = partial(self.supplies.key, wanted, entry.author)
+                        search = context.journal.persist(f"fetch {entry.author}'s key", fetch)
+                        asked[entry.author] = owner.create_task(search)
+                seen = len(provenance)
+                await context.changed.next.wait()

@@ -1,0 +1,280 @@
+"""Drives one round: does what it wants, and tells it what came of that."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+
+from fedjury.node.driver.context import Context
+from fedjury.node.driver.supplies import Supplies
+from fedjury.node.journal import PeerError
+from fedjury.node.net.wire import Deliver
+from fedjury.node.store import Fault, Outcome
+from fedjury.protocol.codec import digest
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.evidence import Verdict
+from fedjury.protocol.ledger import RefusedError, Settle
+from fedjury.protocol.messages import Assignment, Letter, Message, Report, Update, read, sign, slot
+from fedjury.protocol.round import actions
+from fedjury.protocol.round.actions import Action, Reports
+from fedjury.protocol.round.board import Board, Site
+from fedjury.protocol.round.course import wants
+from fedjury.protocol.round.patience import Moment
+from fedjury.protocol.round.terms import Terms
+from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
+from fedjury.roles.adversary import Testing, Turn
+
+_DOING: dict[type, str] = {
+    actions.Say: "save a message",
+    actions.Send: "deliver a message",
+    actions.FetchLetters: "fetch the round's messages",
+    actions.FetchKey: "fetch a key",
+    actions.TrainUpdate: "train",
+    actions.InspectUpdate: "inspect an update",
+    actions.RunTests: "test",
+    actions.JudgeReports: "judge the reports",
+    actions.BuildModel: "build the global model",
+    actions.Submit: "write to the ledger",
+    actions.Accuse: "save proof of a fault",
+    actions.Finish: "save the round",
+}
+
+
+class RoundDriver:
+    def __init__(
+        self,
+        context: Context,
+        supplies: Supplies,
+        terms: Terms,
+        last_verdict: Verdict | None,
+        announce: Callable[[int, Update], None],
+    ) -> None:
+        """`announce` is told of this site's own update, once it is saved."""
+        self._context = context
+        self._supplies = supplies
+        self._terms = terms
+        self._job = terms.listing.id
+        self._last_verdict = last_verdict
+        self._announce = announce
+        self._turn = Turn(context.name, terms.round)
+        self._news = asyncio.Event()
+        self._outcome: Outcome | None = None
+        self._unflushed = 1  # What was saved before a crash may not have been flushed.
+        self._flushing = asyncio.Lock()
+        site = Site(context.name, context.identity.signer, supplies.own_key(), supplies.keys)
+        self.board = Board(terms, site, context.clock.now())
+        for envelope in context.store.letters(self._job, terms.round):
+            self._add(read(context.registry.domain, envelope))
+
+    def nudge(self) -> None:
+        self._news.set()
+
+    def receive(self, letter: Letter[Message], asked: bool = False) -> None:
+        """Raises InvalidError."""
+        if self._outcome or not self._context.adversary.heeds(self._turn, letter):
+            return
+        if self.board.is_news(letter, asked):
+            self._context.store.save_letter(letter)
+            self._add(letter)
+
+    def _add(self, letter: Letter[Message]) -> None:
+        self.board.add(letter)
+        if letter.author == self._context.name and isinstance(letter.message, Update):
+            self._announce(self._terms.round, letter.message)
+        self.nudge()
+
+    async def run(self) -> Outcome | None:
+        """Return the committed round, or None if the job was cancelled first."""
+        context, terms = self._context, self._terms
+        tasks: dict[Action, asyncio.Task[None]] = {}
+        removals = context.registry.removals
+        async with asyncio.TaskGroup() as owner:
+            while not self._outcome:
+                if terms.listing.state == "cancelled" and not self.board.settlement("record"):
+                    break
+                self._news.clear()
+                if removals != context.registry.removals:
+                    removals = context.registry.removals
+                    self.board.site.key = await context.journal.persist("replace a key", self._key)
+                moment = Moment(context.clock.now(), context.peers.offline)
+                wanted = dict.fromkeys(wants(self.board, moment))
+                for action in [action for action in tasks if action not in wanted]:
+                    tasks.pop(action).cancel()
+                for action in wanted:
+                    if action not in tasks:
+                        tasks[action] = owner.create_task(self._pursue(action))
+                await context.clock.wait(self._news, moment.wake - moment.now)
+            for task in tasks.values():
+                task.cancel()
+        return self._outcome
+
+    async def _key(self) -> bytes:
+        return self._supplies.own_key()
+
+    async def _pursue(self, action: Action) -> None:
+        doing = f"{_DOING[type(action)]} in round {self._terms.round}"
+        await self._context.journal.persist(doing, partial(self._do, action))
+        if not isinstance(action, actions.Send):
+            self.nudge()
+
+    async def _do(self, action: Action) -> None:
+        match action:
+            case actions.Say(message):
+                await self._say(message)
+            case actions.Send(peer, letter):
+                await self._send(peer, letter)
+            case actions.FetchLetters(names, source):
+                await self._fetch_letters(names, source)
+            case actions.FetchKey(fingerprint, source):
+                await self._supplies.key(fingerprint, source)
+            case actions.TrainUpdate():
+                await self._train()
+            case actions.InspectUpdate(letter):
+                await self._inspect(letter)
+            case actions.RunTests(assignment):
+                await self._test(assignment)
+            case actions.JudgeReports(reports):
+                await self._judge(reports)
+            case actions.BuildModel(reports):
+                await self._build(reports)
+            case actions.Submit(settle):
+                await self._submit(settle)
+            case actions.Accuse(member, reason, proof):
+                fault = Fault(self._terms.round, member, reason, tuple(x.envelope for x in proof))
+                self._context.store.save_fault(self._job, fault)
+                self._context.journal.log.warning("round %d: %s: %s", fault.round, member, reason)
+            case actions.Finish():
+                await self._finish(action)
+
+    def _sign(self, message: Message) -> Letter[Message]:
+        context, site = self._context, self.board.site
+        domain = context.registry.domain
+        return sign(domain, site.signer, site.name, self._job, self._terms.round, message)
+
+    async def _say(self, message: Message) -> None:
+        """Saved and put on the board in one step, so that no slot can be filled twice."""
+        if self.board.in_slot(self._context.name, *slot(message)) is None:
+            letter = self._sign(message)
+            self._context.store.save_letter(letter)
+            self._add(letter)
+            self._unflushed += 1
+
+    async def _flush(self) -> None:
+        """Nothing leaves this site before its own letters are safely on the disk."""
+        async with self._flushing:
+            if said := self._unflushed:
+                await self._context.flush()
+                self._unflushed -= said
+
+    async def _send(self, peer: str, letter: Letter[Message]) -> None:
+        context = self._context
+        await self._flush()
+        if letter.author == context.name:
+            if delay := context.adversary.delay(self._turn, peer, letter.message):
+                await context.clock.sleep(delay)
+            message = context.adversary.message(self._turn, peer, letter.message)
+            letter = letter if message is letter.message else self._sign(message)
+        await context.peers.changed.until(partial(context.peers.is_linked, peer))
+        await context.peers.ask(peer, Deliver(letter.envelope))
+
+    async def _fetch_letters(self, names: tuple[bytes, ...], source: str) -> None:
+        letters = self.board.letters
+        async for letter in self._supplies.letters([n for n in names if n not in letters], source):
+            try:
+                self.receive(letter, asked=True)
+            except InvalidError as error:
+                raise PeerError(f"{source} names a false message: {error}") from None
+        if missing := sum(name not in letters for name in names):
+            raise PeerError(f"no member that is online has {missing} of those that {source} names")
+
+    async def _train(self) -> None:
+        context, terms = self._context, self._terms
+        base = terms.opening.base
+        seed = int.from_bytes(digest("training", terms.job.seed, terms.round, context.name)[:6])
+        request = Train(self._job, terms.job.workload, terms.round, base, seed)
+        trained = await context.workshop.ask(request, Trained)
+        context.store.hold(self._job, trained.model, "update", terms.round)
+        size = context.workshop.models.path(trained.model).stat().st_size
+        await self._say(
+            Update(base, trained.model, size, trained.examples, trained.data, trained.epochs)
+        )
+
+    async def _inspect(self, letter: Letter[Message]) -> None:
+        terms, update = self._terms, letter.message
+        assert isinstance(update, Update)
+        if refusal := terms.refusal(update):
+            self.board.inspections[letter.id] = Inspection(refusal)
+            return
+        await self._supplies.model(
+            update.model, update.model_bytes, "update", terms.round, letter.author
+        )
+        workshop = self._context.workshop
+        if workshop.models.path(update.model).stat().st_size != update.model_bytes:
+            # Only a site that had the file already can get here; the others could not fetch it.
+            raise PeerError(f"{letter.author} announced its update with a false size")
+        self.board.inspections[letter.id] = await workshop.inspect(terms.opening.base, update.model)
+
+    async def _test(self, assignment: Assignment) -> None:
+        context, terms, letters = self._context, self._terms, self.board.letters
+        tasks = terms.tasks(assignment, letters)
+        updates = terms.updates(assignment, letters)
+        models = {
+            c.trainer: updates[c.trainer].model for c in terms.candidates(assignment, letters)
+        }
+        request = Evaluate(
+            self._job,
+            terms.job.workload,
+            terms.round,
+            terms.opening.base,
+            models,
+            tasks,
+            terms.last,
+        )
+        tallies = (await context.workshop.ask(request, Evaluated)).tallies
+        if tallies:
+            testing = Testing(tasks, terms.job.workload.metrics, self._last_verdict)
+            tallies = context.adversary.report(self._turn, testing, tallies)
+        salt = digest("salt", context.identity.sealing, terms.seed, assignment.id)
+        await self._say(Report(assignment.id, tallies, salt))
+
+    async def _judge(self, reports: Reports) -> None:
+        board = self.board
+        assert board.close
+        board.judgements[reports] = await self._context.workshop.judge(
+            self._terms, board.close, dict(reports), dict(board.letters)
+        )
+
+    async def _build(self, reports: Reports) -> None:
+        context, terms, board = self._context, self._terms, self.board
+        assert board.close
+        judgement = board.judgements[reports]
+        updates = terms.updates(board.close.assignment, board.letters)
+        for trainer, update in updates.items():
+            if judgement.verdict.weights.get(trainer):
+                await self._supplies.model(
+                    update.model, update.model_bytes, "update", terms.round, trainer
+                )
+        model = await context.workshop.aggregate(
+            terms.job.rules.average, terms.opening.base, judgement.parts
+        )
+        context.store.hold(self._job, model, "draft", terms.round)
+        size = context.workshop.models.path(model).stat().st_size
+        record = terms.record(board.close, dict(reports), board.letters, judgement, model, size)
+        board.records[reports] = context.adversary.record(self._turn, record)
+
+    async def _submit(self, settle: Settle) -> None:
+        try:
+            await self._context.ledger.send(settle)
+        except RefusedError as error:
+            # Most often another aggregator was first, and this node is about to hear of it.
+            raise PeerError(str(error)) from None
+
+    async def _finish(self, finish: actions.Finish) -> None:
+        context, record, settled = self._context, finish.record, self.board.settlement("record")
+        assert settled
+        await self._supplies.model(
+            record.model, record.model_bytes, "global", self._terms.round, settled.entry.author
+        )
+        kept = {*finish.evidence, *(letter.id for letter in self.board.mine(Update))}
+        outcome = Outcome(record, finish.judgement.verdict, finish.following)
+        context.store.save_outcome(self._job, outcome, self.board.letters.keys() - kept)
+        self._outcome = outcome

@@ -1,0 +1,109 @@
+"""Getting a job's keys, letters and models from the members that hold them."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from weakref import WeakValueDictionary
+
+from fedjury.node.driver.context import Context
+from fedjury.node.driver.download import Download
+from fedjury.node.journal import PeerError
+from fedjury.node.net.wire import GetKey, GetLetters
+from fedjury.node.store import ModelKind
+from fedjury.protocol.codec import decode
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.messages import Envelope, Letter, Message, read
+from fedjury.protocol.registry import Listing
+from fedjury.protocol.sealing import fingerprint, job_key, unwrap
+
+MAX_DOWNLOADS = 8
+
+
+class Supplies:
+    def __init__(self, context: Context, listing: Listing) -> None:
+        self.keys = context.store.keys(listing.id)
+        self._context = context
+        self._listing = listing
+        self._downloading = asyncio.Semaphore(MAX_DOWNLOADS)
+        self._locks: WeakValueDictionary[tuple[bytes, int], asyncio.Lock] = WeakValueDictionary()
+
+    def own_key(self) -> bytes:
+        context = self._context
+        registry = context.registry
+        key = job_key(
+            context.identity.sealing, registry.domain, self._listing.id, registry.removals
+        )
+        self._keep(key)
+        return key
+
+    def _keep(self, key: bytes) -> None:
+        if fingerprint(key) not in self.keys:
+            self._context.store.save_key(self._listing.id, key)
+            self.keys[fingerprint(key)] = key
+
+    def _holders(self, source: str) -> list[str]:
+        likely = dict.fromkeys((source, *self._listing.witnesses))
+        return [name for name in likely if self._context.peers.is_linked(name)]
+
+    async def key(self, wanted: bytes, source: str) -> bytes:
+        """Raises PeerError."""
+        reason = f"neither {source} nor any witness is online"
+        for holder in self._holders(source):
+            if wanted in self.keys:
+                break
+            try:
+                wrapped = await self._context.peers.ask(holder, GetKey(self._listing.id, wanted))
+                self._keep(unwrap(wrapped, self._context.identity.exchange, wanted))
+            except (PeerError, InvalidError) as error:
+                reason = str(error)
+        if wanted not in self.keys:
+            raise PeerError(reason)
+        return self.keys[wanted]
+
+    async def letters(self, names: Sequence[bytes], source: str) -> AsyncIterator[Letter[Message]]:
+        """Yield what can be had of these."""
+        context, missing = self._context, dict.fromkeys(names)
+        for holder in self._holders(source):
+            while missing:
+                try:
+                    reply = await context.peers.ask(
+                        holder, GetLetters(self._listing.id, tuple(missing)), 30
+                    )
+                    envelopes = decode(list[Envelope], reply)[: len(missing)]
+                    letters = [read(context.registry.domain, e) for e in envelopes]
+                except (PeerError, InvalidError) as error:
+                    context.journal.log.debug("no letters from %s: %s", holder, error)
+                    break
+                found = {x.id: x for x in letters if x.id in missing and self._is_signed(x)}
+                for name, letter in found.items():
+                    del missing[name]
+                    yield letter
+                if not found:
+                    break
+
+    def _is_signed(self, letter: Letter[Message]) -> bool:
+        """A letter's id leaves out its signature, which a false holder could replace."""
+        author = self._context.registry.members.get(letter.author)
+        return author is not None and author.signs_with(letter.signer, 0)
+
+    async def model(
+        self, model: bytes, size: int, kind: ModelKind, round: int, source: str
+    ) -> None:
+        """Return once the model is here, however long that takes.
+
+        A file that another job brought is fetched again. Else a member could name a hash that it
+        had seen there, and have the file handed to it here.
+        """
+        context, job = self._context, self._listing.id
+        download = Download(context, job, model, size)
+
+        async def attempt() -> None:
+            workshop = context.workshop
+            known = workshop.shares_models or context.store.knows(job, model)
+            if not (known and workshop.models.has(model)):
+                async with self._downloading:
+                    await download.pull(self._holders(source))
+            context.store.hold(job, model, kind, round)
+
+        async with self._locks.setdefault((model, size), asyncio.Lock()):
+            what = "the global model" if kind == "global" else f"{source}'s update"
+            await context.journal.persist(f"fetch {what} of round {round}", attempt)

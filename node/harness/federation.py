@@ -1,0 +1,127 @@
+"""What in-process federations have in common, whatever network they run on."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from contextlib import AbstractAsyncContextManager
+from typing import Any
+
+import msgspec
+
+from fedjury.node.clock import Clock
+from fedjury.node.history import JobHistory, job_history
+from fedjury.node.node import Node
+from fedjury.node.operator.commands import Status
+from fedjury.node.operator.draft import Draft
+from fedjury.node.operator.operator import Operator
+from fedjury.protocol.codec import digest
+from fedjury.protocol.job import Job
+
+LOOK_SECONDS = 0.05
+
+
+class Federation(ABC):
+    """Sites named site-0, site-1 and so on. The first is the founder and hosts the ledger."""
+
+    def __init__(self, names: list[str], clock: Clock, owner: asyncio.TaskGroup, seed: int) -> None:
+        self.names = names
+        self.clock = clock
+        self.nodes: dict[str, Node] = {}
+        """Those that are running."""
+        self._owner = owner
+        self._seed = seed
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._bugs: list[BaseException] = []
+
+    @abstractmethod
+    def _open(self, name: str) -> AbstractAsyncContextManager[Node]: ...
+
+    async def start(self, name: str) -> Node:
+        """Start a site, or start it again from what it had saved."""
+        started = asyncio.Event()
+
+        async def live() -> None:
+            async with self._open(name) as node:
+                self.nodes[name] = node
+                started.set()
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    del self.nodes[name]
+                    self._bugs += node.context.journal.bugs
+
+        self._tasks[name] = self._owner.create_task(live())
+        await started.wait()
+        return self.nodes[name]
+
+    async def stop(self, *names: str) -> None:
+        """Stop sites wherever they are. They keep only what they had saved."""
+        tasks = [self._tasks.pop(name) for name in names]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks)
+
+    async def close(self) -> None:
+        await self.stop(*self._tasks)
+        self._raise_bugs()
+
+    async def submit(self, **draft: Any) -> Job:
+        """Submit a job from the founder. The keywords are those of a job file."""
+        founder = self.nodes[self.names[0]]
+        registry = founder.context.registry
+        await self.until(lambda: len(registry.members) >= len(self.names))
+        nonce = digest("harness", self._seed, len(registry.jobs))
+        return await Operator(founder).submit(msgspec.convert(draft, Draft), nonce)
+
+    async def until(self, condition: Callable[[], object], seconds: float = 600) -> None:
+        """Let the federation run until the condition holds. Raises TimeoutError, saying why."""
+        end = self.clock.now() + seconds
+        while not condition():
+            self._raise_bugs()
+            if self.clock.now() > end:
+                states = "\n".join(_describe(self.status(name)) for name in list(self.nodes)[:10])
+                raise TimeoutError(f"still waiting after {seconds} s:\n{states}")
+            await self.clock.sleep(LOOK_SECONDS)
+
+    async def finish(
+        self, job: Job, sites: Iterable[str] | None = None, seconds: float = 600
+    ) -> JobHistory:
+        """Wait until these sites, or all that run, have the whole job. Return the first's view."""
+        seated, name = {seat.member for seat in job.roster}, job.id
+        waited = list(sites or (site for site in self.names if site in seated & self.nodes.keys()))
+
+        def is_over(site: str) -> bool:
+            driver = self.nodes[site].jobs.get(name)
+            return driver is not None and driver.is_over
+
+        await self.until(lambda: all(map(is_over, waited)), seconds)
+        return self.history(waited[0], job)
+
+    async def run(self, **draft: Any) -> JobHistory:
+        """Submit a job and wait for its end."""
+        return await self.finish(await self.submit(**draft))
+
+    def history(self, site: str, job: Job) -> JobHistory:
+        context = self.nodes[site].context
+        return job_history(context.store, context.registry.jobs[job.id])
+
+    def status(self, site: str) -> Status:
+        return Operator(self.nodes[site]).status()
+
+    def _raise_bugs(self) -> None:
+        for node in self.nodes.values():
+            self._bugs += node.context.journal.bugs
+            node.context.journal.bugs.clear()
+        if self._bugs:
+            bug, self._bugs = self._bugs[0], []
+            raise bug
+
+
+def _describe(status: Status) -> str:
+    jobs = [
+        f"round {job.rounds_done + 1} {job.phase or job.state} for {list(job.waiting_for)}"
+        f" {job.halted}"
+        for job in status.jobs
+    ]
+    return f"{status.member}: {'; '.join((*jobs, *status.troubles, status.halted))}"

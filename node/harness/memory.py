@@ -1,0 +1,129 @@
+"""A federation on the network in memory, under the virtual clock."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedjury.contracts.embedded.inline import InlineChain
+from fedjury.node.config import Consent
+from fedjury.node.driver.context import Context
+from fedjury.node.harness.federation import Federation
+from fedjury.node.harness.ledger import MemoryLedger, SharedChain
+from fedjury.node.harness.network import Network, Port
+from fedjury.node.harness.sites import Site
+from fedjury.node.harness.virtual import VirtualClock
+from fedjury.node.identity import Identity
+from fedjury.node.journal import Journal
+from fedjury.node.net.peers import Peers
+from fedjury.node.node import Node
+from fedjury.node.store import Store
+from fedjury.node.tasks import running
+from fedjury.node.worker.workshop import Workshop
+from fedjury.protocol.codec import digest
+from fedjury.protocol.ledger import Invite, Join, Profile, Vote
+from fedjury.protocol.registry import Registry
+from fedjury.protocol.work import Request
+from fedjury.roles.models import ModelStore
+from fedjury.roles.setup import Setup
+from fedjury.roles.worker import TaskCache, Worker
+
+EPOCH = 1_800_000_000
+"""The chain's time when the virtual clock starts."""
+
+
+class MemoryFederation(Federation):
+    """Its keys follow from the sites' names, so that runs repeat. They protect nothing."""
+
+    def __init__(
+        self,
+        sites: dict[str, Site],
+        folder: Path,
+        clock: VirtualClock,
+        owner: asyncio.TaskGroup,
+        seed: int,
+        share: bool,
+    ) -> None:
+        super().__init__(list(sites), clock, owner, seed)
+        self.network = Network(clock, seed)
+        self.work_seconds: Callable[[str, Request], float] = lambda site, request: 0
+        """How much virtual time a site's worker takes over a request."""
+        self._sites = sites
+        self._folder = folder
+        self._shared: dict[bytes, Any] | None = {} if share else None
+        self._cache = TaskCache() if share else None
+        self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
+        self._stores = {name: Store(None) for name in sites}
+        host = self.names[0]
+        self.chain = self._found()
+        shared = SharedChain(self.chain, host, lambda: host in self._tasks)
+        self._ledgers = {
+            name: MemoryLedger(shared, self.network, clock, name, identity.signer)
+            for name, identity in self._identities.items()
+        }
+
+    def _profile(self, name: str) -> Profile:
+        listens = self._sites[name].listens
+        return self._identities[name].profile([f"memory:{self.names.index(name) + 1}"] * listens)
+
+    def _found(self) -> InlineChain:
+        founder, *others = self.names
+        signer = self._identities[founder].signer
+        chain = InlineChain(
+            signer, founder, self._profile(founder), clock=lambda: EPOCH + int(self.clock.now())
+        )
+        for name in others:
+            guest = Identity.from_seed(digest("guest", name))
+            invite = Invite(guest.signer.address, guest.certificate, EPOCH + 3600)
+            chain.apply(signer, Vote(invite))
+            chain.apply(guest.signer, Join(name, self._profile(name)))
+        return chain
+
+    @asynccontextmanager
+    async def _open(self, name: str) -> AsyncIterator[Node]:
+        site, identity, clock = self._sites[name], self._identities[name], self.clock
+        home = self._folder / f"site-{self.names.index(name)}"
+        models = ModelStore((home if self._shared is None else self._folder) / "models", False)
+        setup = Setup(
+            member=name,
+            models=str(models.folder),
+            state=str(home / "worker"),
+            data=site.aliases,
+            salt=digest("salt", name),
+            workloads=dict(site.workloads),
+            durable=False,
+        )
+        worker, turn = Worker(setup, site.adversary, self._cache), asyncio.Lock()
+
+        async def hand(request: Request) -> object:
+            async with turn:
+                if seconds := self.work_seconds(name, request):
+                    await clock.sleep(seconds)
+                return await clock.offload(partial(worker.handle, request))
+
+        journal = Journal(name, clock)
+        context = Context(
+            name,
+            identity,
+            clock,
+            journal,
+            self._stores[name],
+            Workshop(models, clock, hand, self._shared),
+            Peers(Port(self.network, name, identity.certificate), clock, journal),
+            self._ledgers[name],
+            Registry(self.chain.domain),
+            site.adversary,
+        )
+        node = Node(context, Consent(submitters=(self.names[0],) * site.consents))
+        async with running(node.run()):
+            await node.following.wait()
+            yield node
+
+    async def close(self) -> None:
+        try:
+            await super().close()
+        finally:
+            for store in self._stores.values():
+                store.close()

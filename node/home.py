@@ -1,0 +1,121 @@
+"""A node's home: its settings, keys and stores on the disk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import msgspec
+import tomli_w
+from filelock import FileLock, Timeout
+
+from fedjury.node.config import Config, Membership
+from fedjury.node.identity import Identity
+from fedjury.node.net.endpoints import parse_endpoint
+from fedjury.node.tomlfile import read_toml, validated
+from fedjury.protocol.codec import Digest, Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.roles import files
+from fedjury.roles.setup import Setup
+
+T = TypeVar("T")
+
+
+class Secret(Value, frozen=True):
+    format: Literal[1]
+    secret: Digest
+
+
+class Home:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder = folder.absolute()
+        self.config_file = folder / "node.toml"
+        self.membership_file = folder / "membership.json"
+        self.keys = folder / "keys"
+        self.identity_file = self.keys / "identity.json"
+        self.salt_file = self.keys / "data-salt.json"
+        self.authority_file = self.keys / "chain-authority.json"
+        self.store = folder / "store.sqlite"
+        self.mirror = folder / "ledger.sqlite"
+        self.chain = folder / "chain.sqlite"
+        self.models = folder / "models"
+        self.control_file = folder / "control.json"
+
+    def membership(self) -> Membership:
+        if not self.membership_file.exists():
+            raise FedjuryError(
+                f"{self.folder} is no node's home; make one with `fedjury init` or `fedjury join`"
+            )
+        return load(self.membership_file, Membership)
+
+    def identity(self) -> Identity:
+        return load(self.identity_file, Identity)
+
+    def config(self) -> Config:
+        config = validated(self.config_file, read_toml(self.config_file), Config)
+        check_endpoints(config)
+        return config
+
+    def save_config(self, config: Config) -> None:
+        files.write(self.config_file, [tomli_w.dumps(msgspec.to_builtins(config)).encode()])
+
+    def locate(self, reference: str) -> str:
+        """Paths in node.toml are relative to the home."""
+        return str(self.folder / Path(reference).expanduser())
+
+    def locate_code(self, reference: str) -> str:
+        is_file = reference.endswith(".py") or ".py:" in reference
+        return self.locate(reference) if is_file else reference
+
+    def worker_setup(self) -> Setup:
+        config = self.config()
+        return Setup(
+            member=self.membership().name,
+            models=str(self.models),
+            state=str(self.folder / "worker"),
+            data={alias: self.locate(path) for alias, path in config.data.items()},
+            salt=load(self.salt_file, Secret).secret,
+            workloads={name: self.locate_code(code) for name, code in config.workloads.items()},
+            threads=config.threads,
+            device=config.device,
+        )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """One process at a time runs a home."""
+        lock = FileLock(self.folder / "daemon.lock", mode=0o600)
+        try:
+            lock.acquire(blocking=False)
+        except Timeout:
+            raise FedjuryError(
+                f"another fedjury process is running in {self.folder}; stop that one first"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+
+def check_endpoints(config: Config) -> None:
+    """Raises FedjuryError."""
+    if config.listen:
+        parse_endpoint(config.listen, any_host=True)
+    for endpoint in config.advertise:
+        if parse_endpoint(endpoint)[0] in ("0.0.0.0", "::"):
+            raise FedjuryError(f"no peer can reach {endpoint}; advertise this site's real address")
+    if bool(config.listen) != bool(config.advertise):
+        raise FedjuryError("set both `listen` and `advertise`, or neither to only dial out")
+
+
+def save(path: Path, value: Value) -> None:
+    """Write atomically, for this user's eyes alone."""
+    files.write(path, [msgspec.json.format(msgspec.json.encode(value)), b"\n"])
+
+
+def load(path: Path, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=kind)
+    except msgspec.DecodeError as error:
+        raise FedjuryError(
+            f"{path} is damaged or from a newer fedjury ({error}); restore it, or upgrade"
+        ) from None

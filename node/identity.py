@@ -1,0 +1,39 @@
+"""A member's private keys."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from fedjury.node.net import certificates
+from fedjury.protocol.codec import Digest, Value, digest
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.ledger import Profile
+from fedjury.protocol.sealing import exchange_key
+
+
+class Identity(Value, frozen=True):
+    format: Literal[1]
+    signing: Digest
+    tls: Digest
+    certificate: bytes
+    exchange: Digest
+    sealing: Digest
+    """The member's per-job keys and its reports' salts derive from this."""
+
+    def __repr__(self) -> str:
+        return "Identity(...)"
+
+    @classmethod
+    def from_seed(cls, seed: bytes) -> "Identity":
+        signing, tls, exchange, sealing = (
+            digest("identity", use, seed) for use in ("signing", "tls", "exchange", "sealing")
+        )
+        return cls(1, signing, tls, certificates.issue(tls), exchange, sealing)
+
+    @property
+    def signer(self) -> Signer:
+        return Signer(self.signing)
+
+    def profile(self, endpoints: Sequence[str]) -> Profile:
+        return Profile(
+            self.signer.address, self.certificate, exchange_key(self.exchange), tuple(endpoints)
+        )

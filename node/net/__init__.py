@@ -1,0 +1,1 @@
+"""Links between members, and the requests that travel on them."""

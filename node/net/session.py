@@ -1,0 +1,140 @@
+"""Requests and replies in both directions over one link."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import cast
+
+from fedjury.node.clock import Clock
+from fedjury.node.journal import Journal, PeerError
+from fedjury.node.net.link import Link
+from fedjury.node.net.wire import Ask, Beat, Frame, Reply, Request
+from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.errors import FedjuryError, InvalidError
+
+BEAT_SECONDS = 1.0
+SILENCE_SECONDS = 6.0
+MAX_OPEN_REQUESTS = 32
+FRAMES_PER_SECOND = 5000
+
+
+@dataclass(frozen=True)
+class Gossip:
+    """The ledger heads that ride on heartbeats."""
+
+    head: Callable[[], bytes] = bytes
+    compare: Callable[[bytes], object] = len
+
+
+class Session:
+    def __init__(
+        self,
+        link: Link,
+        clock: Clock,
+        journal: Journal,
+        answer: Callable[[Request], Awaitable[bytes]],
+        gossip: Gossip,
+    ) -> None:
+        self.last_heard = clock.now()
+        self._link = link
+        self._clock = clock
+        self._journal = journal
+        self._answer = answer
+        self._gossip = gossip
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._asking = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        # Twice what an honest peer keeps open, as it may give up on a request and ask again.
+        self._answering = asyncio.Semaphore(2 * MAX_OPEN_REQUESTS)
+        self._ended = asyncio.Event()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    async def run(self) -> None:
+        """Serve the link until it fails, falls silent or is ended."""
+        try:
+            async with asyncio.TaskGroup() as owner:
+                owner.create_task(self._read(owner))
+                owner.create_task(self._beat())
+                await self._watch()
+                raise ConnectionError("the link fell silent or was ended")
+        except* InvalidError as errors:
+            self._journal.log.warning("dropped a link: %s", errors.exceptions[0])
+        except* OSError as errors:
+            self._journal.log.debug("a link ended: %s", errors.exceptions[0])
+        finally:
+            self._ended.set()
+            for name, waiter in self._waiting.items():
+                if not waiter.done():
+                    waiter.set_result(Reply(name, refusal="the link was lost"))
+
+    async def ask(self, request: Request, seconds: float) -> bytes:
+        """Raises PeerError."""
+        name = next(self._ids)
+        try:
+            async with self._clock.timeout(seconds), self._asking:
+                if self._ended.is_set():
+                    raise ConnectionError
+                self._waiting[name] = asyncio.get_running_loop().create_future()
+                await self._link.send(encode(Ask(name, request)))
+                reply = await self._waiting[name]
+        except TimeoutError:
+            raise PeerError(f"no answer in {seconds:.0f} s") from None
+        except OSError:
+            raise PeerError("the link was lost") from None
+        finally:
+            self._waiting.pop(name, None)
+        if reply.refusal:
+            raise PeerError(reply.refusal)
+        return reply.body
+
+    async def _watch(self) -> None:
+        # Counting beats rather than seconds: a pause of our own is not the peer's silence.
+        silent = 0.0
+        while silent < SILENCE_SECONDS and not self._ended.is_set():
+            heard = self.last_heard
+            await self._clock.wait(self._ended, BEAT_SECONDS)
+            silent = silent + BEAT_SECONDS if self.last_heard == heard else 0
+
+    async def _beat(self) -> None:
+        while True:
+            await self._link.send(encode(Beat(self._gossip.head())))
+            await self._clock.sleep(BEAT_SECONDS)
+
+    async def _read(self, owner: asyncio.TaskGroup) -> None:
+        second = self._clock.now()
+        for count in itertools.count(1):
+            frame = decode(cast(type[Frame], Frame), await self._link.receive())
+            self.last_heard = self._clock.now()
+            match frame:
+                case Beat(head):
+                    self._gossip.compare(head)
+                case Reply(name) if name in self._waiting and not self._waiting[name].done():
+                    self._waiting[name].set_result(frame)
+                case Ask():
+                    await self._answering.acquire()
+                    owner.create_task(self._reply(frame))
+            if count % FRAMES_PER_SECOND == 0:
+                await self._clock.sleep(max(0, second + 1 - self._clock.now()))
+                second = self._clock.now()
+            elif count % 50 == 0:
+                await asyncio.sleep(0)  # Buffered frames arrive without ever yielding.
+
+    async def _reply(self, ask: Ask) -> None:
+        try:
+            reply = Reply(ask.id, await self._answer(ask.request))
+        except (PeerError, InvalidError) as error:
+            reply = Reply(ask.id, refusal=str(error)[:1000])
+        except (FedjuryError, OSError) as error:
+            # The detail may name this site's files, so it stays here.
+            self._journal.trouble("answering", f"cannot answer a peer: {error}")
+            reply = Reply(ask.id, refusal="it has trouble with its own disk")
+        except Exception as error:
+            self._journal.bug("answering a peer", error)
+            reply = Reply(ask.id, refusal="it met a fault of its own")
+        else:
+            self._journal.troubles.pop("answering", None)
+        await self._link.send(encode(reply))
+        self._answering.release()

@@ -1,0 +1,69 @@
+"""The frames on a link, and the requests that members make of each other."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from fedjury.protocol.codec import Count, Digest, Value
+from fedjury.protocol.messages import Envelope
+
+CHUNK_BYTES = 2**20
+MAX_FRAME_BYTES = 4 * 2**20 + 1024
+"""Room for the embedded ledger's largest message."""
+MAX_LETTERS = 4000
+
+
+class Deliver(Value, frozen=True, tag="deliver"):
+    """Answered with nothing, once the letter is saved or of no more use."""
+
+    envelope: Envelope
+
+
+class GetLetters(Value, frozen=True, tag="letters"):
+    """Answered with the envelopes that the peer has, as many as fit a frame."""
+
+    job: Digest
+    names: Annotated[tuple[Digest, ...], Meta(max_length=MAX_LETTERS)]
+
+
+class GetKey(Value, frozen=True, tag="key"):
+    """Answered with the key, wrapped for the caller."""
+
+    job: Digest
+    fingerprint: Digest
+
+
+class GetChunk(Value, frozen=True, tag="chunk"):
+    job: Digest
+    model: Digest
+    offset: Annotated[int, Meta(ge=0, le=2**40)]
+    length: Annotated[int, Meta(ge=1, le=CHUNK_BYTES)]
+
+
+class AskLedger(Value, frozen=True, tag="ledger"):
+    """JSON-RPC for the embedded chain, which so shares its host's one port."""
+
+    body: bytes
+
+
+Request = Deliver | GetLetters | GetKey | GetChunk | AskLedger
+
+
+class Ask(Value, frozen=True, tag="ask"):
+    id: Count
+    request: Request
+
+
+class Reply(Value, frozen=True, tag="reply"):
+    id: Count
+    body: bytes = b""
+    refusal: Annotated[str, Meta(max_length=1000)] = ""
+
+
+class Beat(Value, frozen=True, tag="beat"):
+    """Shows that the sender is alive, however busy, and which ledger history it has."""
+
+    head: Annotated[bytes, Meta(max_length=4096)]
+
+
+Frame = Ask | Reply | Beat

@@ -1,0 +1,164 @@
+"""A node's durable state: keys, letters, the models it holds, and each round's outcome."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal
+
+from fedjury.protocol.codec import Value, decode, encode
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Verdict
+from fedjury.protocol.job import Job
+from fedjury.protocol.messages import Envelope, Letter, Message, Record
+from fedjury.protocol.round.terms import Opening
+from fedjury.protocol.sealing import fingerprint
+
+FORMAT = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (job BLOB PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE consents (job BLOB PRIMARY KEY);
+CREATE TABLE keys (job BLOB, fingerprint BLOB, key BLOB NOT NULL, PRIMARY KEY (job, fingerprint));
+CREATE TABLE letters (
+    id BLOB UNIQUE, job BLOB NOT NULL, round INTEGER NOT NULL, envelope BLOB NOT NULL);
+CREATE INDEX letters_by_round ON letters (job, round);
+CREATE TABLE models (
+    job BLOB, model BLOB, kind TEXT, round INTEGER, PRIMARY KEY (job, model, kind, round));
+CREATE TABLE outcomes (job BLOB, round INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, round));
+CREATE TABLE faults (
+    job BLOB, round INTEGER, member TEXT, body BLOB NOT NULL, PRIMARY KEY (job, round, member));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+ModelKind = Literal["global", "update", "draft"]
+"""A draft is an average that this node built and the ledger has not, or not yet, committed."""
+
+
+class Outcome(Value, frozen=True):
+    """A committed round, as this node has checked it."""
+
+    record: Record
+    verdict: Verdict
+    following: Opening
+
+
+class Fault(Value, frozen=True):
+    round: int
+    member: str
+    reason: str
+    proof: tuple[Envelope, ...]
+
+
+class Store:
+    """What is written outlives the process at once, and a power cut after `flush`."""
+
+    def __init__(self, path: Path | None) -> None:
+        """With no path the store is in memory."""
+        self._path = path
+        if path:
+            path.touch(0o600)
+        with self._guard():
+            self._db = sqlite3.connect(path or ":memory:")
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT:
+                raise FedjuryError(f"{path} was written by a newer fedjury; upgrade to open it")
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            if version == 0:
+                self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def flush(self) -> None:
+        """Safe on any thread, so the event loop need not wait for the disk."""
+        if self._path:
+            with open(f"{self._path}-wal", "rb+") as log:
+                os.fsync(log.fileno())
+
+    def save_job(self, job: Job) -> None:
+        self._write("jobs", job.id, encode(job))
+
+    def job(self, job: bytes) -> Job | None:
+        rows = self._read("body FROM jobs WHERE job = ?", job)
+        return decode(Job, rows[0]) if rows else None
+
+    def consent(self, job: bytes) -> None:
+        self._write("consents", job)
+
+    def has_consent(self, job: bytes) -> bool:
+        return bool(self._read("job FROM consents WHERE job = ?", job))
+
+    def save_key(self, job: bytes, key: bytes) -> None:
+        self._write("keys", job, fingerprint(key), key)
+
+    def keys(self, job: bytes) -> dict[bytes, bytes]:
+        return {fingerprint(key): key for key in self._read("key FROM keys WHERE job = ?", job)}
+
+    def save_letter(self, letter: Letter[Message]) -> None:
+        envelope = letter.envelope
+        self._write("letters", letter.id, envelope.job, envelope.round, encode(envelope))
+
+    def letter(self, job: bytes, name: bytes) -> Envelope | None:
+        rows = self._read("envelope FROM letters WHERE id = ? AND job = ?", name, job)
+        return decode(Envelope, rows[0]) if rows else None
+
+    def letters(self, job: bytes, round: int) -> list[Envelope]:
+        """In the order of arrival."""
+        query = "envelope FROM letters WHERE job = ? AND round = ? ORDER BY rowid"
+        return [decode(Envelope, row) for row in self._read(query, job, round)]
+
+    def hold(self, job: bytes, model: bytes, kind: ModelKind, round: int) -> None:
+        """Note that a model file was made or fetched for a job."""
+        self._write("models", job, model, kind, round)
+
+    def knows(self, job: bytes, model: bytes) -> bool:
+        return bool(self._read("model FROM models WHERE job = ? AND model = ?", job, model))
+
+    def holds(self, job: bytes, model: bytes, kind: ModelKind) -> bool:
+        query = "model FROM models WHERE job = ? AND model = ? AND kind = ?"
+        return bool(self._read(query, job, model, kind))
+
+    def save_outcome(self, job: bytes, outcome: Outcome, spent: Iterable[bytes]) -> None:
+        """Finish a round, and drop the letters that nothing rests on."""
+        round = outcome.following.round - 1
+        with self._guard(), self._db:
+            self._db.execute("INSERT INTO outcomes VALUES (?, ?, ?)", (job, round, encode(outcome)))
+            self._db.executemany("DELETE FROM letters WHERE id = ?", ((name,) for name in spent))
+
+    def outcomes(self, job: bytes) -> list[Outcome]:
+        query = "body FROM outcomes WHERE job = ? ORDER BY round"
+        return [decode(Outcome, row) for row in self._read(query, job)]
+
+    def last_outcome(self, job: bytes) -> Outcome | None:
+        rows = self._read("body FROM outcomes WHERE job = ? ORDER BY round DESC LIMIT 1", job)
+        return decode(Outcome, rows[0]) if rows else None
+
+    def save_fault(self, job: bytes, fault: Fault) -> None:
+        self._write("faults", job, fault.round, fault.member, encode(fault))
+
+    def faults(self, job: bytes) -> list[Fault]:
+        query = "body FROM faults WHERE job = ? ORDER BY round, member"
+        return [decode(Fault, row) for row in self._read(query, job)]
+
+    def _write(self, table: str, *row: object) -> None:
+        with self._guard(), self._db:
+            marks = ", ".join("?" * len(row))
+            self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", row)
+
+    def _read(self, query: str, *values: object) -> list[bytes]:
+        with self._guard():
+            return [row[0] for row in self._db.execute(f"SELECT {query}", values)]
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise FedjuryError(
+                f"{self._path}: {error}; check that its disk has room and can be written"
+            ) from None

@@ -1,0 +1,26 @@
+"""What a daemon and its worker process say to each other over their pipes."""
+
+import typing
+
+from fedjury.protocol import work
+from fedjury.protocol.codec import Value, encode
+from fedjury.roles.setup import Setup
+
+ANSWERS: dict[str, type] = {kind.__name__: kind for kind in typing.get_args(work.Answer)}
+
+
+class Start(Value, frozen=True):
+    setup: Setup
+    adversary: str
+    """A reference for `plugins.adversary`; empty at an honest site."""
+
+
+class Result(Value, frozen=True):
+    kind: str = ""
+    answer: bytes = b""
+    error: str = ""
+
+
+def frame(value: Value) -> bytes:
+    body = encode(value)
+    return len(body).to_bytes(4) + body

@@ -1,0 +1,73 @@
+"""A job on its way to and from the ledger, and what makes one fit to run."""
+
+from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.job import Job
+from fedjury.protocol.ledger import Domain, Submit, quorum
+from fedjury.protocol.registry import Listing
+from fedjury.protocol.rules import resolve
+from fedjury.protocol.sealing import Place, seal, unseal
+
+MAX_MODEL_BYTES = 64 * 2**30
+
+
+def submission(domain: Domain, job: Job, submitter: str, key: bytes) -> Submit:
+    roster = tuple((seat.member, seat.roles) for seat in job.roster)
+    return Submit(job.id, roster, seal(key, Place(domain, job.id, 0, submitter, "job"), job))
+
+
+def open_job(domain: Domain, listing: Listing, key: bytes) -> Job:
+    """Raises InvalidError."""
+    place = Place(domain, listing.id, 0, listing.submitter, "job")
+    job = unseal(key, place, Job, listing.submit.sealed)
+    sealed = [(seat.member, set(seat.roles)) for seat in job.roster]
+    if job.id != listing.id or sealed != [(m, set(roles)) for m, roles in listing.roles.items()]:
+        raise InvalidError("the sealed job is not the one that the ledger lists")
+    return job
+
+
+def check_job(job: Job) -> None:
+    """Raise FedjuryError unless this installation can run the job."""
+    resolve("recruit", job.rules.recruit)
+    resolve("plan", job.rules.plan)
+    resolve("judge", job.rules.judge)
+    resolve("average", job.rules.average)
+    if not job.members("trainer"):
+        raise FedjuryError("the job has no trainer; give a site that role")
+    if not job.members("aggregator"):
+        raise FedjuryError("the job has no aggregator; give that role to a site that listens")
+    if job.testing and not job.members("tester"):
+        raise FedjuryError("the job has no tester; give a site that role, or set testing = false")
+    if job.testing and not job.workload.metrics:
+        raise FedjuryError("the job's workload declares no metric to test by")
+    if job.patience and not (job.testing and "loss" in (m.name for m in job.workload.metrics)):
+        raise FedjuryError("`patience` needs testing, and a workload with a metric named loss")
+    if job.model_bytes > MAX_MODEL_BYTES:
+        raise FedjuryError(f"the job's model is larger than {MAX_MODEL_BYTES >> 30} GiB")
+
+
+def tolerance(job: Job) -> str:
+    """What the job survives, in plain words."""
+    witnesses, trainers = len(job.members("witness")), len(job.members("trainer"))
+    testers = len(job.members("tester")) if job.testing else 0
+    down = min(
+        witnesses - quorum(witnesses, witnesses),
+        len(job.members("aggregator")) - 1,
+        *((count - 1) // 2 for count in (trainers, testers) if count),
+    )
+    pace = (
+        f"Rounds go on with any {_sites(down)} down."
+        if down
+        else ("Rounds may pause while any one site is down.")
+    )
+    dishonest = (min(witnesses, trainers, testers or witnesses) - 1) // 3
+    if not job.testing:
+        return f"{pace} Testing is off, so a harmful update goes unnoticed."
+    if testers < 3:
+        return f"{pace} With fewer than three testers, no report can be scored."
+    if not dishonest:
+        return f"{pace} A liar is usually caught, but with so few sites there is no guarantee."
+    return f"{pace} It is built to withstand cheating by {_sites(dishonest)}."
+
+
+def _sites(count: int) -> str:
+    return "one site" if count == 1 else f"{count} sites"

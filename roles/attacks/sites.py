@@ -1,0 +1,47 @@
+"""Dishonest sites, ready to plug into a node."""
+
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fedjury.protocol.evidence import Tally, Task
+from fedjury.roles.adversary import Adversary, Coalition, Testing, Turn
+from fedjury.roles.attacks.reports import Attack, Noise, Scene
+
+
+class LyingTester(Adversary):
+    """Trains honestly, and reports as the attack says: by default with noise of 0.2."""
+
+    def __init__(self, coalition: Coalition | None = None, attack: Attack | None = None) -> None:
+        super().__init__(coalition)
+        self.attack = attack or Noise(0.2)
+        self._tasks: dict[int, tuple[Task, ...]] = {}
+
+    def test_subset(self, turn: Turn, examples: int) -> NDArray[Any] | None:
+        if self.attack.effort == 1:
+            return None
+        return self.random(turn).permutation(examples)[
+            : max(1, round(examples * self.attack.effort))
+        ]
+
+    def report(self, turn: Turn, testing: Testing, tallies: tuple[Tally, ...]) -> tuple[Tally, ...]:
+        last_tasks = self._tasks.get(turn.round - 1, ())
+        self._tasks = {turn.round - 1: last_tasks, turn.round: testing.tasks}
+        scene = Scene(
+            turn.round,
+            testing.metrics,
+            testing.tasks,
+            tallies,
+            last_tasks,
+            testing.last_verdict,
+            frozenset(self.coalition.members),
+        )
+        return self.attack(scene, self.random(turn))
+
+
+class LabelFlipper(Adversary):
+    """Tests honestly, and trains each example as the next class."""
+
+    def training_labels(self, turn: Turn, labels: NDArray[Any], classes: int) -> NDArray[Any]:
+        flipped: NDArray[Any] = (labels + 1) % classes
+        return flipped
