@@ -10,6 +10,10 @@ class Prepare(Value, frozen=True, tag="prepare"):
 
     workload: WorkloadSpec
     seed: int
+    weights: str = ""
+    """A file on the submitter's machine that holds starting weights. It is no part of the job."""
+    start: Digest | None = None
+    """Or an earlier job's model to start from, with that job's workload."""
 
 
 class Prepared(Value, frozen=True):
@@ -28,6 +32,10 @@ class Survey(Value, frozen=True, tag="survey"):
 class Surveyed(Value, frozen=True):
     train_examples: Count
     test_examples: Count
+    classes: tuple[str, ...] = ()
+    """If the workload is a classifier; only then can it answer CountClasses and Summarise."""
+    wants_class_counts: bool = False
+    """Whether Train and Evaluate need the sum of all sites' answers to CountClasses."""
 
 
 class Train(Value, frozen=True, tag="train"):
@@ -38,6 +46,7 @@ class Train(Value, frozen=True, tag="train"):
     round: int
     base: Digest
     seed: int
+    class_counts: tuple[int, ...] = ()
 
 
 class Epoch(Value, frozen=True):
@@ -74,11 +83,60 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
     tasks: tuple[Task, ...]
     final: bool = False
     """Whether this is the test-only round that ends the job."""
+    class_counts: tuple[int, ...] = ()
 
 
 class Evaluated(Value, frozen=True):
     tallies: tuple[Tally, ...]
     """One for each task, or none at a site with too few test examples to report."""
+
+
+class CountClasses(Value, frozen=True, tag="count-classes"):
+    """Count this site's examples of each class."""
+
+    job: Digest
+    workload: WorkloadSpec
+
+
+class Summarise(Value, frozen=True, tag="summarise"):
+    """Count the final model's answers and scores, as `roles.classifier.summary` lays them out."""
+
+    job: Digest
+    workload: WorkloadSpec
+    model: Digest
+
+
+class Counted(Value, frozen=True):
+    """Private: it may leave the site only inside a masked sum."""
+
+    values: tuple[int, ...]
+
+
+class Assess(Value, frozen=True, tag="assess"):
+    """Test a job's models for this site's own use."""
+
+    job: Digest
+    workload: WorkloadSpec
+    models: tuple[Digest, ...]
+    path: str = ""
+    """Labelled data, all of which is used; by default, the examples this site never trained on."""
+    since: tuple[Digest, ...] = ()
+    """Roots of data versions whose examples are to be left out."""
+
+
+class Measurement(Value, frozen=True):
+    examples: Count
+    sums: tuple[int, ...]
+    squares: tuple[int, ...]
+    independent: float
+    """How many unrelated examples these are worth, if one patient's are all alike."""
+
+
+class Assessed(Value, frozen=True):
+    measurements: tuple[Measurement, ...]
+    """One for each model."""
+    version: Digest
+    """The root of all that was read, for a later request's `since`."""
 
 
 class Inspection(Value, frozen=True):
@@ -89,5 +147,5 @@ class Inspection(Value, frozen=True):
     step: float = 0.0
 
 
-Request = Prepare | Survey | Train | Evaluate
-Answer = Prepared | Surveyed | Trained | Evaluated
+Request = Prepare | Survey | Train | Evaluate | CountClasses | Summarise | Assess
+Answer = Prepared | Surveyed | Trained | Evaluated | Counted | Assessed

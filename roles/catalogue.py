@@ -1,13 +1,9 @@
 """From the name in a job to the workload that this site has set up under it."""
 
-import importlib
-import importlib.util
 import inspect
-import sys
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import msgspec
@@ -16,39 +12,21 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.classifier.workload import Classifier
+from fedjury.roles.loading import load_class
 from fedjury.roles.workload import Workload
 
 CLASSIFIER_REVISION = 1
 """Raise this when the same settings come to mean another model, input or metric."""
 
 
-def _run_file(path: Path) -> ModuleType:
-    name = f"fedjury_workload_{digest('path', str(path.resolve())).hex()[:12]}"
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec and spec.loader
-    module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
-
-
 @cache
 def _load(reference: str) -> tuple[type[Workload], bytes]:
-    source, _, name = reference.rpartition(":")
-    if not source:
-        raise FedjuryError(f'write the workload {reference!r} as "file.py:Class" or "module:Class"')
-    try:
-        is_file = source.endswith(".py")
-        module = _run_file(Path(source)) if is_file else importlib.import_module(source)
-    except Exception as error:
-        raise FedjuryError(f"the workload {reference} does not load; mend it: {error}") from error
-    found = getattr(module, name, None)
-    if not (isinstance(found, type) and issubclass(found, Workload)):
-        raise FedjuryError(f"{source} has no subclass of Workload named {name}; check the name")
+    found = load_class(reference, Workload)
     if inspect.isabstract(found):
         missing = ", ".join(sorted(found.__abstractmethods__))
         raise FedjuryError(f"the workload {reference} is incomplete; give it: {missing}")
     text = Path(inspect.getfile(found)).read_text(encoding="utf-8-sig")
-    return found, digest("workload", name, text.strip())
+    return found, digest("workload", found.__name__, text.strip())
 
 
 def find(workloads: Mapping[str, str], name: str) -> tuple[type[Workload], bytes]:
@@ -77,11 +55,11 @@ def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
     return kind(typed)
 
 
-def for_job(workloads: Mapping[str, str], spec: WorkloadSpec, **extra: Any) -> Workload:
+def for_job(workloads: Mapping[str, str], spec: WorkloadSpec) -> Workload:
     """The workload of a prepared job. Raises FedjuryError unless this site has the same one."""
     kind, fingerprint = find(workloads, spec.name)
     if fingerprint == spec.fingerprint:
-        workload = configure(kind, spec.settings | extra)
+        workload = configure(kind, spec.settings)
         if tuple(workload.metrics) == spec.metrics:
             return workload
     raise FedjuryError(

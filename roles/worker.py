@@ -4,41 +4,48 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import overload
 
-import msgspec
-import torch
+import numpy as np
+from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Tally
+from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.protocol.tensors import Array, Layout, Model
+from fedjury.protocol.tensors import Array, Layout
 from fedjury.protocol.work import (
     Answer,
+    Assess,
+    Assessed,
+    CountClasses,
+    Counted,
     DataVersion,
     Epoch,
     Evaluate,
     Evaluated,
+    Measurement,
     Prepare,
     Prepared,
     Request,
+    Summarise,
     Survey,
     Surveyed,
     Train,
     Trained,
 )
-from fedjury.roles import catalogue
 from fedjury.roles.adversary import Adversary, Turn
-from fedjury.roles.data.examples import Dataset, gather
-from fedjury.roles.data.stamp import stamp
-from fedjury.roles.data.versions import Versions
-from fedjury.roles.learning.local import LocalTensors
-from fedjury.roles.learning.network import Network, choose_device
+from fedjury.roles.classifier import summary
+from fedjury.roles.data.examples import Dataset
+from fedjury.roles.data.folders import stamp
+from fedjury.roles.data.versions import split_hashes
+from fedjury.roles.learning.network import Network
 from fedjury.roles.learning.published import published
-from fedjury.roles.learning.recipes import Recipes, TaskCache
+from fedjury.roles.learning.recipes import Recipes, TaskCache, held
 from fedjury.roles.learning.testing import Bench
 from fedjury.roles.learning.training import train
-from fedjury.roles.models import ModelStore, digest_of
+from fedjury.roles.learning.weights import load_weights
+from fedjury.roles.models import digest_of
 from fedjury.roles.setup import Setup
+from fedjury.roles.site import Site, seed_from
 from fedjury.roles.workload import Workload
 
 __all__ = ["Setup", "TaskCache", "Worker"]
@@ -55,9 +62,13 @@ class _Loaded:
     data: Dataset
     version: DataVersion | None = None
 
-
-def _seed(*parts: object) -> int:
-    return int.from_bytes(digest("seed", *parts)[:7])
+    def reportable(self, final: bool = False) -> Array:
+        """The examples to test on: none, if they are so few that a report would expose them."""
+        settings = self.workload.settings
+        indexes = self.data.final if final and settings.final_fraction else self.data.test
+        if len(indexes) < settings.min_test_examples:
+            return indexes[:0]
+        return indexes[: settings.max_test_examples or None]
 
 
 class Worker:
@@ -66,12 +77,9 @@ class Worker:
     def __init__(
         self, setup: Setup, adversary: Adversary | None = None, cache: TaskCache | None = None
     ) -> None:
-        self._setup = setup
+        self._site = Site(setup)
         self._adversary = adversary or Adversary()
         self._cache = cache
-        self._models = ModelStore(Path(setup.models), setup.durable)
-        self._state = Path(setup.state)
-        self._device = choose_device(setup.device)
         self._loaded: _Loaded | None = None
 
     @overload
@@ -83,12 +91,14 @@ class Worker:
     @overload
     def handle(self, request: Evaluate) -> Evaluated: ...
     @overload
+    def handle(self, request: CountClasses | Summarise) -> Counted: ...
+    @overload
+    def handle(self, request: Assess) -> Assessed: ...
+    @overload
     def handle(self, request: Request) -> Answer: ...
 
     def handle(self, request: Request) -> Answer:
         """Raises FedjuryError for what an operator can mend."""
-        if self._setup.threads:
-            torch.set_num_threads(self._setup.threads)
         match request:
             case Prepare():
                 return self._prepare(request)
@@ -98,125 +108,142 @@ class Worker:
                 return self._train(request)
             case Evaluate():
                 return self._evaluate(request)
-
-    def _path(self, alias: str) -> Path:
-        if alias not in self._setup.data:
-            raise FedjuryError(
-                f"this site has no data named {alias!r}; give its path under [data] in node.toml"
-            )
-        path = Path(self._setup.data[alias])
-        if not path.exists():
-            raise FedjuryError(f"the data {alias!r} is not at {path}; mend the path in node.toml")
-        return path
-
-    def _network(self, workload: Workload) -> Network:
-        settings = workload.settings
-        return Network(workload.model(), self._device, settings.frozen, settings.local)
+            case CountClasses():
+                return self._count_classes(request)
+            case Summarise():
+                return self._summarise(request)
+            case Assess():
+                return self._assess(request)
 
     def _load(self, spec: WorkloadSpec, refresh: bool = False) -> _Loaded:
-        loaded = self._loaded
+        site, loaded = self._site, self._loaded
         same = loaded is not None and encode(loaded.spec) == encode(spec)
-        if loaded and same and (not refresh or loaded.stamp == stamp(self._path(spec.data))):
+        if loaded and same and (not refresh or loaded.stamp == stamp(site.path(spec.data))):
             return loaded
+        # Let go of the old data before the new is read.
         self._loaded = loaded = None
-        workload = catalogue.for_job(self._setup.workloads, spec)
-        path, settings = self._path(spec.data), workload.settings
-        before = stamp(path)
-        data = gather(
-            workload.read(path), path, self._state, settings.test_fraction, settings.final_fraction
+        workload, path = site.workload(spec), site.path(spec.data)
+        self._loaded = _Loaded(
+            spec, workload, site.network(workload), stamp(path), site.read(workload, path)
         )
-        torch.manual_seed(0)
-        self._loaded = _Loaded(spec, workload, self._network(workload), before, data)
         return self._loaded
 
     def _prepare(self, request: Prepare) -> Prepared:
-        spec = request.workload
-        kind, fingerprint = catalogue.find(self._setup.workloads, spec.name)
-        completed = catalogue.configure(kind, spec.settings).complete(self._path(spec.data))
-        settings = msgspec.to_builtins(msgspec.structs.asdict(completed))
-        workload = catalogue.configure(kind, settings)
-        torch.manual_seed(_seed(request.seed))
-        network = self._network(workload)
-        model = self._models.put(network.view(network.layout))
-        spec = WorkloadSpec(spec.name, spec.data, settings, tuple(workload.metrics), fingerprint)
+        site = self._site
+        spec = site.complete(request.workload)
+        workload = site.workload(spec)
+        network = site.network(workload, request.seed)
+        if request.start:
+            # Not the submitter's own local tensors: the starting model goes to every site.
+            site.restore(network, request.start, None)
+        if request.weights:
+            load_weights(network, Path(request.weights), len(workload.classes))
+        network.check_finite()
+        model = site.models.put(network.view(network.layout))
         return Prepared(spec, model, network.layout.file_bytes)
 
     def _survey(self, request: Survey) -> Surveyed:
-        data = self._load(request.workload, refresh=True).data
-        return Surveyed(len(data.train), len(data.test))
-
-    def _local(self, job: bytes) -> LocalTensors:
-        return LocalTensors(self._state, job, self._setup.durable)
-
-    def _restore(self, network: Network, base: bytes, local: Model | None) -> Layout:
-        """Load the tensors that are not shared, and return the layout of those that are."""
-        layout = self._models.open(base).layout.of_update(base)
-        if layout.rest:
-            start = self._models.open(layout.rest)
-            network.load(start, network.of_kind("frozen"))
-            network.load(local or start, network.of_kind("local"))
-        return layout
-
-    def _bench(self, loaded: _Loaded, indexes: Array) -> Bench | None:
-        settings = loaded.workload.settings
-        if len(indexes) < settings.min_test_examples:
-            return None
-        chosen = indexes[: settings.max_test_examples or None]
-        return Bench(loaded.workload, loaded.data, chosen, self._device)
+        loaded = self._load(request.workload, refresh=True)
+        workload, data = loaded.workload, loaded.data
+        classes = tuple(workload.classes)
+        return Surveyed(len(data.train), len(data.test), classes, workload.wants_class_counts)
 
     def _train(self, request: Train) -> Trained:
-        loaded = self._load(request.workload, refresh=True)
-        workload, network, data = loaded.workload, loaded.network, loaded.data
-        turn = Turn(self._setup.member, request.round)
-        local = self._local(request.job)
-        layout = self._restore(network, request.base, local.latest(request.round - 1))
-        base = self._models.open(request.base)
-        network.load(base, network.of_kind("parameter", "buffer"))
+        site, loaded = self._site, self._load(request.workload, refresh=True)
+        workload = loaded.workload.with_class_counts(request.class_counts)
+        network, data = loaded.network, loaded.data
+        turn, local = Turn(site.setup.member, request.round), site.local(request.job)
+        layout = site.restore(network, request.base, local.latest(request.round - 1))
 
         labels = self._adversary.training_labels(turn, data.y[data.train], len(workload.classes))
-        bench = self._bench(loaded, data.test)
-        epochs = []
-        for _ in train(
-            workload, network, data, labels, _seed(request.seed, turn.member, turn.round)
-        ):
-            tally = bench.tally(network.module) if bench else None
-            epochs.append(Epoch(digest_of(network.view(layout)), tally))
+        bench = Bench(workload, data, loaded.reportable(), site.device)
+        seed = seed_from(request.seed, turn.member, turn.round)
+        epochs = tuple(
+            Epoch(digest_of(network.view(layout)), bench.tally(network.module) if bench else None)
+            for _ in train(workload, network, data, labels, seed)
+        )
         if own := network.of_kind("local"):
             local.save(request.round, network.view(Layout(own)))
-        update = self._models.put(published(self._adversary, turn, base, network.view(layout)))
+        base = site.models.open(request.base)
+        update = site.models.put(published(self._adversary, turn, base, network.view(layout)))
 
         if loaded.version is None:
-            versions = Versions(self._state, self._setup.salt, self._setup.durable)
-            loaded.version = versions.record(loaded.spec, data.contents.tobytes())
+            loaded.version = site.versions.record(loaded.spec, data.contents.tobytes())
         examples = self._adversary.claimed_size(turn, len(data.train))
-        return Trained(update, examples, loaded.version, tuple(epochs))
+        return Trained(update, examples, loaded.version, epochs)
 
     def _evaluate(self, request: Evaluate) -> Evaluated:
-        loaded = self._load(request.workload)
-        network, data = loaded.network, loaded.data
-        unseen = request.final and loaded.workload.settings.final_fraction > 0
-        indexes = data.final if unseen else data.test
-        bench = self._bench(loaded, indexes)
-        if not bench:
+        site, loaded = self._site, self._load(request.workload)
+        network, indexes = loaded.network, loaded.reportable(request.final)
+        if not len(indexes):
             return Evaluated(())
-        subset = self._adversary.test_subset(Turn(self._setup.member, request.round), len(bench))
-        if subset is not None:
-            bench = Bench(loaded.workload, data, indexes[subset], self._device)
-
-        layout = self._restore(
-            network, request.base, self._local(request.job).latest(request.round)
+        subset = self._adversary.test_subset(Turn(site.setup.member, request.round), len(indexes))
+        workload = loaded.workload.with_class_counts(request.class_counts)
+        bench = Bench(
+            workload, loaded.data, indexes if subset is None else indexes[subset], site.device
         )
-        base = self._models.open(request.base)
-        recipes = Recipes(layout, base, request.updates, self._models.open, request.tasks)
+
+        local = site.local(request.job).latest(request.round)
+        layout = site.restore_unshared(network, request.base, local)
+        base = site.models.open(request.base)
+        recipes = Recipes(layout, base, request.updates, site.models.open, request.tasks)
+        # A probe that spared the site's own layers would favour the site's commonest class.
+        own = network.local_parameters
+        own_recipes = Recipes(own, held(network.view(own), own), {}, site.models.open, ())
         shared = network.of_kind("parameter", "buffer")
+
+        def recipe_key(task: Task) -> bytes:
+            parts = [(request.updates[trainer], weight) for trainer, weight in task.weights.items()]
+            return digest("task", request.base, parts, task.noise, task.noise_key)
+
+        keys = [recipe_key(task) for task in request.tasks]
         tallies: dict[bytes, Tally] = {}
-        keys = []
-        for task in request.tasks:
-            parts = [(request.updates[trainer], w) for trainer, w in task.weights.items()]
-            key = digest("task", request.base, parts, task.noise, task.noise_key)
-            keys.append(key)
-            if key not in tallies:
-                model = recipes.model(task)
-                network.load(self._cache.hold(key, model) if self._cache else model, shared)
-                tallies[key] = bench.tally(network.module)
+        for key, task in dict(zip(keys, request.tasks, strict=True)).items():
+            model = recipes.model(task)
+            network.load(self._cache.hold(key, model) if self._cache else model, shared)
+            if own.tensors:
+                network.load(own_recipes.model(replace(task, weights={})), own)
+            tallies[key] = bench.tally(network.module)
         return Evaluated(tuple(tallies[key] for key in keys))
+
+    def _classifier(self, spec: WorkloadSpec) -> _Loaded:
+        loaded = self._load(spec)
+        if not loaded.workload.classes:
+            raise FedjuryError(f"the workload {spec.name!r} has no classes to count")
+        return loaded
+
+    def _count_classes(self, request: CountClasses) -> Counted:
+        loaded = self._classifier(request.workload)
+        counts = np.bincount(loaded.data.y, minlength=len(loaded.workload.classes))
+        return Counted(tuple(counts.tolist()))
+
+    def _summarise(self, request: Summarise) -> Counted:
+        site, loaded = self._site, self._classifier(request.workload)
+        site.restore(loaded.network, request.model, site.local(request.job).latest())
+        bench = Bench(loaded.workload, loaded.data, loaded.reportable(final=True), site.device)
+        counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
+        for outputs, y in bench.outputs(loaded.network.module):
+            counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())
+        return Counted(tuple(counts.tolist()))
+
+    def _assess(self, request: Assess) -> Assessed:
+        # Read afresh, so that a running job's data stays loaded.
+        site, spec = self._site, request.workload
+        workload = site.workload(spec)
+        data = site.read(workload, Path(request.path) if request.path else site.path(spec.data))
+        contents = data.contents.tobytes()
+        seen = {content for root in request.since for content in site.versions.kept(root).hashes()}
+        fresh = np.array([content not in seen for content in split_hashes(contents)])
+        indexes = np.arange(len(fresh)) if request.path else np.concatenate([data.test, data.final])
+        indexes = indexes[fresh[indexes]]
+        group_sizes = np.unique_counts(data.groups[indexes]).counts
+        independent = len(indexes) ** 2 / max(1, int(np.square(group_sizes).sum()))
+
+        network, bench = site.network(workload), Bench(workload, data, indexes, site.device)
+        measurements = []
+        for model in request.models:
+            site.restore(network, model, site.local(request.job).latest())
+            scores = bench.scores(network.module)
+            sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
+            measurements.append(Measurement(len(indexes), sums, squares, independent))
+        return Assessed(tuple(measurements), site.versions.record(spec, contents).root)

@@ -3,42 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Any, ClassVar
 
 import torch
-from msgspec import Meta
 
-from fedjury.protocol.codec import Count, Value
 from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
-from fedjury.roles.data.examples import Example, Problem
+from fedjury.roles.data.examples import Example
+from fedjury.roles.data.problems import Problem
 from fedjury.roles.learning.optimizers import SGD, Adam, Optimizer
+from fedjury.roles.settings import Settings
 
 __all__ = ["Example", "Metric", "Problem", "Settings", "Workload"]
-
-
-class Settings(Value, frozen=True):
-    """What a job may set for any workload. Subclass it to add your own; give each a default."""
-
-    epochs: Annotated[int, Meta(ge=0, le=1000)] = 3
-    batch_size: Annotated[int, Meta(ge=1, le=1 << 20)] = 32
-    optimizer: Literal["adam", "sgd"] = "adam"
-    learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.003
-    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
-    """For SGD."""
-    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    proximal: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
-    """FedProx's mu: how hard training is pulled back to the round's starting model."""
-    frozen: tuple[str, ...] = ()
-    """Patterns, such as "features.*", for tensors that keep their starting values."""
-    local: tuple[str, ...] = ()
-    """Patterns for tensors that each site trains for itself."""
-    test_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2
-    final_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.0
-    """Kept from training and from every round's tests, for the final figure alone."""
-    min_test_examples: Annotated[int, Meta(ge=1)] = 10
-    max_test_examples: Count = 0
-    """The most examples that a site tests a model on; 0 for all."""
 
 
 class Workload(ABC):
@@ -48,7 +24,9 @@ class Workload(ABC):
     metrics: tuple[Metric, ...]
     """One of them should be named "loss": it is what updates are judged by."""
     classes: tuple[str, ...] = ()
-    """If `y` is a class's index, their names."""
+    """If `y` is a class's index, their names. The outputs are then taken for logits."""
+    wants_class_counts: bool = False
+    """Whether `with_class_counts` needs them."""
 
     def __init__(self, settings: Any) -> None:
         self.settings = settings
@@ -91,3 +69,20 @@ class Workload(ABC):
     def sampling(self, y: Array) -> Array | None:
         """Each training example's relative chance of being drawn; None to use each once."""
         return None
+
+    def with_class_counts(self, counts: Sequence[int]) -> "Workload":
+        """This workload, told the federation's pooled count of each class."""
+        return self
+
+    def unlabelled(self, path: Path) -> Iterable[Example | Problem]:
+        """Yield inputs to predict from. Their `y` is not used."""
+        return self.read(path)
+
+    def answers(self, outputs: Any) -> dict[str, Sequence[str | float]]:
+        """A batch of predictions, as columns of a table."""
+        columns = outputs.reshape(len(outputs), -1).T.tolist()
+        return {f"output {number}": column for number, column in enumerate(columns)}
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What `read` and `inputs` do to an example, for those who use an exported model."""
+        return {}

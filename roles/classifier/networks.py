@@ -1,5 +1,6 @@
 """The classifier's models."""
 
+import importlib
 import math
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -41,3 +42,19 @@ def cnn(shape: Sequence[int], classes: int) -> nn.Sequential:
     return nn.Sequential(
         OrderedDict(layers | _dense(channels * height * width, (120, 84), classes))
     )
+
+
+def from_timm(name: str, shape: Sequence[int], classes: int) -> nn.Module:
+    """With random weights: a job must not make a site download or open anything."""
+    try:
+        timm = importlib.import_module("timm")
+    except ImportError as error:
+        raise FedjuryError(
+            f"the model {name!r} needs timm; in fedjury's folder, run: pip install '.[timm]'"
+        ) from error
+    if name not in timm.list_models():
+        raise FedjuryError(f"timm has no model {name!r}; choose one from timm.list_models()")
+    if len(shape) != 3:
+        raise FedjuryError(f'the model {name!r} needs images; choose "mlp"')
+    model: nn.Module = timm.create_model(name, num_classes=classes, in_chans=shape[0])
+    return model

@@ -3,14 +3,15 @@
 import math
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
-from fedjury.roles.data.examples import Example, Problem
+from fedjury.roles.data.examples import Example
+from fedjury.roles.data.problems import Problem
 
 BLOCK = 4 << 20
 MAX_EXAMPLE = 1 << 30
@@ -56,11 +57,15 @@ def _example(x: Array, y: Array, where: str, test: bool | None) -> Example | Pro
     return Example(_channels_first(x), text, where=where, test=test)
 
 
-def read_arrays(path: Path) -> Iterator[Example | Problem]:
+def read_arrays(path: Path, labelled: bool = True) -> Iterator[Example | Problem]:
     """Labels come as text, and images with their channels first. Raises FedjuryError."""
     try:
         with zipfile.ZipFile(path) as archive:
             names = {name.removesuffix(".npy") for name in archive.namelist()}
+            if not labelled and "x" in names:
+                for index, x in enumerate(_rows(archive, "x")):
+                    yield _example(x, np.array(""), f"{path}, x[{index}]", None)
+                return
             own_split = bool(names & {"x_test", "y_test"})
             parts = [("x", "y"), ("x_test", "y_test")] if own_split else [("x", "y")]
             for x_name, y_name in parts:
@@ -78,3 +83,19 @@ def read_arrays(path: Path) -> Iterator[Example | Problem]:
         raise FedjuryError(
             f"cannot read {path}: {error}; save it with numpy.savez(path, x=inputs, y=labels)"
         ) from error
+
+
+def write_arrays(path: Path, examples: Iterable[Example], count: int) -> None:
+    """Write `count` examples as `x` and `y`, without holding them in memory."""
+    labels: list[str] = []
+    with zipfile.ZipFile(path, "w") as archive:
+        with archive.open("x.npy", "w", force_zip64=True) as file:
+            for example in examples:
+                if not labels:
+                    dtype, shape = example.x.dtype, (count, *example.x.shape)
+                    header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+                    np.lib.format.write_array_header_1_0(file, header)
+                file.write(example.x.astype(dtype).tobytes())
+                labels.append(example.y)
+        with archive.open("y.npy", "w", force_zip64=True) as file:
+            np.save(file, np.array(labels))

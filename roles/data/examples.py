@@ -12,11 +12,14 @@ import numpy as np
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
+from fedjury.roles.data.problems import DataError, Problem
 
 IN_MEMORY = 128 << 20
 MAX_PROBLEMS = 200
 COINCIDENCE = 0.5
 """If more test examples than this have a twin in another group, the values are merely coarse."""
+
+_TRAIN, _TEST, _FINAL = range(3)
 
 
 class Example(NamedTuple):
@@ -29,25 +32,10 @@ class Example(NamedTuple):
     """The file and row, for messages."""
     test: bool | None = None
     """Set this only if the site has made its own split."""
-    content: bytes = b""
+    identity: bytes = b""
     """What makes two inputs duplicates, if not the bytes of `x`."""
-
-
-class Problem(NamedTuple):
-    """What a reader yields in place of an example that it cannot read."""
-
-    where: str
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.where}: {self.text}"
-
-
-class DataError(FedjuryError):
-    def __init__(self, problems: list[Problem]) -> None:
-        more = " (`fedjury check` lists more problems)" if len(problems) > 1 else ""
-        super().__init__(f"{problems[0]}{more}")
-        self.problems = problems
+    source: bytes = b""
+    """Whatever else a data version should bind, such as the hash of a file that was resized."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +44,8 @@ class Dataset:
     y: Array
     contents: Array
     """One row of 32 bytes for each example: `content_of` it."""
+    groups: Array
+    """A number for each example, which it shares with those that it must stay with."""
     train: Array
     """Indexes, like the next two, in an order that depends on content alone."""
     test: Array
@@ -63,16 +53,26 @@ class Dataset:
 
 
 def _input_hash(example: Example) -> bytes:
-    return hashlib.sha256(example.content or np.asarray(example.x).tobytes()).digest()
+    return hashlib.sha256(example.identity or np.asarray(example.x).tobytes()).digest()
 
 
-def _content(input_hash: bytes, y: Array) -> bytes:
-    return hashlib.sha256(input_hash + y.tobytes()).digest()
+def _content(example: Example, input_hash: bytes) -> bytes:
+    parts = (input_hash, np.asarray(example.y).tobytes(), example.group.encode(), example.source)
+    return hashlib.sha256(b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
 
 
 def content_of(example: Example) -> bytes:
-    """What a data version commits to: the input and its label."""
-    return _content(_input_hash(example), np.asarray(example.y))
+    """What a data version commits to: the input, its label, its group and its source."""
+    return _content(example, _input_hash(example))
+
+
+def _group(example: Example, input_hash: bytes) -> bytes:
+    return hashlib.sha256(example.group.encode()).digest() if example.group else input_hash
+
+
+def group_of(example: Example) -> bytes:
+    """Equal for examples that must not be parted."""
+    return _group(example, _input_hash(example))
 
 
 class _Spool:
@@ -121,10 +121,16 @@ class _Spool:
         return np.frombuffer(mapped, self.dtype).reshape(-1, *self.shape)
 
 
-def _position(example: Example, input_hash: bytes) -> float:
-    """Uniform in [0, 1), and the same at every site and whatever else the data holds."""
-    key = hashlib.sha256(b"group " + example.group.encode()).digest()
-    return int.from_bytes((key if example.group else input_hash)[:6]) / 2**48
+def _side(example: Example, group: bytes, test_fraction: float, final_fraction: float) -> int:
+    # The same at every site, and whatever else the data holds.
+    position = int.from_bytes(group[:6]) / 2**48
+    if example.test is None:
+        if position < test_fraction:
+            return _TEST
+        return _FINAL if position >= 1 - final_fraction else _TRAIN
+    if not example.test:
+        return _TRAIN
+    return _FINAL if position * (test_fraction + final_fraction) < final_fraction else _TEST
 
 
 def _without_twins(side: Array, others: Array, inputs: Array) -> Array:
@@ -147,7 +153,6 @@ def gather(
     problems: list[Problem] = []
     spools: list[_Spool] = []
     hashes, sides = bytearray(), bytearray()
-    train, test, final = range(3)
     for number, example in enumerate(examples, 1):
         if len(problems) >= MAX_PROBLEMS:
             break
@@ -162,28 +167,25 @@ def gather(
         spools[0].add(x)
         spools[1].add(y)
         input_hash = _input_hash(example)
-        hashes += input_hash + _content(input_hash, y)
-        position = _position(example, input_hash)
-        if example.test is None:
-            kept_back = position >= 1 - final_fraction
-            sides.append(test if position < test_fraction else final if kept_back else train)
-        elif example.test:
-            kept_back = position * (test_fraction + final_fraction) < final_fraction
-            sides.append(final if kept_back else test)
-        else:
-            sides.append(train)
+        group = _group(example, input_hash)
+        hashes += input_hash + _content(example, input_hash) + group
+        sides.append(_side(example, group, test_fraction, final_fraction))
     if problems or not spools:
-        raise DataError(problems or [Problem(str(source), "it holds no examples; check the path")])
+        raise DataError(*problems or [Problem(str(source), "it holds no examples; check the path")])
 
-    table = np.frombuffer(hashes, np.uint8).reshape(-1, 2, 32)
-    inputs, contents = (table[:, column, :8].copy().view(">u8")[:, 0] for column in (0, 1))
+    table = np.frombuffer(hashes, np.uint8).reshape(-1, 3, 32)
+    inputs, contents, groups = (
+        table[:, column, :8].copy().view(">u8")[:, 0] for column in range(3)
+    )
     order = np.argsort(contents, kind="stable")
-    parts = [order[np.frombuffer(sides, np.uint8)[order] == side] for side in (train, test, final)]
+    ordered_sides = np.frombuffer(sides, np.uint8)[order]
+    train, test, final = (order[ordered_sides == side] for side in (_TRAIN, _TEST, _FINAL))
     return Dataset(
         x=spools[0].rows(),
         y=spools[1].rows(),
         contents=table[:, 1],
-        train=parts[train],
-        test=_without_twins(parts[test], parts[train], inputs),
-        final=_without_twins(parts[final], np.concatenate(parts[:final]), inputs),
+        groups=groups,
+        train=train,
+        test=_without_twins(test, train, inputs),
+        final=_without_twins(final, np.concatenate([train, test]), inputs),
     )

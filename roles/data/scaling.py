@@ -13,7 +13,9 @@ class Moments:
 
     def __init__(self) -> None:
         self._pending: list[Array] = []
-        self._totals: Array | None = None
+        self._totals: Array | float = 0.0
+        self._low: Array | float = np.inf
+        self._high: Array | float = -np.inf
 
     def add(self, x: Array) -> None:
         self._pending.append(x[None] if x.ndim == 1 else x.reshape(-1, 1))
@@ -23,21 +25,23 @@ class Moments:
     def _fold(self) -> None:
         values = np.concatenate(self._pending, dtype=np.float64)
         self._pending.clear()
+        self._low = np.fmin(self._low, np.fmin.reduce(values))
+        self._high = np.fmax(self._high, np.fmax.reduce(values))
         known = ~np.isnan(values)
         values[~known] = 0
-        totals = np.stack([known.sum(0), values.sum(0), np.square(values).sum(0)])
-        self._totals = totals if self._totals is None else self._totals + totals
+        self._totals += np.stack([known.sum(0), values.sum(0), np.square(values).sum(0)])
 
     def scaling(self) -> tuple[tuple[float, ...], tuple[float, ...]]:
         """Centers and spreads. A spread is a power of two, and a center a multiple of half one."""
         if self._pending:
             self._fold()
-        assert self._totals is not None
-        mean, square = self._totals[1:] / np.maximum(self._totals[0], 1)
+        totals = np.asarray(self._totals)
+        mean, square = totals[1:] / np.maximum(totals[0], 1)
         deviation = np.sqrt(np.maximum(square - mean**2, 0))
-        # A feature that hardly varies here may vary elsewhere, and its mean would be a real value.
-        constant = deviation <= 1e-6 * np.abs(mean)
-        deviation = np.where(constant, np.where(mean == 0, 1, np.abs(mean)), deviation)
+        # The rare values of a sparse feature should not be clipped.
+        deviation = np.maximum(deviation, (self._high - self._low) / LIMIT)
+        # A feature that is constant here may vary elsewhere, and its mean is an example's value.
+        deviation = np.where(self._high > self._low, deviation, np.maximum(np.abs(mean), 1))
         spread = 2.0 ** np.ceil(np.log2(deviation))
         center = np.rint(2 * mean / spread) * spread / 2 + 0.0
         return tuple(center.tolist()), tuple(spread.tolist())

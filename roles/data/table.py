@@ -36,7 +36,7 @@ class Row:
 
     def __init__(self, table: "Table", line: int, cells: list[str]) -> None:
         self._table, self.line, self._cells = table, line, cells
-        self._ragged = len(cells) < table.width or any(cells[table.width :])
+        self.ragged = len(cells) < table.width or any(cells[table.width :])
 
     @property
     def where(self) -> str:
@@ -47,7 +47,7 @@ class Row:
 
     def text(self, column: str) -> str:
         """Without the spaces around it."""
-        if self._ragged:
+        if self.ragged:
             raise self.error(
                 f"it has {len(self._cells)} cells but the header has {self._table.width}; "
                 f"remove the line, or put quotes around values that hold {self._table.separator!r}"

@@ -26,8 +26,8 @@ DTYPES = {
 def choose_device(name: str = "auto") -> torch.device:
     """Raises FedjuryError."""
     if name == "auto":
-        gpus = {"cuda": torch.cuda.is_available, "mps": torch.backends.mps.is_available}
-        name = next((gpu for gpu, available in gpus.items() if available()), "cpu")
+        gpus = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+        name = next((gpu for gpu, available in gpus.items() if available), "cpu")
     try:
         device = torch.empty(0, device=name).device
     except (RuntimeError, AssertionError):
@@ -98,6 +98,11 @@ class Network:
             Tensor(name, DTYPES[state[name].dtype], tuple(state[name].shape), kind(names))
             for name, names in self.ties.items()
         )
+        if not self.of_kind("parameter"):
+            raise FedjuryError("the model has no parameter to share; make fewer frozen or local")
+        self.local_parameters = Layout(
+            tensor for tensor in self.of_kind("local") if state[tensor.name].requires_grad
+        )
         self._frozen = [name for t in self.of_kind("frozen") for name in self.ties[t.name]]
         for name in self._frozen:
             state[name].requires_grad_(False)
@@ -112,6 +117,17 @@ class Network:
     def values(self, *kinds: Kind) -> list[torch.Tensor]:
         state = self._state()
         return [state[tensor.name] for tensor in self.of_kind(*kinds)]
+
+    def check_finite(self) -> None:
+        """Raises FedjuryError for values that would have every update refused."""
+        state = self._state()
+        for tensor in self.layout:
+            values = state[tensor.name]
+            if values.isnan().any() or (tensor.kind == "parameter" and values.isinf().any()):
+                raise FedjuryError(
+                    f"the model's {tensor.name!r} holds NaN or infinity; check its starting "
+                    "weights, or lower the learning rate"
+                )
 
     def set_training(self) -> None:
         """Training mode, but for layers whose running statistics are frozen."""

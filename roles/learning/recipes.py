@@ -41,7 +41,7 @@ def noise(key: bytes, tensor: str, start: int, stop: int) -> Array:
     return values
 
 
-def _held(model: Model, layout: Layout) -> Model:
+def held(model: Model, layout: Layout) -> Model:
     return in_memory(layout, {tensor.name: whole(model, tensor) for tensor in layout})
 
 
@@ -56,7 +56,7 @@ class TaskCache:
     def hold(self, key: bytes, unbuilt: Model) -> Model:
         if key in self._models:
             return self._models[key]
-        model = self._models[key] = _held(unbuilt, unbuilt.layout)
+        model = self._models[key] = held(unbuilt, unbuilt.layout)
         self._bytes += model.layout.data_bytes
         while self._bytes > self._most_bytes:
             self._bytes -= self._models.pop(next(iter(self._models))).layout.data_bytes
@@ -83,7 +83,7 @@ class Recipes:
         weights = {trainer: weight for trainer, weight in task.weights.items() if weight > 0}
 
         def read(tensor: Tensor, start: int, stop: int) -> Array:
-            noisy = task.noise != 0 and tensor.kind == "parameter"
+            noisy = task.noise != 0 and tensor.kind != "buffer"
             if len(weights) < 2 and not noisy:
                 return self._sole(weights).read(tensor, start, stop)
             if tensor.kind == "buffer":
@@ -102,7 +102,7 @@ class Recipes:
         if trainer not in self._updates:
             model = self._open(self._digests[trainer])
             small = len(self._digests) * self._layout.data_bytes <= SMALL
-            self._updates[trainer] = _held(model, self._layout) if small else model
+            self._updates[trainer] = held(model, self._layout) if small else model
         return self._updates[trainer]
 
     def _sole(self, weights: Mapping[str, int]) -> Model:

@@ -25,6 +25,13 @@ def _batches(order: Array, size: int) -> list[Array]:
     return np.array_split(order, count if size == 1 else max(1, min(count, len(order) // 2)))
 
 
+def _pull_back(anchored: list[tuple[torch.Tensor, torch.Tensor]], mu: float) -> None:
+    """Add the gradient of FedProx's term, mu/2 times the squared distance from the start."""
+    for parameter, anchor in anchored:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.to_dense().add_(parameter.detach() - anchor, alpha=mu)
+
+
 def train(
     workload: Workload, network: Network, data: Dataset, labels: Array, seed: int
 ) -> Iterator[None]:
@@ -33,8 +40,8 @@ def train(
     if not settings.epochs or not len(labels):
         return
     random = np.random.default_rng(seed)
-    shared = network.values("parameter")
-    anchors = [parameter.detach().clone() for parameter in shared] if settings.proximal else []
+    shared = network.values("parameter") if settings.proximal else []
+    anchored = [(parameter, parameter.detach().clone()) for parameter in shared]
     parameters = [p for p in network.module.parameters() if p.requires_grad]
     optimizer = workload.optimizer(parameters)
     chances = workload.sampling(labels)
@@ -47,11 +54,7 @@ def train(
             for parameter in parameters:
                 parameter.grad = None
             workload.backward(network.module, *batch)
-            for parameter, anchor in zip(shared, anchors, strict=False):
-                if parameter.grad is not None:
-                    parameter.grad = parameter.grad.to_dense().add_(
-                        parameter.detach() - anchor, alpha=settings.proximal
-                    )
+            _pull_back(anchored, settings.proximal)
             optimizer.step()
         network.module.zero_grad()
         yield

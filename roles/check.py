@@ -1,0 +1,106 @@
+"""A dry run of a job on one site's data, before anyone else is involved."""
+
+import dataclasses
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+
+from fedjury.protocol.codec import Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
+from fedjury.roles.data.problems import DataError
+from fedjury.roles.learning.testing import Bench
+from fedjury.roles.learning.training import train
+from fedjury.roles.learning.weights import load_weights
+from fedjury.roles.setup import Setup
+from fedjury.roles.site import Site
+from fedjury.roles.workload import Workload
+
+
+class Checked(Value, frozen=True, omit_defaults=False):
+    """For the site's own operator: it holds class counts."""
+
+    problems: tuple[str, ...] = ()
+    """Each would stop the job at this site, and names its file and row."""
+    notes: tuple[str, ...] = ()
+    workload: WorkloadSpec | None = None
+    """With its blanks filled in."""
+    train_examples: int = 0
+    test_examples: int = 0
+    final_examples: int = 0
+    class_counts: dict[str, int] = {}
+    parameters: int = 0
+    update_bytes: int = 0
+    device: str = ""
+    step_seconds: float = 0.0
+
+
+def _notes(workload: Workload, data: Dataset, counts: dict[str, int]) -> tuple[str, ...]:
+    settings, notes = workload.settings, []
+    if not len(data.train):
+        notes.append("This site has no training examples.")
+    tests = {"test": data.test} | ({"final": data.final} if settings.final_fraction else {})
+    for name, indexes in tests.items():
+        if len(indexes) < settings.min_test_examples:
+            notes.append(
+                f"With {len(indexes)} {name} examples, fewer than {settings.min_test_examples}, "
+                f"this site will not report on them; raise {name}_fraction or add data."
+            )
+    if unused := len(data.y) - len(data.train) - len(data.test) - len(data.final):
+        notes.append(f"{unused} test examples are left out, as their duplicates are trained on.")
+    if absent := [name for name, count in counts.items() if not count]:
+        notes.append(f"This site has no examples of: {', '.join(absent)}.")
+    return tuple(notes)
+
+
+def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
+    spec = spec if spec.fingerprint else site.complete(spec)
+    workload = site.workload(spec)
+    data = site.read(workload, site.path(spec.data))
+    network = site.network(workload)
+    if weights:
+        load_weights(network, weights, len(workload.classes))
+
+    rows = np.arange(min(len(data.y), workload.settings.batch_size))
+    started = time.perf_counter()
+    next(train(workload, network, dataclasses.replace(data, train=rows), data.y[rows], 0), None)
+    seconds = time.perf_counter() - started
+    network.check_finite()
+    Bench(workload, data, rows, site.device).tally(network.module)
+
+    counts = {name: int((data.y == index).sum()) for index, name in enumerate(workload.classes)}
+    return Checked(
+        notes=_notes(workload, data, counts),
+        workload=spec,
+        train_examples=len(data.train),
+        test_examples=len(data.test),
+        final_examples=len(data.final),
+        class_counts=counts,
+        parameters=sum(tensor.size for tensor in network.of_kind("parameter")),
+        update_bytes=network.layout.of_update(bytes(32)).file_bytes,
+        device=str(site.device),
+        step_seconds=seconds,
+    )
+
+
+def check(setup: Setup, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
+    """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
+    try:
+        return _run(Site(setup), spec, weights)
+    except DataError as error:
+        cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
+        return Checked(tuple(map(str, error.problems)), cut)
+    except FedjuryError as error:
+        return Checked((str(error),))
+    # Whatever a user's own workload raises is a finding, and its line is the useful part.
+    except Exception as error:
+        source = setup.workloads.get(spec.name, "").rpartition(":")[0]
+        if not source:
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if Path(frame.filename).name == Path(source).name]
+        frame = (own or frames)[-1]
+        return Checked((f"{frame.filename}, line {frame.lineno}: {type(error).__name__}: {error}",))

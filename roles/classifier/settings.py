@@ -1,0 +1,58 @@
+"""What a job may set for the classifier. Blanks are filled in from the submitter's data."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fedjury.protocol.codec import Count
+from fedjury.roles.settings import Settings
+
+MAX_CLASSES = 1000
+Size = Annotated[int, Meta(ge=1, le=1 << 24)]
+
+
+class ClassifierSettings(Settings, frozen=True):
+    model: str = ""
+    """One of mlp, cnn and timm:NAME."""
+    hidden: Annotated[tuple[Size, ...], Meta(max_length=64)] = (256,)
+    """The widths of the MLP's hidden layers."""
+    classes: Annotated[int, Meta(ge=2, le=MAX_CLASSES)] | tuple[str | int, ...] = ()
+    """Their names; or their number, if they are named 0, 1, 2 and so on."""
+    balance: bool = False
+    """Whether to use the fair sampler."""
+    class_counts: dict[str, Count] = {}
+    """For the sampler, by class, if they are not to be pooled from the sites."""
+
+    label: str = ""
+    """The column of a table that holds the class."""
+    patient: str | bool | None = None
+    """The column whose rows must stay together, or false if there is none."""
+    image: str = ""
+    """The column of a label table that names the images."""
+    columns: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    """Columns to leave out if `columns` is filled in from the data."""
+    categories: dict[str, tuple[str | int, ...]] = {}
+
+    image_size: Annotated[int, Meta(ge=0, le=4096)] = 0
+    channels: Literal[0, 1, 3] = 0
+    bits: Annotated[int, Meta(ge=0, le=16)] = 0
+    """How many bits the pixels of 16-bit images use."""
+
+    shape: tuple[Size, ...] = ()
+    center: tuple[float, ...] = ()
+    spread: tuple[Annotated[float, Meta(gt=0)], ...] = ()
+
+    @property
+    def class_names(self) -> tuple[str, ...]:
+        return tuple(
+            map(str, range(self.classes) if isinstance(self.classes, int) else self.classes)
+        )
+
+    @property
+    def patient_column(self) -> str:
+        return self.patient if isinstance(self.patient, str) else ""
+
+    @property
+    def wants_class_counts(self) -> bool:
+        return self.balance and not self.class_counts

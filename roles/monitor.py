@@ -1,0 +1,50 @@
+"""Telling a real drop in a deployed model's quality from noise."""
+
+import math
+
+from fedjury.protocol.codec import Value
+from fedjury.protocol.job import Metric
+from fedjury.protocol.work import Measurement
+
+STANDARD_ERRORS = 3.5
+"""Chance passes this once in 4,000 windows, so twice in a hundred is rare even when the
+reference, which all windows share, happens to be flattering."""
+MIN_EXAMPLES = 10
+
+
+class Comparison(Value, frozen=True):
+    before: float
+    now: float
+    drop: float
+    """Positive if `now` is worse."""
+    noise: float
+    """The largest drop that chance explains."""
+    degraded: bool
+
+
+def compare(
+    metrics: tuple[Metric, ...],
+    reference: Measurement,
+    window: Measurement,
+    threshold: float,
+    metric: int = 0,
+) -> Comparison | None:
+    """Degraded if the drop passes both the threshold and the noise. None with too few examples."""
+    if min(reference.examples, window.examples) < MIN_EXAMPLES:
+        return None
+    both, scale = (reference, window), metrics[metric].scale
+
+    def variance(*samples: Measurement) -> float:
+        count = sum(sample.examples for sample in samples)
+        total = sum(sample.sums[metric] for sample in samples)
+        squares = sum(sample.squares[metric] for sample in samples)
+        return (count * squares - total * total) / (count * (count - 1)) / scale**2
+
+    # Each estimate fails somewhere: the separate one when a sample has no errors, the pooled one
+    # when a small window holds an outlier.
+    separate = sum(variance(sample) / sample.independent for sample in both)
+    pooled = sum(variance(*both) / sample.independent for sample in both)
+    noise = STANDARD_ERRORS * math.sqrt(max(separate, pooled))
+    before, now = (sample.sums[metric] / sample.examples / scale for sample in both)
+    drop = before - now if metrics[metric].higher_is_better else now - before
+    return Comparison(before, now, drop, noise, drop > max(threshold, noise))

@@ -1,0 +1,85 @@
+"""A model's answers for files or folders, as a table."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.setup import Setup
+from fedjury.roles.site import Site, existing
+from fedjury.roles.workload import Example, Problem
+
+Prediction = dict[str, str | float]
+"""Keys: "input", "patient" if it is known, the workload's columns, and "problem"."""
+
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
+
+
+def predict(
+    setup: Setup, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path]
+) -> list[Prediction]:
+    """A row for each input. One that cannot be read has a "problem" and no answer.
+
+    Raises FedjuryError.
+    """
+    site = Site(setup)
+    workload = site.workload(spec)
+    network = site.network(workload)
+    site.restore(network, model, site.local(job).latest())
+    network.module.eval()
+
+    def answered(batch: list[Example | Problem]) -> Iterator[Prediction]:
+        columns = {}
+        if x := [np.asarray(item.x) for item in batch if isinstance(item, Example)]:
+            with torch.no_grad():
+                ready = workload.inputs(torch.from_numpy(np.stack(x)).to(site.device))
+                columns = workload.answers(network.module(ready))
+        answers = zip(*columns.values(), strict=True)
+        for item in batch:
+            if isinstance(item, Problem):
+                yield {"input": item.where, "problem": item.text}
+            else:
+                patient = {"patient": item.group} if item.group else {}
+                yield {
+                    "input": item.where,
+                    **patient,
+                    **dict(zip(columns, next(answers), strict=True)),
+                }
+
+    rows: list[Prediction] = []
+    for path in inputs:
+        found, before = iter(workload.unlabelled(existing(path))), len(rows)
+        while batch := list(itertools.islice(found, max(16, workload.settings.batch_size))):
+            rows += answered(batch)
+        if len(rows) == before:
+            raise FedjuryError(f"there is nothing to predict from in {path}; check the path")
+        for number, row in enumerate(rows[before:], 1):
+            row["input"] = row["input"] or f"{path}, example {number}"
+    return rows
+
+
+def _cell(value: str | float) -> str:
+    if not isinstance(value, str):
+        return f"{value:.6g}"
+    # A spreadsheet would run such a cell as a formula.
+    formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    return f"'{value}" if formula and not _NUMBER.fullmatch(value) else value
+
+
+def as_csv(rows: Iterable[Prediction]) -> str:
+    """Text that is safe to open in a spreadsheet."""
+    rows = list(rows)
+    columns = sorted(dict.fromkeys(key for row in rows for key in row), key="problem".__eq__)
+    text = io.StringIO()
+    # All is quoted, so that a spreadsheet that splits at semicolons finds no formula either.
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(row.get(column, "")) for column in columns] for row in rows)
+    return text.getvalue()

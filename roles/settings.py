@@ -1,0 +1,31 @@
+"""The settings that all workloads share."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from fedjury.protocol.codec import Count, Value
+
+
+class Settings(Value, frozen=True):
+    """What a job may set for any workload. Subclass it to add your own; give each a default."""
+
+    epochs: Annotated[int, Meta(ge=0, le=1000)] = 3
+    batch_size: Annotated[int, Meta(ge=1, le=1 << 20)] = 32
+    optimizer: Literal["adam", "sgd"] = "adam"
+    learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.003
+    momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
+    """For SGD."""
+    weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    proximal: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
+    """FedProx's mu: how hard training is pulled back to the round's starting model."""
+    frozen: tuple[str, ...] = ()
+    """Patterns, such as "features.*", for tensors that keep their starting values."""
+    local: tuple[str, ...] = ()
+    """Patterns for tensors that each site trains for itself."""
+    test_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2
+    final_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.0
+    """Kept from training and from every round's tests, for the final figure alone."""
+    min_test_examples: Annotated[int, Meta(ge=1)] = 10
+    max_test_examples: Count = 0
+    """The most examples that a site tests a model on; 0 for all."""
