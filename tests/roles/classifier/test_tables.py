@@ -1,0 +1,115 @@
+import numpy as np
+import pytest
+
+from fedjury.protocol.codec import encode
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.check import check
+from fedjury.roles.classifier.reading import examples
+from fedjury.roles.classifier.settings import ClassifierSettings
+from fedjury.roles.predict import predict
+from tests.roles.sites import JOB, Sites, save_table, setup_for
+
+JOB_SETTINGS = {"label": "outcome", "patient": "patient"}
+
+
+def visits(seed, count=300):
+    """Ill if the marker is high or the patient smokes. Each patient has three visits."""
+    random = np.random.default_rng(seed)
+    rows = [["row id", "patient", "name", "marker", "smoker", "pressure", "outcome"]]
+    for number in range(count):
+        marker, smokes = round(random.normal(5000, 900), 1), random.random() < 0.3
+        pressure = "" if number % 7 == 0 else round(random.normal(0.02, 0.003), 5)
+        who = f"{seed}-{number // 3}"
+        outcome = "ill" if marker > 5500 or smokes else "well"
+        rows.append(
+            [number, who, f"Name {who}", marker, "yes" if smokes else "no", pressure, outcome]
+        )
+    return rows
+
+
+def test_sites_with_different_column_orders_learn_one_model(tmp_path):
+    second = [["extra", *reversed(row)] for row in visits(1)]
+    paths = [save_table(tmp_path / "a.csv", visits(0)), save_table(tmp_path / "b.csv", second)]
+    sites = Sites(tmp_path, paths, JOB_SETTINGS)
+    sites.run(4)
+    assert sites.quality() > 0.92
+
+    new = [
+        ["Smoker", "Pressure", "Marker"],
+        ["No", "", 3000],
+        ["no", 0.02, "high"],
+        ["yes", "", 3000],
+    ]
+    rows = predict(sites.setups[0], JOB, sites.spec, sites.model, [save_table(paths[1], new)])
+    assert [row.get("prediction") for row in rows] == ["well", None, "ill"]
+    assert rows[1]["input"].endswith("line 3")
+
+
+def test_the_job_discloses_no_name_rare_value_or_count(tmp_path):
+    rows = visits(0)
+    rows[1][4] = rows[2][4] = rows[3][4] = "only cigars"
+    spec = Sites(tmp_path, [save_table(tmp_path / "a.csv", rows)], JOB_SETTINGS).spec
+    assert list(spec.settings["columns"]) == ["marker", "pressure", "smoker"]
+    assert list(spec.settings["categories"]["smoker"]) == ["no", "yes", "*"]
+    assert b"cigars" not in encode(spec)
+    assert list(spec.settings["center"]) == [5120, 5 / 256, 0, 0, 0]
+    assert list(spec.settings["spread"]) == [1024, 1 / 256, 1, 1, 1]
+
+
+def test_a_row_becomes_the_vector_that_the_job_describes(tmp_path):
+    settings = ClassifierSettings(
+        classes=("well", "ill"),
+        label="y",
+        columns=("b", "kind", "a"),
+        categories={"kind": (1, "x", "*")},
+        shape=(5,),
+        center=(0,),
+        spread=(1,),
+    )
+    rows = [["a", "b", "kind", "y"], [1, 2, "1.0", "ILL"], ["", 4, "z", "well"], [5, 6, "", "ill"]]
+    found = list(examples(settings, save_table(tmp_path / "t.csv", rows)))
+    expected = [[2, 1, 0, 0, 1], [4, 0, 0, 1, np.nan], [6, 0, 0, 0, 5]]
+    assert np.array_equal([example.x for example in found], expected, equal_nan=True)
+    assert [example.y for example in found] == [1, 0, 1]
+
+
+def test_a_job_must_say_whether_there_are_patients(tmp_path):
+    with pytest.raises(FedjuryError, match="patient = false"):
+        Sites(tmp_path, [save_table(tmp_path / "a.csv", visits(0))], {"label": "outcome"})
+
+
+def second_sites_problems(tmp_path, rows):
+    spec = Sites(tmp_path, [save_table(tmp_path / "a.csv", visits(0))], JOB_SETTINGS).spec
+    return check(setup_for(tmp_path, save_table(tmp_path / "b.csv", rows)), spec).problems
+
+
+def test_check_lists_each_bad_row(tmp_path):
+    rows = visits(1)
+    rows[3][3], rows[5][6], rows[8][4], rows[9][1], rows[11][6] = "<5", "dead", "Y", "", ""
+    problems = second_sites_problems(tmp_path, rows)
+    expected = ["4: '<5'", "6: its class 'dead'", "9: the job has no category 'Y'"]
+    expected += ["10: its 'patient' is empty", "12: its 'outcome' is empty"]
+    assert len(problems) == len(expected)
+    for problem, start in zip(problems, expected, strict=True):
+        assert problem.startswith(f"{tmp_path / 'b.csv'}, line {start}")
+
+
+def test_a_column_in_other_units_is_refused(tmp_path):
+    rows = visits(1)
+    for row in rows[1:]:
+        row[3] *= 1000
+    (problem,) = second_sites_problems(tmp_path, rows)
+    assert "most values of 'marker' lie far outside" in problem
+
+
+def test_check_describes_sound_data(tmp_path):
+    rows = visits(0)
+    settings = JOB_SETTINGS | {"classes": ["ill", "well", "dead"]}
+    setup = setup_for(tmp_path, save_table(tmp_path / "a.csv", rows))
+    checked = check(setup, WorkloadSpec("classifier", "data", settings))
+    ill = sum(row[6] == "ill" for row in rows)
+    assert (checked.problems, checked.notes) == ((), ("This site has no examples of: dead.",))
+    assert checked.class_counts == {"ill": ill, "well": 300 - ill, "dead": 0}
+    assert checked.train_examples + checked.test_examples == 300
+    assert checked.parameters == 4 * 256 + 256 + 256 * 3 + 3

@@ -1,0 +1,75 @@
+import csv
+import io
+import json
+
+import numpy as np
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.export import altered_tensor, export, read_origin
+from fedjury.roles.predict import as_csv, predict
+from tests.roles import awkward
+from tests.roles.sites import JOB, Sites, digit_files, digits
+
+
+def exported(sites, out):
+    export(sites.setups[0], JOB, sites.spec, sites.model, out, {"round": 3})
+    with safe_open(out, "pt") as file:
+        return load_file(out), file.metadata()
+
+
+def test_plain_torch_gives_predicts_answers_from_the_export_alone(tmp_path):
+    sites = Sites(tmp_path, digit_files(tmp_path, 2))
+    sites.run(2)
+    state, metadata = exported(sites, tmp_path / "model.safetensors")
+    steps, x = json.loads(metadata["preprocessing"]), digits()[0][-70:]
+    scaled = torch.tensor((x - steps["center"]) / steps["spread"]).clamp(-10, 10).float()
+    hidden = (scaled @ state["dense1.weight"].T + state["dense1.bias"]).relu()
+    expected = (hidden @ state["head.weight"].T + state["head.bias"]).softmax(1)
+
+    np.savez(tmp_path / "new.npz", x=x)
+    rows = predict(sites.setups[0], JOB, sites.spec, sites.model, [tmp_path / "new.npz"])
+    classes = json.loads(metadata["classes"])
+    assert [row["prediction"] for row in rows] == [classes[k] for k in expected.argmax(1)]
+    assert [row["p(7)"] for row in rows] == pytest.approx(expected[:, 7].tolist(), abs=1e-5)
+
+
+def test_an_export_has_tied_frozen_and_local_tensors_and_shows_tampering(tmp_path):
+    settings = {"frozen": ["stem.*"], "local": ["head.*"]}
+    paths, out = digit_files(tmp_path, 2), tmp_path / "model.safetensors"
+    sites = Sites(tmp_path, paths, settings, f"{awkward.__file__}:Awkward")
+    start = sites.tensors()
+    sites.run(4)
+    state, metadata = exported(sites, out)
+    net, data = awkward.Net().eval(), np.load(paths[0])
+    net.load_state_dict(state, strict=True)
+    assert (net(torch.tensor(data["x"]).float()).argmax(1).numpy() == data["y"]).mean() > 0.4
+    assert torch.equal(state["stem.1.running_mean"], start["stem.1.running_mean"])
+    assert not torch.equal(state["head.weight"], start["head.weight"])
+
+    assert read_origin(out) == {"round": 3, "job": JOB.hex(), "model": sites.model.hex()}
+    assert altered_tensor(out, sites.models, sites.model) is None
+    for name in ("gain", "stem.0.bias"):
+        save_file(state | {name: state[name] + 1}, tmp_path / "altered", metadata)
+        assert altered_tensor(tmp_path / "altered", sites.models, sites.model) == name
+
+
+@pytest.mark.parametrize(
+    ("metadata", "message"), [({}, "not a model that"), ({"fedjury_export": "2"}, "newer")]
+)
+def test_other_files_have_no_origin(tmp_path, metadata, message):
+    save_file({"w": torch.zeros(1)}, tmp_path / "other", metadata)
+    with pytest.raises(FedjuryError, match=message):
+        read_origin(tmp_path / "other")
+
+
+def test_users_text_stays_text_in_a_spreadsheet():
+    rows = [{"input": "=1+1.png", "problem": "@x"}, {"input": "a", "prediction": "-1", "p": -0.5}]
+    assert list(csv.reader(io.StringIO(as_csv(rows)))) == [
+        ["input", "prediction", "p", "problem"],
+        ["'=1+1.png", "", "", "'@x"],
+        ["a", "-1", "-0.5", ""],
+    ]

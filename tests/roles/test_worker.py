@@ -1,0 +1,297 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from msgspec.structs import replace
+from safetensors.torch import save_file
+
+from fedjury.protocol import merkle
+from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Task
+from fedjury.protocol.job import Rule
+from fedjury.protocol.work import Assess, Survey, Train
+from fedjury.roles.adversary import Adversary
+from fedjury.roles.aggregator import aggregate, inspect
+from fedjury.roles.data.examples import content_of
+from fedjury.roles.learning import recipes
+from fedjury.roles.learning.optimizers import SGD, Adam
+from fedjury.roles.site import Site
+from fedjury.roles.worker import TaskCache, Worker
+from tests.roles import awkward
+from tests.roles.sites import JOB, MEAN, Sites, digit_files, digits
+
+AWKWARD = f"{awkward.__file__}:Awkward"
+
+
+@pytest.fixture
+def paths(tmp_path):
+    return digit_files(tmp_path, 4)
+
+
+@pytest.mark.parametrize("rule", [MEAN, Rule("adam", 1)])
+def test_sites_learn_digits_with_the_defaults(tmp_path, paths, rule):
+    sites = Sites(tmp_path, paths)
+    assert sites.quality() < 0.3
+    sites.run(4, rule)
+    assert sites.quality() > 0.9
+
+
+def test_a_restarted_worker_repeats_itself(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:2], {"local": ["head.*"]}, AWKWARD)
+    sites.run(2)
+    request = decode(Train, encode(sites.training()))
+    first = sites.workers[0].handle(request)
+    torch.rand(5)
+    assert Worker(sites.setups[0]).handle(request) == first
+    assert [epoch.tally.examples > 0 for epoch in first.epochs] == [True] * 3
+    assert len({epoch.model for epoch in first.epochs}) == 3
+    assert first.epochs[-1].model == first.model
+
+
+def test_an_awkward_model_is_averaged_rightly(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:2], workload=AWKWARD)
+    trained = sites.run(3)
+    averaged, (one, other) = sites.tensors(), (sites.tensors(t.model) for t in trained)
+    assert "first.weight" in averaged
+    assert "second.weight" not in averaged
+    share = trained[0].examples / (trained[0].examples + trained[1].examples)
+    for name in ("first.weight", "gain", "turned", "stem.1.running_var"):
+        expected = one[name].double() * share + other[name].double() * (1 - share)
+        torch.testing.assert_close(averaged[name], expected.to(one[name].dtype))
+    assert averaged["stem.1.num_batches_tracked"] > 40
+    assert (averaged["mask"].tolist(), averaged["flag"].item()) == ([0, -np.inf], True)
+    assert sites.quality() > 0.85
+
+
+def test_frozen_and_local_tensors_are_not_sent(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:2], {"frozen": ["stem.*"], "local": ["head.*"]}, AWKWARD)
+    trained = sites.run(4)
+    for digest in (trained[0].model, sites.model):
+        assert not [name for name in sites.tensors(digest) if name.startswith(("stem", "head"))]
+    restarted = Worker(sites.setups[0]).handle(sites.testing())
+    assert restarted == sites.workers[0].handle(sites.testing())
+    assert sites.quality() > 0.4
+
+
+def test_probes_reach_a_sites_own_layers_and_leave_no_trace(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1], {"local": ["dense1.*", "head.weight"]})
+    sites.run(2)
+    tasks = [Task("probe", noise=10.0, noise_key=b"k"), Task("base")]
+    probe, base = sites.workers[0].handle(sites.testing(tasks)).tallies
+    assert probe.sums[0] < 0.35 * probe.examples
+    assert (base,) == sites.workers[0].handle(sites.testing()).tallies
+    assert base.sums[0] > 0.8 * base.examples
+
+
+class Huge(Adversary):
+    def update(self, turn, base, trained):
+        return {name: values + 9e5 for name, values in trained.items()}
+
+
+@pytest.mark.parametrize("small", [recipes.SMALL, 0])
+def test_task_models_are_the_means_they_name_even_beside_a_huge_update(
+    tmp_path, paths, monkeypatch, small
+):
+    monkeypatch.setattr(recipes, "SMALL", small)
+    sites = Sites(tmp_path, paths)
+    sites.workers[3] = Worker(sites.setups[3], Huge())
+    updates = {f"s{n}": w.handle(sites.training()).model for n, w in enumerate(sites.workers)}
+    for everyone in ({"s0": 3, "s1": 1, "s2": 2, "s3": 900}, {"s0": 3, "s1": 1, "s2": 2}):
+        without = [{k: w for k, w in everyone.items() if k != out} for out in everyone]
+        tasks = [Task("global", weights=everyone), *(Task("loo", weights=w) for w in without)]
+        tasks += [Task("solo", weights={"s1": 1}), Task("with", weights=everyone | {"s1": 5})]
+        tallies = sites.workers[0].handle(sites.testing(tasks, updates)).tallies
+        for task, tally in zip(tasks, tallies, strict=True):
+            parts = [(updates[name], weight) for name, weight in task.weights.items()]
+            exact = aggregate(sites.models, MEAN, sites.model, parts)
+            (expected,) = sites.workers[0].handle(replace(sites.testing(), base=exact)).tallies
+            if "s3" not in task.weights:
+                assert tally.sums == pytest.approx(expected.sums, abs=2)
+        cached = Worker(sites.setups[0], cache=TaskCache(200_000))
+        assert cached.handle(sites.testing(tasks, updates)).tallies == tallies
+
+
+def test_a_tally_is_what_plain_torch_measures(tmp_path):
+    x, y = digits()
+    np.savez(tmp_path / "own.npz", x=x[:300], y=y[:300], x_test=x[300:400], y_test=y[300:400])
+    sites = Sites(tmp_path, [tmp_path / "own.npz"], {"center": [0], "spread": [16]})
+    sites.run()
+    w = sites.tensors()
+    hidden = torch.tensor(x[300:400] / 16).float() @ w["dense1.weight"].T + w["dense1.bias"]
+    logits = hidden.relu() @ w["head.weight"].T + w["head.bias"]
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(y[300:400]))
+    assert sites.quality(0) == (logits.argmax(1).numpy() == y[300:400]).mean()
+    assert sites.quality(1) == pytest.approx(loss.item(), abs=2e-4)
+
+
+def test_probes_run_from_harmless_to_ruinous(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1])
+    sites.run(2)
+    tasks = [Task("probe", noise=noise, noise_key=b"k") for noise in (0.0, 0.002, 2.0, 1e38)]
+    clean, faint, strong, broken = sites.workers[0].handle(sites.testing(tasks)).tallies
+    assert faint.sums[0] == clean.sums[0] > strong.sums[0]
+    assert broken.sums == (0, broken.examples * sites.spec.metrics[1].ceiling)
+
+
+def test_probe_noise_is_standard_and_keyed():
+    noise = recipes.noise(b"key", "w", 0, 60_000)
+    assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.02)
+    for other in ((b"KEY", "w", 0, 60_000), (b"key", "v", 0, 60_000)):
+        assert abs(np.corrcoef(noise, recipes.noise(*other))[0, 1]) < 0.02
+
+
+def test_a_site_with_few_test_examples_reports_nothing(tmp_path):
+    sites = Sites(tmp_path, digit_files(tmp_path, 1, each=20))
+    assert sites.workers[0].handle(sites.testing()).tallies == ()
+    assert [epoch.tally for epoch in sites.run()[0].epochs] == [None] * 3
+
+
+def test_the_final_figure_comes_from_other_examples(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1], {"final_fraction": 0.4})
+    trained = sites.run()[0].examples
+    (steering,), (final,) = (
+        sites.workers[0].handle(sites.testing(final=last)).tallies for last in (False, True)
+    )
+    assert trained + steering.examples + final.examples == 200
+    assert final.examples > steering.examples
+
+
+def test_fedprox_shortens_the_step(tmp_path, paths):
+    def step(mu):
+        sites = Sites(
+            tmp_path, paths[:1], {"optimizer": "sgd", "proximal": mu, "learning_rate": 0.05}
+        )
+        return inspect(sites.models, sites.model, sites.run()[0].model).step
+
+    assert step(5.0) < step(0.0) / 3
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda p: SGD(p, 0.1, 0.9, 0.01), lambda p: torch.optim.SGD(p, 0.1, 0.9, 0, 0.01)),
+        (lambda p: Adam(p, 0.1, 0.01), lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.01)),
+    ],
+)
+def test_the_optimizers_match_torchs(ours, theirs):
+    one, other = (torch.nn.Parameter(torch.arange(5.0)) for _ in range(2))
+    for parameter, optimizer in ((one, ours([one])), (other, theirs([other]))):
+        for _ in range(20):
+            parameter.grad = parameter.detach().cos()
+            optimizer.step()
+    torch.testing.assert_close(one, other)
+
+
+class Cheat(Adversary):
+    def training_labels(self, turn, labels, classes):
+        return (labels + 1) % classes
+
+    def claimed_size(self, turn, examples):
+        return 10**9
+
+    def test_subset(self, turn, examples):
+        return np.arange(3)
+
+
+class Misshapen(Adversary):
+    def update(self, turn, base, trained):
+        return trained | {"head.bias": np.zeros(11)}
+
+
+def test_the_adversarys_hooks_take_effect(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1])
+    misshapen = Worker(sites.setups[0], Misshapen()).handle(sites.training()).model
+    assert '"head.bias" has the shape [11]' in inspect(sites.models, sites.model, misshapen).refusal
+    cheat = Worker(sites.setups[0], Cheat())
+    trained = cheat.handle(sites.training())
+    assert trained.examples == 10**9
+    assert trained.epochs[-1].tally.sums[0] < 0.1 * trained.epochs[-1].tally.examples
+    assert cheat.handle(sites.testing()).tallies[0].examples == 3
+
+
+def test_a_data_version_follows_the_data_and_proves_its_examples(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1])
+    before = sites.run()[0].data
+    site = Site(sites.setups[0])
+    old = [content_of(example) for example in site.workload(sites.spec).read(paths[0])]
+    data = dict(np.load(paths[0]))
+    np.savez(paths[0], x=data["x"][1:], y=data["y"][1:])
+    after = sites.run()[0].data
+    assert (before.examples, after.examples) == (200, 199)
+    assert merkle.verify(before.root, 200, old[0], site.versions.prove(before.root, old[0]))
+    assert site.versions.prove(after.root, old[0]) is None
+    assert site.versions.changes(before.root, old[1:]) == (0, 1)
+
+
+def test_assessing_leaves_out_what_was_seen(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1])
+    start, version = sites.model, sites.run(2)[0].data
+    old, new = np.load(paths[0]), np.load(paths[1])
+    np.savez(tmp_path / "grown.npz", **{k: np.concatenate([old[k], new[k][:50]]) for k in "xy"})
+    request = Assess(JOB, sites.spec, (start, sites.model), str(tmp_path / "grown.npz"))
+    assessed = sites.workers[0].handle(replace(request, since=(version.root,)))
+    untrained, trained = assessed.measurements
+    assert (trained.examples, trained.independent) == (50, 50)
+    assert trained.sums[0] > 22 > untrained.sums[0]
+    again = sites.workers[0].handle(replace(request, since=(assessed.version,)))
+    assert again.measurements[0].examples == 0
+    own = sites.workers[0].handle(replace(request, path="")).measurements[1]
+    assert own.sums == sites.workers[0].handle(sites.testing()).tallies[0].sums
+
+
+def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1], workload=AWKWARD)
+    source = Path(awkward.__file__).read_text()
+
+    def survey(name, text):
+        (tmp_path / name).write_bytes(text.encode())
+        setup = replace(sites.setups[0], workloads={"own": f"{tmp_path / name}:Awkward"})
+        return Worker(setup).handle(Survey(JOB, sites.spec))
+
+    assert survey("windows.py", source.replace("\n", "\r\n")).train_examples > 100
+    with pytest.raises(FedjuryError, match="differs from the job's"):
+        survey("edited.py", source.replace("div_(16)", "div_(8)"))
+
+
+@pytest.mark.parametrize("save", [save_file, torch.save])
+def test_starting_weights_keep_all_but_a_head_for_other_classes(tmp_path, paths, save):
+    file = tmp_path / ("w.safetensors" if save is save_file else "w.pt")
+    body = {"dense1.weight": torch.rand(256, 64), "dense1.bias": torch.rand(256)}
+    save(body | {"head.weight": torch.rand(1000, 256), "head.bias": torch.rand(1000)}, file)
+    sites = Sites(tmp_path, paths[:1], weights=str(file))
+    assert torch.equal(sites.tensors()["dense1.weight"], body["dense1.weight"])
+    assert file.name.encode() not in encode(sites.spec)
+    with pytest.raises(FedjuryError, match=r"dense1.weight.*has the shape"):
+        Sites(tmp_path, paths[:1], {"hidden": [32]}, weights=str(file))
+    file.write_text("not weights")
+    with pytest.raises(FedjuryError, match="not a plain set of tensors"):
+        Sites(tmp_path, paths[:1], weights=str(file))
+
+
+def test_a_new_job_starts_from_an_old_jobs_model(tmp_path, paths):
+    old = Sites(tmp_path, paths[:2], {"frozen": ["dense1.bias"]})
+    old.run(2, Rule("adam", 1))
+    new = Sites(tmp_path, paths[:2], old.spec.settings, start=old.model)
+    assert new.spec == old.spec
+    assert new.quality(1) == old.quality(1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"lr": 0.1}, "no setting 'lr'.*learning_rate"),
+        ({"epochs": "two"}, "epochs"),
+        ({"model": "cnn"}, "needs images"),
+        ({"model": "vgg"}, "no model 'vgg'"),
+        ({"frozen": ["body.*"]}, "no tensor matches 'body"),
+        ({"frozen": ["*"]}, "no parameter to share"),
+        ({"center": [1, 2]}, "must each hold one number"),
+        ({"classes": ["a", "A"]}, "same name"),
+        ({"test_fraction": 0.6, "final_fraction": 0.6}, "more than 1"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named(tmp_path, paths, settings, message):
+    with pytest.raises(FedjuryError, match=message):
+        Sites(tmp_path, paths[:1], settings)
