@@ -24,6 +24,8 @@ class Config(Value, frozen=True, kw_only=True):
     advertise: tuple[str, ...] = ()
     """Where peers reach that port."""
     proxy: str = ""
+    dashboard: str = "auto"
+    """Where to serve the dashboard: "auto" (a free loopback port), "off", or host:port."""
     threads: Count = 0
     device: str = "auto"
     rules: tuple[str, ...] = ()

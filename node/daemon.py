@@ -16,6 +16,7 @@ from fedjury.node.net.peers import Peers
 from fedjury.node.net.session import Gossip
 from fedjury.node.net.sockets import Sockets
 from fedjury.node.node import Node
+from fedjury.node.operator.commands import Command
 from fedjury.node.operator.control import serving
 from fedjury.node.operator.operator import Operator
 from fedjury.node.store import Store
@@ -76,6 +77,15 @@ async def open_worker(home: Home, adversary: str = "") -> AsyncIterator[WorkerPr
         yield worker
     finally:
         await worker.stop()
+
+
+async def stand_in(home: Home, request: Command) -> object:
+    """Carry out one command for a daemon that is stopped. The caller holds the home's lock."""
+    async with (
+        open_worker(home) as worker,
+        open_node(home, worker.ask, Adversary(), works=False) as node,
+    ):
+        return await Operator(node).execute(request)
 
 
 async def serve(home: Home, adversary: str = "") -> None:

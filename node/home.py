@@ -21,6 +21,10 @@ from fedjury.roles.setup import Setup
 T = TypeVar("T")
 
 
+class BusyError(FedjuryError):
+    """Another process holds the home."""
+
+
 class Secret(Value, frozen=True):
     format: Literal[1]
     secret: Digest
@@ -87,7 +91,7 @@ class Home:
         try:
             lock.acquire(blocking=False)
         except Timeout:
-            raise FedjuryError(
+            raise BusyError(
                 f"another fedjury process is running in {self.folder}; stop that one first"
             ) from None
         try:

@@ -3,6 +3,7 @@
 from fedjury.node.operator.draft import Draft
 from fedjury.protocol.codec import Value
 from fedjury.protocol.job import Job
+from fedjury.protocol.ledger import Motion
 
 
 class GetStatus(Value, frozen=True, tag="status"):
@@ -30,7 +31,13 @@ class ApproveJob(Value, frozen=True, tag="approve"):
     job: bytes
 
 
-Command = GetStatus | MakeInvitation | SubmitJob | ApproveJob
+class CastVote(Value, frozen=True, tag="vote"):
+    """Answered with a Ballot."""
+
+    motion: Motion
+
+
+Command = GetStatus | MakeInvitation | SubmitJob | ApproveJob | CastVote
 
 
 class JobStatus(Value, frozen=True, kw_only=True, omit_defaults=False):

@@ -11,10 +11,12 @@ from fedjury.node.operator import commands
 from fedjury.node.operator.commands import JobStatus, Status
 from fedjury.node.operator.draft import Draft
 from fedjury.node.operator.invitation import Invitation
+from fedjury.node.operator.line import Line
+from fedjury.node.operator.motions import Ballot, ballot, is_carried
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
-from fedjury.protocol.ledger import Invite, Vote
+from fedjury.protocol.ledger import Invite, Motion, Vote
 from fedjury.protocol.sealing import job_key
 from fedjury.protocol.submission import check_job, submission
 from fedjury.protocol.work import Prepare, Prepared, Survey, Surveyed
@@ -24,6 +26,7 @@ class Operator:
     def __init__(self, node: Node) -> None:
         self._node = node
         self._context = node.context
+        self._line = Line(node)
 
     async def execute(self, command: commands.Command) -> object:
         """Raises FedjuryError."""
@@ -37,6 +40,18 @@ class Operator:
             case commands.ApproveJob(job):
                 await self._node.jobs[job].approve()
                 return self._node.jobs[job].job
+            case commands.CastVote(motion):
+                return await self.vote(motion)
+
+    async def vote(self, motion: Motion) -> Ballot:
+        registry, name = self._context.registry, self._context.name
+        await self._line.catch_up()
+        if not is_carried(registry, motion):
+            await self._line.send(Vote(motion))
+            await self._line.until(
+                lambda: is_carried(registry, motion) or name in registry.motions.get(motion, ())
+            )
+        return ballot(registry, motion)
 
     def status(self) -> Status:
         context = self._context
