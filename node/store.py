@@ -27,6 +27,8 @@ CREATE TABLE letters (
 CREATE INDEX letters_by_round ON letters (job, round);
 CREATE TABLE models (
     job BLOB, model BLOB, kind TEXT, round INTEGER, PRIMARY KEY (job, model, kind, round));
+CREATE INDEX models_by_hash ON models (model);
+CREATE INDEX models_by_round ON models (kind, job, round);
 CREATE TABLE outcomes (job BLOB, round INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, round));
 CREATE TABLE faults (
     job BLOB, round INTEGER, member TEXT, body BLOB NOT NULL, PRIMARY KEY (job, round, member));
@@ -34,8 +36,11 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-ModelKind = Literal["global", "update", "draft"]
-"""A draft is an average that this node built and the ledger has not, or not yet, committed."""
+ModelKind = Literal["global", "update", "draft", "spare"]
+"""A draft is an average that this node built and the ledger has not, or not yet, committed.
+
+An update is a spare as well once its round is over, if this node need not keep it.
+"""
 
 
 class Outcome(Value, frozen=True):
@@ -123,6 +128,28 @@ class Store:
         query = "model FROM models WHERE job = ? AND model = ? AND kind = ?"
         return bool(self._read(query, job, model, kind))
 
+    def held(self, job: bytes, round: int, kind: ModelKind) -> list[bytes]:
+        return self._read(
+            "model FROM models WHERE kind = ? AND job = ? AND round = ?", kind, job, round
+        )
+
+    def spares(self) -> list[tuple[bytes, bytes, int]]:
+        """The job, model and round of each, newest first."""
+        with self._guard():
+            query = "SELECT job, model, round FROM models WHERE kind = 'spare' ORDER BY rowid DESC"
+            return self._db.execute(query).fetchall()
+
+    def uses(self, model: bytes) -> set[tuple[bytes, ModelKind, int]]:
+        """Each job, kind and round for which a file is held."""
+        with self._guard():
+            query = "SELECT job, kind, round FROM models WHERE model = ?"
+            return set(self._db.execute(query, (model,)))
+
+    def release(self, job: bytes, model: bytes, round: int, kinds: Iterable[ModelKind]) -> None:
+        with self._guard(), self._db:
+            query = "DELETE FROM models WHERE job = ? AND model = ? AND kind = ? AND round = ?"
+            self._db.executemany(query, ((job, model, kind, round) for kind in kinds))
+
     def save_outcome(self, job: bytes, outcome: Outcome, spent: Iterable[bytes]) -> None:
         """Finish a round, and drop the letters that nothing rests on."""
         round = outcome.following.round - 1
@@ -133,6 +160,10 @@ class Store:
     def outcomes(self, job: bytes) -> list[Outcome]:
         query = "body FROM outcomes WHERE job = ? ORDER BY round"
         return [decode(Outcome, row) for row in self._read(query, job)]
+
+    def outcome(self, job: bytes, round: int) -> Outcome | None:
+        rows = self._read("body FROM outcomes WHERE job = ? AND round = ?", job, round)
+        return decode(Outcome, rows[0]) if rows else None
 
     def last_outcome(self, job: bytes) -> Outcome | None:
         rows = self._read("body FROM outcomes WHERE job = ? ORDER BY round DESC LIMIT 1", job)

@@ -27,6 +27,8 @@ class Context:
     adversary: Adversary
     changed: Pulse = field(default_factory=Pulse)
     """Beats when the registry, a consent or a job's round has changed."""
+    spare_bytes: int = 256 << 20
+    """Room for peers' updates that this node need not keep."""
 
     async def flush(self) -> None:
         await self.clock.offload(self.store.flush)

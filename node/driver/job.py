@@ -7,6 +7,7 @@ from fedjury.node.driver.context import Context
 from fedjury.node.driver.round import RoundDriver
 from fedjury.node.driver.supplies import Supplies
 from fedjury.node.journal import PeerError
+from fedjury.node.retention import Retention
 from fedjury.node.store import Outcome
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
@@ -33,6 +34,7 @@ class JobDriver:
         """Why this node has stopped working on the job for good."""
         self._context = context
         self._standing_consent = standing_consent
+        self._retention = Retention(context.store, context.workshop.models, context.name, listing)
         self._ready = False
         self._unrecorded: dict[int, Update] = {}
 
@@ -92,8 +94,22 @@ class JobDriver:
             preparing = owner.create_task(self._prepare())
             await context.changed.until(lambda: self.is_over or self._ready)
             preparing.cancel()
+            # A download that a crash broke off is still wanted, unless the job is over.
+            self._prune(leftovers=self.is_over)
             while not self.is_over:
                 await self._play_round()
+                self._prune(leftovers=True)
+
+    def _prune(self, leftovers: bool) -> None:
+        context = self._context
+        if context.workshop.shares_models:
+            return  # Simulated nodes have one copy of each file between them.
+        try:
+            self._retention.prune(self.last, context.spare_bytes)
+            if leftovers:
+                self._retention.drop_leftovers()
+        except (FedjuryError, OSError) as error:
+            context.journal.log.warning("cannot remove the models that are done with: %s", error)
 
     async def _prepare(self) -> None:
         context, listing = self._context, self.listing

@@ -70,7 +70,7 @@ class RoundDriver:
 
     def receive(self, letter: Letter[Message], asked: bool = False) -> None:
         """Raises InvalidError."""
-        if self._outcome or not self._context.adversary.heeds(self._turn, letter):
+        if self._outcome or not (asked or self._context.adversary.heeds(self._turn, letter)):
             return
         if self.board.is_news(letter, asked):
             self._context.store.save_letter(letter)

@@ -102,6 +102,8 @@ class Supplies:
             if not (known and workshop.models.has(model)):
                 async with self._downloading:
                     await download.pull(self._holders(source))
+            if not workshop.models.has(model):
+                raise PeerError("another job pruned the file just as it arrived")
             context.store.hold(job, model, kind, round)
 
         async with self._locks.setdefault((model, size), asyncio.Lock()):
