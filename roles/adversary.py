@@ -86,7 +86,7 @@ class Adversary:
         return record
 
     def heeds(self, turn: Turn, letter: Letter[Message]) -> bool:
-        """Whether to take notice of a peer's message."""
+        """Whether to take notice of a message that a peer sent unasked."""
         return True
 
     def message(self, turn: Turn, peer: str, message: Message) -> Message:

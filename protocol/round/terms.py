@@ -92,7 +92,7 @@ class Terms:
             raise InvalidError("the message belongs to another job or round")
         role = AUTHOR_ROLE[type(letter.message)]
         if role not in self.listing.roles.get(letter.author, ()):
-            raise InvalidError(f"{letter.author} is not a {role} in this job")
+            raise InvalidError(f"{letter.author} does not have the {role} role in this job")
         author = self.registry.members[letter.author]
         if not author.present_at(self.opened_at):
             raise InvalidError(f"{letter.author} has been removed")

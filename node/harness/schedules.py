@@ -1,0 +1,133 @@
+"""Seeded schedules of faults, and the promises that must hold through every one."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from safetensors.numpy import load_file
+
+from fedjury.node.harness import Site, in_memory
+from fedjury.node.harness.memory import MemoryFederation
+from fedjury.node.history import JobHistory
+from fedjury.protocol.job import Job
+from fedjury.protocol.messages import Update, read
+from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
+
+GRACE = 3.0
+ROUNDS = 2
+RECOVERY_SECONDS = 300
+"""Of virtual time, in which the job must end once the faults have stopped."""
+
+
+class BrokenPromiseError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Run:
+    cheat: str
+    faults: int
+    """Of those that struck before the job had ended."""
+    recovery_seconds: float
+
+
+async def run_schedule(sites: Sequence[Site], settings: dict[str, Any], seed: int) -> Run:
+    """Run a job through one schedule. Raises BrokenPromiseError, or TimeoutError if it sticks."""
+    chance = random.Random(seed)
+    cheat, victim, shy = chance.sample(range(len(sites)), 3)
+    adversary = chance.choice(
+        [Tamperer(), Equivocator(), Censor(victim=f"site-{victim}"), Staller()]
+    )
+    sites = list(sites)
+    sites[cheat] = replace(sites[cheat], adversary=adversary)
+    sites[shy] = replace(sites[shy], listens=shy == 0 or chance.random() < 0.7)
+    async with in_memory(sites, seed=seed) as federation:
+        federation.work_seconds = lambda site, request: chance.uniform(0, 2)
+        job = await federation.submit(rounds=ROUNDS, settings=settings, grace=GRACE)
+        founder = federation.nodes["site-0"].context.registry
+        await federation.until(lambda: founder.jobs[job.id].state == "running")
+        faults = await _strike(federation, job, chance)
+        healed = federation.clock.now()
+        honest = [name for name in federation.names if name != f"site-{cheat}"]
+        await federation.finish(job, honest, RECOVERY_SECONDS)
+        _check(federation, job, honest)
+        return Run(type(adversary).__name__, faults, federation.clock.now() - healed)
+
+
+async def _strike(federation: MemoryFederation, job: Job, chance: random.Random) -> int:
+    network, names, struck = federation.network, federation.names, 0
+    for _ in range(chance.randint(4, 12)):
+        drivers = [node.jobs.get(job.id) for node in federation.nodes.values()]
+        struck += not any(driver and driver.is_over for driver in drivers)
+        name = chance.choice(names)
+        match chance.choice(["noise", "partition", "heal", "restart", "stop", "restart all"]):
+            case "noise":
+                network.loss = chance.choice([0, 0.02, 0.1, 0.3])
+                network.duplication = chance.choice([0, 0.3])
+                network.delay = (0, chance.choice([0.01, 0.3, 2]))
+            case "partition":
+                network.partition(chance.sample(names, chance.randint(1, len(names) // 2)))
+            case "heal":
+                network.partition()
+                await _start_all(federation)
+            case "restart all":
+                await federation.stop(*federation.nodes)
+                await _start_all(federation)
+            case fault:
+                await federation.stop(*{name} & federation.nodes.keys())
+                if fault == "restart":
+                    await federation.start(name)
+        await federation.clock.sleep(chance.expovariate(1 / 3))
+    network.heal()
+    await _start_all(federation)
+    return struck
+
+
+async def _start_all(federation: MemoryFederation) -> None:
+    for name in federation.names:
+        if name not in federation.nodes:
+            await federation.start(name)
+
+
+def _check(federation: MemoryFederation, job: Job, honest: list[str]) -> None:
+    histories = [federation.history(name, job) for name in honest]
+    views = [[(r.record, r.verdict) for r in history.rounds] for history in histories]
+    if len(views[0]) != ROUNDS or any(view != views[0] for view in views):
+        raise BrokenPromiseError("honest sites hold different rounds")
+    for fault in (fault for history in histories for fault in history.faults):
+        if fault.member in honest:
+            raise BrokenPromiseError(f"honest {fault.member} is accused: {fault.reason}")
+    _check_models(federation, honest[0], histories[0])
+
+
+def _check_models(federation: MemoryFederation, site: str, history: JobHistory) -> None:
+    """Average the signed updates again, with none of the product's arithmetic."""
+    context = federation.nodes[site].context
+    stores = [node.context.workshop.models for node in federation.nodes.values()]
+
+    def tensors(model: bytes) -> dict[str, Any]:
+        return load_file(next(store.path(model) for store in stores if store.has(model)))
+
+    base = history.job.model
+    for round in history.rounds:
+        envelopes = context.store.letters(history.job.id, round.round)
+        letters = [read(context.registry.domain, envelope) for envelope in envelopes]
+        signed = {
+            (letter.author, letter.message.model)
+            for letter in letters
+            if isinstance(letter.message, Update)
+            and letter.message.base == base
+            and letter.signer == context.registry.members[letter.author].profile.address
+        }
+        used = {name: source for name, source in round.record.sources.items() if source.weight}
+        if not {(name, source.model) for name, source in used.items()} <= signed:
+            raise BrokenPromiseError(f"round {round.round} uses an update that nobody signed")
+        parts = [tensors(source.model) for source in used.values()] or [tensors(base)]
+        weights = [source.weight for source in used.values()] or [1]
+        for name, values in tensors(round.record.model).items():
+            expected = np.average([part[name] for part in parts], axis=0, weights=weights)
+            if not np.allclose(values, expected, rtol=1e-6, atol=1e-7):
+                raise BrokenPromiseError(f"round {round.round}'s model is not its updates' mean")
+        base = round.record.model

@@ -1,0 +1,46 @@
+"""Run jobs through seeded schedules of faults, each with a dishonest aggregator."""
+
+import argparse
+import asyncio
+import logging
+import statistics
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import torch
+
+from fedjury.node.harness import DIGITS, digit_sites
+from fedjury.node.harness.schedules import BrokenPromiseError, run_schedule
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=1000)
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    settings = DIGITS | {"hidden": [8], "epochs": 1}
+    runs = []
+    with tempfile.TemporaryDirectory() as folder:
+        sites = digit_sites(Path(folder), 4)
+        for seed in range(options.first, options.first + options.count):
+            try:
+                runs.append(asyncio.run(run_schedule(sites, settings, seed)))
+            except (BrokenPromiseError, TimeoutError) as error:
+                print(f"seed {seed}: {error}", flush=True)
+    recoveries = [run.recovery_seconds for run in runs] or [0]
+    print(f"{len(runs)} of {options.count} schedules kept every promise")
+    print(f"aggregators: {dict(Counter(run.cheat for run in runs))}")
+    print(f"faults that struck a running job: {sum(run.faults for run in runs)}")
+    print(
+        f"virtual seconds from the last fault to the job's end: "
+        f"median {statistics.median(recoveries):.0f}, most {max(recoveries):.0f}"
+    )
+    sys.exit(len(runs) != options.count)
+
+
+if __name__ == "__main__":
+    main()

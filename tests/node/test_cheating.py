@@ -1,0 +1,200 @@
+"""Whole rounds with one dishonest member."""
+
+import numpy as np
+import pytest
+from msgspec.structs import replace
+
+from fedjury.node.harness import DIGITS, in_memory
+from fedjury.node.net.wire import Ask, Deliver, Frame
+from fedjury.protocol.codec import decode
+from fedjury.protocol.evidence import Tally
+from fedjury.protocol.messages import Assignment, Commitment, Report, Update, read
+from fedjury.protocol.work import Inspection
+from fedjury.roles.adversary import Adversary
+from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
+from fedjury.roles.attacks.sites import LabelFlipper, LyingTester
+from tests.node.sites import QUICK, altered
+
+ALL = {f"site-{n}" for n in range(5)}
+
+
+class Malformed(Adversary):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def update(self, turn, base, trained):
+        return trained | {"head.bias": self.change(trained["head.bias"])}
+
+
+class Rewriting(Adversary):
+    def __init__(self, kind, change):
+        super().__init__()
+        self.kind, self.change = kind, change
+
+    def message(self, turn, peer, message):
+        return self.change(message) if isinstance(message, self.kind) else message
+
+
+async def test_a_liar_and_a_poisoner_are_out_by_round_three_and_nobody_else(five_sites):
+    sites = altered(altered(five_sites, 3, adversary=LyingTester()), 4, adversary=LabelFlipper())
+    async with in_memory(sites) as federation:
+        history = await federation.run(rounds=4, settings=DIGITS)
+    for round in history.rounds[2:]:
+        assert set(round.verdict.excluded_testers) == {"site-3"}
+        assert set(round.verdict.held_out_trainers) == {"site-4"}
+        assert round.record.sources["site-4"].weight == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda bias: bias * np.nan, "NaN"),
+        (lambda bias: bias[:3], "shape"),
+        (lambda bias: bias + 1e30, "head.bias"),
+    ],
+)
+async def test_a_malformed_update_is_refused_by_name_and_the_round_goes_on(
+    five_sites, change, reason
+):
+    async with in_memory(altered(five_sites, 2, adversary=Malformed(change))) as federation:
+        history = await federation.run(rounds=1, settings=QUICK)
+        assert federation.clock.now() < 5
+    verdict = history.rounds[0].verdict
+    assert reason in verdict.held_out_trainers["site-2"]
+    assert "head.bias" in verdict.held_out_trainers["site-2"]
+    assert set(verdict.weights) == ALL - {"site-2"}
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"base": bytes(32)}, "not trained from the last committed model"),
+        ({"examples": 0}, "no examples"),
+        ({"model_bytes": 10**12}, "far larger"),
+    ],
+)
+async def test_an_update_that_cannot_be_right_is_refused_unfetched(five_sites, change, reason):
+    liar = Rewriting(Update, lambda update: replace(update, **change))
+    roles = {name: {} for name in ALL} | {"site-2": {"roles": ["trainer"]}}
+    async with in_memory(altered(five_sites, 2, adversary=liar)) as federation:
+        history = await federation.run(rounds=1, settings=QUICK, sites=roles)
+    assert reason in history.rounds[0].verdict.held_out_trainers["site-2"]
+
+
+async def test_a_tampered_model_gets_no_quorum_and_the_next_aggregator_finishes(five_sites):
+    async with in_memory(five_sites) as federation:
+        honest = await federation.run(rounds=2, settings=QUICK)
+    async with in_memory(altered(five_sites, 1, adversary=Tamperer())) as federation:
+        history = await federation.run(rounds=2, settings=QUICK)
+        assert federation.clock.now() < 5, "proof of the fault spares the timeout"
+    second = history.rounds[1]
+    assert (second.close.entry.author, second.aggregator) == ("site-1", "site-2")
+    assert history.model == honest.model
+    assert [(f.round, f.member) for f in history.faults] == [(2, "site-1")]
+    assert "model that the evidence does not give" in history.faults[0].reason
+
+
+async def test_an_aggregator_cannot_refuse_a_sound_update(five_sites):
+    def slander(assignment):
+        offers = (replace(o, inspection=Inspection("it smells")) for o in assignment.offers)
+        return Assignment(tuple(offers))
+
+    sites = altered(five_sites, 0, adversary=Rewriting(Assignment, slander))
+    async with in_memory(sites) as federation:
+        job = await federation.submit(rounds=1, settings=QUICK)
+        history = await federation.finish(job, ["site-1"])
+    assert set(history.rounds[0].verdict.weights) == ALL
+    assert "misreports" in history.faults[0].reason
+
+
+async def test_two_conflicting_messages_leave_proof(five_sites):
+    class TwoFaced(Adversary):
+        def message(self, turn, peer, message):
+            lie = isinstance(message, Update) and peer != "site-0"
+            return replace(message, examples=message.examples + 1) if lie else message
+
+    async with in_memory(altered(five_sites, 4, adversary=TwoFaced())) as federation:
+        job = await federation.submit(rounds=1, settings=QUICK)
+        [fault] = (await federation.finish(job, ["site-1"])).faults
+        registry = federation.nodes["site-1"].context.registry
+    letters = [read(registry.domain, envelope) for envelope in fault.proof]
+    assert fault.member == "site-4"
+    assert {letter.signer for letter in letters} == {registry.members["site-4"].profile.address}
+    assert abs(letters[0].message.examples - letters[1].message.examples) == 1
+
+
+@pytest.mark.parametrize("cheat", [Staller(), Equivocator(), Censor(victim="site-3")])
+async def test_a_cheating_aggregator_neither_holds_up_a_round_nor_leaves_anyone_out(
+    five_sites, cheat
+):
+    async with in_memory(altered(five_sites, 1, adversary=cheat)) as federation:
+        job = await federation.submit(rounds=2, settings=QUICK)
+        history = await federation.finish(job, ["site-0"])
+    record = history.rounds[1].record
+    assert set(record.sources) == set(record.reports) == ALL
+
+
+@pytest.mark.parametrize("kind", [Update, Commitment, Report])
+async def test_witnesses_sign_nothing_that_omits_what_they_received(five_sites, kind):
+    roles = {name: {"roles": ["trainer", "tester"]} for name in ALL} | {"site-0": {}}
+    sites = altered(five_sites, 0, adversary=Censor(victim="site-3", kinds=(kind,)))
+    async with in_memory(sites) as federation:
+        job = await federation.submit(rounds=1, settings=QUICK, sites=roles, grace=1)
+        await federation.clock.sleep(40)
+        listing = federation.history("site-1", job).listing
+    assert list(listing.settlements) == ([(1, "close")] if kind is Report else [])
+
+
+@pytest.mark.parametrize("kind", [Update, Commitment, Report])
+async def test_witnesses_forward_what_the_aggregator_missed(five_sites, kind):
+    class Unlucky(Adversary):
+        def delay(self, turn, peer, message):
+            return np.inf if peer == "site-0" and isinstance(message, kind) else 0
+
+    roles = {name: {"roles": ["trainer", "tester"]} for name in ALL} | {"site-0": {}}
+    async with in_memory(altered(five_sites, 3, adversary=Unlucky())) as federation:
+        history = await federation.run(rounds=1, settings=QUICK, sites=roles, grace=1)
+    assert set(history.rounds[0].record.sources) == set(history.rounds[0].record.reports) == ALL
+
+
+async def test_no_report_leaves_its_site_before_the_ledger_has_the_close(five_sites):
+    seen = []
+    async with in_memory(five_sites) as federation:
+        federation.network.delay = (0, 0.1)
+
+        def tap(source, target, data):
+            frame = decode(Frame, data)
+            if isinstance(frame, Ask) and isinstance(frame.request, Deliver):
+                letter = read(federation.chain.domain, frame.request.envelope)
+                if isinstance(letter.message, Report):
+                    events = (entry.event for entry in federation.chain.entries)
+                    closed = {e.round for e in events if getattr(e, "stage", "") == "close"}
+                    seen.append(letter.envelope.round in closed)
+
+        federation.network.tap = tap
+        await federation.run(rounds=1, settings=QUICK)
+    assert len(seen) >= 2 * 5 * 4
+    assert all(seen)
+
+
+async def test_a_report_other_than_the_one_committed_to_does_not_count(five_sites):
+    cheat = Rewriting(Report, lambda report: replace(report, tallies=report.tallies[::-1]))
+    roles = {name: {} for name in ALL} | {"site-3": {"roles": ["tester"]}}
+    async with in_memory(altered(five_sites, 3, adversary=cheat)) as federation:
+        history = await federation.run(rounds=1, settings=QUICK, sites=roles, witnesses=[], grace=1)
+    assert set(history.rounds[0].record.reports) == ALL - {"site-3"}
+
+
+@pytest.mark.parametrize(
+    "lie",
+    [lambda tallies: tallies[1:], lambda tallies: tuple(Tally(5, (6, 0)) for _ in tallies)],
+)
+async def test_a_report_out_of_bounds_does_not_count(five_sites, lie):
+    class Impossible(Adversary):
+        def report(self, turn, testing, tallies):
+            return lie(tallies)
+
+    async with in_memory(altered(five_sites, 3, adversary=Impossible())) as federation:
+        history = await federation.run(rounds=1, settings=QUICK)
+    assert set(history.rounds[0].record.reports) == ALL - {"site-3"}

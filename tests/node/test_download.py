@@ -1,0 +1,60 @@
+"""Models on their way between nodes."""
+
+import hashlib
+import random
+
+import pytest
+
+from fedjury.node.driver.download import Download
+from fedjury.node.harness import in_memory
+from fedjury.node.journal import PeerError
+from fedjury.node.net.wire import Frame, Reply
+from fedjury.protocol.codec import decode
+from tests.node.sites import QUICK
+
+CONTENT = random.Random(0).randbytes(12 * 2**20)
+NAME = hashlib.sha256(CONTENT).digest()
+
+
+def plant(federation, site, job, content):
+    context = federation.nodes[site].context
+    context.workshop.models.path(NAME).write_bytes(content)
+    context.store.hold(job.id, NAME, "global", 1)
+
+
+async def test_a_download_resumes_from_another_holder_after_a_restart(five_sites):
+    async with in_memory(five_sites[:3]) as federation:
+        job = (await federation.run(rounds=1, settings=QUICK)).job
+        received = {"site-0": 0, "site-1": 0}
+        for site in received:
+            plant(federation, site, job, CONTENT)
+
+        def tap(source, target, data):
+            if target == "site-2" and isinstance(frame := decode(Frame, data), Reply):
+                received[source] += len(frame.body)
+                if received["site-0"] > len(CONTENT) * 0.8:
+                    federation.network.partition(["site-0"])
+
+        federation.network.tap = tap
+        context = federation.nodes["site-2"].context
+        with pytest.raises(PeerError):
+            await Download(context, job.id, NAME, len(CONTENT)).pull(["site-0"])
+        assert not context.workshop.models.has(NAME)
+        await Download(context, job.id, NAME, len(CONTENT)).pull(["site-0", "site-1"])
+        assert context.workshop.models.path(NAME).read_bytes() == CONTENT
+    assert 0 < received["site-1"] < len(CONTENT) / 2
+
+
+@pytest.mark.parametrize("false", [CONTENT[::-1], CONTENT[:-1]], ids=["altered", "cut short"])
+async def test_false_bytes_are_never_stored_and_an_honest_holder_makes_up(five_sites, false):
+    async with in_memory(five_sites[:3]) as federation:
+        job = (await federation.run(rounds=1, settings=QUICK)).job
+        plant(federation, "site-0", job, false)
+        plant(federation, "site-1", job, CONTENT)
+        context = federation.nodes["site-2"].context
+        download = Download(context, job.id, NAME, len(CONTENT))
+        with pytest.raises(PeerError, match="site-0"):
+            await download.pull(["site-0"])
+        assert not context.workshop.models.has(NAME)
+        await download.pull(["site-0", "site-1"])
+        assert context.workshop.models.path(NAME).read_bytes() == CONTENT

@@ -1,0 +1,28 @@
+import pytest
+
+from fedjury.node.harness import DIGITS, digit_sites
+from fedjury.node.harness.schedules import BrokenPromiseError, run_schedule
+from fedjury.roles import aggregator
+
+TINY = DIGITS | {"hidden": [8], "epochs": 1}
+
+
+@pytest.fixture(scope="module")
+def sites(tmp_path_factory):
+    return digit_sites(tmp_path_factory.mktemp("digits"), 4)
+
+
+@pytest.mark.parametrize("seed", range(16))
+async def test_a_schedule_of_faults_breaks_no_promise(sites, seed):
+    assert (await run_schedule(sites, TINY, seed)).faults > 0
+
+
+async def test_a_seed_repeats_its_schedule(sites):
+    assert await run_schedule(sites, TINY, 3) == await run_schedule(sites, TINY, 3)
+
+
+async def test_the_schedules_notice_a_wrong_average(sites, monkeypatch):
+    right = aggregator.aggregate
+    monkeypatch.setattr(aggregator, "aggregate", lambda *args: right(*args[:3], args[3][:1]))
+    with pytest.raises(BrokenPromiseError, match="not its updates' mean"):
+        await run_schedule(sites, TINY, 0)

@@ -1,0 +1,109 @@
+"""What the ledger and the peers give away, on real sockets and the durable chain."""
+
+import asyncio
+import hashlib
+
+import pytest
+
+from fedjury.contracts.embedded.host import EmbeddedChain
+from fedjury.node.harness import in_memory, over_sockets
+from fedjury.node.history import job_history, open_records
+from fedjury.node.home import Secret, load
+from fedjury.node.journal import PeerError
+from fedjury.node.net.wire import GetChunk, GetKey, GetLetters
+from fedjury.protocol.codec import digest
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.messages import Record, Trail
+from fedjury.protocol.sealing import Place, key_needed, unseal
+from fedjury.protocol.work import DataVersion
+from tests.node.sites import QUICK
+
+
+@pytest.fixture(scope="module")
+def finished(five_sites, tmp_path_factory):
+    async def run():
+        async with over_sockets(five_sites[:3], folder=tmp_path_factory.mktemp("homes")) as sites:
+            history = await sites.run(rounds=2, settings=QUICK)
+            await sites.until(lambda: all(map(has_every_key, sites.nodes.values())))
+            return list(sites.homes.values()), history.job
+
+    def has_every_key(node):
+        [driver] = node.jobs.values()
+        return len(driver.listing.provenance) == 6 and len(driver.supplies.keys) == 3
+
+    return asyncio.run(run())
+
+
+def opened(store, registry, entry, field, kind, sealed):
+    job, round = entry.event.job, entry.event.round
+    place = Place(registry.domain, job, round, entry.author, field)
+    return unseal(store.keys(job)[key_needed(sealed)], place, kind, sealed)
+
+
+def test_every_node_holds_the_model_and_verdict_that_the_registry_seals(finished):
+    homes, job = finished
+    views = []
+    for home in homes:
+        with open_records(home) as (store, registry):
+            for number, outcome in enumerate(store.outcomes(job.id), start=1):
+                settled = registry.jobs[job.id].settlements[number, "record"]
+                sealed = settled.settle.sealed
+                record = opened(store, registry, settled.entry, "record", Record, sealed)
+                held = (home.models / f"{record.model.hex()}.safetensors").read_bytes()
+                assert hashlib.sha256(held).digest() == record.model == outcome.record.model
+                standing = outcome.following.standing
+                assert record.verdict == digest("verdict", outcome.verdict, standing)
+            views.append(store.outcomes(job.id))
+    assert len(views[0]) == 3
+    assert views[0] == views[1] == views[2]
+
+
+async def test_the_chain_holds_no_plaintext_model_hash_or_data_version(finished):
+    homes, job = finished
+    secrets = {job.model}
+    with open_records(homes[1]) as (store, registry):
+        history = job_history(store, registry.jobs[job.id])
+        for entry in history.listing.provenance.values():
+            trail = opened(store, registry, entry, "model", Trail, entry.event.model)
+            version = opened(store, registry, entry, "data", DataVersion, entry.event.data)
+            source = history.rounds[entry.event.round - 1].record.sources[entry.author]
+            assert (trail.model, version) == (source.model, source.data)
+            assert [epoch.tally.examples > 0 for epoch in trail.epochs] == [True, True]
+            secrets |= {trail.model, version.root, *(epoch.model for epoch in trail.epochs)}
+        secrets |= {round.record.model for round in history.rounds}
+        secrets |= set(store.keys(job.id).values())
+    authority = Signer(load(homes[0].authority_file, Secret).secret)
+    async with EmbeddedChain.open(homes[0].chain, authority) as chain:
+        everything = await chain.dump() + homes[0].chain.read_bytes()
+    assert len(secrets) >= 1 + 12 + 3 + 2 + 3
+    assert history.rounds[0].commit.settle.sealed in everything, "the scan reaches the records"
+    for secret in secrets:
+        for form in (secret[:12], secret[-12:], secret.hex().encode()):
+            assert form not in everything
+
+
+def test_only_its_owner_can_read_a_home(finished):
+    home = finished[0][1]
+    for path in (home.folder, home.store, *home.keys.iterdir()):
+        assert path.stat().st_mode & 0o077 == 0
+
+
+async def test_updates_go_only_to_those_who_test_or_witness_and_nothing_to_outsiders(five_sites):
+    roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["trainer"]}}
+    async with in_memory(five_sites[:4]) as federation:
+        await federation.run(rounds=1, settings=QUICK)  # So that site-3 has links.
+        history = await federation.run(rounds=1, settings=QUICK, sites=roles)
+        job, record = history.job.id, history.rounds[0].record
+
+        def ask(site, request):
+            return federation.nodes[site].context.peers.ask("site-0", request)
+
+        update = GetChunk(job, record.sources["site-0"].model, 0, 100)
+        model = GetChunk(job, record.model, 0, 100)
+        assert len(await ask("site-1", update)) == len(await ask("site-2", model)) == 100
+        with pytest.raises(PeerError, match="no such model for this caller"):
+            await ask("site-2", update)
+        key = GetKey(job, key_needed(history.listing.submit.sealed))
+        for request in (update, model, key, GetLetters(job, tuple(record.reports.values()))):
+            with pytest.raises(PeerError, match="only the job's sites"):
+                await ask("site-3", request)

@@ -1,0 +1,117 @@
+"""A node takes neither the ledger's word for a quorum nor a peer's for a signature."""
+
+import pytest
+from msgspec.structs import replace
+
+from fedjury.protocol import ledger
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.job import Job, Rule, Rules, Seat, WorkloadSpec
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.messages import Assignment, Commitment, read, sign
+from fedjury.protocol.registry import Registry
+from fedjury.protocol.round.terms import Opening, Terms
+
+DOMAIN = ledger.Domain(7, b"r" * 20)
+SIGNERS = {name: Signer(name.encode() * 32) for name in "abcde"}
+SEATS = (
+    Seat("a", ("trainer", "aggregator", "witness")),
+    Seat("b", ("tester", "witness")),
+    Seat("c", ("tester", "witness")),
+)
+JOB = Job(
+    format=1,
+    name="job",
+    nonce=b"",
+    roster=SEATS,
+    workload=WorkloadSpec("classifier", "main", {}),
+    rules=Rules(*[Rule("jury", 1)] * 4),
+    model=bytes(32),
+    model_bytes=0,
+    rounds=2,
+    seed=0,
+)
+COMMITMENT = Commitment(bytes(32), None)
+
+
+def record(registry, author, event):
+    registry.apply(ledger.Entry(author, event, bytes(20), registry.position, 0, bytes(32)))
+
+
+def profile(key):
+    return ledger.Profile(SIGNERS[key].address, b"", bytes(32))
+
+
+@pytest.fixture
+def registry():
+    registry = Registry(DOMAIN)
+    for name in "abcd":
+        record(registry, name, ledger.Join(name, profile(name)))
+    record(registry, "a", ledger.Submit(JOB.id, tuple((s.member, s.roles) for s in SEATS), b""))
+    record(registry, "a", ledger.Started(JOB.id))
+    return registry
+
+
+def settle(signers, round=1, stage="close"):
+    signed = ledger.settlement_digest(DOMAIN, JOB.id, round, stage, False, "a", b"sealed")
+    signatures = tuple(SIGNERS[name].sign(signed) for name in signers)
+    return ledger.Settle(JOB.id, round, stage, False, b"sealed", signatures)
+
+
+def terms(registry, round=1):
+    return Terms(registry, registry.jobs[JOB.id], JOB, replace(Opening.first(JOB), round=round))
+
+
+@pytest.mark.parametrize(
+    "false",
+    [
+        settle("a"),
+        settle("aa"),
+        settle("ad"),
+        settle("ab", round=2),
+        settle("ab", stage="record"),
+        replace(settle("ab"), sealed=b"other"),
+    ],
+)
+def test_a_settlement_that_the_contract_cannot_have_taken_is_noticed(registry, false):
+    with pytest.raises(ledger.HistoryError):
+        record(registry, "a", false)
+
+
+def test_a_settlement_names_its_signers(registry):
+    record(registry, "a", settle("ca"))
+    assert registry.jobs[JOB.id].settlements[1, "close"].signers == ("a", "c")
+
+
+@pytest.mark.parametrize(
+    "change", [{"author": "c"}, {"round": 2}, {"job": b"k" * 32}, {"body": b"\x80"}]
+)
+def test_a_letter_cannot_be_altered(registry, change):
+    letter = sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT)
+    terms(registry).check(read(DOMAIN, letter.envelope))
+    with pytest.raises(InvalidError):
+        terms(registry).check(read(DOMAIN, replace(letter.envelope, **change)))
+
+
+@pytest.mark.parametrize(
+    ("domain", "job", "round"),
+    [(ledger.Domain(8, DOMAIN.registry), JOB.id, 1), (DOMAIN, b"k" * 32, 1), (DOMAIN, JOB.id, 2)],
+)
+def test_a_letter_cannot_be_replayed_elsewhere(registry, domain, job, round):
+    envelope = sign(domain, SIGNERS["b"], "b", job, round, COMMITMENT).envelope
+    with pytest.raises(InvalidError, match="not signed by b"):
+        terms(registry).check(read(DOMAIN, replace(envelope, job=JOB.id, round=1)))
+
+
+def test_a_member_speaks_only_in_its_own_roles(registry):
+    with pytest.raises(InvalidError, match="role"):
+        terms(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, Assignment(())))
+
+
+def test_a_replaced_key_counts_to_the_end_of_the_round_and_no_longer(registry):
+    record(registry, "b", ledger.Change(profile("e")))
+    terms(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT))
+    record(registry, "a", settle("ae"))
+    record(registry, "a", settle("ae", stage="record"))
+    terms(registry, 2).check(sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
+    with pytest.raises(InvalidError, match="not signed by b"):
+        terms(registry, 2).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))
