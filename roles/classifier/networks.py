@@ -5,9 +5,20 @@ import math
 from collections import OrderedDict
 from collections.abc import Sequence
 
+import torch
 from torch import nn
 
 from fedjury.protocol.errors import FedjuryError
+
+
+class MaxPool2d(nn.MaxPool2d):
+    """Over 2 by 2. torch's own also finds where each maximum lies, which only training needs."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        if x.requires_grad:
+            return nn.functional.max_pool2d(x, 2)
+        rows = torch.maximum(x[:, :, :-1:2], x[:, :, 1::2])
+        return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
 def _dense(features: int, widths: Sequence[int], classes: int) -> dict[str, nn.Module]:
@@ -35,7 +46,7 @@ def cnn(shape: Sequence[int], classes: int) -> nn.Sequential:
     for number, filters in enumerate((6, 16), 1):
         layers[f"conv{number}"] = nn.Conv2d(channels, filters, 5, padding=padding)
         # Pooling first gives the same result for a quarter of the ReLU's work.
-        layers[f"conv{number}_pool"] = nn.MaxPool2d(2)
+        layers[f"conv{number}_pool"] = MaxPool2d(2)
         layers[f"conv{number}_relu"] = nn.ReLU()
         channels = filters
         height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))

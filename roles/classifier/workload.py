@@ -90,6 +90,12 @@ class Classifier(Workload):
     def loss(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return cross_entropy(outputs, y)
 
+    def backward(self, model: torch.nn.Module, inputs: torch.Tensor, y: torch.Tensor) -> None:
+        if self.settings.model == "cnn":
+            # torch's pooling is faster with the channels last, and the layers keep that order.
+            inputs = inputs.clone(memory_format=torch.channels_last)
+        super().backward(model, inputs, y)
+
     def measure(self, outputs: torch.Tensor, y: torch.Tensor) -> Sequence[torch.Tensor]:
         loss = cross_entropy(outputs.float(), y, reduction="none")
         correct = (outputs.argmax(1) == y) & loss.isfinite()

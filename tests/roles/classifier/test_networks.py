@@ -1,0 +1,52 @@
+import importlib.util
+
+import numpy as np
+import pytest
+import torch
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.classifier import networks
+from tests.roles.sites import Sites, digits
+
+HAS_TIMM = importlib.util.find_spec("timm") is not None
+with_timm = pytest.mark.skipif(not HAS_TIMM, reason="timm is an extra: pip install '.[timm]'")
+
+
+@pytest.mark.parametrize("size", [(2, 2), (5, 8), (11, 7)])
+def test_the_fast_pooling_is_torchs(size):
+    x = torch.randn(3, 2, *size)
+    assert torch.equal(networks.MaxPool2d(2)(x), torch.nn.functional.max_pool2d(x, 2))
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 4), (1, 15, 40), (3, 16, 17), (3, 33, 64)])
+def test_the_cnn_fits_any_image(shape):
+    assert networks.cnn(shape, 7)(torch.zeros(2, *shape)).shape == (2, 7)
+
+
+@pytest.mark.skipif(HAS_TIMM, reason="timm is installed")
+def test_without_timm_the_remedy_is_named():
+    with pytest.raises(FedjuryError, match="pip install"):
+        networks.from_timm("resnet50", (3, 32, 32), 2)
+
+
+@with_timm
+@pytest.mark.parametrize("name", ["hf-hub:timm/resnet18.a1_in1k", "local-dir:.", "nonesuch"])
+def test_a_job_cannot_make_timm_fetch_or_open_anything(name):
+    with pytest.raises(FedjuryError, match="timm has no model"):
+        networks.from_timm(name, (3, 32, 32), 2)
+
+
+@with_timm
+@pytest.mark.parametrize("name", ["ghostnet_100", "resnet50"])
+def test_timm_models_train_and_average(tmp_path, name):
+    x, y = digits()
+    paths = [tmp_path / "a.npz", tmp_path / "b.npz"]
+    for site, path in enumerate(paths):
+        np.savez(path, x=np.kron(x[site:160:2].reshape(-1, 8, 8), np.ones((4, 4))), y=y[site:160:2])
+    sites = Sites(tmp_path, paths, {"model": f"timm:{name}", "epochs": 1, "classes": 10})
+    before = sites.tensors()
+    sites.run()
+    after = sites.tensors()
+    assert after["bn1.num_batches_tracked"] >= 2
+    assert not torch.equal(after["bn1.weight"], before["bn1.weight"])
+    assert sites.workers[0].handle(sites.testing()).tallies[0].examples >= 10
