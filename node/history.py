@@ -10,6 +10,7 @@ from fedjury.node.store import Fault, Store
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Estimate, Verdict
 from fedjury.protocol.job import Job
+from fedjury.protocol.masking import Figures
 from fedjury.protocol.messages import Record
 from fedjury.protocol.registry import Listing, Registry, Settlement
 
@@ -44,6 +45,7 @@ class JobHistory:
     """Those that trained."""
     final_test: RoundHistory | None
     faults: tuple[Fault, ...]
+    final_figures: Figures | None
 
     @property
     def model(self) -> bytes:
@@ -64,7 +66,12 @@ def job_history(store: Store, listing: Listing) -> JobHistory:
         quality = measured[0].verdict.quality if measured else {}
         rounds.append(RoundHistory(outcome.record, outcome.verdict, close, commit, quality))
     final_test = rounds.pop() if rounds and rounds[-1].commit.settle.last else None
-    return JobHistory(job, listing, tuple(rounds), final_test, tuple(store.faults(listing.id)))
+    faults, figures = tuple(store.faults(listing.id)), final_figures(store, listing.id)
+    return JobHistory(job, listing, tuple(rounds), final_test, faults, figures)
+
+
+def final_figures(store: Store, job: bytes) -> Figures | None:
+    return store.item(job, "figures", Figures)
 
 
 @contextmanager

@@ -11,7 +11,6 @@ from fedjury.node.net.peers import Caller
 from fedjury.node.tasks import first
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Carried, Change, Entry, HistoryError, Join, Profile, Submit
-from fedjury.protocol.registry import Listing
 
 
 class Node:
@@ -60,7 +59,7 @@ class Node:
                     context.registry.apply(entry)
                 for listing in context.registry.jobs.values():
                     if context.name in listing.roles and listing.id not in self.jobs:
-                        driver = self.jobs[listing.id] = self._driver(listing)
+                        driver = self.jobs[listing.id] = JobDriver(context, listing, self._consent)
                         if self._works:
                             owner.create_task(self._drive(driver))
                 if not self.following.is_set() or _changes_links(entries):
@@ -68,9 +67,6 @@ class Node:
                 self.following.set()
                 context.changed.beat()
                 self._nudge()
-
-    def _driver(self, listing: Listing) -> JobDriver:
-        return JobDriver(self.context, listing, self._consent.covers(listing.id, listing.submitter))
 
     async def _drive(self, driver: JobDriver) -> None:
         """What goes wrong in one job stops that job alone."""

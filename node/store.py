@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeVar
 
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.errors import FedjuryError
@@ -14,6 +14,8 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Envelope, Letter, Message, Record
 from fedjury.protocol.round.terms import Opening
 from fedjury.protocol.sealing import fingerprint
+
+T = TypeVar("T")
 
 FORMAT = 1
 
@@ -32,6 +34,7 @@ CREATE INDEX models_by_round ON models (kind, job, round);
 CREATE TABLE outcomes (job BLOB, round INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, round));
 CREATE TABLE faults (
     job BLOB, round INTEGER, member TEXT, body BLOB NOT NULL, PRIMARY KEY (job, round, member));
+CREATE TABLE items (job BLOB, item TEXT, body BLOB NOT NULL, PRIMARY KEY (job, item));
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -41,6 +44,12 @@ ModelKind = Literal["global", "update", "draft", "spare"]
 
 An update is a spare as well once its round is over, if this node need not keep it.
 """
+
+
+Item = Literal[
+    "mask secret", "counts share", "class counts", "figures share", "figures", "deployment", "watch"
+]
+"""What a job has at most one of."""
 
 
 class Outcome(Value, frozen=True):
@@ -175,6 +184,19 @@ class Store:
     def faults(self, job: bytes) -> list[Fault]:
         query = "body FROM faults WHERE job = ? ORDER BY round, member"
         return [decode(Fault, row) for row in self._read(query, job)]
+
+    def save_item(self, job: bytes, item: Item, value: object) -> None:
+        with self._guard(), self._db:
+            self._db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, item, encode(value)))
+
+    def item(self, job: bytes, item: Item, kind: type[T]) -> T | None:
+        rows = self._read("body FROM items WHERE job = ? AND item = ?", job, item)
+        return decode(kind, rows[0]) if rows else None
+
+    def items(self, item: Item, kind: type[T]) -> list[T]:
+        """That item of every job, in the order in which they were last saved."""
+        rows = self._read("body FROM items WHERE item = ? ORDER BY rowid", item)
+        return [decode(kind, row) for row in rows]
 
     def _write(self, table: str, *row: object) -> None:
         with self._guard(), self._db:

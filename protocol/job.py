@@ -81,6 +81,13 @@ class Job(Value, frozen=True, kw_only=True):
     The other least waits are in proportion to it.
     """
 
+    figures: bool = False
+    """Whether a classifier's final confusion matrix and scores are pooled, by a masked sum."""
+    parent: Digest | None = None
+    """The job whose model this one retrains."""
+    reason: Annotated[str, Meta(max_length=1000)] = ""
+    """Why it does."""
+
     @property
     def id(self) -> bytes:
         return digest("job", self)

@@ -121,7 +121,16 @@ class Settle(Value, frozen=True, tag="settle"):
     signatures: tuple[Signature, ...]
 
 
-Call = Vote | Join | Change | Submit | Approve | Provenance | Settle
+class Post(Value, frozen=True, tag="post"):
+    """What a started job's sites must all see alike; one for each site and topic."""
+
+    job: Digest
+    topic: int
+    """0 to 255."""
+    sealed: bytes
+
+
+Call = Vote | Join | Change | Submit | Approve | Provenance | Settle | Post
 
 
 # Events: each call that the registry takes is one, under its sender's name, and so are these.

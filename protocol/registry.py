@@ -18,6 +18,7 @@ from fedjury.protocol.ledger import (
     Invite,
     Join,
     Motion,
+    Post,
     Profile,
     Provenance,
     Remove,
@@ -71,6 +72,8 @@ class Listing:
     settlements: dict[tuple[int, Stage], Settlement] = field(default_factory=dict)
     provenance: dict[tuple[str, int], Entry] = field(default_factory=dict)
     """By trainer and round."""
+    posts: dict[tuple[str, int], bytes] = field(default_factory=dict)
+    """Sealed, by member and topic."""
     grants: list[Grant] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -146,6 +149,8 @@ class Registry:
                 self.jobs[job].started_at = self.position
             case Provenance(job, round):
                 self.jobs[job].provenance.setdefault((entry.author, round), entry)
+            case Post(job, topic, sealed):
+                self.jobs[job].posts.setdefault((entry.author, topic), sealed)
             case Settle() as settle:
                 self._settle(entry, settle)
 

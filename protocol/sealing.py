@@ -27,8 +27,9 @@ class Place(Value, frozen=True):
     domain: Domain
     job: bytes
     round: int
+    """Or a post's topic."""
     author: str
-    field: Literal["job", "data", "model", "close", "record"]
+    field: Literal["job", "data", "model", "close", "record", "post"]
 
 
 def job_key(secret: bytes, domain: Domain, job: bytes, removals: int) -> bytes:
@@ -86,12 +87,17 @@ def unwrap(wrapped: bytes, secret: bytes, expected: bytes) -> bytes:
 
 
 def _wrapper(secret: bytes, public: bytes, context: bytes) -> AESSIV:
+    return AESSIV(shared_key(secret, public, digest("wrapping", context)))
+
+
+def shared_key(secret: bytes, public: bytes, context: bytes) -> bytes:
+    """What two holders of X25519 keys can both derive, and nobody else. Raises InvalidError."""
     try:
         peer = X25519PublicKey.from_public_bytes(public)
         shared = X25519PrivateKey.from_private_bytes(secret).exchange(peer)
     except ValueError:
         raise InvalidError("the exchange key is malformed") from None
-    return AESSIV(_derive(shared, digest("wrapping", context)))
+    return _derive(shared, context)
 
 
 def _derive(secret: bytes, context: bytes) -> bytes:

@@ -3,6 +3,7 @@
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
+from fedjury.protocol.masking import SMALLEST_COHORT, cohort, needs_class_counts
 from fedjury.protocol.registry import Listing
 from fedjury.protocol.rules import resolve
 from fedjury.protocol.sealing import Place, seal, unseal
@@ -41,6 +42,11 @@ def check_job(job: Job) -> None:
         raise FedjuryError("the job's workload declares no metric to test by")
     if job.patience and not (job.testing and "loss" in (m.name for m in job.workload.metrics)):
         raise FedjuryError("`patience` needs testing, and a workload with a metric named loss")
+    if needs_class_counts(job) and len(cohort(job)) < SMALLEST_COHORT:
+        raise FedjuryError(
+            "a sum over fewer than three sites would give away their class counts; "
+            "to balance the classes, write agreed `class_counts` in the job's settings"
+        )
     if job.model_bytes > MAX_MODEL_BYTES:
         raise FedjuryError(f"the job's model is larger than {MAX_MODEL_BYTES >> 30} GiB")
 

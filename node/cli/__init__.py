@@ -11,6 +11,11 @@ from fedjury.protocol.errors import FedjuryError
 # Each command is the function of its name, in the module beside this one.
 COMMANDS: dict[str, str] = {
     "demo": "demo",
+    "check": "check",
+    "export": "using",
+    "predict": "using",
+    "deploy": "using",
+    "monitor": "monitor",
     "besu": "besu",
     "run": "run",
 }

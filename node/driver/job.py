@@ -3,7 +3,11 @@
 import asyncio
 from functools import partial
 
+from fedjury.node.config import Consent
+from fedjury.node.deployment.deploying import deploy
+from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.context import Context
+from fedjury.node.driver.pooling import Pooling
 from fedjury.node.driver.round import RoundDriver
 from fedjury.node.driver.supplies import Supplies
 from fedjury.node.journal import PeerError
@@ -24,7 +28,7 @@ EARLY_SECONDS = 5.0
 
 
 class JobDriver:
-    def __init__(self, context: Context, listing: Listing, standing_consent: bool) -> None:
+    def __init__(self, context: Context, listing: Listing, consent: Consent) -> None:
         self.listing = listing
         self.supplies = Supplies(context, listing)
         self.job = context.store.job(listing.id)
@@ -33,7 +37,8 @@ class JobDriver:
         self.halted = ""
         """Why this node has stopped working on the job for good."""
         self._context = context
-        self._standing_consent = standing_consent
+        self._consent = consent
+        self._pooling = Pooling(context, listing, self.supplies)
         self._retention = Retention(context.store, context.workshop.models, context.name, listing)
         self._ready = False
         self._unrecorded: dict[int, Update] = {}
@@ -99,6 +104,18 @@ class JobDriver:
             while not self.is_over:
                 await self._play_round()
                 self._prune(leftovers=True)
+            if self.listing.state == "finished":
+                owner.create_task(self._conclude())
+
+    async def _conclude(self) -> None:
+        context = self._context
+        await context.changed.until(lambda: self.job)
+        assert self.job and self.last
+        await context.journal.persist(
+            "deploy the final model", partial(deploy, context, self.job, self.last)
+        )
+        context.changed.beat()
+        await self._pooling.pool_figures(self.job, self.last)
 
     def _prune(self, leftovers: bool) -> None:
         context = self._context
@@ -116,7 +133,7 @@ class JobDriver:
         persist, short = context.journal.persist, listing.id.hex()[:12]
         job = await persist(f"read job {short}", self.open)
         if listing.state == "proposed" and context.name not in listing.approvals:
-            if self._standing_consent or context.store.has_consent(listing.id):
+            if self._has_standing_consent(job) or context.store.has_consent(listing.id):
                 await persist(f"approve job {short}", self.approve)
             else:
                 context.journal.log.info(
@@ -128,8 +145,14 @@ class JobDriver:
         await context.changed.until(partial(context.store.has_consent, listing.id))
         await persist(f"run job {short}", partial(self._fetch_start, job))
         await context.changed.until(lambda: listing.state != "proposed")
+        await self._pooling.begin(job)
         self._ready = True
         context.changed.beat()
+
+    def _has_standing_consent(self, job: Job) -> bool:
+        return self._consent.covers(self.listing.id, self.listing.submitter) or (
+            self._consent.retraining and only_retrains(self._context.store, job)
+        )
 
     async def _fetch_start(self, job: Job) -> None:
         check_job(job)
@@ -147,7 +170,9 @@ class JobDriver:
 
         async def begin() -> RoundDriver:
             verdict = self.last.verdict if self.last else None
-            return RoundDriver(context, self.supplies, terms, verdict, self._announce)
+            counts = context.store.item(self.listing.id, "class counts", tuple[int, ...]) or ()
+            driver = context.round_driver or RoundDriver
+            return driver(context, self.supplies, terms, verdict, counts, self._announce)
 
         self.round = await context.journal.persist(f"begin round {opening.round}", begin)
         context.changed.beat()

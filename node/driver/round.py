@@ -46,6 +46,7 @@ class RoundDriver:
         supplies: Supplies,
         terms: Terms,
         last_verdict: Verdict | None,
+        class_counts: tuple[int, ...],
         announce: Callable[[int, Update], None],
     ) -> None:
         """`announce` is told of this site's own update, once it is saved."""
@@ -54,6 +55,7 @@ class RoundDriver:
         self._terms = terms
         self._job = terms.listing.id
         self._last_verdict = last_verdict
+        self._class_counts = class_counts
         self._announce = announce
         self._turn = Turn(context.name, terms.round)
         self._news = asyncio.Event()
@@ -189,8 +191,8 @@ class RoundDriver:
     async def _train(self) -> None:
         context, terms = self._context, self._terms
         base = terms.opening.base
-        seed = int.from_bytes(digest("training", terms.job.seed, terms.round, context.name)[:6])
-        request = Train(self._job, terms.job.workload, terms.round, base, seed)
+        seed = terms.job.seed
+        request = Train(self._job, terms.job.workload, terms.round, base, seed, self._class_counts)
         trained = await context.workshop.ask(request, Trained)
         context.store.hold(self._job, trained.model, "update", terms.round)
         size = context.workshop.models.path(trained.model).stat().st_size

@@ -1,0 +1,87 @@
+"""`fedjury monitor`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.cli.using import ModelSelector
+from fedjury.protocol.errors import FedjuryError
+
+if TYPE_CHECKING:
+    from fedjury.node.deployment.watching import Look
+
+
+def monitor(
+    folder: Folder,
+    data: Annotated[
+        Path | None, typer.Argument(help="Newly labelled examples, in the job's format.")
+    ] = None,
+    threshold: Annotated[
+        float, typer.Option(min=0, help="The least drop that matters; 0.05 is five points.")
+    ] = 0.05,
+    every: Annotated[
+        float, typer.Option(min=0, metavar="SECONDS", help="Keep looking, at this interval.")
+    ] = 0,
+    retrain: Annotated[
+        bool, typer.Option("--retrain", help="Ask for retraining whatever the figures say.")
+    ] = False,
+    job: ModelSelector = "",
+    as_json: AsJson = False,
+) -> None:
+    """Test the deployed model on new data, and ask for retraining if it has got worse."""
+    import asyncio
+
+    from fedjury.node.daemon import open_worker
+    from fedjury.node.deployment.choice import choose
+    from fedjury.node.deployment.watching import ask_for_retraining, look
+    from fedjury.node.home import Home
+    from fedjury.node.tasks import run_until_stopped
+
+    home = Home(folder)
+    choice = choose(home, job)
+    if data and not data.exists():
+        raise FedjuryError(f"there is nothing at {data}; check the path")
+    if retrain:
+        paths = (str(data.absolute()),) if data else ()
+        asked = asyncio.run(ask_for_retraining(home, choice.job, paths, "an operator asks for it"))
+        return show_json({"retraining": asked}) if as_json else say(_asked(asked))
+    if data is None:
+        raise FedjuryError("give the newly labelled data to test on, or --retrain")
+
+    async def watch() -> None:
+        async with open_worker(home) as worker:
+            while True:
+                try:
+                    found = await look(home, choose(home, job), worker.ask, data, threshold)
+                    show_json(found) if as_json else _show(found)
+                except FedjuryError as error:
+                    if not every:
+                        raise
+                    say(f"fedjury: {error}", stderr=True)  # A file may be half written just now.
+                if not every:
+                    return
+                await asyncio.sleep(every)
+
+    return run_until_stopped(watch())
+
+
+def _show(found: Look) -> None:
+    comparison = found.comparison
+    if comparison is None:
+        say(f"{found.examples} examples are new to the model, too few to judge it by.")
+        return
+    say(
+        f"On {found.examples} new examples the {found.metric} is {comparison.now:.3f}; when the "
+        f"model was deployed it was {comparison.before:.3f}. Chance explains a change of up to "
+        f"{comparison.noise:.3f}."
+    )
+    say(_asked(found.retraining) if found.retraining else "There is no call for retraining.")
+
+
+def _asked(job: bytes) -> str:
+    return f"Job {job.hex()[:12]} retrains the model once all its sites have approved it."

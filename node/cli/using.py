@@ -1,0 +1,158 @@
+"""`fedjury export`, `predict` and `deploy`: using a finished job's model."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.protocol.errors import FedjuryError
+
+ModelSelector = Annotated[
+    str,
+    typer.Option(
+        "--job",
+        metavar="JOB",
+        help="A job's name for the model deployed under it, or the start of a job's id for that "
+        "job's latest. [default: the model deployed last]",
+    ),
+]
+Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+
+
+def _check_target(path: Path, force: bool) -> None:
+    if path.is_dir():
+        raise FedjuryError(f"{path} is a folder; give -o a file's name")
+    if path.exists() and not force:
+        raise FedjuryError(f"{path} exists; choose another name, or add --force to replace it")
+
+
+def export(
+    folder: Folder,
+    out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")],
+    job: ModelSelector = "",
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write the deployed model as safetensors, with its classes, pre-processing and origin."""
+    from fedjury.node.deployment.choice import choose
+    from fedjury.node.home import Home
+
+    home = Home(folder)
+    choice = choose(home, job)
+    _check_target(out, force)
+    from fedjury.roles import export as exporting
+
+    origin = {
+        "name": choice.job.name,
+        "round": choice.round,
+        "chain_id": choice.domain.chain_id,
+        "registry": choice.domain.registry.hex(),
+    }
+    setup = home.worker_setup()
+    exporting.export(setup, choice.job.id, choice.job.workload, choice.model, out, origin)
+    if as_json:
+        show_json({"file": str(out), "job": choice.job.id, "model": choice.model} | origin)
+    else:
+        say(f"Wrote {out}: model {choice.model.hex()[:12]}, of {choice.job.name}.")
+
+
+def predict(
+    folder: Folder,
+    inputs: Annotated[list[Path], typer.Argument(metavar="INPUT...", help="Files or folders.")],
+    out: Annotated[
+        Path | None, typer.Option("--out", "-o", metavar="FILE", help="Write the CSV here.")
+    ] = None,
+    job: ModelSelector = "",
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Give the deployed model's answer for each image or row, as a table."""
+    from fedjury.node.deployment.choice import choose
+    from fedjury.node.home import Home
+
+    home = Home(folder)
+    choice = choose(home, job)
+    if out:
+        _check_target(out, force)
+    from fedjury.roles import files
+    from fedjury.roles import predict as predicting
+
+    setup = home.worker_setup()
+    rows = predicting.predict(setup, choice.job.id, choice.job.workload, choice.model, inputs)
+    if out:
+        files.write(out.absolute(), [predicting.as_csv(rows).encode("utf-8-sig")])
+    if as_json:
+        show_json({"job": choice.job.id, "model": choice.model, "predictions": rows})
+    elif not out:
+        for line in predicting.as_csv(rows).splitlines():
+            say(line)
+    if problems := [row["problem"] for row in rows if row.get("problem")]:
+        raise FedjuryError(f"{len(problems)} of {len(rows)} inputs have no answer: {problems[0]}")
+
+
+def deploy(
+    folder: Folder,
+    job: Annotated[
+        str, typer.Option("--job", metavar="JOB", help="Use the model of this finished job.")
+    ] = "",
+    rollback: Annotated[
+        bool, typer.Option("--rollback", help="Return to the model that was in use before.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show which model this site uses and how good it is, change it, or roll it back."""
+    from msgspec.structs import replace
+
+    from fedjury.node.deployment.choice import choose
+    from fedjury.node.deployment.deployments import Deployments
+    from fedjury.node.history import final_figures
+    from fedjury.node.home import Home
+    from fedjury.node.store import Store
+
+    home = Home(folder)
+    chosen = choose(home, job).deployment
+    if chosen is None:
+        raise FedjuryError("that job has not finished at this site; let its daemon finish it")
+    with closing(Store(home.store)) as store:
+        deployments = Deployments(store)
+        if rollback:
+            chosen = deployments.roll_back(chosen.name)
+        elif job:
+            chosen = replace(chosen, state="deployed", reason="by the operator")
+            deployments.save(chosen)
+        store.flush()
+        every, figures = deployments.all(), final_figures(store, chosen.job)
+        in_use = [deployments.current(deployment.name) for deployment in every]
+    quality = choose(home, chosen.job.hex()).last.verdict.quality
+    if as_json:
+        show_json({"deployed": chosen, "quality": quality, "figures": figures, "models": every})
+        return
+    rows = (
+        (
+            d.name,
+            d.job.hex()[:12],
+            d.model.hex()[:12],
+            "in use" if d in in_use else d.state.replace("deployed", "replaced"),
+            d.reason,
+        )
+        for d in every
+    )
+    show_table("This site's models", ("name", "job", "model", "state", "why"), rows)
+    for metric, estimate in quality.items():
+        say(f"Pooled {metric}: {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})")
+    if figures:
+        say(f"Balanced accuracy: {_figure(figures.balanced_accuracy)}")
+        columns = (
+            map(sum, figures.confusion),
+            map(_figure, figures.recall),
+            map(_figure, figures.auc),
+        )
+        by_class = zip(figures.classes, *columns, strict=True)
+        show_table("By class, at all sites", ("class", "examples", "recall", "ROC AUC"), by_class)
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"

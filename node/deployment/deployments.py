@@ -1,0 +1,55 @@
+"""Which of its finished jobs' models a site uses."""
+
+from typing import Literal
+
+from msgspec.structs import replace
+
+from fedjury.node.store import Store
+from fedjury.protocol.codec import Digest, Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.work import Measurement
+
+
+class Deployment(Value, frozen=True, omit_defaults=False):
+    job: Digest
+    name: str
+    """The job's. A model replaces the one deployed under the same name."""
+    model: Digest
+    state: Literal["deployed", "declined", "rolled back"]
+    reason: str
+    reference: Measurement | None
+    """How it did, when it was new, on this site's examples that it never trained on."""
+    known: tuple[Digest, ...]
+    """The data versions that this site had then."""
+
+
+class Deployments:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def all(self) -> list[Deployment]:
+        """Oldest change first."""
+        return self._store.items("deployment", Deployment)
+
+    def of(self, job: bytes) -> Deployment | None:
+        return self._store.item(job, "deployment", Deployment)
+
+    def current(self, name: str = "") -> Deployment | None:
+        """The model in use under that name; with no name, the one deployed last."""
+        deployed = self._deployed(name)
+        return deployed[-1] if deployed else None
+
+    def save(self, deployment: Deployment) -> None:
+        self._store.save_item(deployment.job, "deployment", deployment)
+
+    def roll_back(self, name: str) -> Deployment:
+        """Return to the model that was in use before. Raises FedjuryError."""
+        deployed = self._deployed(name)
+        if len(deployed) < 2:
+            raise FedjuryError(f"no earlier model of {name!r} was deployed, so none can return")
+        self.save(replace(deployed[-1], state="rolled back", reason="by the operator"))
+        self.save(deployed[-2])
+        return deployed[-2]
+
+    def _deployed(self, name: str) -> list[Deployment]:
+        return [d for d in self.all() if d.state == "deployed" and name in ("", d.name)]
