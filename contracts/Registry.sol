@@ -57,6 +57,7 @@ contract Registry {
         uint16 removalsSeen;
         uint8[65536] seats;
         mapping(uint256 round => bytes32[2]) settled;
+        mapping(uint256 memberAndTopic => bytes32) posted;
     }
 
     uint8 constant TRAINER = 1;
@@ -112,6 +113,7 @@ contract Registry {
         Stamp stamp, bytes32 job, uint32 round, bool record, bool last, bytes payload,
         bytes signatures
     );
+    event Post(Stamp stamp, bytes32 job, uint8 topic, bytes payload);
 
     constructor(
         string memory name, address account, bytes memory certificate, bytes32 exchange,
@@ -236,6 +238,19 @@ contract Registry {
         emit Grant(stamp(voter), job, auditor, certificate, exchange);
         bytes32 motion = keccak256(abi.encode(msg.sig, job, auditor, fingerprint, exchange));
         if (poll(motion, voter, state)) certificateHolder[fingerprint] = AUDITORS;
+    }
+
+    /// Something that all of a job's sites must see alike; one for each site and topic.
+    function post(bytes32 job, uint8 topic, bytes calldata payload) external {
+        uint16 author = caller();
+        Job storage state = known(job);
+        require(state.seats[author] != 0, "the sender is not on the job's roster");
+        require(state.started, "the job has not started; every site must approve it");
+        require(payload.length <= MAX_SEALED, "the sealed payload is over 256 KiB");
+        uint256 place = uint256(author) << 8 | topic;
+        require(state.posted[place] == 0, "a record cannot be rewritten");
+        state.posted[place] = keccak256(payload);
+        emit Post(stamp(author), job, topic, payload);
     }
 
     // Rounds.

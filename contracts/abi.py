@@ -26,6 +26,7 @@ from fedjury.protocol.ledger import (
     Grant,
     Invite,
     Join,
+    Post,
     Profile,
     Provenance,
     RefusedError,
@@ -131,6 +132,8 @@ def _fields(call: Call) -> tuple[str, tuple[object, ...]]:
             return "approve", (_word(job),)
         case Provenance(job, round, data, model):
             return "provenance", (_word(job), round, data, model)
+        case Post(job, topic, sealed):
+            return "post", (_word(job), topic, sealed)
         case Settle(job, round, stage, last, sealed, signatures):
             if any(len(signature) != 65 for signature in signatures):
                 raise ValueError("a signature is malformed")
@@ -172,6 +175,7 @@ _CALLS: dict[str, Callable[..., Call]] = {
     "approve": Approve,
     "provenance": Provenance,
     "settle": _settle,
+    "post": Post,
 }
 
 

@@ -8,7 +8,6 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import VANITY, Block, Header, Page, child, genesis, is_embedded
 from fedjury.contracts.database import Database
 from fedjury.contracts.ethereum import Log, Transaction, keccak, receipt, root_of_one
-from fedjury.contracts.mirror import stored_entries
 from fedjury.contracts.replay import Replay
 from fedjury.contracts.wire import PAGE_BLOCKS, PAGE_BYTES
 from fedjury.protocol.codec import decode, encode
@@ -130,11 +129,11 @@ def verify_mirror(path: Path, domain: Domain, block_hash: bytes | None = None) -
     number = 1
     with closing(Database(path, None)) as database, database.guarded():
         database.sql.execute("BEGIN")  # one view of the file, although a daemon may be writing
-        stored = stored_entries(database)
+        stored = database.sql.execute("SELECT position, entry FROM entries ORDER BY position")
         rows = database.sql.execute("SELECT number, header, block FROM blocks ORDER BY number")
         try:
-            for position, kept_header, kept_block in rows:
-                if position != number:
+            for kept_number, kept_header, kept_block in rows:
+                if kept_number != number:
                     raise BadBlockError(number, "this copy skips it", missing=True)
                 block = decode(Block, kept_block)
                 header, authority = authentic(block, domain)
@@ -145,13 +144,12 @@ def verify_mirror(path: Path, domain: Domain, block_hash: bytes | None = None) -
                 )
                 replay.take(entries)
                 for entry in entries:
-                    kept = next(stored, None)
-                    if kept != entry:
-                        gone = kept is None or (kept.block > number and kept.event != entry.event)
-                        raise BadBlockError(
-                            number, "the stored entries differ from it", missing=gone
-                        )
-                derived += entries
+                    position, kept = next(stored, (0, b""))
+                    if position != len(derived) + 1:
+                        raise BadBlockError(number, "one of its entries is gone", missing=True)
+                    if decode(Entry, kept) != entry:
+                        raise InvalidError("the stored entries differ from it")
+                    derived.append(entry)
                 found = found or header.hash == block_hash
                 parent = header
                 number += 1

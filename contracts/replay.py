@@ -23,6 +23,7 @@ from fedjury.protocol.ledger import (
     Invite,
     Join,
     Motion,
+    Post,
     Profile,
     Provenance,
     Remove,
@@ -48,6 +49,7 @@ class _Job:
     round: int = 0
     closed: bool = False
     over: bool = False
+    posted: set[tuple[str, int]] = field(default_factory=set)
     recorded: dict[str, int] = field(default_factory=dict)
     """For each trainer, a bit for each round."""
 
@@ -63,6 +65,7 @@ class Replay:
         self._holders: dict[bytes, str] = {}
         self._certificates: dict[bytes, object] = {}
         self._invitations: dict[bytes, tuple[Invite, bool]] = {}
+        self._used: set[bytes] = set()
         self._votes: dict[tuple[Motion, bool], set[str]] = {}
         self._carried: set[tuple[Motion, bool]] = set()
         self._jobs: dict[bytes, _Job] = {}
@@ -96,6 +99,8 @@ class Replay:
                 outcome = self._approve(author, job)
             case Provenance():
                 self._record(author, call)
+            case Post():
+                self._post(author, call)
             case Settle():
                 if not checked_before:
                     self._check_quorum(author, call)
@@ -115,12 +120,13 @@ class Replay:
             _require(sender in self._invitations, "it admits a site that nobody invited")
             invite, by_majority = self._invitations[sender]
             _require(
-                sender not in self.sent
+                sender not in self._used
                 and time < invite.expires
                 and invite.name in ("", call.name)
                 and by_majority == self._governed,
                 "it admits a site on an invitation that does not hold",
             )
+            self._used.add(sender)
         _require(call.name not in self._names, "it gives a name away twice")
         _require(1 <= len(call.name) <= 64, "it has a name of the wrong length")
         self._founder = self._founder or call.name
@@ -154,9 +160,15 @@ class Replay:
         _require(voter in voters, "it has a vote by a site that has none")
         if isinstance(motion, Remove):
             _require(motion.member in self.profiles, "it removes a site that is not a member")
+            last = len(self.profiles) == 1 or (not self._governed and motion.member == voter)
+            _require(not last, "it leaves nobody to decide")
+        if isinstance(motion, Invite):
+            used = motion.address in self._holders or motion.address in self._used
+            _require(not used, "it invites a key that has been used")
         if isinstance(motion, Grant):
             _require(1 <= len(motion.auditor) <= 64, "it has a name of the wrong length")
-        ballot = (motion, self._governed)
+        # An invitation that lapsed with the founder's rule can be voted on afresh.
+        ballot = (motion, isinstance(motion, Invite) and self._governed)
         _require(ballot not in self._carried, "it has a vote on a motion already carried")
         votes = self._votes.setdefault(ballot, set())
         votes.add(voter)
@@ -219,6 +231,14 @@ class Replay:
             "it has a trainer's record out of place",
         )
         job.recorded[author] = recorded | 1 << call.round
+
+    def _post(self, author: str, call: Post) -> None:
+        job = self._job(call.job, unfinished=False)
+        _require(
+            author in job.seats and job.round and (author, call.topic) not in job.posted,
+            "it has a post out of place",
+        )
+        job.posted.add((author, call.topic))
 
     def _check_quorum(self, author: str, call: Settle) -> None:
         seats = self._job(call.job, unfinished=True).seats

@@ -151,8 +151,11 @@ class Outbox:
         if now < flight.offered + OFFER_AGAIN:
             return
         old = flight.transaction
-        doubtful = flight.objection or old.price < head.base_fee
-        if doubtful and flight.sender == signer.address:
+        again = flight.offered > float("-inf")
+        if again and old.nonce < await self._nonce(flight.sender, head.height):
+            flight.offered, flight.objection = now, ""  # mined, and waiting to be confirmed
+            return
+        if again and flight.sender == signer.address:
             quote = await gas_price(self._rpc, head)
             if quote > old.price:
                 # Pools want a replacement to pay an eighth more. Coins being passed on pay for it.

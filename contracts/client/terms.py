@@ -50,7 +50,8 @@ async def gas_price(rpc: Rpc, head: BlockSummary) -> int:
         quote = head.base_fee + GWEI
     if quote + head.base_fee >= 2**128:
         raise ConnectionError("its price for gas is absurd")
-    return quote + head.base_fee
+    # Where gas has a price, pools do not pass on what pays little, whatever their node quotes.
+    return max(quote + head.base_fee, GWEI) if quote or head.base_fee else 0
 
 
 async def try_call(rpc: Rpc, query: dict[str, str], block: str) -> str:

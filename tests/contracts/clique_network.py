@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import signal
 import socket
 import subprocess
 import sys
@@ -13,7 +14,8 @@ import aiohttp
 
 from fedjury.protocol.keys import Signer
 
-VALIDATORS = [Signer(bytes([number]) * 32) for number in (1, 2)]
+# In the order of their turns: block 1 is for the higher address.
+VALIDATORS = sorted((Signer(bytes([n]) * 32) for n in (1, 2)), key=lambda s: s.address)[::-1]
 FORKS = "homestead eip150 eip155 eip158 byzantium constantinople petersburg istanbul berlin london"
 
 
@@ -38,7 +40,7 @@ def write_genesis(folder, funded):
 def start(client, folder, index, *options):
     secret = folder / f"key-{index}"
     secret.write_text(VALIDATORS[index].secret.hex())
-    command = [client, f"--gethGenesis={folder / 'clique.json'}", f"--unlock={secret}", "--mine"]
+    command = [client, f"--gethGenesis={folder / 'clique.json'}", f"--unlock={secret}"]
     command += [f"--dataDir={folder / str(index)}", f"--port={30303 + index}", "--saveReceipts"]
     command += ["--rpc", "--rpcAddr=127.0.0.1", f"--rpcPort={8545 + index}", "--logFile=false"]
     command += ["--discDns=false", "--discV4=false", *options]
@@ -77,9 +79,14 @@ async def main(client, folder, funded, *handles):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     folder = Path(folder)
     write_genesis(folder, funded)
-    first = start(client, folder, 0)
+    first = start(client, folder, 0, "--mine")
     identity = (await ask_until(first, 0, "admin_nodeInfo", lambda info: info.get("id")))["id"]
-    second = start(client, folder, 1, f"--bootnodes=enode://{identity}@127.0.0.1:30303")
+    peer = f"--bootnodes=enode://{identity}@127.0.0.1:30303"
+    # If each sealed a block 1 before they met, each would wait for the other for ever.
+    with start(client, folder, 1, peer) as second:
+        await ask_until(second, 1, "eth_blockNumber", lambda number: int(number, 16) == 1)
+        second.send_signal(signal.SIGINT)
+    second = start(client, folder, 1, peer, "--mine")
     for index, process in enumerate((first, second)):
         # Neither may seal two blocks in a row, so by now they have found each other.
         await ask_until(process, index, "eth_blockNumber", lambda number: int(number, 16) >= 4)

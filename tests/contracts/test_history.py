@@ -1,0 +1,305 @@
+"""The embedded chain's host can stall, but whatever else it does is noticed and proved."""
+
+import asyncio
+import json
+import random
+import shutil
+import sqlite3
+from contextlib import AsyncExitStack, closing
+
+import pytest
+from eth_abi import encode as abi_encode
+from msgspec.structs import replace
+
+from fedjury.contracts import abi
+from fedjury.contracts.blocks import CALL_GAS, Block, Header, Page, child
+from fedjury.contracts.client.ledger import Client
+from fedjury.contracts.ethereum import HALF_ORDER, Log, Transaction, keccak
+from fedjury.contracts.history import BadBlockError, read_pages, verify_mirror
+from fedjury.contracts.mirror import read_entries
+from fedjury.contracts.wire import to_hex
+from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Approve, HistoryError, Remove, Vote
+from tests.contracts.cast import key, submit, word
+from tests.contracts.hosting import AUTHORITY, Host, eventually, found
+
+DOMAIN = Host.domain
+
+
+@pytest.fixture
+async def host(tmp_path):
+    """Three members and a running job, in 6 blocks. `backup` is a copy of the chain."""
+    host = Host()
+    await host.start(tmp_path / "chain")
+    await found(host, "abc")
+    async with Client.open(None, DOMAIN, key("a"), host) as client:
+        await client.send(submit("job", "a"))
+    await host.stop()
+    shutil.copy(tmp_path / "chain", tmp_path / "backup")
+    await host.start(tmp_path / "chain", patience=0)
+    yield host
+    await host.stop()
+
+
+@pytest.fixture
+async def member(host, tmp_path):
+    async with AsyncExitStack() as stack:
+
+        async def member(name, way=host):
+            return await stack.enter_async_context(
+                Client.open(tmp_path / name, DOMAIN, key(name), way)
+            )
+
+        yield member
+
+
+async def halts(client, reason):
+    with pytest.raises(HistoryError, match=reason):
+        async for _ in client.follow():
+            pass
+
+
+async def fork(host, tmp_path, blocks):
+    """A second host with the same key, which has sealed other blocks after the backup's."""
+    twin = Host()
+    await twin.start(tmp_path / "backup", patience=0)
+    async with Client.open(None, DOMAIN, key("c"), twin) as client:
+        for number in range(blocks):
+            await client.send(submit(f"forked {number}", "ac"))
+    return twin
+
+
+async def test_a_client_opens_and_sends_while_the_host_is_down(host, member, tmp_path):
+    await host.stop()
+    client = await member("b")
+    assert await anext(client.follow()) == []
+    sending = asyncio.create_task(client.send(submit("next", "b")))
+    await eventually(lambda: "host is down" in client.trouble)
+    with pytest.raises(FedjuryError, match="host is down"):
+        await client.sync()
+    await host.start(tmp_path / "chain", patience=0)
+    await sending
+    await eventually(lambda: not client.trouble)
+
+
+async def test_a_call_whose_answer_was_lost_lands_once(host, member):
+    lost = []
+
+    async def lossy(request):
+        answer = await host(request)
+        if b"sendRaw" in request and not lost:
+            lost.append(request)
+            raise ConnectionError("the link broke")
+        return answer
+
+    client = await member("b", lossy)
+    await client.send(submit("next", "ab"))
+    assert lost and host.chain.height == 7
+
+
+async def test_peers_on_two_forks_all_halt_with_proof(host, member, tmp_path):
+    twin = await fork(host, tmp_path, blocks=3)
+    behind, ahead, bystander = await member("a"), await member("b", twin), await member("c")
+    await behind.send(submit("honest", "ab"))
+    await ahead.sync()
+    ahead.compare(behind.head())
+    bystander.compare(ahead.head())
+    behind.compare(bystander.head())
+    for client in (ahead, bystander, behind):
+        await halts(client, "two histories, which differ at block 7")
+        first, second = map(Header.decode, client.proof.headers)
+        assert first != second and first.number == second.number == 7
+        assert first.sealer(DOMAIN) == second.sealer(DOMAIN) == AUTHORITY.address
+    await twin.stop()
+    with pytest.raises(HistoryError):
+        await (await member("a")).send(Approve(word("job")))  # also after a restart
+
+
+@pytest.mark.parametrize("length", [1, 2, 3])
+async def test_a_rewritten_chain_is_noticed(host, member, tmp_path, length):
+    await (await fork(host, tmp_path, length)).stop()
+    client = await member("a")
+    await client.send(submit("first", "ab"))
+    await client.send(submit("second", "ab"))
+    await host.start(tmp_path / "backup", patience=0)
+    await halts(client, "two histories")
+    assert client.entries()[-1].event == submit("second", "ab")
+
+
+async def test_nothing_that_a_peer_can_make_up_halts_a_member(host, member):
+    client = await member("a")
+    await client.sync()
+    old = client.head()
+    await client.send(submit("next", "ab"))
+    (genuine,) = map(Header.decode, decode(list[bytes], client.head()))
+    seal = genuine.extra[-65:]
+    mirrored = (2 * HALF_ORDER + 1 - int.from_bytes(seal[32:64])).to_bytes(32)
+    bent = genuine._replace(extra=genuine.extra[:-33] + mirrored + bytes([seal[64] ^ 1]))
+    lies = [bent, genuine._replace(time=1), genuine._replace(time=1).sealed_by(key("b"))]
+    chance = random.Random(0)
+    for head in (
+        *(encode([lie.encoded]) for lie in lies),
+        *(encode([genuine.encoded, lie.encoded]) for lie in lies),
+        *(chance.randbytes(size) for size in range(0, 2000, 7)),
+        encode([genuine.encoded] * 2),
+        encode([*decode(list[bytes], old), genuine.encoded]),
+        b"\x91" * 1000,
+        old,
+    ):
+        client.compare(head)
+    await client.send(submit("still going", "ab"))
+    assert client.proof is None
+
+
+def log(event, types, author, sender, time, *fields):
+    listed = ",".join(["(string,address,uint64)", *types])
+    data = abi_encode(["(string,address,uint64)", *types], [(author, sender, time), *fields])
+    return Log(keccak(f"{event}({listed})".encode()), data)
+
+
+def forgery(kind, parent, blocks):
+    """A transaction, and logs that the contract would not give for it."""
+
+    def signed(name, call):
+        data = abi.encode_call(call)
+        return Transaction(0, 0, CALL_GAS, DOMAIN.registry, 0, data).signed(
+            key(name), DOMAIN.chain_id
+        )
+
+    def vote(author, sender, member):
+        return log("Remove", ["string"], author, key(sender).address, parent.time, member)
+
+    carried = log("Carried", [], "b", key("b").address, parent.time)
+    return {
+        "did not sign": (signed("b", Vote(Remove("c"))), [vote("b", "b", "a")]),
+        "name its sender": (signed("b", Vote(Remove("c"))), [vote("a", "a", "c")]),
+        "author or outcome": (signed("b", Vote(Remove("c"))), [vote("a", "b", "c")]),
+        "not what the rules give": (signed("b", Vote(Remove("c"))), [vote("b", "b", "c"), carried]),
+        "not a member": (signed("x", Vote(Remove("c"))), [vote("b", "x", "c")]),
+        "repeats a transaction": (blocks[1].transaction, [Log(*item) for item in blocks[1].logs]),
+    }[kind]
+
+
+def serving(page):
+    async def transport(request):
+        return json.dumps({"result": to_hex(encode(page))}).encode()
+
+    return transport
+
+
+async def all_blocks(host):
+    return decode(tuple[tuple[Block, ...], list], await host.chain.dump())[0]
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "did not sign",
+        "name its sender",
+        "author or outcome",
+        "not what the rules give",
+        "not a member",
+        "repeats a transaction",
+    ],
+)
+async def test_the_host_cannot_forge(host, member, kind):
+    blocks = await all_blocks(host)
+    parent = Header.decode(blocks[-1].header)
+    transaction, logs = forgery(kind, parent, blocks)
+    content = {"transaction": transaction, "logs": tuple(logs), "gas_used": 1, "time": parent.time}
+    header = child(parent, AUTHORITY.address, state_root=bytes(32), **content).sealed_by(AUTHORITY)
+    forged = Block(header.encoded, transaction, tuple(logs))
+    client = await member("a", serving(Page((*blocks, forged), 7)))
+    await halts(client, f"sealed block 7 although .*{kind}")
+    assert client.proof.block == forged
+    assert client.entries()[-1].block == 6
+
+
+@pytest.mark.parametrize("part", ["logs", "transaction", "header"])
+async def test_a_block_that_the_authority_did_not_seal_is_only_an_outage(host, member, part):
+    *sound, last = await all_blocks(host)
+    impostor = Header.decode(last.header).sealed_by(key("b")).encoded
+    changes = {"logs": last.logs[:1], "transaction": sound[-1].transaction, "header": impostor}
+    client = await member("a", serving(Page((*sound, replace(last, **{part: changes[part]})), 6)))
+    await eventually(lambda: "not valid" in client.trouble)
+    assert client.proof is None and client.entries()[-1].block == 5
+
+
+@pytest.mark.parametrize("copy", ["backup", "nothing"])
+async def test_a_host_that_lost_blocks_gets_them_back_before_it_seals(host, member, tmp_path, copy):
+    async with Client.open(tmp_path / "b", DOMAIN, key("b"), host) as keeper:
+        for number in range(70):  # more than a page
+            await keeper.send(submit(f"job {number}", "ab"))
+    before = await all_blocks(host)
+    await host.start(tmp_path / copy, patience=600)
+    unaware, _ = await member("a"), await member("c")
+    sending = asyncio.create_task(unaware.send(submit("after the loss", "ab")))
+    assert not (await asyncio.wait([sending], timeout=0.3))[0]
+    keeper = await member("b")
+    await sending
+    assert (await all_blocks(host))[:-1] == before
+    await keeper.sync()
+    assert keeper.entries() == unaware.entries()
+
+
+async def test_a_reopened_chain_goes_on_without_a_member_that_stays_away(host, member, tmp_path):
+    await host.start(tmp_path / "chain", patience=0.2)
+    await (await member("a")).send(submit("next", "ab"))
+    assert host.chain.height == 7
+
+
+async def test_a_chain_is_restored_from_a_members_file_but_not_from_a_false_one(
+    host, member, tmp_path
+):
+    client = await member("b")
+    await client.sync()
+    before = await host.chain.dump()
+    fresh = Host()
+    await fresh.start(None)
+    page = decode(Page, client.blocks_after(0))
+    false = replace(page.blocks[0], transaction=page.blocks[1].transaction)
+    for blocks in ((false,), page.blocks[1:]):
+        with pytest.raises(FedjuryError):
+            await fresh.chain.restore([encode(replace(page, blocks=blocks))])
+    assert await fresh.chain.restore(read_pages(tmp_path / "b")) == 6
+    assert await fresh.chain.dump() == before
+    await fresh.stop()
+
+
+@pytest.fixture
+async def mirror(host, tmp_path):
+    async with Client.open(tmp_path / "mirror", DOMAIN, key("a"), host) as client:
+        await client.sync()
+    return tmp_path / "mirror"
+
+
+async def test_an_untouched_mirror_verifies_against_a_block_hash(host, mirror):
+    known = keccak((await all_blocks(host))[-1].header)
+    assert verify_mirror(mirror, DOMAIN, known) == read_entries(mirror) != []
+    with pytest.raises(BadBlockError, match="given hash"):
+        verify_mirror(mirror, DOMAIN, bytes(32))
+
+
+FLIP = "CAST(substr({0}, 1, 40) || 'x' || substr({0}, 42) AS BLOB)"
+
+
+@pytest.mark.parametrize(
+    ("statement", "number", "missing"),
+    [
+        (f"UPDATE blocks SET block = {FLIP.format('block')} WHERE number = 3", 3, False),
+        (f"UPDATE blocks SET header = {FLIP.format('header')} WHERE number = 2", 2, False),
+        ("UPDATE blocks SET block = 'text' WHERE number = 4", 4, False),
+        (f"UPDATE entries SET entry = {FLIP.format('entry')} WHERE position = 4", 3, False),
+        ("DELETE FROM blocks WHERE number = 4", 4, True),
+        ("DELETE FROM blocks WHERE number = 6", 6, True),
+        ("DELETE FROM entries WHERE position = 4", 3, True),
+        ("DELETE FROM entries WHERE position = 2", 2, True),
+    ],
+)
+async def test_the_first_bad_block_is_named(mirror, statement, number, missing):
+    with closing(sqlite3.connect(mirror)) as database, database:
+        database.execute(statement)
+    with pytest.raises(BadBlockError) as caught:
+        verify_mirror(mirror, DOMAIN)
+    assert (caught.value.number, caught.value.missing) == (number, missing)

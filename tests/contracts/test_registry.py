@@ -1,0 +1,394 @@
+"""The contract's rules, on the real EVM. Every accepted call is also put to the members' replay."""
+
+import random
+import shutil
+import subprocess
+import sys
+from itertools import groupby
+from typing import get_args
+
+import pytest
+from eth_abi import encode
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from fedjury.contracts import abi
+from fedjury.contracts.blocks import domain_of
+from fedjury.contracts.embedded.evm import execute
+from fedjury.contracts.embedded.inline import InlineChain
+from fedjury.contracts.replay import Replay
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.ledger import (
+    Approve,
+    Call,
+    Cancel,
+    Carried,
+    Change,
+    Entry,
+    Grant,
+    Join,
+    Post,
+    Provenance,
+    RefusedError,
+    Remove,
+    Started,
+    Submit,
+    Vote,
+)
+from tests.contracts.cast import EVERY_ROLE, guest, invite, key, profile, settle, submit, word
+from tests.contracts.networks import ROOT, npm_program
+
+JOB = word("job")
+
+
+class Federation:
+    def __init__(self, names, job=None):
+        self.now = 1000
+        self.chain = InlineChain(key("a"), "a", profile("a"), lambda: self.now)
+        self.replay = Replay(self.chain.domain)
+        self.replay.take(self.chain.entries)
+        for name in names[1:]:
+            self.do("a", Vote(invite(name)))
+            self.do(guest(name), Join(name, profile(name)))
+        if job:
+            self.do(job[0], submit("job", job))
+            for name in job[1:]:
+                self.do(name, Approve(JOB))
+
+    def do(self, sender, call):
+        """Return what followed the call's own event."""
+        entries = self.chain.apply(key(sender) if isinstance(sender, str) else sender, call)
+        assert entries[0].event == call
+        self.replay.take(entries)
+        return [entry.event for entry in entries[1:]]
+
+    def refuses(self, sender, call, reason):
+        with pytest.raises(RefusedError, match=reason):
+            self.do(sender, call)
+
+    def vote(self, voters, motion):
+        """Return, for each vote, whether it carried the motion."""
+        return [self.do(voter, Vote(motion)) == [Carried(motion)] for voter in voters]
+
+    def settlement(self, round, stage, signers, author="a", **options):
+        return settle(self.chain.domain, "job", round, stage, author, signers, **options)
+
+
+def test_the_artifact_is_what_the_source_compiles_to(tmp_path):
+    npm_program("solcjs")
+    check = [sys.executable, ROOT / "scripts" / "compile_contract.py", "--check"]
+    subprocess.run(check, check=True)
+    (tmp_path / "Registry.sol").write_text(
+        "// SPDX-License-Identifier: MIT\npragma solidity 0.8.39; contract Registry {}"
+    )
+    shutil.copy(ROOT / "contracts" / "Registry.json", tmp_path)
+    stale = subprocess.run([*check, "--source", tmp_path / "Registry.sol"], capture_output=True)
+    assert stale.returncode == 1 and b"not what its source compiles to" in stale.stderr
+
+
+def test_the_founder_alone_admits_and_removes_until_a_job_starts():
+    site = Federation("abc")
+    site.refuses("b", Vote(invite("d")), "only the founder")
+    site.refuses("b", Vote(Remove("c")), "only the founder")
+    site.refuses("a", Vote(Remove("a")), "founder stays")
+    assert site.vote("a", Remove("c")) == [True]
+    site.refuses("c", submit("job", "ab"), "not a member")
+
+
+def test_admission_takes_a_majority_once_a_job_has_started():
+    site = Federation("abcd", job="ab")
+    assert site.vote("ab", invite("e")) == [False, False]
+    site.refuses("b", Vote(invite("e")), "voted for this already")
+    site.refuses(guest("e"), Join("e", profile("e")), "have not passed")
+    assert site.vote("d", invite("e")) == [True]
+    site.do(guest("e"), Join("e", profile("e")))
+
+
+def test_the_founder_cannot_keep_invitations_to_pack_the_jury():
+    site = Federation("ab")
+    site.vote("a", invite("c"))
+    assert site.do("b", submit("job", "b")) == [Started(JOB)]
+    site.refuses(guest("c"), Join("c", profile("c")), "lapsed")
+    assert site.vote("ab", invite("c")) == [False, True]
+    site.do(guest("c"), Join("c", profile("c")))
+
+
+def test_an_invitation_is_for_one_use_one_name_and_a_while():
+    site = Federation("a")
+    site.vote("a", invite("b", expires=1010, required="b"))
+    site.vote("a", invite("c", expires=1010))
+    site.refuses(guest("b"), Join("x", profile("b")), "another name")
+    site.now = 1009
+    site.do(guest("b"), Join("b", profile("b")))
+    site.refuses(guest("b"), Join("x", profile("x")), "has been used")
+    site.refuses("a", Vote(invite("b")), "has been used")
+    site.now = 1010
+    site.refuses(guest("c"), Join("c", profile("c")), "expired")
+
+
+def test_names_addresses_and_certificates_are_never_reused():
+    site = Federation("abc")
+    site.vote("a", Remove("b"))
+    site.do("c", Change(profile("new c")))
+    site.vote("a", invite("d"))
+    site.refuses(guest("d"), Join("b", profile("d")), "name is taken")
+    for address in (key("a").address, key("b").address, key("c").address, guest("d").address):
+        site.refuses(
+            guest("d"), Join("d", replace(profile("d"), address=address)), "address is taken"
+        )
+    for certificate in (profile("b").certificate, invite("d").certificate):
+        taken = replace(profile("d"), certificate=certificate)
+        site.refuses(guest("d"), Join("d", taken), "certificate is taken")
+
+
+def test_a_changed_key_takes_over_from_the_old_one():
+    site = Federation("abc", job="abc")
+    site.refuses("b", Change(profile("b")), "change nothing")
+    site.do("b", Change(profile("new b", ("[::1]:1", "bücher.example:2"))))
+    site.refuses("b", Provenance(JOB, 1, b"", b""), "not a member")
+    site.refuses("a", site.settlement(1, "close", "ab"), "not by one of")
+    site.do("a", site.settlement(1, "close", ["new b", "a"]))
+
+
+def test_a_removed_members_vote_does_not_count():
+    site = Federation("abcde", job="a")
+    assert site.vote("de", invite("f")) == [False, False]
+    assert site.vote("abc", Remove("e")) == [False, False, True]
+    assert site.vote("ab", invite("f")) == [False, True]
+
+
+def test_a_vote_can_be_repeated_once_removals_have_made_it_a_majority():
+    site = Federation("abcd", job="a")
+    site.vote("ab", invite("f"))
+    site.vote("abc", Remove("d"))
+    assert site.vote("a", invite("f")) == [True]
+
+
+def test_the_quorum_shrinks_with_removals_but_stays_above_a_third():
+    site = Federation("abcdef", job="abcdef")
+    site.refuses("a", site.settlement(1, "close", "abc"), "too few")
+    site.vote("abcd", Remove("f"))
+    site.refuses("a", site.settlement(1, "close", "abf"), "not by one of")
+    site.do("a", site.settlement(1, "close", "cab"))
+    site.vote("abc", Remove("e"))
+    site.vote("abc", Remove("d"))
+    site.refuses("a", site.settlement(1, "record", "ab"), "too few")
+    site.do("a", site.settlement(1, "record", "abc"))
+
+
+@pytest.mark.parametrize(
+    ("roster", "reason"),
+    [
+        ((("a", ("trainer", "aggregator")),), "must be a witness"),
+        ((("b", EVERY_ROLE),), "must have an endpoint"),
+        ((("a", ("aggregator", "witness")),), "needs a trainer"),
+        ((("a", ("trainer", "witness")),), "needs an aggregator"),
+        ((("a", EVERY_ROLE), ("a", ("tester",))), "twice"),
+        ((("a", EVERY_ROLE), ("nobody", ("tester",))), "not a member"),
+        ((), "needs a trainer"),
+    ],
+)
+def test_a_roster_that_cannot_work_is_refused(roster, reason):
+    site = Federation("ab")
+    site.do("b", Change(profile("b", ())))
+    site.refuses("a", Submit(JOB, roster, b""), reason)
+
+
+def test_a_job_starts_with_its_last_approval():
+    site = Federation("abc")
+    assert site.do("c", submit("job", "ab")) == []
+    site.refuses("a", submit("job", "ab"), "submitted before")
+    site.refuses("c", Approve(JOB), "not on the job's roster")
+    assert site.do("a", Approve(JOB)) == []
+    site.refuses("a", Approve(JOB), "already")
+    site.refuses("a", site.settlement(1, "close", "ab"), "not started")
+    site.refuses("a", Provenance(JOB, 1, b"", b""), "not begun")
+    assert site.do("b", Approve(JOB)) == [Started(JOB)]
+
+
+def test_a_job_is_cancelled_by_its_submitter_or_by_most_of_its_sites():
+    site = Federation("abcd", job="abc")
+    site.refuses("d", Vote(Cancel(JOB)), "not on the job's roster")
+    assert site.vote("bc", Cancel(JOB)) == [False, True]
+    site.refuses("a", site.settlement(1, "close", "ab"), "over")
+    site.do("d", submit("next", "abc"))
+    assert site.vote("d", Cancel(word("next"))) == [True]
+
+
+def test_each_round_is_closed_and_then_recorded_until_the_last():
+    site = Federation("abc")
+    site.do("a", Submit(JOB, (("a", EVERY_ROLE), ("b", ("witness", "tester"))), b""))
+    site.do("b", Approve(JOB))
+    site.refuses("a", site.settlement(0, "close", "ab"), "not begun")
+    site.refuses("a", site.settlement(1, "record", "ab"), "close must come before")
+    site.refuses("b", site.settlement(1, "close", "ab", author="b"), "aggregators")
+    site.do("a", site.settlement(1, "close", "ba"))
+    site.refuses("a", replace(site.settlement(1, "record", "ab"), last=True), "something else")
+    site.refuses("a", replace(site.settlement(1, "record", "ab"), sealed=b"x"), "something else")
+    site.do("a", site.settlement(1, "record", "ab"))
+    site.refuses("a", site.settlement(1, "record", "ab", sealed=b"x"), "rewritten")
+    site.do("a", site.settlement(2, "close", "ab"))
+    site.do("a", site.settlement(2, "record", "ab", last=True))
+    site.refuses("a", site.settlement(3, "close", "ab"), "over")
+    site.refuses("b", Provenance(JOB, 1, b"", b""), "trainers")
+    site.do("a", Provenance(JOB, 1, b"late", b""))
+    site.refuses("a", Provenance(JOB, 1, b"again", b""), "rewritten")
+    site.refuses("a", Provenance(JOB, 3, b"", b""), "not begun")
+
+
+def test_each_site_posts_once_on_a_topic_from_the_jobs_start():
+    site = Federation("abc")
+    site.do("a", submit("job", "ab"))
+    site.refuses("a", Post(JOB, 0, b"early"), "not started")
+    site.do("b", Approve(JOB))
+    site.refuses("c", Post(JOB, 0, b""), "not on the job's roster")
+    site.do("a", Post(JOB, 0, b""))
+    site.refuses("a", Post(JOB, 0, b"again"), "rewritten")
+    site.refuses("a", Post(JOB, 256, b""), "uint8|bits")
+    site.vote("a", Cancel(JOB))
+    site.do("a", Post(JOB, 255, b"after the end"))
+    site.do("b", Post(JOB, 0, b""))
+
+
+def test_a_signature_with_another_recovery_id_is_refused():
+    site = Federation("a", job="a")
+    close = site.settlement(1, "close", "a")
+    (signature,) = close.signatures
+    for bent in (signature[:64] + bytes([signature[64] + 27]), signature[:64], bytes(65)):
+        site.refuses("a", replace(close, signatures=(bent,)), "signature")
+
+
+@pytest.mark.parametrize(
+    ("call", "limit"),
+    [
+        (lambda size: submit("next", "a", sealed=bytes(size)), 256 * 1024),
+        (lambda size: Post(JOB, 0, bytes(size)), 256 * 1024),
+        (lambda size: Provenance(JOB, 1, b"", bytes(size)), 256 * 1024),
+        (lambda size: Provenance(JOB, 1, bytes(size), b""), 16 * 1024),
+        (lambda size: Change(replace(profile("a"), certificate=bytes(size))), 4096),
+        (lambda size: Change(profile("a", ("h" * size,))), 2048),
+        (lambda size: Vote(invite("b", required="𝄞" * size)), 64),
+        (lambda size: Vote(Grant(JOB, "x" * size, b"certificate", JOB)), 64),
+    ],
+)
+def test_every_field_has_a_limit(call, limit):
+    site = Federation("a", job="a")
+    site.refuses("a", call(limit + 1), "over|must have")
+    site.do("a", call(limit))
+
+
+def test_a_roster_of_400_fits():
+    names = ["a", *(f"hospital number {number}" for number in range(399))]
+    site = Federation(names, job=names)
+    site.refuses("a", site.settlement(1, "close", names[:200]), "too few")
+    site.do("a", site.settlement(1, "close", names[199:], sealed=bytes(100_000)))
+
+
+def run_raw(code, storage, data):
+    place = {"sender": key("a").address, "gas": 10**8, "number": 1, "time": 1}
+    domain = domain_of(key("a").address)
+    return execute(domain, code, lambda slot: storage.get(slot, 0), data=data, **place)
+
+
+@pytest.fixture(scope="module")
+def deployed():
+    outcome = run_raw(b"", {}, abi.encode_founding(Join("a", profile("a"))))
+    return outcome.output, dict(outcome.writes)
+
+
+EDGES = st.sampled_from(bytes.fromhex("00417f808f909fa0bfc0c1c2dfe0e1ecedeeeff0f1f4f5ff"))
+
+
+@settings(derandomize=True, max_examples=400, deadline=None, database=None)
+@given(
+    st.sampled_from([0, 30, 31, 32]),
+    st.one_of(
+        st.lists(EDGES, min_size=1, max_size=4).map(bytes),
+        st.tuples(EDGES, EDGES, st.sampled_from([b"", b"\x80", b"\xbf\x80"])).map(
+            lambda parts: bytes(parts[:2]) + parts[2]
+        ),
+        st.text(min_size=1, max_size=40).map(str.encode),
+    ),
+)
+def test_the_contract_takes_a_name_exactly_if_python_can_read_it(deployed, padding, tail):
+    raw = b"x" * padding + tail
+    try:
+        readable = len(raw.decode()) <= 64
+    except UnicodeDecodeError:
+        readable = False
+    fields = (guest("b").address, b"certificate", 99, raw)
+    data = abi.encode_call(Vote(invite("b")))[:4] + encode(
+        ("address", "bytes", "uint64", "bytes"), fields
+    )
+    assert run_raw(*deployed, data).succeeded == (readable and raw != b"a")
+
+
+def random_call(site, chance):
+    """Mostly a call that could be right, by a site that could be entitled to it."""
+    name, other = chance.choice("aabbcde"), chance.choice("abcde")
+    job = chance.choice(["job", "job", "next"])
+    round = chance.randint(1, 2)
+    signers = chance.sample(chance.choice(["abc", "abc", "abcde"]), chance.randint(1, 3))
+    stage, last = chance.choice(["close", "record"]), chance.random() < 0.2
+    return chance.choice(
+        [
+            (key(name), Vote(invite("e", expires=1100))),
+            (guest("e"), Join(chance.choice("ae"), profile("e"))),
+            (key(name), Vote(Remove(chance.choice("dddd" + other)))),
+            (key(name), Vote(Grant(word(job), "auditor", b"certificate", JOB))),
+            (key(name), Vote(Cancel(word("next")))),
+            (key(name), Change(profile(other, (f"host:{chance.random()}",)))),
+            (key(name), submit(job, signers)),
+            *[(key(name), Approve(word(job)))] * 3,
+            (key(name), Provenance(word(job), round, b"", b"")),
+            (key(name), Post(word(job), round, b"")),
+            *[(key(name), settle(site.chain.domain, job, round, stage, name, signers, last))] * 4,
+        ]
+    )
+
+
+def replayed(site):
+    replay = Replay(site.chain.domain)
+    for _, entries in groupby(site.chain.entries, lambda entry: entry.block):
+        replay.take(list(entries), checked_before=True)
+    return replay
+
+
+def test_the_replay_agrees_with_the_contract_on_random_calls():
+    taken = set().union(*map(compare_on_random_calls, range(6)))
+    assert taken == set(get_args(Call))
+
+
+def compare_on_random_calls(seed):
+    chance = random.Random(seed)
+    site = Federation("abcd", job="abc" if seed % 2 else None)
+    taken = set()
+    for _ in range(250):
+        site.now += chance.random() < 0.5
+        signer, call = random_call(site, chance)
+        try:
+            site.do(signer, call)
+            taken.add(type(call))
+        except RefusedError as refusal:
+            if (
+                "voted for this already" in str(refusal)
+                or ("expired" in str(refusal)
+                and isinstance(call, Vote))
+            ):
+                continue  # neither gives anyone a right
+            author = (
+                call.name if isinstance(call, Join) else site.replay.acting.get(signer.address, "x")
+            )
+            outcome = (
+                Carried(call.motion)
+                if isinstance(call, Vote)
+                else Started(getattr(call, "job", JOB))
+            )
+            for events in ([call], [call, outcome]):
+                forged = [
+                    Entry(author, event, signer.address, 0, site.now, JOB) for event in events
+                ]
+                with pytest.raises(InvalidError):
+                    replayed(site).take(forged)
+    return taken
