@@ -1,8 +1,8 @@
 """What a node needs of a network, be it real or in memory."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Callable, Collection, Coroutine
 from contextlib import AbstractAsyncContextManager
-from typing import Protocol
+from typing import Any, Protocol
 
 from fedjury.protocol.ledger import Profile
 
@@ -17,7 +17,7 @@ class Link(Protocol):
         """Raises ConnectionError."""
 
 
-Accept = Callable[[bytes, Link], Awaitable[None]]
+Accept = Callable[[bytes, Link], Coroutine[Any, Any, None]]
 """Takes the caller's certificate. The link closes when this returns."""
 
 

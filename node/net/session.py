@@ -3,19 +3,25 @@
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
-from typing import cast
 
-from fedjury.node.clock import Clock
+from fedjury.node.clock import Clock, Pulse
 from fedjury.node.journal import Journal, PeerError
 from fedjury.node.net.link import Link
-from fedjury.node.net.wire import Ask, Beat, Frame, Reply, Request
-from fedjury.protocol.codec import decode, encode
+from fedjury.node.net.wire import Ask, AskLedger, Beat, Deliver, Reply, Request, read_frame
+from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
 MAX_OPEN_REQUESTS = 32
+MAX_UNANSWERED = 2 * MAX_OPEN_REQUESTS
+"""Twice what an honest peer keeps open, as it may give up on a request and ask again."""
+MAX_UNANSWERED_BYTES = 8 * 2**20
+MAX_LEDGER_ANSWERS = 8
+MAX_BULK_ANSWERS = 4
+"""Large answers wait in memory until the peer reads them, so only so many are made at a time."""
 FRAMES_PER_SECOND = 5000
 
 
@@ -30,6 +36,7 @@ class Gossip:
 class Session:
     def __init__(
         self,
+        peer: str,
         link: Link,
         clock: Clock,
         journal: Journal,
@@ -37,6 +44,7 @@ class Session:
         gossip: Gossip,
     ) -> None:
         self.last_heard = clock.now()
+        self._peer = peer
         self._link = link
         self._clock = clock
         self._journal = journal
@@ -45,8 +53,12 @@ class Session:
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[Reply]] = {}
         self._asking = asyncio.Semaphore(MAX_OPEN_REQUESTS)
-        # Twice what an honest peer keeps open, as it may give up on a request and ask again.
-        self._answering = asyncio.Semaphore(2 * MAX_OPEN_REQUESTS)
+        self._unanswered = 0
+        self._unanswered_bytes = 0
+        self._answered = Pulse()
+        self._ledger_answers = asyncio.Semaphore(MAX_LEDGER_ANSWERS)
+        self._bulk_answers = asyncio.Semaphore(MAX_BULK_ANSWERS)
+        self._head = b""
         self._ended = asyncio.Event()
 
     def end(self) -> None:
@@ -61,7 +73,7 @@ class Session:
                 await self._watch()
                 raise ConnectionError("the link fell silent or was ended")
         except* InvalidError as errors:
-            self._journal.log.warning("dropped a link: %s", errors.exceptions[0])
+            self._journal.log.warning("dropped the link to %s: %s", self._peer, errors.exceptions[0])
         except* OSError as errors:
             self._journal.log.debug("a link ended: %s", errors.exceptions[0])
         finally:
@@ -96,6 +108,9 @@ class Session:
         while silent < SILENCE_SECONDS and not self._ended.is_set():
             heard = self.last_heard
             await self._clock.wait(self._ended, BEAT_SECONDS)
+            if head := self._head:  # Once a beat, however many the peer sends.
+                self._head = b""
+                self._gossip.compare(head)
             silent = silent + BEAT_SECONDS if self.last_heard == heard else 0
 
     async def _beat(self) -> None:
@@ -106,35 +121,51 @@ class Session:
     async def _read(self, owner: asyncio.TaskGroup) -> None:
         second = self._clock.now()
         for count in itertools.count(1):
-            frame = decode(cast(type[Frame], Frame), await self._link.receive())
+            data = await self._link.receive()
+            frame = read_frame(data)
             self.last_heard = self._clock.now()
             match frame:
                 case Beat(head):
-                    self._gossip.compare(head)
+                    self._head = head
                 case Reply(name) if name in self._waiting and not self._waiting[name].done():
                     self._waiting[name].set_result(frame)
                 case Ask():
-                    await self._answering.acquire()
-                    owner.create_task(self._reply(frame))
+                    await self._answered.until(self._has_room)
+                    self._unanswered += 1
+                    self._unanswered_bytes += len(data)
+                    owner.create_task(self._reply(frame, len(data)))
             if count % FRAMES_PER_SECOND == 0:
                 await self._clock.sleep(max(0, second + 1 - self._clock.now()))
                 second = self._clock.now()
             elif count % 50 == 0:
                 await asyncio.sleep(0)  # Buffered frames arrive without ever yielding.
 
-    async def _reply(self, ask: Ask) -> None:
+    def _has_room(self) -> bool:
+        return self._unanswered < MAX_UNANSWERED and self._unanswered_bytes < MAX_UNANSWERED_BYTES
+
+    def _turn(self, request: Request) -> AbstractAsyncContextManager[None]:
+        if isinstance(request, Deliver):
+            return nullcontext()
+        return self._ledger_answers if isinstance(request, AskLedger) else self._bulk_answers
+
+    async def _reply(self, ask: Ask, size: int) -> None:
+        async with self._turn(ask.request):
+            await self._link.send(encode(await self._reply_to(ask)))
+        self._unanswered -= 1
+        self._unanswered_bytes -= size
+        self._answered.beat()
+
+    async def _reply_to(self, ask: Ask) -> Reply:
         try:
-            reply = Reply(ask.id, await self._answer(ask.request))
+            body = await self._answer(ask.request)
         except (PeerError, InvalidError) as error:
-            reply = Reply(ask.id, refusal=str(error)[:1000])
+            return Reply(ask.id, refusal=str(error)[:1000])
         except (FedjuryError, OSError) as error:
             # The detail may name this site's files, so it stays here.
             self._journal.trouble("answering", f"cannot answer a peer: {error}")
-            reply = Reply(ask.id, refusal="it has trouble with its own disk")
+            return Reply(ask.id, refusal="it has trouble with its own disk")
         except Exception as error:
-            self._journal.bug("answering a peer", error)
-            reply = Reply(ask.id, refusal="it met a fault of its own")
-        else:
-            self._journal.troubles.pop("answering", None)
-        await self._link.send(encode(reply))
-        self._answering.release()
+            self._journal.bug(f"answering {self._peer}", error)
+            return Reply(ask.id, refusal="it met a fault of its own")
+        self._journal.troubles.pop("answering", None)
+        return Reply(ask.id, body)

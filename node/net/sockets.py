@@ -1,9 +1,8 @@
 """Websockets under mutual TLS 1.3, pinned to the certificates in the registry."""
 
 import asyncio
-import socket
-import ssl
-import tempfile
+import errno
+import os
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -13,18 +12,16 @@ from aiohttp import web
 
 from fedjury.node.identity import Identity
 from fedjury.node.journal import explain
-from fedjury.node.net import certificates
-from fedjury.node.net.endpoints import parse_endpoint
+from fedjury.node.net.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.node.net.link import Accept, Link
+from fedjury.node.net.listener import HANDSHAKE_SECONDS, PATH, Listener, bind
+from fedjury.node.net.tls import Credential, peer_certificate
 from fedjury.node.net.wire import MAX_FRAME_BYTES
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Profile
 
-PATH = "/fedjury/1"
-"""Names the version of the wire protocol."""
-HANDSHAKE_SECONDS = 10
-MAX_HANDSHAKES = 256
-MAX_CONNECTIONS_PER_CALLER = 8
+UNWELCOME = "it does not accept this site's certificate"
+_IMPOSTOR = "its certificate is not the one that this site knows"
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
 
@@ -49,119 +46,53 @@ class Sockets:
         self, identity: Identity, private: Path, listen: str = "", proxy: str = ""
     ) -> None:
         """`private` is a folder that only this user can read."""
-        self._identity = identity
         self._private = private
         self._listen = listen
         self._proxy = proxy or None
-        self._callers = self._context(ssl.PROTOCOL_TLS_SERVER, ())
-        self._pinned: dict[bytes, ssl.SSLContext] = {}
-        self._connections: dict[bytes, list[asyncio.BaseTransport]] = {}
+        self._trusted: Collection[bytes] = ()
+        self._credentials: list[Credential] = []
+        self.present(identity)
+
+    def present(self, identity: Identity, spare: Identity | None = None) -> None:
+        """Show this identity from now on. A peer that refuses it is shown the spare.
+
+        While the ledger is replacing one by the other, this site cannot know which is in force.
+        """
+        former = self._credentials
+        self._credentials = [Credential(i, self._private) for i in (identity, spare) if i]
+        self.trust(self._trusted)
+        for file in {c.file for c in former} - {c.file for c in self._credentials}:
+            file.unlink(missing_ok=True)
 
     def trust(self, certificates: Collection[bytes]) -> None:
-        self._callers = self._context(ssl.PROTOCOL_TLS_SERVER, certificates)
-
-    def _context(self, side: ssl._SSLMethod, trusted: Collection[bytes]) -> ssl.SSLContext:
-        context = ssl.SSLContext(side)
-        context.minimum_version = ssl.TLSVersion.TLSv1_3
-        context.check_hostname = False
-        context.verify_mode = ssl.CERT_REQUIRED
-        # OpenSSL loads a key only from a file.
-        with tempfile.TemporaryDirectory(dir=self._private) as folder:
-            pem = Path(folder, "tls.pem")
-            pem.write_bytes(certificates.as_pem(self._identity.tls, self._identity.certificate))
-            context.load_cert_chain(pem)
-        for certificate in filter(certificates.is_sound, trusted):
-            context.load_verify_locations(cadata=certificate)
-        return context
+        self._trusted = tuple(certificates)
+        self._for_callers = self._credentials[0].for_callers(certificates)
 
     @asynccontextmanager
     async def open(self, accept: Accept) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
             self._session = await stack.enter_async_context(
-                aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0))
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(limit=0),
+                    cookie_jar=aiohttp.DummyCookieJar(),
+                    middlewares=[_only_upgrade],
+                )
             )
             if self._listen:
-                listener = stack.enter_context(self._bind())
+                door = stack.enter_context(bind(self._listen))
+                listener = Listener(
+                    lambda: self._for_callers, lambda caller, ws: accept(caller, _Link(ws))
+                )
                 owner = await stack.enter_async_context(asyncio.TaskGroup())
-                stack.callback(owner.create_task(self._serve(listener, accept)).cancel)
+                stack.callback(owner.create_task(listener.serve(door)).cancel)
             yield
-
-    def _bind(self) -> socket.socket:
-        host, port = parse_endpoint(self._listen, any_host=True)
-        both = not host and socket.has_dualstack_ipv6()
-        family = socket.AF_INET6 if both or ":" in host else socket.AF_INET
-        try:
-            listener = socket.create_server((host, port), family=family, dualstack_ipv6=both)
-        except OSError as error:
-            raise FedjuryError(
-                f"cannot listen on {self._listen}: {explain(error)}; "
-                "free that address or change `listen` in node.toml"
-            ) from None
-        listener.setblocking(False)
-        return listener
-
-    async def _serve(self, listener: socket.socket, accept: Accept) -> None:
-        """Accept by hand, so that each handshake sees the members as they are now."""
-
-        async def upgrade(request: web.BaseRequest) -> web.StreamResponse:
-            if request.path != PATH or not (transport := request.transport):
-                raise web.HTTPNotFound
-            websocket = web.WebSocketResponse(max_msg_size=MAX_FRAME_BYTES, compress=False)
-            await websocket.prepare(request)
-            try:
-                await accept(_certificate(transport.get_extra_info("ssl_object")), _Link(websocket))
-            finally:
-                transport.abort()
-            return websocket
-
-        loop = asyncio.get_running_loop()
-        server = web.Server(upgrade, access_log=None, handler_cancellation=True)
-        handshakes: dict[asyncio.Task[None], None] = {}
-        try:
-            async with asyncio.TaskGroup() as owner:
-                while True:
-                    try:
-                        connection, _ = await loop.sock_accept(listener)
-                    except OSError:  # Out of descriptors, or the caller has already gone.
-                        await asyncio.sleep(0.1)
-                        continue
-                    # The oldest gives way, so that idle connections cannot shut members out.
-                    if len(handshakes) >= MAX_HANDSHAKES:
-                        oldest = next(iter(handshakes))
-                        del handshakes[oldest]
-                        oldest.cancel()
-                    task = owner.create_task(self._shake(server, connection))
-                    handshakes[task] = None
-                    task.add_done_callback(lambda done: handshakes.pop(done, None))
-                    await asyncio.sleep(0)
-        finally:
-            for transports in self._connections.values():
-                for transport in transports:
-                    transport.abort()  # type: ignore[attr-defined]
-            await server.shutdown(1)
-
-    async def _shake(self, server: web.Server, connection: socket.socket) -> None:
-        # A stranger that fails the handshake is owed no answer and no line in the log.
-        with suppress(OSError):
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            transport, _ = await asyncio.get_running_loop().connect_accepted_socket(
-                server, connection, ssl=self._callers, ssl_handshake_timeout=HANDSHAKE_SECONDS
-            )
-            caller = _certificate(transport.get_extra_info("ssl_object"))
-            *older, newest = (
-                *(t for t in self._connections.get(caller, ()) if not t.is_closing()),
-                transport,
-            )
-            if len(older) >= MAX_CONNECTIONS_PER_CALLER:
-                older.pop(0).abort()  # type: ignore[attr-defined]
-            self._connections[caller] = [*older, newest]
 
     @asynccontextmanager
     async def dial(self, profile: Profile) -> AsyncIterator[Link]:
         websocket = await self._connect(profile)
         try:
-            if _certificate(websocket.get_extra_info("ssl_object")) != profile.certificate:
-                raise ConnectionError("its certificate is not the one in the registry")
+            if peer_certificate(websocket.get_extra_info("ssl_object")) != profile.certificate:
+                raise ConnectionError(_IMPOSTOR)
             yield _Link(websocket)
         finally:
             # A peer that has gone silent would never answer the closing handshake.
@@ -170,45 +101,62 @@ class Sockets:
                     await websocket.close()
 
     async def _connect(self, profile: Profile) -> aiohttp.ClientWebSocketResponse:
-        certificate = profile.certificate
-        if certificate not in self._pinned:
-            self._pinned[certificate] = self._context(ssl.PROTOCOL_TLS_CLIENT, [certificate])
-        reasons = []
-        for endpoint in profile.endpoints:
-            try:
-                parse_endpoint(endpoint)
-                async with asyncio.timeout(HANDSHAKE_SECONDS):
-                    return await self._session.ws_connect(
-                        f"wss://{endpoint}{PATH}",
-                        ssl=self._pinned[certificate],
-                        proxy=self._proxy,
-                        max_msg_size=MAX_FRAME_BYTES,
-                    )
-            except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
-                reasons.append(f"{endpoint}: {_reason(error)}")
-        raise ConnectionError("; ".join(reasons) or "it lists no endpoint")
+        reasons: dict[str, str] = {}
+        for endpoint in profile.endpoints[:MAX_ENDPOINTS]:
+            for credential in self._credentials:
+                try:
+                    parse_endpoint(endpoint)
+                    async with asyncio.timeout(HANDSHAKE_SECONDS):
+                        return await self._session.ws_connect(
+                            f"wss://{endpoint}{PATH}",
+                            ssl=credential.for_calling(profile.certificate),
+                            proxy=self._proxy,
+                            max_msg_size=MAX_FRAME_BYTES,
+                            autoping=False,
+                            autoclose=False,
+                        )
+                except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
+                    reasons[endpoint] = _reason(error)
+                if reasons[endpoint] != UNWELCOME:
+                    break
+        told = "; ".join(f"{endpoint}: {reason}" for endpoint, reason in reasons.items())
+        raise ConnectionError(told or "it lists no endpoint")
 
 
-def _certificate(connection: ssl.SSLObject | None) -> bytes:
-    return (connection and connection.getpeercert(binary_form=True)) or b""
+async def _only_upgrade(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would follow a redirect, by which a peer could aim this site at any other server."""
+    response = await send(request)
+    if response.status != 101:
+        response.close()
+        raise FedjuryError("it speaks another version of fedjury's protocol")
+    return response
 
 
 def _reason(error: Exception) -> str:
+    """In words of our own, as aiohttp's may quote the proxy's password."""
     match error:
         case aiohttp.ClientConnectorCertificateError():
-            return "its certificate is not the one in the registry"
+            return _IMPOSTOR
         case aiohttp.ClientHttpProxyError():
             return f"the proxy answered {error.status}"
         case aiohttp.ClientProxyConnectionError():
             return "the proxy cannot be reached"
         case aiohttp.ClientConnectorDNSError():
-            return "that host name is not known"
+            return f"the host name {error.host} is not known"
+        case aiohttp.ClientConnectorSSLError():
+            return "what answers there does not speak TLS 1.3"
+        case aiohttp.ClientConnectorError() if error.errno in errno.errorcode:
+            if error.errno == errno.ECONNREFUSED:
+                return "nothing accepts connections there"
+            return os.strerror(error.errno or 0).lower()
         case aiohttp.ClientConnectorError():
-            return "nothing accepts connections there"
-        case aiohttp.WSServerHandshakeError():
-            return "it speaks another version of fedjury's protocol"
+            return "the connection broke off"
         case aiohttp.ServerDisconnectedError() | aiohttp.ClientOSError():
-            return "it does not accept this site's certificate"
+            return UNWELCOME
         case TimeoutError():
             return f"no answer in {HANDSHAKE_SECONDS} s"
+        case aiohttp.ClientError():
+            return f"its answer is malformed ({type(error).__name__})"
     return explain(error)

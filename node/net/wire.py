@@ -2,9 +2,11 @@
 
 from typing import Annotated
 
+import msgspec
 from msgspec import Meta
 
 from fedjury.protocol.codec import Count, Digest, Value
+from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope
 
 CHUNK_BYTES = 2**20
@@ -67,3 +69,16 @@ class Beat(Value, frozen=True, tag="beat"):
 
 
 Frame = Ask | Reply | Beat
+
+_FRAMES: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
+
+
+def read_frame(data: bytes) -> Frame:
+    """Raises InvalidError.
+
+    It builds only what a frame can hold. Decoded blindly, 4 MiB of empty lists would take 300 MB.
+    """
+    try:
+        return _FRAMES.decode(data)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InvalidError(f"malformed frame: {str(error)[:200]}") from None
