@@ -7,6 +7,7 @@ import msgspec
 
 from fedjury.node.driver.context import Context
 from fedjury.node.driver.supplies import Supplies
+from fedjury.node.history import final_figures
 from fedjury.node.journal import QUIET_SECONDS, PeerError
 from fedjury.node.store import Item, Outcome
 from fedjury.node.text import listed
@@ -47,7 +48,7 @@ class Pooling:
         # Sites with too few examples add zeros, which would leave the others exposed.
         enough = len(last.record.reports) >= masking.SMALLEST_COHORT
         possible = job.figures and classes and enough and length <= masking.MAX_VALUES
-        if not possible or context.store.item(name, "figures", Figures):
+        if not possible or final_figures(context.store, name):
             return
         request = Summarise(name, job.workload, last.record.model)
         if pooled := await self._pool(job, Topic.FIGURES, request, length):
