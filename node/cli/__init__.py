@@ -16,8 +16,11 @@ COMMANDS: dict[str, str] = {
     "predict": "using",
     "deploy": "using",
     "monitor": "monitor",
+    "simulate": "simulate",
+    "replay": "simulate",
     "besu": "besu",
     "run": "run",
+    "report": "report",
 }
 
 

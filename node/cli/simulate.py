@@ -1,0 +1,113 @@
+"""`fedjury simulate` and `fedjury replay`."""
+
+import logging
+import tempfile
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.protocol.errors import FedjuryError
+
+
+def simulate(
+    file: Annotated[Path, typer.Argument(metavar="SCENARIO.toml", help="What to simulate.")],
+    seed: Annotated[
+        int | None, typer.Option(min=0, max=2**32, help="In place of the scenario's.")
+    ] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(help="A new folder for the trace, the JSON and plots. [default: temporary]"),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a scenario on in-process nodes, and compare the verdicts with what it planted."""
+    from msgspec.structs import replace
+
+    from fedjury.node.simulation.replay import judge_named
+    from fedjury.node.simulation.results import Results, check_unused
+    from fedjury.node.simulation.scenario import read_scenario
+    from fedjury.node.simulation.summary import progress_line
+    from fedjury.node.tasks import run_until_stopped
+
+    scenario = read_scenario(file)
+    scenario = scenario if seed is None else replace(scenario, seed=seed)
+    scenario.check()
+    check_unused(out)
+    from fedjury.node.simulation import run
+
+    run.check(scenario)
+    folder = (out or Path(tempfile.mkdtemp(prefix="fedjury-simulation-"))).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    # Hundreds of nodes would each log their own verdict, which the result tells anyway.
+    logging.getLogger("fedjury").setLevel(logging.ERROR)
+    trace = run_until_stopped(
+        run.simulate(
+            scenario,
+            folder / "trace",
+            lambda stage: say(stage, stderr=True),
+            lambda header, played: say(progress_line(header, played), stderr=True),
+        )
+    )
+    if trace is None:
+        say(f"Interrupted; any finished rounds are in {folder / 'trace'}", stderr=True)
+        raise typer.Exit(130)
+    results = Results.of(trace, [judge_named(choice) for choice in scenario.compare])
+    results.save(folder)
+    if as_json:
+        show_json(results.document() | {"out": str(folder)})
+    else:
+        results.show()
+        say(f"The trace, the JSON and the plots are in {folder}")
+
+
+def replay(
+    file: Annotated[
+        Path, typer.Argument(metavar="TRACE", help="A simulation's trace, or its folder.")
+    ],
+    judges: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--judge",
+            metavar="RULE",
+            help="A name, or a table such as '{name = \"published\", threshold = 0}'. "
+            "May be repeated. [default: the trace's own]",
+        ),
+    ] = None,
+    plugins: Annotated[
+        list[str] | None,
+        typer.Option("--plugin", metavar="FILE.py", help="Registers rules. May be repeated."),
+    ] = None,
+    out: Annotated[Path | None, typer.Option(help="A new folder for the JSON and plots.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Judge a simulation's reports again by other rules, without training."""
+    from fedjury.node.plugins import load_rules
+    from fedjury.node.simulation.replay import judge_named
+    from fedjury.node.simulation.results import Results, check_unused
+    from fedjury.node.simulation.trace import read_trace
+
+    check_unused(out)
+    load_rules(plugins or ())
+    rules = [judge_named(_choice(text)) for text in judges or ()]
+    trace = read_trace(file / "trace" if file.is_dir() else file)
+    results = Results.of(trace, rules or [trace.header.job.rules.judge], with_recorded=False)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+        results.save(out)
+    if as_json:
+        show_json(results.document())
+    else:
+        results.show()
+
+
+def _choice(text: str) -> str | dict[str, Any]:
+    if not text.lstrip().startswith("{"):
+        return text
+    try:
+        table: dict[str, Any] = tomllib.loads(f"judge = {text}")["judge"]
+    except tomllib.TOMLDecodeError as error:
+        raise FedjuryError(f"--judge is not a TOML table; mend it: {error}") from None
+    return table

@@ -1,0 +1,80 @@
+"""A data set in memory, whatever kind of file it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from fedjury.protocol.tensors import Array
+from fedjury.roles import catalogue
+from fedjury.roles.classifier import reading
+from fedjury.roles.classifier.completion import sound
+from fedjury.roles.classifier.settings import ClassifierSettings
+from fedjury.roles.classifier.workload import Classifier
+from fedjury.roles.data.examples import group_of
+from fedjury.roles.site import existing
+
+
+@dataclass(frozen=True)
+class Pool:
+    x: Array
+    y: Array
+    """Indexes among the job's classes."""
+    groups: Array
+    """Examples with one number, such as a patient's, must not be parted."""
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def __getitem__(self, chosen: Array) -> "Pool":
+        return Pool(self.x[chosen], self.y[chosen], self.groups[chosen])
+
+
+def write_digits(path: Path) -> Path:
+    """The UCI handwritten digits, by E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
+    from sklearn.datasets import load_digits
+
+    x, y = load_digits(return_X_y=True)
+    np.savez(path, x=(x / 16).astype(np.float32), y=y)
+    return path
+
+
+def completed(settings: Mapping[str, Any], path: Path) -> ClassifierSettings:
+    """From the whole source: the founder's part may lack a class. Raises FedjuryError."""
+    workload = catalogue.configure(Classifier, settings)
+    assert isinstance(workload, Classifier)
+    return workload.complete(existing(path))
+
+
+def read_pool(settings: ClassifierSettings, path: Path) -> Pool:
+    """Raises FedjuryError."""
+    examples = list(sound(reading.examples(settings, existing(path)), path))
+    # By content, so that neither the files' order nor their names decide the deal.
+    keys = [group_of(example) for example in examples]
+    numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
+    return Pool(
+        np.stack([example.x for example in examples]),
+        np.array([example.y for example in examples]),
+        np.array([numbers[key] for key in keys]),
+    )
+
+
+def for_arrays(settings: ClassifierSettings) -> dict[str, Any]:
+    """The same job's settings, for data that has been decoded into arrays."""
+    plain: dict[str, Any] = msgspec.to_builtins(
+        replace(settings, label="", patient=None, image="", columns=(), ignore=(), categories={})
+    )
+    return plain
+
+
+def write_part(path: Path, settings: ClassifierSettings, train: Pool, test: Pool | None) -> Path:
+    names = np.array(settings.class_names)
+    arrays: dict[str, Any] = {"x": train.x, "y": names[train.y]}
+    if test is not None:
+        arrays |= {"x_test": test.x, "y_test": names[test.y]}
+    np.savez(path, **arrays)
+    return path

@@ -1,0 +1,83 @@
+"""Judging a trace's evidence again, by another rule and without training."""
+
+from collections.abc import Collection
+
+from msgspec.structs import replace
+
+from fedjury.node.operator.draft import Draft
+from fedjury.node.simulation.scenario import Choice
+from fedjury.node.simulation.trace import Header, Played, Trace
+from fedjury.protocol.evidence import Standing, Tally, TaskKind
+from fedjury.protocol.job import Rule
+from fedjury.protocol.rules import Judge, resolve
+
+
+def judge_named(choice: Choice) -> Rule:
+    """Raises FedjuryError."""
+    rule = Draft(rounds=1, rules={"judge": choice}).rule("judge")
+    resolve("judge", rule)
+    return rule
+
+
+def replay(trace: Trace, rule: Rule) -> Trace:
+    """The same testers, tasks and models, with that judge's verdicts. Raises FedjuryError."""
+    judge: Judge = resolve("judge", rule)
+    standing, rounds = Standing(), []
+    for played in trace.rounds:
+        standing, verdict = judge.judge(standing, played.evidence)
+        rounds.append(replace(played, verdict=verdict))
+    job = trace.header.job
+    job = replace(job, rules=replace(job.rules, judge=rule))
+    return Trace(replace(trace.header, job=job), tuple(rounds))
+
+
+def parting(recorded: Trace, replayed: Trace) -> int | None:
+    """The first round in which the replayed judge would have averaged other updates.
+
+    From the next round on, it judges models that would not have been trained under it.
+    """
+    for old, new in zip(recorded.rounds, replayed.rounds, strict=True):
+        if old.verdict.weights != new.verdict.weights:
+            return old.evidence.round
+    return None
+
+
+def without_lies(trace: Trace) -> Trace:
+    """Each liar reports what it measured. The verdicts are stale until this is replayed."""
+    rounds = []
+    for played in trace.rounds:
+        evidence = replace(played.evidence, reports=played.evidence.reports | played.measured)
+        rounds.append(replace(played, evidence=evidence, measured={}))
+    planted = (
+        replace(plant, sides=("trainer",))
+        for plant in trace.header.planted
+        if "trainer" in plant.sides
+    )
+    return Trace(Header(trace.header.job, tuple(planted)), tuple(rounds))
+
+
+def only_tasks(trace: Trace, kinds: Collection[TaskKind]) -> Trace:
+    """As if no other tasks had been planned; a round with none of them keeps its first.
+
+    The verdicts are stale until this is replayed.
+    """
+    return Trace(trace.header, tuple(_narrowed(played, kinds) for played in trace.rounds))
+
+
+def _narrowed(played: Played, kinds: Collection[TaskKind]) -> Played:
+    tasks = played.evidence.tasks
+    kept = [place for place, task in enumerate(tasks) if task.kind in kinds] or [0][: len(tasks)]
+
+    def narrow(reports: dict[str, tuple[Tally, ...]]) -> dict[str, tuple[Tally, ...]]:
+        return {name: tuple(report[place] for place in kept) for name, report in reports.items()}
+
+    return replace(
+        played,
+        evidence=replace(
+            played.evidence,
+            tasks=tuple(tasks[place] for place in kept),
+            reports=narrow(played.evidence.reports),
+        ),
+        measured=narrow(played.measured),
+        holdout={new: played.holdout[old] for new, old in enumerate(kept) if old in played.holdout},
+    )

@@ -1,0 +1,146 @@
+"""Playing a scenario."""
+
+import gc
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import msgspec
+from msgspec.structs import replace
+
+from fedjury.node.harness import Federation, Site, in_memory
+from fedjury.node.plugins import load_rules
+from fedjury.node.simulation.cast import Cast, cast
+from fedjury.node.simulation.commons import Committed, Commons
+from fedjury.node.simulation.dealing import Dealt, deal
+from fedjury.node.simulation.holdout import Holdout, Scores
+from fedjury.node.simulation.replay import judge_named
+from fedjury.node.simulation.scenario import Scenario
+from fedjury.node.simulation.trace import Header, Played, Trace, writing
+from fedjury.node.tasks import running
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Task
+from fedjury.protocol.rules import resolve
+from fedjury.roles.adversary import Adversary
+
+LOOK_SECONDS = 5.0
+STALL_GRACES = 20
+"""A round that takes so many times the job's `grace`, by the virtual clock, will never end."""
+
+
+async def simulate(
+    scenario: Scenario,
+    trace: Path | None = None,
+    tell: Callable[[str], object] = len,
+    watch: Callable[[Header, Played], object] | None = None,
+    scores: Scores | None = None,
+) -> Trace:
+    """Run it, and write its trace to that file as it goes. Raises FedjuryError.
+
+    `tell` hears of each stage before the rounds, and `watch` of each round.
+    """
+    plot = check(scenario)
+    with tempfile.TemporaryDirectory(prefix="fedjury-") as temporary, _seldom_collecting():
+        folder = Path(temporary)
+        tell("dealing the data")
+        dealt = deal(scenario, folder)
+        tell(f"starting {scenario.sites.count} nodes")
+        sites = _sites(scenario, dealt, plot)
+        async with in_memory(sites, seed=scenario.seed, share=True, folder=folder) as federation:
+            commons = Commons(federation.names[0])
+            for node in federation.nodes.values():
+                node.context.round_driver = commons.driver
+            draft = replace(scenario.draft(), settings=dealt.settings)
+            job = await federation.submit(**msgspec.to_builtins(draft))
+            holdout = dealt.holdout and Holdout(
+                job, dealt.holdout, folder, scenario.workloads, {} if scores is None else scores
+            )
+            header, rounds = Header(job, plot.planted), list[Played]()
+            listing = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
+            with writing(trace or folder / "trace", header) as write:
+                while listing.state != "finished" or len(rounds) < listing.committed_rounds:
+                    async with running(_guard(federation, STALL_GRACES * job.grace)):
+                        committed = await commons.committed.get()
+                    rounds.append(_played(committed, plot, holdout, scenario.correlate))
+                    write(rounds[-1])
+                    if watch:
+                        watch(header, rounds[-1])
+    return Trace(header, tuple(rounds))
+
+
+def check(scenario: Scenario) -> Cast:
+    """Find what mistakes can be found without reading the data. Raises FedjuryError."""
+    scenario.check()
+    load_rules(scenario.plugins)
+    for kind in ("recruit", "plan", "judge", "average"):
+        resolve(kind, scenario.job.rule(kind))
+    for choice in scenario.compare:
+        judge_named(choice)
+    return cast(scenario)
+
+
+def _sites(scenario: Scenario, dealt: Dealt, plot: Cast) -> list[Site]:
+    witnesses = scenario.sites.having("witness")
+    return [
+        Site(
+            path,
+            plot.adversaries.get(name) or Adversary(),
+            listens=name in witnesses,
+            workloads=scenario.workloads,
+        )
+        for name, path in zip(scenario.sites.names, dealt.sites, strict=True)
+    ]
+
+
+async def _guard(federation: Federation, patience: float) -> None:
+    """Real nodes wait for an operator to mend things. Here nobody will, so raise FedjuryError."""
+    end = federation.clock.now() + patience
+    while federation.clock.now() < end:
+        await federation.clock.sleep(LOOK_SECONDS)
+        for name, node in federation.nodes.items():
+            if node.context.journal.bugs:
+                raise node.context.journal.bugs.popleft()
+            status = federation.status(name)
+            troubles = [status.halted, *(job.halted for job in status.jobs), *status.troubles]
+            if trouble := next(filter(None, troubles), ""):
+                raise FedjuryError(f"{name} has stopped the run: {trouble}")
+    job = federation.status(federation.names[0]).jobs[0]
+    raise FedjuryError(
+        f"round {job.rounds_done + 1} is stuck at {job.phase}, waiting for "
+        f"{', '.join(job.waiting_for[:5])}; make fewer sites of each role go silent"
+    )
+
+
+def _played(committed: Committed, plot: Cast, holdout: Holdout | None, correlate: bool) -> Played:
+    evidence, model = committed.evidence, committed.outcome.record.model
+    measured = {}
+    for name, adversary in plot.adversaries.items():
+        tallies = adversary.measured.pop(evidence.round, ())
+        if tallies and name in evidence.reports and tallies != evidence.reports[name]:
+            measured[name] = tallies
+    results, final = {}, None
+    if holdout:
+        kinds = ("global", "loo") if correlate else ()
+        # The first task is the one whose quality a verdict gives.
+        places = [
+            place
+            for place, task in enumerate(evidence.tasks)
+            if (place == 0 or task.kind in kinds) and not task.noise
+        ]
+        tasks = [evidence.tasks[place] for place in places]
+        tested = holdout.test(committed.base, committed.updates, tasks)
+        results = dict(zip(places, tested, strict=True))
+        [final] = holdout.test(model, {}, [Task("base")])
+    return Played(evidence, committed.outcome.verdict, model, measured, results, final)
+
+
+@contextmanager
+def _seldom_collecting() -> Iterator[None]:
+    """Hundreds of nodes hold millions of objects, which each full collection walks."""
+    usual = gc.get_threshold()
+    gc.set_threshold(50_000, *usual[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)

@@ -1,0 +1,114 @@
+"""Summaries as tables, for people."""
+
+from collections.abc import Iterator, Sequence
+from statistics import median_low
+
+from fedjury.node.cli.output import say, show_table
+from fedjury.node.simulation.summary import Catch, Summary, Tested
+from fedjury.node.text import listed
+from fedjury.protocol.job import Rule
+
+MOST_ROUNDS = 20
+MOST_REASONS = 12
+
+
+def judge_name(rule: Rule) -> str:
+    params = ", ".join(f"{key}={value}" for key, value in rule.params.items())
+    return f"{rule.name} ({params})" if params else rule.name
+
+
+def show(summary: Summary) -> None:
+    rounds = summary.rounds
+    # Every so many, but never without the last.
+    shown = rounds[:: -(-len(rounds) // MOST_ROUNDS)]
+    show_table(
+        f"Rounds: {summary.metric} of the model under test, by the judge {judge_name(summary.judge)}",
+        ("round", "testers", "pooled", "honest testers", "hold-out", "excluded", "held out"),
+        map(_round, (*shown, rounds[-1]) if shown[-1] is not rounds[-1] else shown),
+    )
+    show_table(
+        "Planted against caught. A turn is one site's report or update in one round",
+        ("attack", "role", "sites", "ever out", "median first round", "turns out", "capped"),
+        (_catch(catch) for catch in summary.catches if catch.attack or catch.turns),
+    )
+    if wronged := list(_wronged(summary)):
+        title = f"Honest sites that were left out: the first {min(len(wronged), MOST_REASONS)}"
+        show_table(title, ("round", "site", "role", "why"), sorted(wronged)[:MOST_REASONS])
+    if summary.final_holdout is not None:
+        say(f"Final {summary.metric} on the hold-out: {_figure(summary.final_holdout)}")
+
+
+def show_comparison(summaries: Sequence[Summary], partings: Sequence[int | None]) -> None:
+    show_table(
+        "Judges on the same reports: the share of turns left out, and the largest pooled error",
+        ("judge", "liars", "honest testers", "harmful trainers", "honest trainers", "error"),
+        (
+            (
+                judge_name(summary.judge),
+                *(
+                    _share_out(summary, side, planted)
+                    for side in ("tester", "trainer")
+                    for planted in (True, False)
+                ),
+                _figure(summary.largest_error),
+            )
+            for summary in summaries
+        ),
+    )
+    for summary, round in zip(summaries, partings, strict=True):
+        if round is not None:
+            say(parting_notice(summary.judge, round))
+
+
+def parting_notice(rule: Rule, round: int) -> str:
+    return (
+        f"The judge {judge_name(rule)} would have averaged other updates in round {round}; "
+        "to see the model that it leads to, run a scenario under it."
+    )
+
+
+def _figure(value: float | None) -> str:
+    return "-" if value is None else f"{value:.3f}"
+
+
+def _round(round: Tested) -> tuple[object, ...]:
+    return (
+        round.round,
+        round.testers,
+        _figure(round.pooled.value if round.pooled else None),
+        _figure(round.honest),
+        _figure(round.holdout),
+        _names(list(round.excluded_testers)),
+        _names(list(round.held_out_trainers)),
+    )
+
+
+def _names(names: Sequence[str]) -> str:
+    return f"{len(names)} sites" if len(names) > 2 else listed(names) or "-"
+
+
+def _catch(catch: Catch) -> tuple[object, ...]:
+    return (
+        catch.attack or "(honest)",
+        catch.side,
+        len(catch.sites),
+        len(catch.first_out),
+        median_low(catch.first_out.values()) if catch.first_out else "-",
+        f"{catch.turns_out} of {catch.turns}",
+        catch.turns_capped,
+    )
+
+
+def _wronged(summary: Summary) -> Iterator[tuple[int, str, str, str]]:
+    rounds = {round.round: round for round in summary.rounds}
+    for catch in summary.catches:
+        for name, number in () if catch.attack else catch.first_out.items():
+            round = rounds[number]
+            reasons = round.excluded_testers if catch.side == "tester" else round.held_out_trainers
+            yield number, name, catch.side, reasons[name]
+
+
+def _share_out(summary: Summary, side: str, planted: bool) -> str:
+    catches = [c for c in summary.catches if c.side == side and bool(c.attack) == planted]
+    turns = sum(catch.turns for catch in catches)
+    return f"{sum(catch.turns_out for catch in catches) / turns:.1%}" if turns else "-"

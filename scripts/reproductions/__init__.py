@@ -1,0 +1,1 @@
+"""Experiments on simulated federations. docs/simulation.md has their results."""

@@ -1,0 +1,131 @@
+"""Harmful trainers on real nodes: the jury beside plain averaging, the median and Krum.
+
+python -m fedjury.scripts.reproductions.trainers --out trainers
+"""
+
+import asyncio
+import gzip
+import logging
+from pathlib import Path
+from statistics import mean
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from fedjury.node.cli.output import say, show_table
+from fedjury.node.simulation.run import simulate
+from fedjury.node.simulation.scenario import Scenario
+from fedjury.node.simulation.summary import Summary, summarise
+from fedjury.node.simulation.trace import read_trace
+from fedjury.protocol.codec import digest
+from fedjury.scripts.reproductions import trainer_runs as runs
+from fedjury.scripts.reproductions.trainer_runs import Case
+
+FASHION_EXAMPLES = 6000
+
+Outcomes = dict[Case, list[Summary]]
+"""One for each seed."""
+
+
+def convert_fashion_mnist(folder: Path, out: Path) -> runs.DataSet:
+    def read(name: str, header: int) -> np.ndarray:
+        return np.frombuffer(gzip.decompress((folder / name).read_bytes())[header:], np.uint8)
+
+    for part in ("train", "t10k"):
+        x = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)[:FASHION_EXAMPLES]
+        np.savez(out / f"{part}.npz", x=x, y=read(f"{part}-labels-idx1-ubyte.gz", 8)[: len(x)])
+    return runs.fashion_mnist(str(out / "train.npz"), str(out / "t10k.npz"))
+
+
+def outcome(scenario: Scenario, out: Path, name: str) -> Summary:
+    """A run whose trace is in the folder is not played again."""
+    path = out / f"{name}-{digest('scenario', scenario).hex()[:8]}.trace".replace(" ", "-")
+    if not path.exists():
+        asyncio.run(simulate(scenario, path.with_suffix(".unfinished")))
+        path.with_suffix(".unfinished").replace(path)
+    return summarise(read_trace(path))
+
+
+def accuracies(summaries: list[Summary]) -> list[float]:
+    return [100 * (summary.final_holdout or 0) for summary in summaries]
+
+
+def turns_out(summaries: list[Summary], planted: bool) -> str:
+    catches = [
+        catch
+        for summary in summaries
+        for catch in summary.catches
+        if catch.side == "trainer" and bool(catch.attack) == planted
+    ]
+    turns = sum(catch.turns for catch in catches)
+    return f"{sum(catch.turns_out for catch in catches)} of {turns}" if turns else "-"
+
+
+def show(name: str, outcomes: Outcomes) -> None:
+    def gap(threat: str) -> str:
+        ideal = Case("none" if threat == "none" else "honest seven alone", "mean")
+        gaps = np.subtract(accuracies(outcomes[Case(threat, "jury")]), accuracies(outcomes[ideal]))
+        return f"{gaps.mean():+.2f} ({gaps.min():+.2f})"
+
+    def accuracy(threat: str, defence: str) -> str:
+        found = outcomes.get(Case(threat, defence))
+        return f"{mean(accuracies(found)):.1f}" if found else "-"
+
+    threats = list(dict.fromkeys(case.threat for case in outcomes))
+    compared = [threat for threat in threats if threat.startswith((*runs.ATTACKS, "none"))]
+    show_table(
+        f"{name}: final hold-out accuracy in %. The gap is the jury's to plain averaging of the "
+        "honest trainers, as a mean (and at the worst seed)",
+        ("threat", "jury", *runs.BASELINES, "gap"),
+        (
+            (
+                threat,
+                *(accuracy(threat, defence) for defence in ("jury", *runs.BASELINES)),
+                gap(threat) if threat in compared else "-",
+            )
+            for threat in threats
+        ),
+    )
+    show_table(
+        f"{name}: updates that the jury held out",
+        ("threat", "harmful", "honest", f"{runs.SPECIALIST}'s"),
+        (
+            (
+                case.threat,
+                turns_out(summaries, planted=True),
+                turns_out(summaries, planted=False),
+                sum(
+                    runs.SPECIALIST in r.held_out_trainers for s in summaries for r in s.rounds[:-1]
+                ),
+            )
+            for case, summaries in outcomes.items()
+            if case.defence == "jury"
+        ),
+    )
+
+
+def main(
+    out: Annotated[Path, typer.Option(help="For the traces. Those already there are reused.")],
+    fashion: Annotated[Path, typer.Option(help="The folder of Fashion-MNIST's four files.")] = Path(
+        "/usr/share/datasets/fashion-mnist"
+    ),
+    first_seed: int = 100,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
+    rounds: Annotated[int, typer.Option(min=1)] = 10,
+) -> None:
+    logging.getLogger("fedjury").setLevel(logging.ERROR)
+    out.mkdir(parents=True, exist_ok=True)
+    data_sets = {"digits": runs.digits(), "Fashion-MNIST": convert_fashion_mnist(fashion, out)}
+    for name, data_set in data_sets.items():
+        outcomes: Outcomes = {case: [] for case in runs.cases()}
+        for seed in range(first_seed, first_seed + seeds):
+            for case, summaries in outcomes.items():
+                label = f"{name} {seed} {case.threat} {case.defence}"
+                summaries.append(outcome(runs.scenario(case, data_set, seed, rounds), out, label))
+                say(f"{label}: {accuracies(summaries)[-1]:.1f}%", stderr=True)
+        show(name, outcomes)
+
+
+if __name__ == "__main__":
+    typer.run(main)
