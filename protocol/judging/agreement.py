@@ -1,8 +1,11 @@
-"""Correlated Agreement on each tester's own ranking of the tasks."""
+"""Correlated Agreement: a tester scores for agreeing with peers on a task, beyond chance."""
+
+import hashlib
 
 import numpy as np
 
-from fedjury.protocol.judging.arithmetic import Floats, Indices
+from fedjury.protocol.codec import encode
+from fedjury.protocol.judging.arithmetic import Floats, Indices, uniforms
 
 GRADES = 3
 
@@ -37,3 +40,48 @@ def correlated_agreement(signals: Indices, rewarded: Indices) -> Floats:
 def rank_agreement(values: Floats) -> Floats:
     """About 2/3 where all rank the tasks alike, and 0 for a report that ignores the models."""
     return correlated_agreement(grades(values), np.eye(GRADES, dtype=np.intp))
+
+
+def banded(buckets: int, band: int) -> Indices:
+    """S for signals that agree when at most `band` apart."""
+    places = np.arange(buckets)
+    return np.asarray(np.abs(places[:, None] - places) <= band, dtype=np.intp)
+
+
+def learned(signals: Indices, buckets: int) -> Indices:
+    """S where two testers give a pair of signals on one task more often than by chance."""
+    counts = np.array([np.bincount(column, minlength=buckets) for column in signals.T])
+    marginal = counts.sum(axis=0)
+    pairs = counts.T @ counts - np.diag(marginal)
+    # P(a, b) > P(a) P(b), with the denominators multiplied out.
+    chance = np.outer(marginal, marginal) * (len(signals) - 1)
+    return np.asarray(pairs * signals.size > chance, dtype=np.intp)
+
+
+def sampled_agreement(signals: Indices, rewarded: Indices, peers: int, seed: bytes) -> Floats:
+    """Each tester's total over tasks, as a mean over random peers and random pairs of other tasks.
+
+    It takes two testers and three tasks.
+    """
+    testers, tasks = signals.shape
+    peers = min(peers, testers - 1)
+    shared = np.arange(tasks)
+    totals = []
+    for tester, own in enumerate(signals):
+        stream = uniforms("peers", seed, tester)
+        chosen: list[int] = []
+        while len(chosen) < peers:
+            peer = int(next(stream) * testers)
+            if peer != tester and peer not in chosen:
+                chosen.append(peer)
+        theirs = signals[chosen]
+        key = encode(("fedjury tasks", seed, tester))
+        draws = np.frombuffer(hashlib.shake_128(key).digest(8 * peers * tasks), ">u4")
+        first, second = draws.astype(np.intp).reshape(2, peers, tasks)
+        # Two distinct offsets from the shared task, neither of them 0.
+        first, second = 1 + first % (tasks - 1), 1 + second % (tasks - 2)
+        second += second >= first
+        apart = np.take_along_axis(theirs, (shared + second) % tasks, axis=1)
+        scores = rewarded[own, theirs] - rewarded[own[(shared + first) % tasks], apart]
+        totals.append(int(scores.sum()) / peers)
+    return np.array(totals)

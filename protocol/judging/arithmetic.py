@@ -49,10 +49,31 @@ def median(values: Floats, axis: int = 0) -> Floats:
     return quantile(values, 0.5, axis)
 
 
-def trimmed_mean(values: Floats, cut: int, axis: int = 0) -> Floats:
-    """The mean without the `cut` lowest and the `cut` highest."""
-    kept = np.arange(cut, values.shape[axis] - cut)
-    return mean(np.take(np.sort(values, axis=axis), kept, axis=axis), axis) + 0.0
+def typical(values: Floats) -> Floats:
+    """A little above the median: a third who report zeros cannot pull it far below the rest's."""
+    place = max(len(values) // 2, 3 * (len(values) - 1) // 5)
+    return np.asarray(np.sort(values, axis=0)[place] + 0.0)
+
+
+def magnitude(values: Floats, spared: float = 0.0) -> Floats:
+    """Each row's root mean square, without the `spared` share of its largest entries."""
+    kept = values.shape[1] - int(values.shape[1] * spared)
+    return np.sqrt(mean(np.sort(values * values, axis=1)[:, :kept], axis=1))
+
+
+def centred(values: Floats) -> Floats:
+    """Each row less its median."""
+    return values - median(values, axis=1)[:, None]
+
+
+def log(values: Floats) -> Floats:
+    """The natural logarithm of positive numbers, to about 1e-12."""
+    fraction, exponent = np.frexp(values)
+    ratio = (fraction - 1) / (fraction + 1)
+    series = np.zeros_like(ratio)
+    for odd in range(23, 0, -2):
+        series = series * ratio * ratio + 1 / odd
+    return np.asarray(2 * ratio * series + exponent * 0.6931471805599453)
 
 
 def normal_below(z: float) -> float:

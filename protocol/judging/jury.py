@@ -1,72 +1,173 @@
-"""The default judge."""
+"""The default judge. docs/judging.md explains it.
 
-import math
+It weighs the testers first, and then, on the word of those who remain, the updates and the model.
+"""
+
+from collections import Counter
 
 import numpy as np
+from msgspec.structs import replace
 
-from fedjury.protocol.codec import Value
-from fedjury.protocol.evidence import Estimate, Evidence, Standing, Verdict
+from fedjury.protocol.codec import Name, Value
+from fedjury.protocol.evidence import Evidence, Standing, Verdict
+from fedjury.protocol.judging import contributions, pooling, reputation
 from fedjury.protocol.judging.agreement import rank_agreement
-from fedjury.protocol.judging.arithmetic import median, total
-from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, update_weights
-from fedjury.protocol.judging.plan import outsize_steps
-from fedjury.protocol.judging.sheet import tabulate
+from fedjury.protocol.judging.arithmetic import Floats
+from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, cap_notices, update_weights
+from fedjury.protocol.judging.harm import harm_signs
+from fedjury.protocol.judging.memory import Memory, label, recall
+from fedjury.protocol.judging.plan import Multiple, next_probe_noise, strides, unchanged
+from fedjury.protocol.judging.reputation import Finding
+from fedjury.protocol.judging.sheet import Sheet, compare, tabulate
+from fedjury.protocol.judging.signs import signs
 from fedjury.protocol.rules import register
+
+LEAST_JURY = 3
+PROBATION = 2.5
+"""Signs against a held-out trainer count this much more: its harm fades as the model settles."""
+UNCHANGED = "it returned the model unchanged"
+UNTESTED = "no tester in good standing reported on its update"
 
 
 @register("judge", "jury")
 class Jury(Value, frozen=True):
-    cap: int = MEDIAN_MULTIPLE
+    cap: Multiple = MEDIAN_MULTIPLE
+    """A size that the job does not approve counts up to this multiple of the median."""
+    vouched: tuple[Name, ...] = ()
+    """Trainers whose data no other site can test, and whom the members take on trust."""
 
     def judge(self, standing: Standing, evidence: Evidence) -> tuple[Standing, Verdict]:
         weights = update_weights(evidence.candidates, evidence.roster, self.cap)
-        held = dict(evidence.refused)
-        sheet = tabulate(evidence, self.cap)
-        if not sheet.testers:
-            kept = {} if evidence.tasks else weights
-            return standing, Verdict(round=evidence.round, weights=kept, held_out_trainers=held)
-        excluded, agreement = {}, {}
-        if len(sheet.testers) >= 3:
-            scores = rank_agreement(sheet.values(0))
-            agreement = dict(zip(sheet.testers, scores.tolist(), strict=True))
-            faint = sheet.values(0)[:, sheet.columns("probe")[:3]]
-            swing = faint.max(axis=1) - faint.min(axis=1)
-            for row, name in enumerate(sheet.testers):
-                if swing[row] > 0.02 + 2 / sheet.claimed[row, 0] + 4 * median(swing):
-                    excluded[name] = "its results differ on models that are nearly the same"
-                elif scores[row] <= 0 < 0.2 < median(scores):
-                    excluded[name] = "it does not rank the models as the other testers do"
-        excluded = standing.excluded_testers | excluded
-        trusted = sheet.without(excluded)
-        if not trusted.testers:
-            trusted, excluded = sheet, {}
-        solos = {
-            name: float(median(trusted.merits(0)[:, column]))
-            for name, column in trusted.subjects("solo").items()
-        }
-        usual = float(median(np.array(list(solos.values()) or [0.0])))
-        for name, merit in solos.items():
-            if merit < usual - 0.6 * abs(usual) or name in outsize_steps(
-                evidence.candidates, weights
-            ):
-                held[name] = "its update alone does far worse than the others"
-        share = trusted.counted / total(trusted.counted)
-        quality, contributions = {}, {}
-        for number, metric in enumerate(sheet.metrics):
-            value = float(total(share * trusted.values(number))[0])
-            half = math.sqrt(1 / float(total(trusted.counted)[0]))
-            quality[metric.name] = Estimate(value, value - half, value + half)
-        pooled = total(share * trusted.merits(0))
-        for kind, sign in (("loo", 1), ("with", -1)):
-            for name, column in trusted.subjects(kind).items():
-                gain = sign * float(pooled[1] - pooled[column])
-                contributions[name] = Estimate(gain, gain - half, gain + half)
-        return Standing(excluded, held), Verdict(
+        claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
+        verdict = Verdict(
             round=evidence.round,
-            weights={name: weight for name, weight in weights.items() if name not in held},
-            excluded_testers=excluded,
-            held_out_trainers=held,
-            quality=quality,
-            agreement=agreement,
-            contributions=contributions,
+            weights=weights,
+            held_out_trainers=evidence.refused,
+            capped_trainers=cap_notices(claims, weights),
         )
+        if not evidence.tasks or not evidence.metrics:
+            return standing, verdict
+
+        sheet = tabulate(evidence, self.cap)
+        memory, excluded = _weigh_testers(recall(standing), sheet, evidence)
+        reputations = {name: memory.reputations.get(name, 1.0) for name in sheet.testers}
+        verdict = replace(verdict, excluded_testers=excluded, reputation=reputations)
+        trusted = sheet.without(excluded)
+        held = standing.held_out_trainers
+        passed_over = dict.fromkeys(unchanged(evidence.candidates), UNCHANGED)
+        if trusted.testers:
+            findings = self._findings(trusted, evidence, weights, passed_over, held)
+            harm, held = reputation.weigh(memory.harm, held, findings)
+            memory = replace(memory, harm=harm)
+        else:
+            passed_over = dict.fromkeys(weights, UNTESTED)
+        out = passed_over | held | evidence.refused
+        verdict = replace(
+            verdict,
+            weights={name: weight for name, weight in weights.items() if name not in out},
+            held_out_trainers=dict(sorted(out.items())),
+        )
+        if trusted.testers:
+            verdict = _measured(verdict, sheet, trusted)
+            pooled = verdict.task_quality[sheet.metrics[0].name]
+            memory = replace(
+                memory,
+                consensus=dict(zip(map(label, sheet.tasks), pooled, strict=True)),
+                probe_noise=next_probe_noise(memory.probe_noise, sheet.tasks, pooled),
+            )
+        return Standing(excluded, dict(sorted(held.items())), memory.pack()), verdict
+
+    def _findings(
+        self,
+        sheet: Sheet,
+        evidence: Evidence,
+        weights: dict[str, int],
+        passed_over: dict[str, str],
+        held: dict[str, str],
+    ) -> dict[str, Finding]:
+        """The strongest sign against each update that some other site has tested."""
+        lone_tester = sheet.testers if len(sheet.testers) == 1 else ()
+        comparison = compare(sheet, but={*lone_tester, *passed_over})
+        if not comparison.trainers:
+            return {}
+        found = harm_signs(sheet, comparison, strides(evidence.candidates, weights))
+        return {
+            name: Finding(finding.strength * (PROBATION if name in held else 1), finding.reason)
+            for name, finding in reputation.strongest(comparison.trainers, found).items()
+            if name not in self.vouched
+        }
+
+
+def _weigh_testers(
+    memory: Memory, sheet: Sheet, evidence: Evidence
+) -> tuple[Memory, dict[str, str]]:
+    """Return the new memory, and who is excluded and why."""
+    findings = {}
+    if len(sheet.testers) >= LEAST_JURY:
+        peers = np.array([name not in memory.liars for name in sheet.testers])
+        if peers.sum() < LEAST_JURY:
+            peers[:] = True
+        findings = reputation.strongest(sheet.testers, signs(sheet, peers, memory.consensus))
+    suspicions, liars = reputation.weigh(memory.suspicions, memory.liars, findings)
+    silences = reputation.count_silences(memory.silences, sheet.testers, evidence.withheld)
+    silent = [name for name, count in silences.items() if count >= reputation.SILENCES_OUT]
+    excluded = dict(sorted((dict.fromkeys(silent, reputation.SILENT) | liars).items()))
+    reputations = {name: 1 - suspicion / reputation.OUT for name, suspicion in suspicions.items()}
+    return replace(
+        memory,
+        sizes=memory.sizes | sheet.sizes_by_name(),
+        reputations=reputations | dict.fromkeys(excluded, 0.0),
+        suspicions=suspicions,
+        liars=liars,
+        silences=silences,
+    ), excluded
+
+
+def _measured(verdict: Verdict, sheet: Sheet, trusted: Sheet) -> Verdict:
+    """Add the figures: quality, agreement, contributions and credits."""
+    trust = np.array([verdict.reputation[name] for name in trusted.testers])
+    names = [metric.name for metric in sheet.metrics]
+    pools = [pooling.fenced_pool(trusted, number, trust) for number in range(len(names))]
+    model = sheet.first("base", "global") or 0
+    gains = {name: contributions.leave_one_out(trusted, n, trust) for n, name in enumerate(names)}
+    shapley = {name: contributions.shapley(trusted, n, trust) for n, name in enumerate(names)}
+    agreement = {}
+    if len(sheet.testers) >= LEAST_JURY and len(sheet.tasks) >= 2:
+        agreement = dict(zip(sheet.testers, rank_agreement(sheet.values(0)).tolist(), strict=True))
+    credits = Counter(contributions.training_credits(verdict.weights, gains[names[sheet.finest]]))
+    credits.update(contributions.testing_credits(verdict.reputation, agreement))
+    return replace(
+        verdict,
+        quality={
+            name: pooling.estimate(trusted, number, pools[number], model)
+            for number, name in enumerate(names)
+        },
+        site_quality=pooling.own_figures(sheet, model),
+        task_quality={
+            name: tuple(pool.values.tolist()) for name, pool in zip(names, pools, strict=True)
+        },
+        agreement=agreement,
+        contributions=gains[names[0]],
+        leave_one_out={name: values for name, values in gains.items() if values},
+        shapley={name: values for name, values in shapley.items() if values},
+        credits=dict(sorted(credits.items())),
+        capped_testers=_capped(trusted, pools[0].counted[:, model], model),
+    )
+
+
+def _capped(sheet: Sheet, counted: Floats, model: int) -> dict[str, str]:
+    """Tell each tester whose size, or whose figure for the model, did not count in full."""
+    notices = cap_notices(
+        dict(zip(sheet.testers, map(int, sheet.claimed.max(axis=1)), strict=True)),
+        sheet.sizes_by_name(),
+    )
+    for name, reported, taken in zip(
+        sheet.testers, sheet.values(0)[:, model], counted, strict=True
+    ):
+        if abs(reported - taken) > 1e-3:
+            notice = (
+                f"its {sheet.metrics[0].name} of {reported:.3f} lies so far from the others' "
+                f"that it counts as {taken:.3f}"
+            )
+            notices[name] = f"{notice}; {notices[name]}" if name in notices else notice
+    return notices

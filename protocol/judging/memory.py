@@ -4,27 +4,27 @@ from typing import Literal
 
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.evidence import Standing
-
-
-class History(Value, frozen=True):
-    """One tester's past."""
-
-    examples: int = 0
-    """As last counted, after caps."""
-    suspicion: float = 0.0
-    silences: float = 0.0
-    """Reports committed and not revealed, less what has been forgiven since."""
-    reputation: float = 1.0
+from fedjury.protocol.evidence import Standing, Task
 
 
 class Memory(Value, frozen=True):
     format: Literal[1]
-    testers: dict[str, History] = {}
+    sizes: dict[str, int] = {}
+    """Each tester's examples, as last counted."""
+    reputations: dict[str, float] = {}
+    """A tester that is not here has 1."""
+    suspicions: dict[str, float] = {}
+    """The evidence of lying against each tester."""
+    liars: dict[str, str] = {}
+    """The testers that are out for it, and why."""
+    silences: dict[str, float] = {}
+    """Reports committed and not revealed, less what has been forgiven since."""
     harm: dict[str, float] = {}
     """The evidence against each trainer."""
     probe_noise: float = 1.0
     """About the noise that takes away half of what the model has learnt."""
+    consensus: dict[str, float] = {}
+    """The last pooled results in the first metric, by `label`."""
 
     def pack(self) -> bytes:
         return encode(self)
@@ -36,3 +36,8 @@ def recall(standing: Standing) -> Memory:
         return decode(Memory, standing.memory)
     except InvalidError:
         return Memory(format=1)
+
+
+def label(task: Task) -> str:
+    """What a task is called from one round to the next."""
+    return f"{task.kind} {task.subject}"

@@ -1,5 +1,6 @@
 """Choosing a round's tasks."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import Annotated
@@ -16,26 +17,50 @@ from fedjury.protocol.rules import register
 
 Multiple = Annotated[int, Meta(ge=1, le=2**20)]
 
-FAINT_NOISE = (0.002, 0.005, 0.02)
-"""These probes barely change the model, so they barely change an honest result on any data."""
-LADDER = (0.3, 0.6, 1.0, 1.6, 3.0, 6.0, 6.0)
-"""Multiples of the noise that halves the model's skill: from a little worse to chance."""
+COPIES = 5
+"""Probes without noise. They ask one question again, which costs an honest tester nothing."""
+RUINOUS = 10.0
+"""Noise that leaves a model guessing, whatever the data."""
+LADDER = (0.5, 1.0, 1.7)
+"""The probes between, as multiples of the noise that halves the model's skill."""
 OUTSIZE = 3.0
+"""An update this many times as long as usual is tested apart from the rest."""
 
 
-def outsize_steps(candidates: Sequence[Candidate], weights: Mapping[str, int]) -> dict[str, float]:
-    """The updates that move far more than their data explains, with their multiple of the median."""
+def strides(candidates: Sequence[Candidate], weights: Mapping[str, int]) -> dict[str, float]:
+    """Each update's length as a multiple of the median, allowing for the trainer's size."""
     steps = {c.trainer: c.step for c in candidates if c.step and c.trainer in weights}
-    if len(steps) < 3:
+    if not steps:
         return {}
-    usual_step = sorted(steps.values())[len(steps) // 2]
     usual_size = median_low(weights[name] for name in steps)
-    return {
-        name: min(step / usual_step, 1e9)
+    # More examples mean more steps of the optimiser in an epoch.
+    paces = {
+        name: min(step, 1e100) / math.sqrt(max(1.0, weights[name] / usual_size))
         for name, step in steps.items()
-        # More examples mean more steps of the optimiser in an epoch.
-        if step > OUTSIZE * usual_step * max(1.0, weights[name] / usual_size)
     }
+    usual = max(median_low(paces.values()), 1e-100)
+    return {name: min(pace / usual, 1e9) for name, pace in paces.items()}
+
+
+def unchanged(candidates: Sequence[Candidate]) -> list[str]:
+    """The trainers that returned the model as it was; none if most did, as when nothing trains."""
+    idle = [c.trainer for c in candidates if c.step == 0 and c.examples]
+    return idle if 2 * len(idle) <= len(candidates) else []
+
+
+def next_probe_noise(noise: float, tasks: Sequence[Task], pooled: Sequence[float]) -> float:
+    """Move towards the noise at which a probe is halfway between the average and guessing."""
+    results: dict[float, list[float]] = {0.0: [], noise: [], RUINOUS: []}
+    for task, result in zip(tasks, pooled, strict=True):
+        if task.kind == "probe" and task.noise in results:
+            results[task.noise].append(result)
+    if not all(results.values()):
+        return noise
+    whole, middle, ruined = (math.fsum(group) / len(group) for group in results.values())
+    if whole == ruined:
+        return noise
+    kept = min(max((middle - ruined) / (whole - ruined), 0.0), 1.0)
+    return min(max(noise * (0.5 + kept), 0.01), 3.0)
 
 
 def without(weights: Mapping[str, int], trainer: str) -> dict[str, int]:
@@ -59,8 +84,8 @@ class JuryPlanner(Value, frozen=True):
     ) -> tuple[Task, ...]:
         weights = update_weights(candidates, roster, self.cap)
         # One wild update would wreck every average that holds it, and so hide all the others.
-        apart = {*standing.held_out_trainers, *outsize_steps(candidates, weights)}
-        apart |= {candidate.trainer for candidate in candidates if candidate.step == 0}
+        wild = [name for name, stride in strides(candidates, weights).items() if stride > OUTSIZE]
+        apart = {*standing.held_out_trainers, *wild, *unchanged(candidates)}
         good = {name: weight for name, weight in weights.items() if name not in apart}
         tasks = [Task("base")]
         if weights:
@@ -74,9 +99,11 @@ class JuryPlanner(Value, frozen=True):
         tasks += [Task("solo", trainer, {trainer: weight}) for trainer, weight in weights.items()]
         tasks += self._subsets(good, seed)
         strength = recall(standing).probe_noise
-        for number, noise in enumerate((*FAINT_NOISE, *(strength * rung for rung in LADDER))):
+        noises = [strength * rung for rung in LADDER] + [RUINOUS] * 4
+        for number, noise in enumerate(noises):
             key = digest("probe", seed, number)
             tasks.append(Task("probe", f"probe-{number}", good, noise, key))
+        tasks += [Task("probe", f"copy-{number}", good) for number in range(COPIES)]
         return tuple(tasks)
 
     def _subsets(self, good: Mapping[str, int], seed: bytes) -> Iterator[Task]:

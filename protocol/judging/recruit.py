@@ -11,7 +11,7 @@ from msgspec import Meta
 from fedjury.protocol.codec import Count, Value
 from fedjury.protocol.evidence import Standing
 from fedjury.protocol.judging.arithmetic import normal_below, uniforms
-from fedjury.protocol.judging.memory import History, recall
+from fedjury.protocol.judging.memory import recall
 from fedjury.protocol.rules import register
 
 Risk = Annotated[float, Meta(gt=0, le=0.5)]
@@ -39,9 +39,9 @@ def testers_needed(
     return bisect_left(range(1, most), True, key=enough) + 1
 
 
-def learnt_sizes(histories: Mapping[str, History], pool: Sequence[str]) -> tuple[float, float, int]:
+def learnt_sizes(known: Mapping[str, int], pool: Sequence[str]) -> tuple[float, float, int]:
     """The mean and standard deviation of the sizes seen so far, and how many they are."""
-    sizes = [histories[name].examples for name in pool if name in histories]
+    sizes = [known[name] for name in pool if name in known]
     if len(sizes) < 2:
         return 0.0, 0.0, 0
     mean = sum(sizes) / len(sizes)
@@ -50,13 +50,11 @@ def learnt_sizes(histories: Mapping[str, History], pool: Sequence[str]) -> tuple
 
 
 def draw(
-    pool: Sequence[str], histories: Mapping[str, History], stream: Iterator[float]
+    pool: Sequence[str], reputations: Mapping[str, float], stream: Iterator[float]
 ) -> Iterator[str]:
     """Draw without replacement, each tester with a chance in proportion to its reputation."""
     left = list(pool)
-    chances = [
-        round(1000 * max(histories.get(name, History()).reputation, LEAST_CHANCE)) for name in left
-    ]
+    chances = [round(1000 * max(reputations.get(name, 1.0), LEAST_CHANCE)) for name in left]
     while left:
         edges = list(accumulate(chances))
         place = bisect_left(edges, int(next(stream) * edges[-1]) + 1)
@@ -80,15 +78,15 @@ class JuryRecruiter(Value, frozen=True):
     ) -> tuple[str, ...]:
         if len(pool) <= self.least:
             return tuple(pool)
-        histories = recall(standing).testers
+        memory = recall(standing)
         good = [name for name in pool if name not in standing.excluded_testers]
-        mean, deviation, seen = learnt_sizes(histories, good)
+        mean, deviation, seen = learnt_sizes(memory.sizes, good)
         wanted = self.explorers
         if seen:
             wanted = testers_needed(mean, deviation, self.examples, self.risk, len(pool), seen)
         wanted = max(wanted, self.least)
         chosen = set()
-        for name in draw(pool, histories, uniforms("recruit", seed, round)):
+        for name in draw(pool, memory.reputations, uniforms("recruit", seed, round)):
             chosen.add(name)
             wanted -= name not in standing.excluded_testers
             if wanted == 0:

@@ -1,6 +1,8 @@
 """A round's reports as arrays: a row for each tester and a column for each task."""
 
+from collections.abc import Container
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -32,6 +34,30 @@ class Sheet:
         values = self.values(metric)
         return values if self.metrics[metric].higher_is_better else 0.0 - values
 
+    def counts(self, metric: int) -> bool:
+        """Whether each example adds just 0 or 1, as for accuracy."""
+        return self.metrics[metric].ceiling == self.metrics[metric].scale == 1
+
+    def top(self, metric: int) -> float:
+        """The most that one example can add, in the metric's own unit."""
+        return self.metrics[metric].ceiling / self.metrics[metric].scale
+
+    def named(self, name: str) -> int | None:
+        return next((n for n, metric in enumerate(self.metrics) if metric.name == name), None)
+
+    @property
+    def finest(self) -> int:
+        """The metric that best shows small differences: the loss, if there is one."""
+        return self.named("loss") or 0
+
+    @cached_property
+    def sizes(self) -> Floats:
+        """Each tester's examples, after caps."""
+        return np.asarray(self.counted.max(axis=1, initial=0))
+
+    def sizes_by_name(self) -> dict[str, int]:
+        return dict(zip(self.testers, map(int, self.sizes), strict=True))
+
     def columns(self, *kinds: TaskKind) -> list[int]:
         return [column for column, task in enumerate(self.tasks) if task.kind in kinds]
 
@@ -51,7 +77,7 @@ class Sheet:
             sums=self.sums[:, keep],
         )
 
-    def without(self, names: "set[str] | dict[str, str]") -> "Sheet":
+    def without(self, names: Container[str]) -> "Sheet":
         return self.only(np.array([name not in names for name in self.testers], dtype=bool))
 
 
@@ -73,3 +99,32 @@ def tabulate(evidence: Evidence, cap: int | None) -> Sheet:
         sizes = capped(claims, {seat.member: seat.test_size for seat in evidence.roster}, cap)
         counted = np.minimum(claimed, np.array(list(sizes.values()), dtype=np.float64)[:, None])
     return Sheet(tuple(reports), evidence.tasks, evidence.metrics, claimed, counted, sums)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The columns of the average with and without each trainer's update, and its share there."""
+
+    trainers: tuple[str, ...]
+    including: list[int]
+    excluding: list[int]
+    shares: Floats
+
+    def gains(self, merits: Floats) -> Floats:
+        """By tester and trainer."""
+        return merits[:, self.including] - merits[:, self.excluding]
+
+
+def compare(sheet: Sheet, but: Container[str] = ()) -> Comparison:
+    pairs = {}
+    if (average := sheet.first("global")) is not None:
+        pairs = {name: (average, column) for name, column in sheet.subjects("loo").items()}
+        pairs |= {name: (column, average) for name, column in sheet.subjects("with").items()}
+    trainers = tuple(sorted(name for name in pairs if name not in but))
+    including, excluding = ([pairs[name][side] for name in trainers] for side in (0, 1))
+    shares = []
+    for name, column in zip(trainers, including, strict=True):
+        weights = sheet.tasks[column].weights
+        # Reports from another system come without weights.
+        shares.append(weights[name] / sum(weights.values()) if name in weights else 1 / len(pairs))
+    return Comparison(trainers, including, excluding, np.array(shares))

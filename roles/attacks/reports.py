@@ -132,6 +132,18 @@ class Inflated(Attack):
 
 
 @dataclass(frozen=True)
+class InflatedBase(Attack):
+    """Lie only about the committed model, whose figure is the one that gets published."""
+
+    amount: float = 0.2
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        means = scene.truth()
+        means[0] += self.amount * scene.better()
+        return means
+
+
+@dataclass(frozen=True)
 class Lazy(Attack):
     """Test a share of the examples and claim them all."""
 
@@ -269,6 +281,7 @@ ATTACKS: dict[str, Attack] = {
     "inverted": Inverted(),
     "inflated": Inflated(0.2),
     "inflated-0.05": Inflated(0.05),
+    "inflated-base": InflatedBase(),
     "tenth": Lazy(),
     "disguised-tenth": Lazy(disguise=True),
     "guess": Guess(),

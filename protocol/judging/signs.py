@@ -1,0 +1,206 @@
+"""Signs that a report is false.
+
+Each sign gives every tester a strength: 1 is about the most that honest sites show, and 2 is
+beyond doubt. Each rests on something that holds for a site whatever its data; being different from
+the others is never a sign by itself. `peers` marks the testers that serve as the reference.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from fedjury.protocol.judging.agreement import rank_agreement
+from fedjury.protocol.judging.arithmetic import (
+    Flags,
+    Floats,
+    centred,
+    log,
+    magnitude,
+    mean,
+    median,
+    total,
+    typical,
+)
+from fedjury.protocol.judging.memory import label
+from fedjury.protocol.judging.plan import RUINOUS
+from fedjury.protocol.judging.residuals import roughness, unexplained_by_loss
+from fedjury.protocol.judging.sheet import Sheet
+
+# What honest sites rarely exceed, in each statistic's own unit; measured with the rig.
+FLATNESS = 3.0
+LATTICE_NATS = 4.0
+LUCK_NATS = 1.5
+STALENESS = 2.0
+
+MOST_LUCK = 1.6
+"""Luck never puts a tester out in one round: with two classes, anyone can be lucky once."""
+LARGEST_SAMPLE = 4000
+"""The search for a smaller, hidden test set stops here."""
+
+
+def signs(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Iterator[tuple[str, Floats]]:
+    """Yield each sign's wording and its strength for every tester."""
+    for number, metric in enumerate(sheet.metrics):
+        name = metric.name
+        yield f"its {name} differs between copies of one model", unrepeatable(sheet, peers, number)
+        yield f"it reports one {name} for models that differ", flatness(sheet, peers, number)
+        yield (
+            f"its {name} jumps about between models that are nearly the same",
+            np.sqrt(roughness(sheet, peers, number)),
+        )
+        yield (
+            f"by its {name}, the models rank unlike they do for the other testers",
+            disagreement(sheet, peers, number),
+        )
+        if sheet.counts(number):
+            yield "its counts fit a smaller test set than it claims", lattice(sheet, peers, number)
+        if sheet.counts(number) and metric.higher_is_better:
+            yield f"it claims {name} for models that only guess", luck(sheet, peers, number, last)
+    name = sheet.metrics[0].name
+    yield (
+        f"its {name} jumps about while its loss does not",
+        np.sqrt(unexplained_by_loss(sheet, peers)),
+    )
+    yield "it repeats the last round's pooled results", staleness(sheet, peers, last)
+
+
+def _nothing(sheet: Sheet) -> Floats:
+    return np.zeros(len(sheet.testers))
+
+
+def unrepeatable(sheet: Sheet, peers: Flags, metric: int) -> Floats:
+    """Probes without noise are the average under another name, so they must give its result."""
+    copies = [column for column in sheet.columns("probe") if not sheet.tasks[column].noise]
+    original = sheet.first("global", "base")
+    if not copies or original is None:
+        return _nothing(sheet)
+    columns = [original, *copies]
+    values, examples = sheet.values(metric)[:, columns], sheet.claimed[:, columns]
+    level = median(values, axis=1)
+    # Tasks may be tested on different numbers of examples, and then differ by sampling error.
+    variance = np.maximum(level * (sheet.top(metric) - level), sheet.top(metric) / 64)
+    unshared = np.abs(1 / examples - 1 / median(examples, axis=1)[:, None])
+    gaps = np.abs(centred(values)) - 5 * np.sqrt(variance[:, None] * unshared)
+    gap = total(np.maximum(gaps, 0), axis=1)
+    one_example = 1.0 if sheet.counts(metric) else sheet.top(metric) / 8
+    # The peers show whether the workload itself is repeatable.
+    usual = typical((gap * np.sqrt(sheet.sizes))[peers]) / np.sqrt(sheet.sizes)
+    return np.asarray(gap / (one_example * (1 / sheet.sizes + 0.002) + 4 * usual))
+
+
+def flatness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
+    """Hardly any task moves this tester off its usual result, where many move its peers."""
+    values = sheet.values(metric)
+    level = median(values, axis=1)
+    moves = np.abs(values - level[:, None]) * sheet.claimed * sheet.metrics[metric].scale
+    # Among like models, small moves come from the same few borderline examples.
+    like = np.array([task.kind in ("loo", "with") for task in sheet.tasks])
+    telling = total(np.where(like & (moves < 2.5), 0.25, 1.0) * (moves >= 0.5), axis=1)
+    # A small site, or one that gets nearly all wrong or all right, has less that can move.
+    room = sheet.sizes * level * (sheet.top(metric) - level)
+    expected = median(telling[peers]) * np.minimum(1, np.sqrt(room / (median(room[peers]) + 1e-12)))
+    return np.asarray(expected / ((moves >= 0.5).sum(axis=1) + 1) / FLATNESS)
+
+
+def disagreement(sheet: Sheet, peers: Flags, metric: int) -> Floats:
+    """Correlated Agreement far below the peers', on models that plainly differ in quality."""
+    merits = sheet.merits(metric)
+    consensus = median(merits[peers])
+    third = len(consensus) // 3
+    if third < 3:
+        return _nothing(sheet)
+    order = np.argsort(consensus, kind="stable")
+    poor, good = mean(merits[:, order[:third]], 1), mean(merits[:, order[-third:]], 1)
+    low, high = float(median(poor[peers])), float(median(good[peers]))
+    if high - low <= max(abs(low), abs(high)) / 3:
+        return _nothing(sheet)
+    shortfall = _shortfall(merits, peers)
+    # Noise harms a model on any data, so agreement on the probes alone is enough.
+    probed = sheet.columns("global", "probe")
+    if len(probed) >= 6:
+        shortfall = np.minimum(shortfall, _shortfall(merits[:, probed], peers))
+    # Where no model suits a site's data, it has no reason to rank them as the others do.
+    return np.where(np.maximum(poor, good) >= (low + high) / 2, 1.3 * shortfall, 0.0)
+
+
+def _shortfall(merits: Floats, peers: Flags) -> Floats:
+    """0 for the peers' usual agreement, 1 for none, and 2 for its opposite."""
+    scores = rank_agreement(merits)
+    usual = float(median(scores[peers]))
+    return np.maximum(usual - scores, 0) / max(usual, 0.3)
+
+
+def lattice(sheet: Sheet, peers: Flags, metric: int) -> Floats:
+    """Counts that are all a smaller test set's, scaled up."""
+    nats = _nothing(sheet)
+    for row, examples in enumerate(sheet.claimed):
+        claim = examples.max()
+        nats[row] = _lattice_nats(np.unique(sheet.sums[metric, row, examples == claim]), claim)
+    # If most testers' counts are coarse, some common tool has rounded them.
+    return _nothing(sheet) if typical(nats[peers]) > 0 else nats / LATTICE_NATS
+
+
+def _lattice_nats(counts: Floats, claim: float) -> float:
+    """Minus the log of the chance that honest counts fit some smaller set so well."""
+    counts = counts[(counts > 0) & (counts < claim)]
+    if len(counts) < 2 or np.diff(counts).min() < 2:
+        return 0.0
+    best = 0.0
+    # Scaled counts may have been rounded to nearest, or down, which lets twice as many fit.
+    for offset, fits in ((0.0, 1), (0.5, 2)):
+        samples = np.arange(1.0, min(claim // 3, LARGEST_SAMPLE) + 1)
+        for count in counts:
+            steps = (count + offset) * samples / claim
+            samples = samples[np.abs(steps - np.rint(steps)) * claim <= 0.5001 * samples]
+            if not len(samples):
+                break
+        else:
+            spacing, tries = log(np.array([min(claim / samples[0] / fits, 10), samples[0]]))
+            best = max(best, float((len(counts) - 1) * spacing - tries / 2))
+    return best
+
+
+def luck(sheet: Sheet, peers: Flags, metric: int, last: Mapping[str, float]) -> Floats:
+    """Success with models that only guess.
+
+    Over the noise, a ruined model favours no class, so its expected accuracy is the same on any
+    data. The product of a site's ratios to it therefore exceeds x with a chance of at most 1/x.
+    """
+    probes = sheet.columns("probe")
+    consensus = median(sheet.values(metric)[peers])
+    best = int(np.argmax(consensus))
+    ruined = [column for column in probes if sheet.tasks[column].noise >= RUINOUS]
+    weak = sorted((c for c in probes if consensus[c] < consensus[best] / 2), key=consensus.item)
+    columns = ruined or weak[:4]
+    if len(columns) < 3:
+        return _nothing(sheet)
+    values = sheet.values(metric)[:, columns]
+    # Those who inflate would raise the estimate of chance. They never score low.
+    order = np.argsort(values[peers].min(axis=1), kind="stable")
+    chance = float(mean(mean(values[peers][order[: len(order) - len(order) // 3]])))
+    # With few classes, one round's probes may all happen to pick a class that the peers lack.
+    before = float(mean(np.array([last.get(label(sheet.tasks[c]), 0.0) for c in columns])))
+    if metric == 0 and ruined and before > 2 * chance:
+        chance = before
+    slack = 0.01 + 0.5 / sheet.sizes
+    ratios = (values + slack[:, None]) / (np.maximum(chance, consensus[columns]) + slack[:, None])
+    if ruined:
+        nats = total(log(np.minimum(ratios, 3)), axis=1)
+    else:
+        # Probes of unknown strength may keep some skill, and more of it on easy data.
+        ease = (sheet.values(metric)[:, best] + slack) / (consensus[best] + slack)
+        nats = len(columns) * log(ratios.min(axis=1) / np.sqrt(np.maximum(ease, 1)))
+    return np.asarray(np.clip(nats / (LUCK_NATS + 3 * chance), 0, MOST_LUCK))
+
+
+def staleness(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Floats:
+    """A report much closer to the last round's pooled results than to this round's."""
+    columns = [column for column, task in enumerate(sheet.tasks) if label(task) in last]
+    if len(columns) < 8:
+        return _nothing(sheet)
+    values = sheet.values(0)[:, columns]
+    before = np.array([last[label(sheet.tasks[column])] for column in columns])
+    weights = sheet.counted[peers][:, columns]
+    pooled = total(weights * values[peers]) / total(weights)
+    grain = 0.5 / sheet.metrics[0].scale / sheet.sizes
+    return np.sqrt(magnitude(values - pooled) / (magnitude(values - before) + grain) / STALENESS)
