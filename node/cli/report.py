@@ -1,0 +1,38 @@
+"""`fedjury report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder, JobSelector
+from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.protocol.errors import FedjuryError
+
+
+def report(
+    folder: Folder,
+    out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The page to write.")],
+    job: JobSelector = "",
+    as_json: AsJson = False,
+) -> None:
+    """Write a job's dashboard as one HTML file that needs nothing else."""
+    from fedjury.node.dashboard.report import write_report
+    from fedjury.node.home import Home
+
+    if out.exists() and not _is_report(out):
+        raise FedjuryError(f"{out} exists and is not an earlier report; give a new file name")
+    written = write_report(Home(folder), out, job)
+    if as_json:
+        show_json({"job": written.id, "name": written.name, "file": str(out.absolute())})
+    else:
+        say(f"Wrote the report on {written.name} ({written.id[:12]}) to {out}")
+
+
+def _is_report(path: Path) -> bool:
+    """An empty file will do too, as `mktemp` leaves it."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(400)
+    return not start or b'<meta name="generator" content="fedjury">' in start

@@ -1,0 +1,161 @@
+"""A job's rounds, boiled down as they arrive, so that no page has to read them all again."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from fedjury.node.store import Outcome, Store
+from fedjury.protocol.evidence import Estimate
+from fedjury.protocol.job import Job
+from fedjury.protocol.registry import Listing, Settlement
+
+Standing = Literal["counted", "out", "idle"]
+
+
+@dataclass
+class Spell:
+    """Rounds in a row in which a site's work fared alike."""
+
+    standing: Standing
+    first: int
+    last: int
+    reason: str
+    """Why the spell began."""
+
+
+@dataclass
+class Conduct:
+    """One site's work in one role."""
+
+    site: str
+    spells: list[Spell] = field(default_factory=list)
+    reason: str = ""
+    """Why it was left out of the latest round, or counted there for less than it claimed."""
+    latest: Estimate | None = None
+    _scores: int = 0
+    _sums: tuple[float, float, float] = (0, 0, 0)
+
+    def note(self, round: int, standing: Standing, reason: str, score: Estimate | None) -> None:
+        self.reason, self.latest = reason, score
+        if self.spells and self.spells[-1].standing == standing:
+            self.spells[-1].last = round
+        else:
+            self.spells.append(Spell(standing, round, round, reason))
+        if score:
+            value, low, high = self._sums
+            self._sums = (value + score.value, low + score.low, high + score.high)
+            self._scores += 1
+
+    @property
+    def mean(self) -> Estimate | None:
+        """Every round tests on the same examples, so more rounds do not narrow the interval."""
+        return Estimate(*(total / self._scores for total in self._sums)) if self._scores else None
+
+    @property
+    def is_out(self) -> bool:
+        return bool(self.spells) and self.spells[-1].standing == "out"
+
+    def rounds(self, standing: Standing) -> int:
+        return sum(s.last - s.first + 1 for s in self.spells if s.standing == standing)
+
+
+@dataclass(frozen=True)
+class Round:
+    number: int
+    model: bytes
+    commit: Settlement
+    updates_used: int
+    updates: int
+    reports_used: int
+    reports: int
+    base_quality: dict[str, Estimate]
+    """Of the model that the round started from."""
+
+    @property
+    def only_tests(self) -> bool:
+        return self.commit.settle.last
+
+
+class Course:
+    def __init__(self, job: Job, listing: Listing) -> None:
+        self.job = job
+        self.listing = listing
+        self.rounds: list[Round] = []
+        self.trainers = {name: Conduct(name) for name in job.members("trainer")}
+        self.testers = {name: Conduct(name) for name in job.members("tester") if job.testing}
+        self.credits = dict.fromkeys(listing.roles, 0)
+        self.own_figures: dict[str, dict[str, float]] = {}
+        """By tester and metric: what each last reported of the shared model."""
+        self.reputation: dict[str, float] = {}
+
+    def catch_up(self, store: Store, rounds: int) -> None:
+        for number in range(len(self.rounds) + 1, rounds + 1):
+            outcome = store.outcome(self.listing.id, number)
+            if outcome is None:
+                return
+            self._add(number, outcome)
+
+    @property
+    def trained(self) -> list[Round]:
+        return [round for round in self.rounds if not round.only_tests]
+
+    @property
+    def measured(self) -> Round | None:
+        """The latest round that put a figure on a model."""
+        return next((round for round in reversed(self.rounds) if round.base_quality), None)
+
+    def quality(self, round: int) -> dict[str, Estimate]:
+        """Of the model that a round made, once the next has tested it. Round 0 is the start."""
+        return self.rounds[round].base_quality if round < len(self.rounds) else {}
+
+    def series(self, metric: str) -> dict[int, Estimate]:
+        """By the round that made the model."""
+        measured = (round for round in self.rounds if metric in round.base_quality)
+        return {round.number - 1: round.base_quality[metric] for round in measured}
+
+    def _add(self, number: int, outcome: Outcome) -> None:
+        record, verdict = outcome.record, outcome.verdict
+        round = Round(
+            number,
+            record.model,
+            self.listing.settlements[number, "record"],
+            updates_used=sum(map(bool, verdict.weights.values())),
+            updates=len(record.sources),
+            reports_used=len(record.reports.keys() - verdict.excluded_testers.keys()),
+            reports=len(record.reports),
+            base_quality=verdict.quality,
+        )
+        self.rounds.append(round)
+        if not round.only_tests:
+            self._note_trainers(number, outcome)
+        self._note_testers(number, outcome)
+        for name, credit in verdict.credits.items():
+            self.credits[name] = self.credits.get(name, 0) + credit
+        self.own_figures |= verdict.site_quality
+        self.reputation |= verdict.reputation
+
+    def _note_trainers(self, number: int, outcome: Outcome) -> None:
+        verdict = outcome.verdict
+        for name, conduct in self.trainers.items():
+            score = verdict.contributions.get(name)
+            if name in verdict.held_out_trainers:
+                conduct.note(number, "out", verdict.held_out_trainers[name], score)
+            elif verdict.weights.get(name):
+                conduct.note(number, "counted", verdict.capped_trainers.get(name, ""), score)
+            else:
+                conduct.note(number, "idle", "", score)
+
+    def _note_testers(self, number: int, outcome: Outcome) -> None:
+        verdict, reports = outcome.verdict, outcome.record.reports
+        # An excluded tester stays so through the rounds in which it does not report.
+        carried = outcome.following.standing.excluded_testers
+        excluded = {n: why for n, why in carried.items() if n not in reports}
+        excluded |= verdict.excluded_testers
+        for name, conduct in self.testers.items():
+            agreement = verdict.agreement.get(name)
+            score = None if agreement is None else Estimate(agreement, agreement, agreement)
+            if name in excluded:
+                conduct.note(number, "out", excluded[name], score)
+            elif name in reports:
+                conduct.note(number, "counted", verdict.capped_testers.get(name, ""), score)
+            else:
+                conduct.note(number, "idle", "", score)
