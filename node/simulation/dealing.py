@@ -40,10 +40,10 @@ def deal(scenario: Scenario, folder: Path) -> Dealt:
     given = Path(data.holdout) if data.holdout and isinstance(data.holdout, str) else None
     if data.parts:
         parts = tuple(existing(Path(part)) for part in data.parts)
-        return Dealt(parts, given and existing(given), scenario.job.settings)
+        return Dealt(parts, given and existing(given), scenario.job.spec.settings)
 
     source = write_digits(folder / "digits.npz") if data.source == BUNDLED else Path(data.source)
-    settings = completed(scenario.job.settings, source)
+    settings = completed(scenario.job.spec.settings, source)
     random = np.random.default_rng(scenario.seed)
     train = read_pool(settings, source)
     if 0 < data.limit < len(train):

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import Job
-from fedjury.protocol.work import CountClasses, Evaluate, Survey
+from fedjury.protocol.work import Evaluate, Survey
 from fedjury.roles.setup import Setup
 from fedjury.roles.worker import Worker
 
@@ -34,9 +34,7 @@ class Holdout:
         )
         self._worker, self._job, self._scores = Worker(setup), job.id, scores
         self._spec = replace(job.workload, settings=job.workload.settings | _WHOLE)
-        self._counts: tuple[int, ...] = ()
-        if self._worker.handle(Survey(self._job, self._spec)).wants_class_counts:
-            self._counts = self._worker.handle(CountClasses(self._job, self._spec)).values
+        self._worker.handle(Survey(self._job, self._spec))
 
     def test(self, base: bytes, updates: Mapping[str, bytes], tasks: Sequence[Task]) -> list[Tally]:
         """The tasks must have no noise."""
@@ -45,14 +43,6 @@ class Holdout:
             for task in tasks
         ]
         if new := {k: task for k, task in zip(keys, tasks, strict=True) if k not in self._scores}:
-            request = Evaluate(
-                self._job,
-                self._spec,
-                0,
-                base,
-                dict(updates),
-                tuple(new.values()),
-                class_counts=self._counts,
-            )
+            request = Evaluate(self._job, self._spec, 0, base, dict(updates), tuple(new.values()))
             self._scores.update(zip(new, self._worker.handle(request).tallies, strict=True))
         return [self._scores[key] for key in keys]

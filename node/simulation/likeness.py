@@ -17,7 +17,9 @@ def likeness(played: Played, metric: int) -> Likeness | None:
     """Over the average and the averages without one trainer. None if either side lacks them."""
     evidence, measure = played.evidence, played.evidence.metrics[metric]
     tallies = {
-        p: t for p, t in played.holdout.items() if evidence.tasks[p].kind in ("global", "loo")
+        place: tally
+        for place, tally in enumerate(played.holdout)
+        if tally and evidence.tasks[place].kind in ("global", "loo")
     }
     results = played.verdict.task_quality.get(measure.name)
     if len(tallies) < 3 or not results:

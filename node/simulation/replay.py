@@ -79,5 +79,5 @@ def _narrowed(played: Played, kinds: Collection[TaskKind]) -> Played:
             reports=narrow(played.evidence.reports),
         ),
         measured=narrow(played.measured),
-        holdout={new: played.holdout[old] for new, old in enumerate(kept) if old in played.holdout},
+        holdout=tuple(played.holdout[place] for place in kept),
     )

@@ -132,7 +132,8 @@ def _played(committed: Committed, plot: Cast, holdout: Holdout | None, correlate
         tested = holdout.test(committed.base, committed.updates, tasks)
         results = dict(zip(places, tested, strict=True))
         [final] = holdout.test(model, {}, [Task("base")])
-    return Played(evidence, committed.outcome.verdict, model, measured, results, final)
+    by_task = tuple(map(results.get, range(len(evidence.tasks))))
+    return Played(evidence, committed.outcome.verdict, model, measured, by_task, final)
 
 
 @contextmanager

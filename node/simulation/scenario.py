@@ -12,7 +12,6 @@ from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import MAX_SEATS, Role
 
-FORMAT = 1
 BUNDLED = "digits"
 
 Several = Annotated[int, Meta(ge=1, le=MAX_SEATS)]
@@ -110,7 +109,14 @@ class Scenario(Value, frozen=True, kw_only=True):
     def draft(self) -> Draft:
         sites = {name: Site(roles) for name, roles in self.sites.roles().items()}
         witnesses = tuple(self.sites.having("witness"))
-        return replace(self.job, name=self.name, seed=self.seed, sites=sites, witnesses=witnesses)
+        return replace(
+            self.job,
+            name=self.name,
+            seed=self.seed,
+            sites=sites,
+            witnesses=witnesses,
+            figures=False,
+        )
 
     def check(self) -> None:
         """Raise FedjuryError for settings that are each in order, but do not go together."""
@@ -121,16 +127,15 @@ class Scenario(Value, frozen=True, kw_only=True):
         if idle := [name for name, roles in sites.roles().items() if not roles]:
             raise FedjuryError(f"{idle[0]} has no role; raise `trainers` or `testers`")
         usual = Draft(rounds=1)
-        for setting in ("name", "seed", "data", "sites", "witnesses"):
+        for setting in ("name", "seed", "data", "sites", "witnesses", "start", "figures"):
             if getattr(self.job, setting) != getattr(usual, setting):
                 raise FedjuryError(f"the scenario itself sets `{setting}`; take it out of [job]")
         if data.parts and data != Data(parts=data.parts, holdout=data.holdout):
             raise FedjuryError("`parts` are not dealt; leave only them and `holdout` under [data]")
         if data.parts and len(data.parts) != sites.count:
             raise FedjuryError(f"give one of the `parts` for each of the {sites.count} sites")
-        if data.parts and data.holdout and data.holdout != Data().holdout:
-            if not isinstance(data.holdout, str):
-                raise FedjuryError("nothing is held out of `parts`; give `holdout` as a path")
+        if data.parts and not self.has_holdout and data.holdout not in (0, "", Data().holdout):
+            raise FedjuryError("nothing is held out of `parts`; give `holdout` as a path")
         if not data.parts and self.job.workload != "classifier":
             raise FedjuryError("only the classifier's data can be dealt; give `parts` under [data]")
         if self.correlate and not self.has_holdout:
@@ -150,10 +155,7 @@ class Scenario(Value, frozen=True, kw_only=True):
 
 def read_scenario(path: Path) -> Scenario:
     """Paths in it are taken from its own folder. Raises FedjuryError."""
-    plain = read_toml(path)
-    if isinstance(plain.get("format"), int) and plain["format"] > FORMAT:
-        raise FedjuryError(f"{path} is for a newer fedjury; upgrade to run it")
-    scenario = validated(path, {"name": path.stem[:64], **plain}, Scenario)
+    scenario = validated(path, {"name": path.stem[:64], **read_toml(path)}, Scenario)
 
     def placed(text: str) -> str:
         return text and str(path.absolute().parent / Path(text).expanduser())
@@ -171,6 +173,7 @@ def read_scenario(path: Path) -> Scenario:
             holdout=placed(data.holdout) if isinstance(data.holdout, str) else data.holdout,
             parts=tuple(map(placed, data.parts)),
         ),
+        job=replace(scenario.job, weights=placed(scenario.job.weights)),
         attacks=tuple(replace(attack, name=code(attack.name)) for attack in scenario.attacks),
         plugins=tuple(map(code, scenario.plugins)),
         workloads={name: code(reference) for name, reference in scenario.workloads.items()},

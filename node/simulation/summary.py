@@ -88,7 +88,7 @@ def tested(header: Header, played: Played) -> Tested:
         examples=sum(tally.examples for tally in honest),
         pooled=verdict.quality.get(metric.name),
         honest=_mean(honest, metric),
-        holdout=_mean([played.holdout.get(0)], metric),
+        holdout=_mean(played.holdout[:1], metric),
         excluded_testers={n: why for n, why in verdict.excluded_testers.items() if n in testers},
         held_out_trainers=verdict.held_out_trainers,
         liars=tuple(name for name in testers if name in liars),

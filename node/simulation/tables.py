@@ -22,7 +22,7 @@ def show(summary: Summary) -> None:
     # Every so many, but never without the last.
     shown = rounds[:: -(-len(rounds) // MOST_ROUNDS)]
     show_table(
-        f"Rounds: {summary.metric} of the model under test, by the judge {judge_name(summary.judge)}",
+        f"Rounds: {summary.metric} of the model under test, judged by {judge_name(summary.judge)}",
         ("round", "testers", "pooled", "honest testers", "hold-out", "excluded", "held out"),
         map(_round, (*shown, rounds[-1]) if shown[-1] is not rounds[-1] else shown),
     )

@@ -48,8 +48,8 @@ class Played(Value, frozen=True):
     model: bytes
     measured: dict[str, tuple[Tally, ...]]
     """What the testers whose report differs from it had really measured."""
-    holdout: dict[int, Tally]
-    """The hold-out's results, by the task's place."""
+    holdout: tuple[Tally | None, ...]
+    """The hold-out's result for each task, if it ran that one."""
     committed: Tally | None
     """The hold-out's result for the model that the round committed."""
 
@@ -108,6 +108,6 @@ def _checked(played: Played) -> Played:
     for report in (*evidence.reports.values(), *played.measured.values()):
         if [len(tally.sums) for tally in report] != [len(evidence.metrics)] * len(evidence.tasks):
             raise ValueError("a report does not fit the tasks")
-    if not played.holdout.keys() <= set(range(len(evidence.tasks))):
-        raise ValueError("a result has no task")
+    if len(played.holdout) != len(evidence.tasks):
+        raise ValueError("the hold-out's results do not fit the tasks")
     return played
