@@ -1,8 +1,13 @@
 """What an operator sets in node.toml, and what a home remembers of its federation."""
 
-from typing import Literal
+from typing import Annotated, Literal
+from urllib.parse import urlsplit
 
+from msgspec import Meta
+
+from fedjury.node.net.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.protocol.codec import Count, Name, Value
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain, Profile
 
 
@@ -12,27 +17,74 @@ class Consent(Value, frozen=True):
     submitters: tuple[str, ...] = ()
     jobs: tuple[str, ...] = ()
     """Whole ids, in hex."""
+    retraining: bool = False
+    """Whether to approve a job that only retrains one that this site has approved."""
 
     def covers(self, job: bytes, submitter: str) -> bool:
         return submitter in self.submitters or job.hex() in map(str.lower, self.jobs)
 
 
 class Config(Value, frozen=True, kw_only=True):
+    """`template.py` says what each setting does."""
+
     format: Literal[1]
     listen: str = ""
-    """Where to accept peers. Without it the site only dials out."""
-    advertise: tuple[str, ...] = ()
-    """Where peers reach that port."""
+    advertise: Annotated[tuple[str, ...], Meta(max_length=MAX_ENDPOINTS)] = ()
     proxy: str = ""
     dashboard: str = "auto"
-    """Where to serve the dashboard: "auto" (a free loopback port), "off", or host:port."""
-    threads: Count = 0
+    confirmations: Annotated[int, Meta(ge=0, le=1000)] | Literal["auto"] = "auto"
+    threads: Annotated[int, Meta(ge=0, le=4096)] = 0
     device: str = "auto"
+    spare_updates_mib: Count = 256
     rules: tuple[str, ...] = ()
-    """Files or modules that register rules."""
     data: dict[str, str] = {}
     workloads: dict[str, str] = {}
     consent: Consent = Consent()
+
+    def check(self) -> None:
+        """Raises FedjuryError."""
+        if self.listen:
+            parse_endpoint(self.listen, any_host=True)
+        if self.dashboard not in ("auto", "off"):
+            parse_endpoint(self.dashboard, any_host=True)
+        for endpoint in self.advertise:
+            if parse_endpoint(endpoint)[0] in ("0.0.0.0", "::"):
+                raise FedjuryError(f"no peer can reach {endpoint}; give this site's real address")
+        if bool(self.listen) != bool(self.advertise):
+            raise FedjuryError(
+                "give both the address to listen on and the one to advertise, "
+                "or neither to only dial out"
+            )
+        if self.proxy and not _is_proxy(self.proxy):
+            raise FedjuryError("the proxy is not a URL like http://host:3128; write it so")
+        for job in self.consent.jobs:
+            if len(job) != 64 or job.lower().strip("0123456789abcdef"):
+                raise FedjuryError(f"consent takes a job's whole id, of 64 hex digits, not {job!r}")
+
+
+def _is_proxy(url: str) -> bool:
+    try:
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
+    except ValueError:
+        return False
+
+
+class Access(Value, frozen=True):
+    """How this site reaches an external ledger. Either part may be a secret."""
+
+    format: Literal[1]
+    url: str
+    token: str = ""
+
+    def __repr__(self) -> str:
+        return "Access(...)"
+
+    def public_url(self) -> str:
+        """The URL, if nothing in it can be a credential."""
+        parts = urlsplit(self.url)
+        hidden = self.token or "@" in parts.netloc or parts.path.strip("/") or parts.query
+        return "" if hidden else f"{parts.scheme}://{parts.netloc}"
 
 
 class Host(Value, frozen=True):
@@ -48,3 +100,4 @@ class Membership(Value, frozen=True):
     name: Name
     domain: Domain
     host: Host | None
+    """None on an external ledger."""

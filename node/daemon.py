@@ -1,29 +1,43 @@
 """Puts a node together from its home, with real sockets, a real disk and the real clock."""
 
 import asyncio
+import logging
+import time
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    ExitStack,
+    asynccontextmanager,
+    closing,
+    suppress,
+)
 from functools import partial
 
+from fedjury.contracts.client.http import over_http
 from fedjury.contracts.client.ledger import Client
+from fedjury.contracts.wire import Transport
 from fedjury.node import plugins
 from fedjury.node.clock import Clock
-from fedjury.node.desk import Chain
 from fedjury.node.driver.context import Context
-from fedjury.node.home import Home, Secret, load
-from fedjury.node.journal import Journal
-from fedjury.node.net.peers import Peers
+from fedjury.node.home import BusyError, Home, Secret, load
+from fedjury.node.journal import Journal, PeerError
+from fedjury.node.net.detour import Detour
+from fedjury.node.net.peers import Caller, Peers
 from fedjury.node.net.session import Gossip
 from fedjury.node.net.sockets import Sockets
+from fedjury.node.net.wire import Request
 from fedjury.node.node import Node
 from fedjury.node.operator.commands import Command
 from fedjury.node.operator.control import serving
 from fedjury.node.operator.operator import Operator
+from fedjury.node.operator.upkeep import Upkeep
 from fedjury.node.store import Store
 from fedjury.node.tasks import running
 from fedjury.node.worker.frames import Start
 from fedjury.node.worker.process import WorkerProcess
 from fedjury.node.worker.workshop import Hand, Workshop
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.keys import Signer
 from fedjury.protocol.registry import Registry
 from fedjury.roles.adversary import Adversary
@@ -31,7 +45,7 @@ from fedjury.roles.models import ModelStore
 
 
 @asynccontextmanager
-async def open_chain(home: Home) -> AsyncIterator[Chain]:
+async def open_chain(home: Home) -> AsyncIterator[Transport]:
     from fedjury.contracts.embedded.host import EmbeddedChain  # Only the host needs the EVM.
 
     authority = Signer(load(home.authority_file, Secret).secret)
@@ -39,35 +53,70 @@ async def open_chain(home: Home) -> AsyncIterator[Chain]:
         yield chain.answer
 
 
+def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:
+    """The way to a home's external ledger, with its credentials."""
+    access = home.access()
+    return over_http(access.url, access.token)
+
+
 @asynccontextmanager
-async def open_node(
+async def open_operator(
     home: Home, hand: Hand, adversary: Adversary, works: bool = True
-) -> AsyncIterator[Node]:
+) -> AsyncIterator[Operator]:
     """Run a node for the length of the block. The caller holds the home's lock."""
     membership, config, identity = home.membership(), home.config(), home.identity()
     plugins.load_rules(map(home.locate_code, config.rules))
     name, host, clock = membership.name, membership.host, Clock()
-    assert host
-    journal = Journal(name, clock)
-    peers = Peers(Sockets(identity, home.keys, config.listen, config.proxy), clock, journal)
-    models = ModelStore(home.models)
+    journal, registry = Journal(name, clock), Registry(membership.domain)
+    sockets = Sockets(identity, home.keys, config.listen, config.proxy)
+    peers = Peers(sockets, clock, journal)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(home.store)))
-        chain = await stack.enter_async_context(open_chain(home)) if host.name == name else None
-        way = chain or partial(peers.ask_ledger, host.name)
+        chain = None
+        if host is None:
+            way = await stack.enter_async_context(open_external(home))
+        elif host.name != name:
+            detour = Detour(peers, clock, host.name)
+            way, peers.screen = detour.ask, detour.forward
+        elif config.listen:
+            way = chain = await stack.enter_async_context(open_chain(home))
+            peers.screen = partial(_refuse_the_expired, registry)
+        else:
+            raise FedjuryError(f"this site hosts the ledger; set `listen` in {home.config_file}")
+        confirmations = config.confirmations if isinstance(config.confirmations, int) else None
         ledger = await stack.enter_async_context(
-            Client.open(home.mirror, membership.domain, identity.signer, way)
+            Client.open(
+                home.mirror, membership.domain, identity.signer, way, confirmations=confirmations
+            )
         )
         peers.gossip = Gossip(ledger.head, ledger.compare)
-        workshop = Workshop(models, clock, hand)
-        registry = Registry(membership.domain)
+        workshop = Workshop(ModelStore(home.models), clock, hand)
         context = Context(
             name, identity, clock, journal, store, workshop, peers, ledger, registry, adversary
         )
+        context.spare_bytes = config.spare_updates_mib << 20
         node = Node(context, config.consent, host, chain, works)
+        upkeep = Upkeep(home, node, sockets, ledger)
+        await stack.enter_async_context(running(upkeep.run()))
         await stack.enter_async_context(running(node.run()))
         await node.following.wait()
-        yield node
+        yield Operator(node, upkeep)
+
+
+async def _refuse_the_expired(registry: Registry, caller: Caller, request: Request) -> None:
+    """The registry would not let such a guest join. Nor may it go on reading the ledger."""
+    if caller.kind == "invitee":
+        for invite in registry.invitations.values():
+            if invite.certificate == caller.certificate and invite.expires <= time.time():
+                raise PeerError("the invitation has expired; ask for a new one")
+
+
+@asynccontextmanager
+async def open_node(
+    home: Home, hand: Hand, adversary: Adversary, works: bool = True
+) -> AsyncIterator[Node]:
+    async with open_operator(home, hand, adversary, works) as operator:
+        yield operator.node
 
 
 @asynccontextmanager
@@ -83,22 +132,42 @@ async def stand_in(home: Home, request: Command) -> object:
     """Carry out one command for a daemon that is stopped. The caller holds the home's lock."""
     async with (
         open_worker(home) as worker,
-        open_node(home, worker.ask, Adversary(), works=False) as node,
+        open_operator(home, worker.ask, Adversary(), works=False) as operator,
     ):
-        return await Operator(node).execute(request)
+        return await operator.execute(request)
 
 
 async def serve(home: Home, adversary: str = "") -> None:
-    """The daemon. It returns when it is told to stop."""
-    home.membership()
-    with home.locked():
+    """The daemon. It runs until it is cancelled."""
+    from fedjury.node.dashboard.server import serving_dashboard  # Commands have no use for it.
+
+    name, config = home.membership().name, home.config()
+    log = logging.LoggerAdapter(logging.getLogger("fedjury"), {"member": name})
+    async with AsyncExitStack() as stack:
+        stack.enter_context(home.sole_daemon())
+        stack.enter_context(await _take_over(home))
         ModelStore(home.models).sweep()
-        async with open_worker(home, adversary) as worker:
-            if home.config().data:
-                await worker.start()
-            async with (
-                open_node(home, worker.ask, plugins.adversary(adversary)) as node,
-                serving(home, Operator(node).execute),
-            ):
-                node.context.journal.log.info("running in %s", home.folder)
-                await asyncio.Event().wait()
+        worker = await stack.enter_async_context(open_worker(home, adversary))
+        if config.data:
+            await worker.start()
+        operator = await stack.enter_async_context(
+            open_operator(home, worker.ask, plugins.adversary(adversary))
+        )
+        operator.dashboard = await stack.enter_async_context(
+            serving_dashboard(home, operator.node, config.dashboard)
+        )
+        await stack.enter_async_context(serving(home, operator.execute))
+        port = f"listening on {config.listen}" if config.listen else "with no open port"
+        log.info("%s is running in %s, %s", name, home.folder, port)
+        stack.callback(log.info, "stopping")
+        await asyncio.Event().wait()
+
+
+async def _take_over(home: Home) -> ExitStack:
+    """Wait for any command that is standing in for the daemon."""
+    stack = ExitStack()
+    while True:
+        with suppress(BusyError):
+            stack.enter_context(home.locked())
+            return stack
+        await asyncio.sleep(0.05)  # A file lock gives no signal when it is released.

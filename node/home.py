@@ -1,7 +1,8 @@
 """A node's home: its settings, keys and stores on the disk."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -9,9 +10,9 @@ import msgspec
 import tomli_w
 from filelock import FileLock, Timeout
 
-from fedjury.node.config import Config, Membership
+from fedjury.node.config import Access, Config, Membership
 from fedjury.node.identity import Identity
-from fedjury.node.net.endpoints import parse_endpoint
+from fedjury.node.template import node_toml
 from fedjury.node.tomlfile import read_toml, validated
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
@@ -37,6 +38,8 @@ class Home:
         self.membership_file = folder / "membership.json"
         self.keys = folder / "keys"
         self.identity_file = self.keys / "identity.json"
+        self.next_identity_file = self.keys / "next-identity.json"
+        self.access_file = self.keys / "ledger.toml"
         self.salt_file = self.keys / "data-salt.json"
         self.authority_file = self.keys / "chain-authority.json"
         self.store = folder / "store.sqlite"
@@ -57,15 +60,24 @@ class Home:
 
     def config(self) -> Config:
         config = validated(self.config_file, read_toml(self.config_file), Config)
-        check_endpoints(config)
+        try:
+            config.check()
+        except FedjuryError as error:
+            raise FedjuryError(f"in {self.config_file}, {error}") from None
         return config
 
     def save_config(self, config: Config) -> None:
-        files.write(self.config_file, [tomli_w.dumps(msgspec.to_builtins(config)).encode()])
+        files.write(self.config_file, [node_toml(config).encode()])
+
+    def access(self) -> Access:
+        return validated(self.access_file, read_toml(self.access_file), Access)
+
+    def save_access(self, access: Access) -> None:
+        files.write(self.access_file, [tomli_w.dumps(msgspec.structs.asdict(access)).encode()])
 
     def locate(self, reference: str) -> str:
         """Paths in node.toml are relative to the home."""
-        return str(self.folder / Path(reference).expanduser())
+        return str(self.folder / os.path.expanduser(reference))
 
     def locate_code(self, reference: str) -> str:
         is_file = reference.endswith(".py") or ".py:" in reference
@@ -84,31 +96,28 @@ class Home:
             device=config.device,
         )
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        """One process at a time runs a home."""
-        lock = FileLock(self.folder / "daemon.lock", mode=0o600)
-        try:
-            lock.acquire(blocking=False)
-        except Timeout:
-            raise BusyError(
-                f"another fedjury process is running in {self.folder}; stop that one first"
-            ) from None
-        try:
-            yield
-        finally:
-            lock.release()
+    def locked(self) -> AbstractContextManager[None]:
+        """One process at a time runs a home: its daemon, or a command that stands in for it."""
+        busy = f"another fedjury process is at work in {self.folder}; let it finish"
+        return _lock(self.folder / "home.lock", busy)
+
+    def sole_daemon(self) -> AbstractContextManager[None]:
+        busy = f"a daemon is already running in {self.folder}; stop that one first"
+        return _lock(self.folder / "daemon.lock", busy)
 
 
-def check_endpoints(config: Config) -> None:
-    """Raises FedjuryError."""
-    if config.listen:
-        parse_endpoint(config.listen, any_host=True)
-    for endpoint in config.advertise:
-        if parse_endpoint(endpoint)[0] in ("0.0.0.0", "::"):
-            raise FedjuryError(f"no peer can reach {endpoint}; advertise this site's real address")
-    if bool(config.listen) != bool(config.advertise):
-        raise FedjuryError("set both `listen` and `advertise`, or neither to only dial out")
+@contextmanager
+def _lock(path: Path, busy: str) -> Iterator[None]:
+    """Raises BusyError."""
+    lock = FileLock(path, mode=0o600)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise BusyError(busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def save(path: Path, value: Value) -> None:
@@ -119,7 +128,7 @@ def save(path: Path, value: Value) -> None:
 def load(path: Path, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_bytes(), type=kind)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise FedjuryError(
             f"{path} is damaged or from a newer fedjury ({error}); restore it, or upgrade"
         ) from None

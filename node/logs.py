@@ -3,8 +3,35 @@
 import datetime
 import json
 import logging
+import time
+from collections import Counter
 
 from fedjury.node.text import printable
+
+MAX_REPEATS = 10
+MAX_LINES = 3000
+"""In a minute: of one line, and in all. Peers can cause lines, and must not fill the disk so."""
+MAX_CHARACTERS = 2000
+
+
+class Ration(logging.Filter):
+    def __init__(self) -> None:
+        super().__init__()
+        self._since = time.monotonic()
+        self._seen: Counter[str] = Counter()
+        self._left_out = 0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        message, note = record.getMessage()[:MAX_CHARACTERS], ""
+        if time.monotonic() - self._since >= 60:
+            note = f" ({self._left_out} lines before this were left out)" * bool(self._left_out)
+            self._since, self._seen, self._left_out = time.monotonic(), Counter(), 0
+        if self._seen[message] >= MAX_REPEATS or self._seen.total() >= MAX_LINES:
+            self._left_out += 1
+            return False
+        self._seen[message] += 1
+        record.msg, record.args = message + note, ()
+        return True
 
 
 class _Formatter(logging.Formatter):
@@ -30,5 +57,7 @@ class _Formatter(logging.Formatter):
 def log_to_stderr(as_json: bool = False) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(as_json))
+    handler.addFilter(Ration())
+    logging.raiseExceptions = False  # A log on a full disk has nowhere to report that.
     logging.basicConfig(handlers=[handler])
     logging.getLogger("fedjury").setLevel(logging.INFO)

@@ -11,6 +11,15 @@ from fedjury.protocol.errors import FedjuryError
 # Each command is the function of its name, in the module beside this one.
 COMMANDS: dict[str, str] = {
     "demo": "demo",
+    "init": "init",
+    "invite": "invite",
+    "join": "join",
+    "members": "members",
+    "run": "run",
+    "status": "status",
+    "submit": "submit",
+    "approve": "approve",
+    "cancel": "cancel",
     "check": "check",
     "export": "using",
     "predict": "using",
@@ -19,7 +28,6 @@ COMMANDS: dict[str, str] = {
     "simulate": "simulate",
     "replay": "simulate",
     "besu": "besu",
-    "run": "run",
     "report": "report",
 }
 

@@ -1,22 +1,33 @@
 """`fedjury run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedjury.node.cli.options import Folder
+from fedjury.protocol.errors import FedjuryError
+
 
 def run(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The node's home.")],
+    folder: Folder,
     as_json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
     adversary: Annotated[str, typer.Option(hidden=True)] = "",
     tied: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     """Run this site's daemon until it is stopped."""
+    import logging
+
     from fedjury.node.daemon import serve
     from fedjury.node.home import Home
+    from fedjury.node.journal import explain
     from fedjury.node.logs import log_to_stderr
     from fedjury.node.tasks import run_until_stopped
 
     log_to_stderr(as_json)
-    run_until_stopped(serve(Home(folder), adversary), tied)
+    try:
+        run_until_stopped(serve(Home(folder), adversary), tied)
+    except (FedjuryError, OSError) as error:
+        if not as_json:
+            raise
+        logging.getLogger("fedjury").error("%s", explain(error))
+        raise typer.Exit(1) from None

@@ -56,7 +56,7 @@ def bind(listen: str) -> socket.socket:
     try:
         door = socket.create_server((host, port), family=family, dualstack_ipv6=both)
     except OSError as error:
-        cause = os.strerror(error.errno) if (error.errno or 0) > 0 else "no such host"
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
         raise FedjuryError(
             f"cannot listen on {listen}: {cause}; free that address or change `listen` in node.toml"
         ) from None

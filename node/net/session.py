@@ -73,7 +73,9 @@ class Session:
                 await self._watch()
                 raise ConnectionError("the link fell silent or was ended")
         except* InvalidError as errors:
-            self._journal.log.warning("dropped the link to %s: %s", self._peer, errors.exceptions[0])
+            self._journal.log.warning(
+                "dropped the link to %s: %s", self._peer, errors.exceptions[0]
+            )
         except* OSError as errors:
             self._journal.log.debug("a link ended: %s", errors.exceptions[0])
         finally:

@@ -5,6 +5,7 @@ It is a loopback port, opened by a secret that only those who can read the home 
 
 import asyncio
 import hmac
+import logging
 import os
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
@@ -13,12 +14,14 @@ from typing import TypeVar, cast
 from fedjury.node.home import Home, load, save
 from fedjury.node.journal import explain
 from fedjury.node.operator.commands import Command
+from fedjury.node.tasks import task_group
 from fedjury.protocol.codec import Digest, Value, decode, digest, encode
 from fedjury.protocol.errors import FedjuryError
 
 T = TypeVar("T")
 
 GREETING_SECONDS = 10
+MAX_VISITS = 128
 
 
 class NotRunningError(FedjuryError):
@@ -47,21 +50,36 @@ async def serving(
                 if not hmac.compare_digest(await reader.readexactly(32), secret):
                     return
             writer.write(digest("daemon", secret))
-            try:
-                command = decode(cast(type[Command], Command), await reader.read())
-                result = _Result(encode(await execute(command)))
-            except (FedjuryError, OSError) as error:
-                result = _Result(error=explain(error))
-            writer.write(encode(result))
+            writer.write(encode(await carry_out(await reader.read())))
             await writer.drain()
 
-    server = await asyncio.start_server(attend, "127.0.0.1", 0)
-    try:
-        save(home.control_file, _Door(server.sockets[0].getsockname()[1], secret))
-        yield
-    finally:
-        home.control_file.unlink(missing_ok=True)
-        server.close()
+    async def carry_out(request: bytes) -> _Result:
+        try:
+            return _Result(encode(await execute(decode(cast(type[Command], Command), request))))
+        except (FedjuryError, OSError) as error:
+            return _Result(error=explain(error))
+        except Exception as error:
+            logging.getLogger("fedjury").exception("a command met a fault in fedjury or a plug-in")
+            return _Result(error=f"the daemon met {error!r}; its log has the traceback")
+
+    def receive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(visits) >= MAX_VISITS or not server.is_serving():
+            writer.close()
+            return
+        visits.add(visit := owner.create_task(attend(reader, writer)))
+        visit.add_done_callback(visits.discard)
+
+    visits: set[asyncio.Task[None]] = set()
+    async with task_group() as owner:
+        server = await asyncio.start_server(receive, "127.0.0.1", 0)
+        try:
+            save(home.control_file, _Door(server.sockets[0].getsockname()[1], secret))
+            yield
+        finally:
+            home.control_file.unlink(missing_ok=True)
+            server.close()
+            for visit in visits:
+                visit.cancel()
 
 
 async def command(home: Home, request: Command, kind: type[T]) -> T:

@@ -1,10 +1,12 @@
 """A job as its submitter writes it, and the job that it becomes."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from fedjury.node.text import listed
 from fedjury.node.tomlfile import read_toml, validated
@@ -37,6 +39,10 @@ class Draft(Value, frozen=True, kw_only=True):
     workload: Name = "classifier"
     data: Name = "main"
     settings: dict[str, Any] = {}
+    weights: str = ""
+    """A file of starting weights at the submitter. The job holds only the model's hash."""
+    start: str = ""
+    """Or an earlier job, by name or id, whose last model and settings this one goes on from."""
     sites: dict[str, Site] = {}
     """By default every member."""
     witnesses: tuple[str, ...] | None = None
@@ -45,12 +51,16 @@ class Draft(Value, frozen=True, kw_only=True):
     """Each a name, or a table of `name`, `version` and the rule's parameters."""
     seed: Count = 0
     testing: bool = True
+    figures: bool | None = None
+    """Whether to pool the final confusion matrix. By default, up to 64 sites do."""
     patience: Count = 0
     grace: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
 
     @property
     def spec(self) -> WorkloadSpec:
-        return WorkloadSpec(self.workload, self.data, self.settings)
+        # When tests decide where to stop, the final figure needs examples that steered nothing.
+        held_back = {"final_fraction": 0.1} if self.patience else {}
+        return WorkloadSpec(self.workload, self.data, held_back | self.settings)
 
     def roster(self, members: Mapping[str, Profile]) -> tuple[Seat, ...]:
         """In the members' order. Raises FedjuryError."""
@@ -101,6 +111,7 @@ class Draft(Value, frozen=True, kw_only=True):
             rounds=self.rounds,
             seed=self.seed,
             testing=self.testing,
+            figures=len(roster) <= 64 if self.figures is None else self.figures,
             patience=self.patience,
             grace=self.grace,
         )
@@ -108,4 +119,12 @@ class Draft(Value, frozen=True, kw_only=True):
 
 def read_draft(path: Path) -> Draft:
     """Raises FedjuryError."""
-    return validated(path, read_toml(path), Draft)
+    draft = validated(path, read_toml(path), Draft)
+    if not draft.weights:
+        return draft
+    if draft.start:
+        raise FedjuryError(f"mend {path}: give `weights` or `start`, not both")
+    weights = path.absolute().parent / os.path.expanduser(draft.weights)
+    if not os.path.isfile(weights):
+        raise FedjuryError(f"mend {path}: there is no file of weights at {weights}")
+    return replace(draft, weights=str(weights))

@@ -1,73 +1,151 @@
-"""Making a home: by founding a federation, or by joining one."""
+"""Making a home: by founding a federation, or by joining one.
+
+membership.json is written last. Until then the home is not one, and the attempt can be repeated.
+"""
 
 import os
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from fedjury.contracts.client import ledger
+from fedjury.contracts.client.ledger import Client, deploy
+from fedjury.contracts.wire import Transport
 from fedjury.node.clock import Clock
-from fedjury.node.config import Config, Host, Membership
-from fedjury.node.daemon import open_chain
-from fedjury.node.home import Home, Secret, check_endpoints, save
+from fedjury.node.config import Access, Config, Host, Membership
+from fedjury.node.daemon import open_chain, open_external
+from fedjury.node.home import Home, Secret, save
 from fedjury.node.identity import Identity
 from fedjury.node.journal import Journal, PeerError
 from fedjury.node.net.peers import Caller, Peers
-from fedjury.node.net.sockets import Sockets
-from fedjury.node.net.wire import Request
+from fedjury.node.net.sockets import UNWELCOME, Sockets
+from fedjury.node.net.wire import AskLedger, Request
 from fedjury.node.operator.invitation import Invitation
+from fedjury.node.operator.line import patiently, sync
+from fedjury.node.operator.names import check_name
 from fedjury.node.tasks import running
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.keys import Signer
+from fedjury.protocol.ledger import Join
 
-JOINING_SECONDS = 10
-
-
-def _furnish(home: Home, config: Config) -> Identity:
-    """Keys left by an attempt that broke off are kept: the ledger may already list them."""
-    check_endpoints(config)
-    if home.membership_file.exists():
-        raise FedjuryError(f"{home.folder} is already a node's home; choose another folder")
-    home.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    if not home.identity_file.exists():
-        save(home.salt_file, Secret(1, os.urandom(32)))
-        save(home.identity_file, Identity.from_seed(os.urandom(32)))
-    home.save_config(config)
-    return home.identity()
+JOINING_SECONDS = 20
+"""Long enough for the host's daemon to start."""
+REFUSED_SECONDS = 2
 
 
-async def found(home: Home, name: str, config: Config) -> None:
-    """Start a federation whose embedded chain this site hosts. Raises FedjuryError."""
-    if not config.listen:
+async def found(home: Home, name: str, config: Config, access: Access | None = None) -> None:
+    """Start a federation. With no external ledger, this site hosts one. Raises FedjuryError."""
+    if not (config.listen or access):
         raise FedjuryError("the founder hosts the ledger, so it needs an address to listen on")
-    profile = _furnish(home, config).profile(config.advertise)
-    authority = os.urandom(32)
-    save(home.authority_file, Secret(1, authority))
-    async with open_chain(home) as chain:
-        domain = await ledger.deploy(chain, Signer(authority), name, profile)
-    save(home.membership_file, Membership(1, name, domain, Host(name, profile, 1)))
+    with _furnished(home, name, config, access) as identity:
+        profile, host = identity.profile(config.advertise), None
+        for leftover in (home.chain, home.mirror):
+            for suffix in ("", "-wal", "-shm"):
+                leftover.with_name(leftover.name + suffix).unlink(missing_ok=True)
+        if access:
+            async with open_external(home) as way:
+                domain = await deploy(way, identity.signer, name, profile)
+        else:
+            authority, host = os.urandom(32), Host(name, profile, 1)
+            save(home.authority_file, Secret(1, authority))
+            async with open_chain(home) as chain:
+                domain = await deploy(chain, Signer(authority), name, profile)
+        save(home.membership_file, Membership(1, name, domain, host))
 
 
-async def join(home: Home, invitation: Invitation, name: str, config: Config) -> None:
+async def join(
+    home: Home, invitation: Invitation, name: str, config: Config, access: Access | None = None
+) -> None:
     """Raises FedjuryError."""
     host, guest, clock = invitation.host, Identity.from_seed(invitation.seed), Clock()
-    assert host
-    profile = _furnish(home, config).profile(config.advertise)
-    peers = Peers(Sockets(guest, home.keys, proxy=config.proxy), clock, Journal(name, clock))
-    certificate = host.profile.certificate
+    if invitation.name not in ("", name):
+        raise FedjuryError(f"the invitation is for {invitation.name}; join under that name")
+    if host and access:
+        raise FedjuryError(f"{host.name} hosts this federation's ledger; leave out --ledger")
+    if not (host or access):
+        raise FedjuryError("this federation has an external ledger; give its URL with --ledger")
+    with _furnished(home, name, config, access) as identity:
+        confirmations = config.confirmations if isinstance(config.confirmations, int) else None
+        async with (
+            _visit(home, host, guest, clock) if host else open_external(home) as way,
+            Client.open(
+                home.mirror, invitation.domain, guest.signer, way, confirmations=confirmations
+            ) as ledger,
+        ):
+            remedy = "repeat this command when it is back"
+            await patiently(ledger, clock, sync(ledger, clock), remedy)
+            # An attempt that broke off may have got as far as the ledger.
+            joins = (entry.event for entry in ledger.entries() if isinstance(entry.event, Join))
+            mine = next((j for j in joins if j.profile.certificate == identity.certificate), None)
+            if mine is None:
+                mine = Join(name, identity.profile(config.advertise))
+                await patiently(ledger, clock, ledger.send(mine), remedy)
+        if mine.name != name:
+            raise FedjuryError(f"this site has joined as {mine.name}; repeat this with that name")
+        save(home.membership_file, Membership(1, name, invitation.domain, host))
+
+
+@contextmanager
+def _furnished(home: Home, name: str, config: Config, access: Access | None) -> Iterator[Identity]:
+    """Keys left by an attempt that broke off are kept: the ledger may already list them."""
+    check_name(name)
+    config.check()
+    home.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    _check_vacant(home)
+    with home.locked():
+        _check_vacant(home)
+        if not home.identity_file.exists():
+            save(home.salt_file, Secret(1, os.urandom(32)))
+            save(home.identity_file, Identity.from_seed(os.urandom(32)))
+        home.save_config(config)
+        if access:
+            home.save_access(access)
+        yield home.identity()
+
+
+def _check_vacant(home: Home) -> None:
+    if home.membership_file.exists() or home.store.exists():
+        raise FedjuryError(f"{home.folder} is already a node's home; choose another folder")
+    if not home.identity_file.exists():
+        for path in (home.config_file, home.models, home.chain, home.mirror):
+            if path.exists():
+                raise FedjuryError(f"{path} is in the way; move it, or choose another folder")
+
+
+@asynccontextmanager
+async def _visit(home: Home, host: Host, guest: Identity, clock: Clock) -> AsyncIterator[Transport]:
+    """Link to the host as its guest, or as a member once the invitation is used up."""
+    identity, certificate = home.identity(), host.profile.certificate
+    sockets = Sockets(guest, home.keys, proxy=home.config().proxy)
+    sockets.present(guest, identity)
+    peers = Peers(sockets, clock, Journal("", clock))
     peers.arrange(
         {certificate: Caller("member", host.name, certificate)}, {host.name: host.profile}
     )
-    async with running(peers.run(_refuse)):
-        try:
-            async with clock.timeout(JOINING_SECONDS):
-                await peers.changed.until(partial(peers.is_linked, host.name))
-        except TimeoutError:
+    try:
+        async with running(peers.run(_refuse)):
+            await _be_received(peers, host.name)
+            yield partial(peers.ask_ledger, host.name)
+    finally:
+        sockets.present(identity)
+
+
+async def _be_received(peers: Peers, host: str) -> None:
+    refusals = 0
+    for _ in range(JOINING_SECONDS):
+        await peers.await_link(host, 1)
+        if peers.is_linked(host):
+            await peers.ask(host, AskLedger(b""))  # An expired invitation is refused in words.
+            return
+        refusals += UNWELCOME in peers.absence(host)
+        if refusals >= REFUSED_SECONDS:
             raise FedjuryError(
-                f"cannot join through {host.name} ({peers.reasons.get(host.name, 'no answer')}); "
-                "check that its daemon runs and that the invitation is unused and approved"
-            ) from None
-        way = partial(peers.ask_ledger, host.name)
-        await ledger.join(way, invitation.domain, guest.signer, name, profile)
-    save(home.membership_file, Membership(1, name, invitation.domain, host))
+                f"{host} does not accept this invitation: it has been used, or the members have "
+                "yet to vote for it; `fedjury members` at any member tells which"
+            )
+    raise FedjuryError(
+        f"cannot reach {host} ({peers.reasons.get(host, 'no answer')}); check that its daemon "
+        "runs and that its port is open to this site, then repeat this command"
+    )
 
 
 async def _refuse(caller: Caller, request: Request) -> bytes:

@@ -1,14 +1,13 @@
 """The token that lets one newcomer join."""
 
-import base64
 from typing import Literal
 
 from fedjury.node.config import Host
-from fedjury.protocol.codec import Digest, Value, decode, digest, encode
-from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.node.operator.tokens import read_token, write_token
+from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.ledger import Domain
 
-_PREFIX = "fedjury-invitation-"
+LONGEST_HOURS = 24 * 90
 
 
 class Invitation(Value, frozen=True):
@@ -18,22 +17,13 @@ class Invitation(Value, frozen=True):
     seed: Digest
     """Of the one-time identity, which the ledger lets join and do nothing else."""
     name: str = ""
+    ledger: str = ""
+    """An external ledger's URL, if the inviter's holds no credential."""
 
     def token(self) -> str:
-        body = encode(self)
-        return _PREFIX + base64.urlsafe_b64encode(body + _checksum(body)).decode()
+        return write_token("invitation", self)
 
     @classmethod
     def from_token(cls, token: str) -> "Invitation":
-        """Mail programs wrap long lines, so white space is ignored. Raises FedjuryError."""
-        try:
-            data = base64.urlsafe_b64decode("".join(token.split()).removeprefix(_PREFIX))
-            if data[-4:] == _checksum(data[:-4]):
-                return decode(cls, data[:-4])
-        except (ValueError, InvalidError):
-            pass
-        raise FedjuryError("that is not a whole invitation; copy all that `fedjury invite` printed")
-
-
-def _checksum(body: bytes) -> bytes:
-    return digest("invitation", body)[:4]
+        """Raises FedjuryError."""
+        return read_token("invitation", cls, token)

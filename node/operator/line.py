@@ -64,20 +64,20 @@ class Line:
         self._check()
         if isinstance(context.ledger, Mirrored):
             remedy = "nothing was sent, so try again when it is back"
-            await self._bounded(sync(context.ledger, context.clock), remedy)
+            await self.bearing_outages(sync(context.ledger, context.clock), remedy)
             await self._read_mirror()
         self._check()
 
     async def send(self, call: Call) -> None:
         """Raises FedjuryError."""
         remedy = "the call may still land, so look at `fedjury status` before you repeat it"
-        await self._bounded(self._context.ledger.send(call), remedy)
+        await self.bearing_outages(self._context.ledger.send(call), remedy)
         await self._read_mirror()
 
-    async def until(self, condition: Callable[[], object]) -> None:
+    async def until(self, condition: Callable[[], object], remedy: str = "try again") -> None:
         """Wait for the registry to show something. Raises FedjuryError."""
         waiting = self._context.changed.until(lambda: self._node.halted or condition())
-        await self._bounded(waiting, "look at `fedjury status`")
+        await self.bearing_outages(waiting, remedy)
         if self._node.halted:
             raise FedjuryError(self._node.halted)
 
@@ -87,7 +87,7 @@ class Line:
             count = ledger.mirror.count
             await self.until(lambda: registry.position >= count)
 
-    async def _bounded(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
+    async def bearing_outages(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
         await patiently(self._context.ledger, self._context.clock, work, remedy)
 
     def _check(self) -> None:

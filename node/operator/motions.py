@@ -1,5 +1,7 @@
 """Where the members' votes stand."""
 
+import datetime
+
 from fedjury.node.operator.selection import short
 from fedjury.node.text import listed
 from fedjury.protocol.codec import Value, digest
@@ -91,6 +93,18 @@ def find_motion(registry: Registry, name: str) -> Motion | None:
     if len(found) > 1:
         raise FedjuryError(f"several motions begin with {name}; give more of the id")
     return found[0] if found else None
+
+
+def invitation_for(registry: Registry, guest: bytes) -> Invite:
+    """The one that was just made for this one-time key, carried or not."""
+    motions = (*registry.invitations.values(), *registry.motions)
+    return next(m for m in motions if isinstance(m, Invite) and m.address == guest)
+
+
+def moment(seconds: int) -> str:
+    """Another member may have named a time beyond the calendar."""
+    latest = min(seconds, 253_370_764_800)
+    return f"{datetime.datetime.fromtimestamp(latest, datetime.UTC):%Y-%m-%d %H:%M} UTC"
 
 
 def _whole_id(motion: Motion) -> str:

@@ -1,0 +1,44 @@
+"""`fedjury approve`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json
+
+
+def approve(
+    folder: Folder,
+    job: Annotated[
+        str,
+        typer.Option(
+            "--job", metavar="JOB", help="Its name or id. [default: the one that awaits consent]"
+        ),
+    ] = "",
+    show: Annotated[bool, typer.Option("--show", help="Only show the job.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="On a terminal, do not ask.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show a proposed job, and consent to exactly that one."""
+    from fedjury.node.cli.terms import show_terms
+    from fedjury.node.home import Home
+    from fedjury.node.operator.commands import ApproveJob, Review, ReviewJob
+    from fedjury.node.operator.reach import ask
+    from fedjury.node.text import listed
+
+    review = ask(folder, ReviewJob(job), Review)
+    if not as_json:
+        data = Home(folder).config().data.get(review.job.workload.data, "")
+        show_terms(review.job, review.submitter, data)
+    if not (show or review.consented):
+        if sys.stdin.isatty() and not (yes or as_json):
+            typer.confirm("Let this job use this site's data?", abort=True, err=True)
+        review = ask(folder, ApproveJob(review.id), Review)
+    if as_json:
+        show_json(review)
+    elif review.consented and review.waiting_for:
+        say(f"Approved. The job still awaits approval by {listed(review.waiting_for)}.")
+    elif review.consented:
+        say(f"Approved. The job has started; follow it with: fedjury status {folder}")

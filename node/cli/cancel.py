@@ -1,0 +1,28 @@
+"""`fedjury cancel`."""
+
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json
+
+
+def cancel(
+    folder: Folder,
+    job: Annotated[
+        str,
+        typer.Option("--job", metavar="JOB", help="Its name or id. [default: the unfinished one]"),
+    ] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Stop a job: at once if this site submitted it, otherwise by a majority of its sites."""
+    from fedjury.node.operator.commands import CancelJob
+    from fedjury.node.operator.motions import Ballot
+    from fedjury.node.operator.reach import ask
+
+    ballot = ask(folder, CancelJob(job), Ballot)
+    if as_json:
+        show_json(ballot)
+    else:
+        say(ballot.outcome() + " The rounds that were committed are kept." * ballot.carried)

@@ -1,0 +1,38 @@
+"""`fedjury invite`."""
+
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json
+
+
+def invite(
+    folder: Folder,
+    name: Annotated[str, typer.Option(help="The name that the newcomer must take.")] = "",
+    hours: Annotated[float, typer.Option(help="How long the invitation lasts.")] = 72,
+    as_json: AsJson = False,
+) -> None:
+    """Print a token that lets one site join, once."""
+    from fedjury.node.history import open_records
+    from fedjury.node.home import Home
+    from fedjury.node.identity import Identity
+    from fedjury.node.operator.commands import MakeInvitation
+    from fedjury.node.operator.invitation import Invitation
+    from fedjury.node.operator.motions import ballot, invitation_for, moment
+    from fedjury.node.operator.reach import ask
+
+    token = ask(folder, MakeInvitation(name, hours), str)
+    guest = Identity.from_seed(Invitation.from_token(token).seed)
+    with open_records(Home(folder)) as (_, registry):
+        motion = invitation_for(registry, guest.signer.address)
+        vote = ballot(registry, motion)
+    if as_json:
+        show_json({"token": token, "expires": moment(motion.expires), "motion": vote})
+        return
+    say(token)
+    say(f"Send it privately: it admits one site, until {moment(motion.expires)}.", stderr=True)
+    say("There, run: fedjury join DIR TOKEN --data PATH [--address HOST]", stderr=True)
+    if not vote.carried:
+        say(vote.outcome(), stderr=True)

@@ -1,0 +1,84 @@
+"""`fedjury members`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.protocol.errors import FedjuryError
+
+
+def members(
+    folder: Folder,
+    vote: Annotated[str, typer.Option(metavar="ID", help="Vote for an open motion.")] = "",
+    remove: Annotated[str, typer.Option(metavar="NAME", help="Vote to remove a member.")] = "",
+    new_keys: Annotated[bool, typer.Option("--new-keys", help="Replace this site's keys.")] = False,
+    card: Annotated[
+        bool, typer.Option("--card", help="Print this site's card, for another's --meet.")
+    ] = False,
+    meet: Annotated[
+        str, typer.Option(metavar="CARD", help="Recover the ledger through that card's member.")
+    ] = "",
+    as_json: AsJson = False,
+) -> None:
+    """List the members and the open motions; vote; replace this site's keys."""
+    from fedjury.node.operator import commands
+    from fedjury.node.operator.motions import Ballot
+    from fedjury.node.operator.reach import ask
+    from fedjury.node.operator.roll import own_card
+    from fedjury.node.operator.tokens import Card
+    from fedjury.protocol.ledger import Remove
+
+    if sum(map(bool, (vote, remove, new_keys, card, meet))) > 1:
+        raise FedjuryError("give one of --vote, --remove, --new-keys, --card and --meet at a time")
+    document: object
+    if vote or remove:
+        request = commands.SupportMotion(vote) if vote else commands.CastVote(Remove(remove))
+        document = ballot = ask(folder, request, Ballot)
+        line = ballot.outcome()
+    elif new_keys:
+        document = {"account": ask(folder, commands.ReplaceKeys(), bytes)}
+        line = f"This site's keys are replaced. Back up {folder / 'keys'} again."
+    elif card:
+        line = own_card(folder).token()
+        document = {"card": line}
+    elif meet:
+        entries = ask(folder, commands.MeetMember(Card.from_token(meet)), int)
+        document, line = {"entries": entries}, f"This site has the ledger's {entries} entries."
+    else:
+        _list(folder, as_json)
+        return
+    if as_json:
+        show_json(document)
+    else:
+        say(line)
+
+
+def _list(folder: Path, as_json: bool) -> None:
+    from fedjury.node.operator.roll import read_roll
+
+    roll = read_roll(folder)
+    if as_json:
+        show_json(roll)
+        return
+    show_table(
+        "Members" if roll.running else "Members, as the stopped daemon last saw them",
+        ("name", "state", "address", "certificate"),
+        (
+            (
+                member.name,
+                member.state + ", hosts the ledger" * member.hosts_ledger,
+                " ".join(member.endpoints) or "dials out",
+                member.certificate[:16],
+            )
+            for member in roll.members
+        ),
+    )
+    for invitation in roll.invitations:
+        say(
+            f"An invitation for {invitation.name or 'any name'} is open until {invitation.expires}."
+        )
+    for ballot in roll.motions:
+        say(f"{ballot.outcome()} (in favour: {', '.join(ballot.voters)})")

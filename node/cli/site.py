@@ -1,0 +1,114 @@
+"""What `fedjury init` and `fedjury join` ask about a new site."""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.output import say, show_json
+from fedjury.node.config import Access, Config
+from fedjury.node.net.endpoints import DEFAULT_PORT, is_loopback, parse_endpoint, with_port
+from fedjury.protocol.errors import FedjuryError
+
+NewFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder for the node's home.")]
+Listen = Annotated[
+    str,
+    typer.Option(
+        metavar="[HOST]:PORT",
+        help="Where to listen, if not on the address's port on every interface.",
+    ),
+]
+Data = Annotated[
+    list[str] | None,
+    typer.Option(metavar="[ALIAS=]PATH", help="This site's data. The alias is main by default."),
+]
+Workloads = Annotated[
+    list[str] | None,
+    typer.Option("--workload", metavar="NAME=FILE.py:CLASS", help="A workload of your own."),
+]
+Proxy = Annotated[
+    str,
+    typer.Option(
+        metavar="URL", envvar="FEDJURY_PROXY", help="An HTTP CONNECT proxy for calls to peers."
+    ),
+]
+LedgerUrl = Annotated[
+    str,
+    typer.Option(
+        "--ledger",
+        metavar="URL",
+        envvar="FEDJURY_LEDGER",
+        help="An external ledger's JSON-RPC URL. A bearer token goes in FEDJURY_LEDGER_TOKEN.",
+    ),
+]
+
+
+def configure(
+    addresses: list[str], listen: str, data: list[str], workloads: list[str], proxy: str
+) -> Config:
+    """Raises FedjuryError."""
+    listen = listen and with_port(f":{listen}" if listen.isdigit() else listen, DEFAULT_PORT)
+    usual = parse_endpoint(listen, any_host=True)[1] if listen else DEFAULT_PORT
+    advertise = tuple(with_port(address, usual) for address in addresses)
+    if advertise and not listen:
+        host, port = parse_endpoint(advertise[0])
+        listen = advertise[0] if len(advertise) == 1 and is_loopback(host) else f":{port}"
+    if listen and not advertise:
+        raise FedjuryError("say with --address where the other sites reach that port")
+    config = Config(
+        format=1,
+        listen=listen,
+        advertise=advertise,
+        proxy=proxy,
+        data=_table("--data", [_data(entry) for entry in data]),
+        workloads=_table("--workload", [_workload(entry) for entry in workloads]),
+    )
+    config.check()
+    return config
+
+
+def ledger_access(url: str) -> Access | None:
+    return Access(1, url, os.environ.get("FEDJURY_LEDGER_TOKEN", "")) if url else None
+
+
+def _data(entry: str) -> tuple[str, str]:
+    named = None if os.path.exists(entry) else re.fullmatch(r"([\w.-]+)=(.+)", entry)
+    alias, path = named.groups() if named else ("main", entry)
+    return alias, _existing(path)
+
+
+def _workload(entry: str) -> tuple[str, str]:
+    if not (named := re.fullmatch(r"([\w.-]+)=(.+):(\w+)", entry)):
+        raise FedjuryError(f"write --workload as NAME=FILE.py:CLASS, not {entry!r}")
+    name, source, kind = named.groups()
+    return name, f"{_existing(source) if source.endswith('.py') else source}:{kind}"
+
+
+def _existing(path: str) -> str:
+    whole = os.path.abspath(os.path.expanduser(path))
+    if not (path and os.path.exists(whole)):
+        raise FedjuryError(f"there is nothing at {path!r}; check that path")
+    return whole
+
+
+def _table(option: str, pairs: list[tuple[str, str]]) -> dict[str, str]:
+    names = [name for name, _ in pairs]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise FedjuryError(f"{option} gives {twice[0]} twice; give each its own name, as NAME=…")
+    return dict(pairs)
+
+
+def show_site(folder: Path, name: str, config: Config, news: str, as_json: bool) -> None:
+    if as_json:
+        show_json({"home": str(folder.absolute()), "member": name, "advertise": config.advertise})
+        return
+    say(news)
+    if config.advertise:
+        say(f"The other sites will call it at {' or '.join(config.advertise)}.")
+    else:
+        say("It has no open port: it dials out, trains and tests, and does not aggregate.")
+    if not config.data:
+        say("It has no data yet; name it under [data] in node.toml.")
+    say(f"Its settings are in {folder / 'node.toml'}. Start it with: fedjury run {folder}")

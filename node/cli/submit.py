@@ -1,0 +1,42 @@
+"""`fedjury submit`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedjury.node.cli.options import Folder
+from fedjury.node.cli.output import AsJson, say, show_json
+
+
+def submit(
+    folder: Folder,
+    file: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job's file.")],
+    as_json: AsJson = False,
+) -> None:
+    """Propose a job. It starts when every site in it has approved."""
+    import asyncio
+
+    from fedjury.node.cli.terms import show_terms
+    from fedjury.node.home import Home
+    from fedjury.node.operator.commands import SubmitJob
+    from fedjury.node.operator.draft import read_draft
+    from fedjury.node.operator.reach import ask
+    from fedjury.node.operator.status import read_status
+    from fedjury.node.text import listed
+    from fedjury.protocol.job import Job
+    from fedjury.protocol.submission import tolerance
+
+    home = Home(folder)
+    job = ask(folder, SubmitJob(read_draft(file)), Job)
+    status = asyncio.run(read_status(home))
+    others = [seat.member for seat in job.roster if seat.member != status.member]
+    if as_json:
+        show_json({"id": job.id, "job": job, "tolerates": tolerance(job), "to_approve": others})
+    else:
+        show_terms(job, status.member, home.config().data.get(job.workload.data, ""))
+        say("Submitted.")
+        if others:
+            say(f"At {listed(others)}, run: fedjury approve DIR --job {job.id.hex()[:16]}")
+    if not status.running:
+        say(f"No site can read or run the job until you start `fedjury run {folder}`.", stderr=True)

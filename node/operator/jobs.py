@@ -1,0 +1,153 @@
+"""Submitting a job, consenting to one, and choosing one to cancel."""
+
+import os
+
+from fedjury.node.deployment.retraining import retraining
+from fedjury.node.driver.job import JobDriver
+from fedjury.node.journal import PeerError
+from fedjury.node.node import Node
+from fedjury.node.operator.commands import Review
+from fedjury.node.operator.draft import Draft
+from fedjury.node.operator.line import OUTAGE_SECONDS, Line
+from fedjury.node.operator.selection import jobs_of, matching, select_job, short
+from fedjury.node.operator.status import needs_consent
+from fedjury.node.text import listed
+from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import Job, WorkloadSpec
+from fedjury.protocol.registry import Listing
+from fedjury.protocol.sealing import job_key
+from fedjury.protocol.submission import check_job, submission
+from fedjury.protocol.work import Prepare, Prepared, Survey, Surveyed
+
+
+class Jobs:
+    """Every method raises FedjuryError."""
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._context = node.context
+        self._line = Line(node)
+
+    async def submit(self, draft: Draft, nonce: bytes) -> Job:
+        context, registry = self._context, self._context.registry
+        await self._line.catch_up()
+        members = {n: m.profile for n, m in registry.members.items() if m.removed_at is None}
+        roster = draft.roster(members)
+        if all(seat.member != context.name for seat in roster):
+            raise FedjuryError(f"a job's submitter must take part; add {context.name} to its sites")
+        prepared = await context.workshop.ask(self._preparation(draft), Prepared)
+        return await self._propose(draft.job(roster, prepared, nonce or os.urandom(32)))
+
+    async def retrain(self, job: bytes, reason: str) -> Job:
+        await self._line.catch_up()
+        return await self._propose(await retraining(self._context, job, reason))
+
+    async def _propose(self, job: Job) -> Job:
+        context, registry = self._context, self._context.registry
+        job = decode(Job, encode(job))  # As the other sites will read it.
+        check_job(job)
+        if context.name in (*job.members("trainer"), *job.members("tester")):
+            await context.workshop.ask(Survey(job.id, job.workload), Surveyed)
+        key = job_key(context.identity.sealing, registry.domain, job.id, registry.removals)
+        context.store.save_key(job.id, key)
+        context.store.hold(job.id, job.model, "global", 0)
+        context.store.save_job(job)
+        context.store.consent(job.id)
+        await context.flush()
+        await self._line.send(submission(registry.domain, job, context.name, key))
+        await self._line.until(lambda: job.id in self._node.jobs)
+        return job
+
+    def _preparation(self, draft: Draft) -> Prepare:
+        if not draft.start:
+            return Prepare(draft.spec, draft.seed, draft.weights)
+        context = self._context
+        earlier = select_job(context.registry, context.store, context.name, draft.start)
+        job, last = context.store.job(earlier.id), context.store.last_outcome(earlier.id)
+        if job is None or last is None:
+            raise FedjuryError(f"job {draft.start} has no model here yet; let it finish a round")
+        if job.workload.name != draft.workload:
+            raise FedjuryError(f"job {draft.start} ran the workload {job.workload.name}; name that")
+        # The classes and scaling that were found for it belong to its model.
+        spec = WorkloadSpec(draft.workload, draft.data, job.workload.settings | draft.settings)
+        return Prepare(spec, draft.seed, start=last.record.model)
+
+    async def review(self, selector: str) -> Review:
+        context = self._context
+        await self._line.catch_up()
+        waiting = [x for x in self._mine() if needs_consent(context.name, context.store, x)]
+        if not matching(waiting, context.store, selector):
+            for listing in waiting:  # A job's name is sealed, like the rest of it.
+                await self._open(self._driver(listing.id))
+        chosen = matching(waiting, context.store, selector)
+        if len(chosen) > 1:
+            raise FedjuryError(
+                f"{self._named(chosen)} await this site's consent; choose one with --job ID"
+            )
+        if not chosen:
+            chosen = [select_job(context.registry, context.store, context.name, selector)]
+        return await self._review(self._driver(chosen[0].id))
+
+    async def approve(self, job: bytes) -> Review:
+        await self._line.catch_up()
+        driver = self._driver(job)
+        if driver.listing.state in ("finished", "cancelled"):
+            raise FedjuryError(f"job {short(job)} is {driver.listing.state}; it needs no approval")
+        await self._open(driver)
+        remedy = "this site's consent is saved, and its daemon will send it"
+        await self._line.bearing_outages(driver.approve(), remedy)
+        await self._line.until(lambda: self._context.name in driver.listing.approvals)
+        return await self._review(driver)
+
+    async def unfinished(self, selector: str) -> bytes:
+        """The one job that is meant. Cancelling cannot be undone, so the latest is not guessed."""
+        context = self._context
+        await self._line.catch_up()
+        latest = select_job(context.registry, context.store, context.name, selector)
+        fitting = matching(self._mine(), context.store, selector)
+        chosen = [x for x in fitting if x.state in ("proposed", "running")]
+        if len(chosen) > 1:
+            raise FedjuryError(f"{self._named(chosen)} are unfinished; choose one with --job ID")
+        if not chosen:
+            raise FedjuryError(f"job {short(latest.id)} is {latest.state} already")
+        return chosen[0].id
+
+    def _mine(self) -> list[Listing]:
+        return jobs_of(self._context.registry, self._context.name)
+
+    def _named(self, listings: list[Listing]) -> str:
+        return "the jobs " + listed(f"{short(x.id)} (from {x.submitter})" for x in listings)
+
+    def _driver(self, job: bytes) -> JobDriver:
+        if job not in self._node.jobs:
+            raise FedjuryError(f"this site has no seat in job {short(job)}; see `fedjury status`")
+        return self._node.jobs[job]
+
+    async def _open(self, driver: JobDriver) -> Job:
+        clock = self._context.clock
+        deadline = clock.now() + OUTAGE_SECONDS
+        while True:
+            try:
+                return await driver.open()
+            except PeerError as error:
+                if clock.now() > deadline:
+                    raise FedjuryError(
+                        f"job {short(driver.listing.id)} is sealed and its key cannot be fetched "
+                        f"({error}); try again when {driver.listing.submitter}'s daemon runs"
+                    ) from None
+            await clock.wait(self._context.peers.changed.next, 0.5)
+
+    async def _review(self, driver: JobDriver) -> Review:
+        context, listing = self._context, driver.listing
+        if listing.state in ("finished", "cancelled"):
+            raise FedjuryError(
+                f"there is nothing to approve: job {short(listing.id)} is {listing.state}"
+            )
+        return Review(
+            id=listing.id,
+            job=await self._open(driver),
+            submitter=listing.submitter,
+            consented=not needs_consent(context.name, context.store, listing),
+            waiting_for=tuple(site for site in listing.roles if site not in listing.approvals),
+        )

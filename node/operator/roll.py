@@ -1,0 +1,89 @@
+"""The members, the unused invitations and the open motions, as a home knows them."""
+
+import asyncio
+import hashlib
+import time
+from pathlib import Path
+
+from fedjury.contracts.mirror import read_entries
+from fedjury.node.config import Host
+from fedjury.node.history import open_records
+from fedjury.node.home import Home
+from fedjury.node.operator.commands import Status
+from fedjury.node.operator.motions import Ballot, ballot, moment, open_motions
+from fedjury.node.operator.status import read_status
+from fedjury.node.operator.tokens import Card
+from fedjury.protocol.codec import Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Carried, Invite, Started
+from fedjury.protocol.registry import Member, Registry
+
+
+class Listed(Value, frozen=True):
+    name: str
+    state: str
+    hosts_ledger: bool
+    endpoints: tuple[str, ...]
+    account: bytes
+    certificate: str
+    """Its SHA-256, for operators to compare by telephone."""
+
+
+class Unused(Value, frozen=True):
+    name: str
+    expires: str
+
+
+class Roll(Value, frozen=True):
+    running: bool
+    members: tuple[Listed, ...]
+    invitations: tuple[Unused, ...]
+    motions: tuple[Ballot, ...]
+
+
+def read_roll(folder: Path) -> Roll:
+    """Raises FedjuryError."""
+    home, now = Home(folder), time.time()
+    status, host = asyncio.run(read_status(home)), home.membership().host
+    registry, lapsed, governed = Registry(home.membership().domain), set(), False
+    for entry in read_entries(home.mirror):
+        registry.apply(entry)
+        match entry.event:
+            case Started() if not governed:  # The founder's own invitations lapse here.
+                lapsed, governed = set(registry.invitations), True
+            case Carried(Invite(address)):
+                lapsed.discard(address)
+    return Roll(
+        status.running,
+        tuple(_line(member, status, host) for member in registry.members.values()),
+        tuple(
+            Unused(invite.name, moment(invite.expires))
+            for address, invite in registry.invitations.items()
+            if invite.expires > now and address not in lapsed
+        ),
+        tuple(ballot(registry, motion) for motion in open_motions(registry, now)),
+    )
+
+
+def _line(member: Member, status: Status, host: Host | None) -> Listed:
+    name, profile = member.name, member.profile
+    if member.removed_at is not None:
+        state = "removed"
+    elif name == status.member:
+        state = "this site"
+    else:
+        state = "linked" if name in status.linked else "no link" if status.running else "member"
+    certificate = hashlib.sha256(profile.certificate).hexdigest()
+    hosts = host is not None and host.name == name
+    return Listed(name, state, hosts, profile.endpoints, profile.address, certificate)
+
+
+def own_card(folder: Path) -> Card:
+    """Raises FedjuryError."""
+    home = Home(folder)
+    name = home.membership().name
+    with open_records(home) as (_, registry):
+        if not registry.is_member(name):
+            raise FedjuryError("this site's ledger does not list it; use another member's card")
+        profile = home.identity().profile(home.config().advertise)
+        return Card(1, registry.domain, Host(name, profile, registry.position))

@@ -1,0 +1,165 @@
+"""What a site is doing and waiting for, from its running node or from its disk."""
+
+import time
+from collections.abc import Mapping
+
+from msgspec.structs import replace
+
+from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.history import open_records
+from fedjury.node.home import BusyError, Home
+from fedjury.node.operator.commands import GetStatus, JobStatus, Status
+from fedjury.node.operator.control import NotRunningError, command
+from fedjury.node.operator.motions import Ballot, ballot, open_motions
+from fedjury.node.store import Outcome, Store
+from fedjury.node.text import listed
+from fedjury.protocol.job import Job
+from fedjury.protocol.registry import Listing, Registry
+from fedjury.protocol.round.board import Progress
+
+# By phase, what is awaited from a peer, and what this site is doing if it is the one.
+_AWAITED = {
+    "approval": ("it has not approved", "approve it with `fedjury approve`"),
+    "training": ("its update has not arrived", "this site is training"),
+    "assigning": ("it has not assigned the tests", "this site is assigning the tests"),
+    "testing": ("its tests have not ended", "this site is testing"),
+    "closing": ("it has not closed the round", "this site is closing the round"),
+    "revealing": ("it has not revealed its report", "this site is revealing its report"),
+    "judging": ("it has not judged the reports", "this site is judging the reports"),
+    "recording": ("it has not recorded the round", "this site is recording the round"),
+    "witnessing": ("it has not signed", "this site is checking the proposal"),
+}
+
+
+async def read_status(home: Home) -> Status:
+    """Raises FedjuryError."""
+    name = home.membership().name
+    try:
+        return await command(home, GetStatus(), Status)
+    except NotRunningError:
+        troubles: tuple[str, ...] = ()
+    try:
+        with home.locked():
+            pass
+    except BusyError:
+        troubles = ("a fedjury process holds this home, but is still starting or does not answer",)
+    with open_records(home) as (store, registry):
+        jobs = (
+            job_status(name, registry, store, x, store.job(x.id), store.last_outcome(x.id))
+            for x in registry.jobs.values()
+            if name in x.roles
+        )
+        return Status(
+            member=name,
+            running=False,
+            removed=is_removed(registry, name),
+            jobs=tuple(jobs),
+            offline={},
+            troubles=troubles,
+            deployed=deployed(store),
+            motions=awaiting_vote(registry, name),
+        )
+
+
+def deployed(store: Store) -> str:
+    current = Deployments(store).current()
+    return f"model {current.model.hex()[:12]} of job {current.name}" if current else ""
+
+
+def is_removed(registry: Registry, name: str) -> bool:
+    return name in registry.members and not registry.is_member(name)
+
+
+def awaiting_vote(registry: Registry, name: str) -> tuple[Ballot, ...]:
+    ballots = (ballot(registry, motion) for motion in open_motions(registry, time.time()))
+    return tuple(b for b in ballots if name in b.undecided)
+
+
+def needs_consent(name: str, store: Store, listing: Listing) -> bool:
+    is_open = listing.state in ("proposed", "running") and name in listing.roles
+    return is_open and not (name in listing.approvals and store.has_consent(listing.id))
+
+
+def job_status(
+    name: str,
+    registry: Registry,
+    store: Store,
+    listing: Listing,
+    job: Job | None,
+    last: Outcome | None,
+) -> JobStatus:
+    """What the disk alone can tell."""
+    done = last.following.round - 1 if last else 0
+    state = listing.state if done >= listing.committed_rounds else "running"
+    unapproved = tuple(site for site in listing.roles if site not in listing.approvals)
+    if state == "running" and needs_consent(name, store, listing):
+        unapproved = (name,)  # The ledger has its approval, but its own store has been lost.
+    status = JobStatus(
+        id=listing.id,
+        job=job,
+        submitter=listing.submitter,
+        state=state,
+        rounds_done=done,
+        model=last.record.model if last else None,
+        notices=_notices(name, last) if last else (),
+        faults=tuple(
+            f"round {fault.round}: {fault.member}: {fault.reason}"
+            for fault in store.faults(listing.id)
+        ),
+        halted=_dead_end(registry, listing),
+    )
+    if unapproved and state != "cancelled":
+        return with_progress(status, name, Progress("approval", "", unapproved), {})
+    return status
+
+
+def with_progress(
+    status: JobStatus, name: str, progress: Progress, offline: Mapping[str, str]
+) -> JobStatus:
+    """`offline` says why each peer that has no link has none."""
+    theirs, mine = _AWAITED.get(progress.phase, ("it has not finished", "this site is at work"))
+
+    def reason(member: str) -> str:
+        if member in offline:
+            return f"{theirs}, and there is no link to it ({offline[member]})"
+        return mine if member == name else theirs
+
+    return replace(
+        status,
+        phase=progress.phase,
+        aggregator=progress.aggregator,
+        waiting_for=progress.waiting_for,
+        reasons={member: reason(member) for member in progress.waiting_for},
+    )
+
+
+def _notices(name: str, last: Outcome) -> tuple[str, ...]:
+    verdict = last.verdict
+    findings = {
+        "report is excluded": verdict.excluded_testers,
+        "update is held out": verdict.held_out_trainers,
+        "report is capped": verdict.capped_testers,
+        "update is capped": verdict.capped_trainers,
+    }
+    return tuple(
+        f"round {verdict.round}: this site's {what}: {reasons[name]}"
+        for what, reasons in findings.items()
+        if name in reasons
+    )
+
+
+def _dead_end(registry: Registry, listing: Listing) -> str:
+    """Why removals keep the job from ever going on."""
+    gone = [site for site in listing.roles if not registry.is_member(site)]
+    if not gone or listing.state not in ("proposed", "running"):
+        return ""
+    left = [role for site, roles in listing.roles.items() if site not in gone for role in roles]
+    if not listing.approvals.issuperset(gone):
+        lack = "it can never be approved"
+    elif left.count("witness") < registry.quorum(listing):
+        lack = "it has too few witnesses"
+    elif "aggregator" not in left:
+        lack = "it has no aggregator"
+    else:
+        return ""
+    return f"without {listed(gone)}, whom the members removed, {lack}; cancel it and submit again"
