@@ -1,0 +1,45 @@
+"""What a home or a bundle stores, as it lies there. None of it is trusted."""
+
+from pathlib import Path
+
+from fedjury.node import store
+from fedjury.node.audit.tables import Tables, blob
+from fedjury.node.home import Home
+
+
+class Archive:
+    def __init__(self, folder: Path) -> None:
+        """Raises FedjuryError."""
+        self.files = Home(folder)
+        """A bundle names its ledger, store and models as a home does."""
+        self.tables = Tables(self.files.store, store.FORMAT)
+        self.finished: dict[bytes, int] = {}
+        """The last round of each job that the store claimed to have when it was opened."""
+        for job, round in self.tables.rows("outcomes", "job, round"):
+            if isinstance(round, int):
+                self.finished[blob(job)] = max(round, self.finished.get(blob(job), 0))
+
+    def close(self) -> None:
+        self.tables.close()
+
+    def job(self, job: bytes) -> bytes | None:
+        rows = self.tables.rows("jobs", "body", job=job)
+        return blob(rows[0][0]) if rows else None
+
+    def keys(self, job: bytes) -> dict[bytes, bytes]:
+        rows = self.tables.rows("keys", "fingerprint, key", job=job)
+        return {blob(fingerprint): blob(key) for fingerprint, key in rows}
+
+    def letters(self, job: bytes, round: int) -> dict[bytes, bytes]:
+        rows = self.tables.rows("letters", "id, envelope", job=job, round=round)
+        return {blob(name): blob(envelope) for name, envelope in rows}
+
+    def outcome(self, job: bytes, round: int) -> bytes | None:
+        rows = self.tables.rows("outcomes", "body", job=job, round=round)
+        return blob(rows[0][0]) if rows else None
+
+    def faults(self, job: bytes) -> list[bytes]:
+        return [blob(body) for (body,) in self.tables.rows("faults", "body", job=job)]
+
+    def model(self, model: bytes) -> Path:
+        return self.files.models / f"{model.hex()}.safetensors"

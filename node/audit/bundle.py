@@ -1,0 +1,98 @@
+"""An evidence bundle: a folder with the ledger and one job's keys, letters and models."""
+
+import shutil
+import sqlite3
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from fedjury.node.home import Home, load, save
+from fedjury.node.store import Store
+from fedjury.protocol.codec import Digest, Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Domain
+from fedjury.roles.models import ModelStore
+
+FORMAT = 1
+MANIFEST = "bundle.json"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Manifest(Value, frozen=True):
+    """Unsigned: it says where to look, and an anchor from elsewhere says what to believe."""
+
+    format: int
+    domain: Domain
+    job: Digest
+
+
+def is_bundle(folder: Path) -> bool:
+    return (folder / MANIFEST).is_file()
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """Raises FedjuryError."""
+    if load(folder / MANIFEST, _Versioned).format > FORMAT:
+        raise FedjuryError(f"{folder} was collected by a newer fedjury; upgrade to read it")
+    return load(folder / MANIFEST, Manifest)
+
+
+class Bundle:
+    """One that is being written."""
+
+    def __init__(self, folder: Path) -> None:
+        self.files = Home(folder)
+        self.store = Store(self.files.store)
+        self._models = ModelStore(self.files.models)
+
+    def keep_model(self, model: bytes, path: Path) -> None:
+        if not self._models.has(model):
+            shutil.copyfile(path, self._models.path(model))
+
+    def copy_ledger(self, mirror: Path) -> None:
+        """Safe while a daemon writes the mirror. Raises FedjuryError."""
+        try:
+            with (
+                closing(
+                    sqlite3.connect(f"{mirror.resolve().as_uri()}?mode=ro", uri=True)
+                ) as source,
+                closing(sqlite3.connect(self.files.mirror)) as target,
+            ):
+                source.backup(target)
+                target.executescript("DELETE FROM pending; VACUUM")
+        except sqlite3.Error as error:
+            raise FedjuryError(
+                f"cannot copy {mirror} ({error}); check it with `fedjury audit`"
+            ) from None
+
+    def finish(self, domain: Domain, job: bytes) -> None:
+        self.store.close()
+        for path in (self.files.store, self.files.mirror):
+            # With a write-ahead log a file cannot be opened on read-only media.
+            with closing(sqlite3.connect(path)) as database:
+                database.execute("PRAGMA journal_mode = DELETE")
+        save(self.files.folder / MANIFEST, Manifest(FORMAT, domain, job))
+
+
+@contextmanager
+def new_bundle(out: Path) -> Iterator[Bundle]:
+    """`out` appears whole or not at all, and only for this user. Raises FedjuryError."""
+    if out.exists() and not (out.is_dir() and not any(out.iterdir())):
+        raise FedjuryError(f"{out} already exists; name a new folder for the bundle")
+    out = out.absolute()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(".partial", f"{out.name}.", out.parent))
+    try:
+        bundle = Bundle(folder)
+        with closing(bundle.store):
+            yield bundle
+        folder.replace(out)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise

@@ -1,0 +1,275 @@
+"""All that an audit starts from: a checked ledger, a store to look in, and members to ask."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedjury.contracts.blocks import is_embedded
+from fedjury.contracts.wire import Transport
+from fedjury.node import plugins
+from fedjury.node.audit.archive import Archive
+from fedjury.node.audit.bundle import Bundle, is_bundle, read_manifest
+from fedjury.node.audit.chain import Chain, Copy
+from fedjury.node.audit.courier import Courier, open_links, through_daemon
+from fedjury.node.audit.findings import Finding, Findings
+from fedjury.node.home import Home
+from fedjury.node.operator.commands import GetStatus, Status
+from fedjury.node.operator.control import NotRunningError, command
+from fedjury.node.operator.selection import SHORTEST_PREFIX, short
+from fedjury.node.text import listed
+from fedjury.protocol.codec import decode
+from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.job import Job
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.ledger import Domain, Entry, Profile
+from fedjury.protocol.registry import Listing, Registry
+from fedjury.roles.models import ModelStore
+
+BUNDLE = "the bundle"
+
+
+@dataclass(frozen=True)
+class Options:
+    offline: bool = False
+    """Ask no member for anything."""
+    block: bytes | None = None
+    """The hash of a block of the embedded chain, got from elsewhere."""
+    ledger: str = ""
+    """The URL of an external ledger."""
+    rules: Sequence[str] = ()
+    workloads: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Case:
+    chain: Chain
+    archive: Archive
+    findings: Findings
+    shelf: ModelStore
+    """A scratch folder for the models in use, each checked against its hash."""
+    jobs: list[Listing]
+    workloads: Mapping[str, str] = field(default_factory=dict)
+    member: str = ""
+    """Whose home this is; empty for a bundle."""
+    home: Home | None = None
+    running: bool = False
+    """Whether its daemon runs, and so may be a moment behind the ledger."""
+    courier: Courier | None = None
+    bundle: Bundle | None = None
+    """Where to put all that proves true."""
+
+    @property
+    def registry(self) -> Registry:
+        return self.chain.registry
+
+    @property
+    def holder(self) -> str:
+        return self.member or BUNDLE
+
+    def owes(self, job: bytes, round: int, keepers: Sequence[str] | None = None) -> bool:
+        """Whether this store must have something that `keepers`, or else all sites, must keep."""
+        if not self.member:
+            return self.bundle is None
+        behind = self.running and round > self.archive.finished.get(job, -1)
+        return not behind and (keepers is None or self.member in keepers)
+
+    def choose(self, selector: str) -> list[Listing]:
+        """The jobs with that name or start of an id; with none, all. Raises FedjuryError."""
+        start = selector.strip().lower()
+        begun = [
+            x for x in self.jobs if len(start) >= SHORTEST_PREFIX and x.id.hex().startswith(start)
+        ]
+        named = [x for x in self.jobs if not selector or self._name(x) == selector]
+        if begun and len({x.id for x in (*begun, *(named if len(start) < 64 else ()))}) > 1:
+            raise FedjuryError(f"{selector!r} could mean several jobs; give the whole id")
+        if selector and not (begun or named):
+            known = listed(short(listing.id) for listing in self.jobs) or "none"
+            raise FedjuryError(f"no job {selector!r} has started here; give one of these: {known}")
+        return begun or named
+
+    def latest(self, selector: str) -> Listing:
+        """The newest job that the selector fits. Raises FedjuryError."""
+        if not (jobs := self.choose(selector)):
+            raise FedjuryError("no job has started here; `fedjury status` lists those proposed")
+        return jobs[-1]
+
+    def _name(self, listing: Listing) -> str | None:
+        try:
+            job = decode(Job, self.archive.job(listing.id) or b"")
+        except InvalidError:
+            return None
+        return job.name if job.id == listing.id else None
+
+
+@asynccontextmanager
+async def open_case(
+    folder: Path, options: Options, into: Bundle | None = None
+) -> AsyncIterator[Case]:
+    """Open a bundle, or a home whether or not its daemon runs. Raises FedjuryError.
+
+    What proves true of a home is copied `into` a new bundle.
+    """
+    plugins.load_rules(options.rules)
+    opened = (
+        _open_bundle(folder, options) if is_bundle(folder) else _open_home(folder, options, into)
+    )
+    async with opened as case:
+        _check_anchor(case, options.block)
+        _check_length(case)
+        yield case
+        if damage := case.archive.tables.damage:
+            case.findings.add(
+                Finding(
+                    kind="altered",
+                    artifact="store",
+                    name=case.archive.tables.path.name,
+                    answerable=(case.holder,),
+                    detail=f"the store's file is damaged ({damage})",
+                )
+            )
+
+
+@asynccontextmanager
+async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[Case]:
+    manifest, findings = read_manifest(folder), Findings()
+    if is_embedded(manifest.domain) and not (options.block or options.ledger):
+        raise FedjuryError(
+            "anyone can make a bundle that agrees with itself; give --block with a block's hash "
+            "that a member has told you"
+        )
+    with closing(Archive(folder)) as archive, open_shelf(folder) as shelf:
+        mirror = archive.files.mirror
+        chain = await check_ledger(mirror, manifest.domain, BUNDLE, findings, options.ledger)
+        listing = chain.registry.jobs.get(manifest.job)
+        if listing is None and not findings.exit_code:
+            raise FedjuryError(f"the ledger has no job {manifest.job.hex()[:12]}; collect it again")
+        yield Case(chain, archive, findings, shelf, [listing] if listing else [], options.workloads)
+
+
+@asynccontextmanager
+async def _open_home(folder: Path, options: Options, into: Bundle | None) -> AsyncIterator[Case]:
+    home, findings = Home(folder), Findings()
+    membership, config = home.membership(), home.config()
+    name, domain = membership.name, membership.domain
+    plugins.load_rules(map(home.locate_code, config.rules))
+    async with AsyncExitStack() as stack:
+        # The store before the ledger, so that a running daemon cannot put the store ahead.
+        archive = stack.enter_context(closing(Archive(folder)))
+        if into:
+            await asyncio.to_thread(into.copy_ledger, home.mirror)
+        mirror = (into.files if into else home).mirror
+        way: Transport | str = options.ledger
+        if not (way or membership.host):
+            from fedjury.node.daemon import open_external  # It imports web3.
+
+            way = await stack.enter_async_context(open_external(home))
+        chain = await check_ledger(mirror, domain, name, findings, way)
+        jobs = [job for job in chain.registry.jobs.values() if job.started_at and name in job.roles]
+        workloads = {alias: home.locate_code(code) for alias, code in config.workloads.items()}
+        shelf = stack.enter_context(open_shelf(folder))
+        case = Case(chain, archive, findings, shelf, jobs, {**workloads, **options.workloads})
+        case.member, case.home, case.bundle = name, home, into
+        case.running = await _is_running(home)
+        if case.running and not options.offline:
+            case.courier = Courier(through_daemon(home), home.identity().exchange)
+        elif not options.offline:
+            identity = home.identity()
+            links = await stack.enter_async_context(open_links(identity, home.keys, config.proxy))
+            links.profiles = profiles(chain.registry)
+            case.courier = Courier(links.ask, identity.exchange)
+        yield case
+
+
+def profiles(registry: Registry) -> dict[str, Profile]:
+    return {name: m.profile for name, m in registry.members.items() if registry.is_member(name)}
+
+
+async def _is_running(home: Home) -> bool:
+    try:
+        await command(home, GetStatus(), Status)
+    except NotRunningError:
+        return False
+    return True
+
+
+@contextmanager
+def open_shelf(beside: Path) -> Iterator[ModelStore]:
+    """Beside the evidence if that can be written: links are free there, and as private."""
+    place = beside if os.access(beside, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="audit-", dir=place) as folder:
+        yield ModelStore(Path(folder), durable=False)
+
+
+async def check_ledger(
+    mirror: Path, domain: Domain, holder: str, findings: Findings, way: Transport | str = ""
+) -> Chain:
+    """Raises FedjuryError."""
+    if not (way or is_embedded(domain)):
+        raise FedjuryError("this federation's ledger is an external one; give its URL in --ledger")
+    copy = await asyncio.to_thread(Copy, mirror, domain, holder, findings)
+    if way:
+        return copy.compare_with(await read_ledger(None, domain, way))
+    return await asyncio.to_thread(copy.verify_blocks)
+
+
+async def read_ledger(mirror: Path | None, domain: Domain, way: Transport | str) -> list[Entry]:
+    """All that the ledger has now. Raises FedjuryError."""
+    from fedjury.contracts.client.ledger import Client  # web3 is slow to import.
+
+    # Without confirmations, or an honest member's copy could be ahead of what is read here.
+    reader = Signer(os.urandom(32))
+    async with Client.open(mirror, domain, reader, way, confirmations=0) as ledger:
+        await ledger.sync()
+        return ledger.entries()
+
+
+def _check_anchor(case: Case, anchor: bytes | None) -> None:
+    chain = case.chain
+    if anchor is None:
+        return
+    if not chain.hashes and chain.entries and not chain.unsealed:
+        raise FedjuryError("--block is for the embedded chain and --ledger for others; give one")
+    number = next((number for number, found in chain.hashes.items() if found == anchor), None)
+    if number is None and (chain.unsealed or not chain.whole):
+        case.findings.skip(None, None, f"whether the damaged ledger holds block {anchor.hex()}")
+    elif number is None:
+        case.findings.add(
+            Finding(
+                kind="missing",
+                artifact="chain block",
+                name=anchor.hex(),
+                answerable=(case.holder,),
+                detail="no block has this hash: the copy ends before it, or is another history",
+            )
+        )
+    elif late := [job for job in case.jobs if chain.last_block(job.id) > number]:
+        # The host could have sealed a second history after the block, for this copy alone.
+        case.findings.skip(
+            late[0].id,
+            None,
+            f"whether the members have this history after block {number}; "
+            f"ask one for the hash of block {chain.last_block(late[0].id)}",
+        )
+
+
+def _check_length(case: Case) -> None:
+    """A copy that was cut short is a valid chain, but the store remembers more."""
+    for job, finished in case.archive.finished.items():
+        listing = case.registry.jobs.get(job)
+        committed = listing.committed_rounds if listing else 0
+        if finished > committed and case.chain.whole:
+            case.findings.add(
+                Finding(
+                    kind="missing",
+                    artifact="chain block",
+                    name=str(case.chain.entries[-1].block + 1 if case.chain.entries else 1),
+                    job=job,
+                    round=committed + 1,
+                    answerable=(case.holder,),
+                    detail=f"the ledger's copy ends here, but the store has round {finished}",
+                )
+            )

@@ -1,0 +1,237 @@
+"""The ledger as an audit believes it: derived afresh from signed blocks, or read from its URL.
+
+A mirror holds each block and, apart from it, the block's entries. Where one of the two is damaged
+the audit says so and goes on with the other, so that the damage hides nothing behind it.
+"""
+
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+from itertools import groupby
+from pathlib import Path
+
+from fedjury.contracts import abi, database
+from fedjury.contracts.blocks import Block, Header, genesis
+from fedjury.contracts.ethereum import Log, keccak
+from fedjury.contracts.history import authentic, derive
+from fedjury.contracts.replay import Replay
+from fedjury.node.audit.findings import Finding, Findings, Kind
+from fedjury.node.audit.tables import Tables, blob
+from fedjury.protocol.codec import decode
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.ledger import Domain, Entry, HistoryError, Provenance, Settle
+from fedjury.protocol.registry import Registry
+
+
+@dataclass
+class Chain:
+    registry: Registry
+    entries: list[Entry] = field(default_factory=list)
+    hashes: dict[int, bytes] = field(default_factory=dict)
+    """Of the embedded chain's blocks, by number."""
+    unsealed: set[int] = field(default_factory=set)
+    """Damaged blocks. Their entries may be anyone's work, so they accuse nobody."""
+    whole: bool = True
+    """False if some entries could not be had at all."""
+
+    def last_block(self, job: bytes) -> int:
+        """The number of the last block that bears on a job's rounds."""
+        listing = self.registry.jobs[job]
+        settled = (settlement.entry for settlement in listing.settlements.values())
+        return max(entry.block for entry in (listing.entry, *settled, *listing.provenance.values()))
+
+
+@dataclass(frozen=True)
+class _Sealed:
+    block: Block
+    header: Header
+    authority: bytes
+
+
+class Copy:
+    """One stored copy of the ledger."""
+
+    def __init__(self, path: Path, domain: Domain, holder: str, findings: Findings) -> None:
+        """Raises FedjuryError if nothing in it can be read."""
+        self._domain = domain
+        self._holder = holder
+        self._findings = findings
+        with closing(Tables(path, database.FORMAT)) as tables:
+            tables.sql.execute("BEGIN")  # One view of the file, although a daemon may be writing.
+            self._blocks = {n: row for n, *row in tables.rows("blocks", "number, header, block")}
+            self._stored = {n: _entry(e) for n, e in tables.rows("entries", "position, entry")}
+            self._proofs = tables.rows("facts", "value", name="proof")
+        self._unreadable = bool(tables.damage)
+        if tables.damage:
+            self._find("altered", path.name, (), f"the ledger's file is damaged ({tables.damage})")
+        self._chain = Chain(Registry(domain))
+        self._replay = Replay(domain)
+        self._position = 1
+
+    def verify_blocks(self) -> Chain:
+        """Check every seal, every sender's signature and the registry's rules."""
+        chain, number = self._chain, 1
+        parent: Header | None = None
+        while number in self._blocks or self._stored_for(number) or self._skip_gap(number):
+            if not (number in self._blocks or self._stored_for(number)):
+                number, parent = min(n for n in self._blocks if _is_after(n, number)), None
+            sealed = self._authentic(number)
+            try:
+                entries = self._derive(sealed, parent) if sealed else self._stored_for(number)
+                if sealed:
+                    self._compare(entries)
+                self._take(entries)
+            except (InvalidError, HistoryError) as error:
+                self._give_up(number, sealed, error)
+                return chain
+            number, parent = number + 1, sealed.header if sealed else None
+        if any(_is_after(position, self._position - 1) for position in self._stored):
+            self._find("altered", number, (), "this copy has entries that no block holds")
+        elif number == 1:
+            self._find("missing", number, (), "this copy of the ledger is empty")
+        self._check_fork()
+        return chain
+
+    def compare_with(self, entries: Sequence[Entry]) -> Chain:
+        """Believe entries just read from the ledger itself, and hold this copy to them."""
+        last = max((position for position in self._stored if isinstance(position, int)), default=0)
+        for _, group in groupby(entries, lambda entry: entry.transaction):
+            taken = list(group)
+            if self._position <= last:
+                self._compare(taken)
+            self._take(taken)
+        if self._position <= last:
+            self._find("altered", "end", (), "this copy has entries that the ledger does not")
+        return self._chain
+
+    def _stored_for(self, number: int) -> list[Entry]:
+        entries: list[Entry] = []
+        while (entry := self._stored.get(self._position + len(entries))) and entry.block == number:
+            entries.append(entry)
+        return entries
+
+    def _skip_gap(self, number: int) -> bool:
+        """Whether the copy goes on after blocks of which nothing is left."""
+        later = min((n for n in self._blocks if _is_after(n, number)), default=None)
+        if later is None:
+            return False
+        self._chain.whole = False
+        span = f"blocks {number} to {later - 1}" if later > number + 1 else "it"
+        self._find("missing", number, (), f"this copy skips {span}")
+        self._resume_at(later)
+        return True
+
+    def _resume_at(self, number: int) -> None:
+        positions = (p for p, entry in self._stored.items() if entry and entry.block >= number)
+        self._position = min(positions, default=self._position)
+
+    def _authentic(self, number: int) -> _Sealed | None:
+        self._chain.unsealed.add(number)
+        if number not in self._blocks:
+            self._find("missing", number, self._stored_for(number), "only its entries are left")
+            return None
+        kept_header, kept_block = self._blocks[number]
+        try:
+            block = decode(Block, blob(kept_block))
+            header, authority = authentic(block, self._domain)
+            if header.number != number:
+                raise InvalidError(f"block {header.number} stands in its place")
+        except InvalidError as error:
+            self._find("altered", number, self._stored_for(number), str(error))
+            return None
+        if kept_header != block.header:
+            self._find("altered", number, self._stored_for(number), "its header's copy differs")
+        self._chain.unsealed.remove(number)
+        self._chain.hashes[number] = header.hash
+        return _Sealed(block, header, authority)
+
+    def _derive(self, sealed: _Sealed, parent: Header | None) -> list[Entry]:
+        block, header = sealed.block, sealed.header
+        parent = genesis(sealed.authority) if header.number == 1 else parent
+        if parent and self._chain.whole:
+            return derive(block, header, parent, sealed.authority, self._replay, self._domain)
+        # Behind damage there is no parent, or no count of a sender's calls, to hold it to.
+        logs = tuple(Log(*log) for log in block.logs)
+        return abi.decode_logs(logs, header.number, keccak(block.transaction))
+
+    def _compare(self, entries: Sequence[Entry]) -> None:
+        for position, entry in enumerate(entries, self._position):
+            if position not in self._stored:
+                self._find("missing", entry.block, entries, "its entry is not in this copy")
+            elif self._stored[position] != entry:
+                self._find("altered", entry.block, entries, "its stored entry differs from it")
+
+    def _take(self, entries: Sequence[Entry]) -> None:
+        if not entries:
+            raise InvalidError("it has no entry")
+        self._replay.take(entries)
+        for entry in entries:
+            self._chain.registry.apply(entry)
+        self._chain.entries += entries
+        self._position += len(entries)
+
+    def _give_up(self, number: int, sealed: _Sealed | None, error: Exception) -> None:
+        if sealed and self._chain.whole and not self._chain.unsealed:
+            self._blame_host(number, f"the chain's authority sealed it although {error}")
+        self._chain.whole = False
+        self._findings.skip(None, None, f"all that the ledger holds from block {number} on")
+
+    def _check_fork(self) -> None:
+        """A node that saw the host seal two histories has kept both headers."""
+        for (saved,) in self._proofs:
+            from fedjury.contracts.client.hosted import Proof  # It imports web3.
+
+            with suppress(InvalidError, ValueError):
+                proof = decode(Proof, blob(saved))
+                if proof.block:
+                    number = authentic(proof.block, self._domain)[0].number
+                    self._findings.skip(None, None, f"block {number}, which this site refused")
+                    continue
+                one, other = map(Header.decode, proof.headers)
+                for header in (one, other):
+                    header.sealer(self._domain)
+                twins = one.number == other.number and one != other
+                if twins or (other.number == one.number + 1 and other.parent != one.hash):
+                    self._blame_host(one.number, "the chain's authority sealed two histories")
+
+    def _blame_host(self, number: int, detail: str) -> None:
+        founder = tuple(self._chain.registry.members)[:1]
+        self._findings.add(
+            Finding(
+                kind="false",
+                artifact="chain block",
+                name=str(number),
+                member="".join(founder),
+                answerable=founder,
+                detail=detail,
+            )
+        )
+
+    def _find(self, kind: Kind, name: int | str, entries: Sequence[Entry], detail: str) -> None:
+        if kind == "missing" and self._unreadable:
+            return  # The file's damage has been named.
+        call = entries[0].event if entries else None
+        placed = call if isinstance(call, Provenance | Settle) else None
+        self._findings.add(
+            Finding(
+                kind=kind,
+                artifact="chain block",
+                name=str(name),
+                job=placed.job if placed else None,
+                round=placed.round if placed else None,
+                member=entries[0].author if entries else "",
+                answerable=(self._holder,),
+                detail=detail,
+            )
+        )
+
+
+def _is_after(value: object, number: int) -> bool:
+    return isinstance(value, int) and value > number
+
+
+def _entry(stored: object) -> Entry | None:
+    try:
+        return decode(Entry, blob(stored))
+    except InvalidError:
+        return None

@@ -1,0 +1,91 @@
+"""Collecting a bundle. It is an audit that keeps all that proves true."""
+
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+from fedjury.contracts.wire import Transport
+from fedjury.node import plugins
+from fedjury.node.audit.access import Auditor, Pass, auditor_file
+from fedjury.node.audit.archive import Archive
+from fedjury.node.audit.bundle import Bundle, is_bundle, new_bundle
+from fedjury.node.audit.case import (
+    BUNDLE,
+    Case,
+    Options,
+    check_ledger,
+    open_case,
+    open_shelf,
+    profiles,
+    read_ledger,
+)
+from fedjury.node.audit.courier import Courier, Links, open_links
+from fedjury.node.audit.findings import Findings
+from fedjury.node.audit.jobs import Audit, Tell, audit_job, conclude
+from fedjury.node.home import load
+from fedjury.protocol.errors import FedjuryError
+
+
+async def collect_as_member(
+    folder: Path, out: Path, options: Options, selector: str = "", tell: Tell = len
+) -> Audit:
+    """The bundle is written even if evidence is lacking. Raises FedjuryError."""
+    if is_bundle(folder):
+        raise FedjuryError(f"{folder} is a bundle already; copy the folder")
+    if auditor_file(folder).exists():
+        raise FedjuryError("an auditor needs the --pass that `fedjury grant` printed; give it")
+    with new_bundle(out) as bundle:
+        async with open_case(folder, options, bundle) as case:
+            job = await audit_job(case, case.latest(selector), [], tell)
+        bundle.finish(case.registry.domain, job.id)
+    return conclude(case, [job])
+
+
+async def collect_as_auditor(
+    folder: Path, out: Path, options: Options, permit: Pass, proxy: str = "", tell: Tell = len
+) -> Audit:
+    """The bundle is written even if evidence is lacking. Raises FedjuryError."""
+    if not auditor_file(folder).exists():
+        raise FedjuryError(f"{folder} has no auditor's keys; give the one of `fedjury auditor`")
+    plugins.load_rules(options.rules)
+    identity, findings = load(auditor_file(folder), Auditor).identity, Findings()
+    with new_bundle(out) as bundle:
+        async with open_links(identity, folder, proxy) as links:
+            tell("reading the ledger")
+            await _mirror_ledger(bundle, links, permit, options.ledger)
+            mirror = bundle.files.mirror
+            chain = await check_ledger(mirror, permit.domain, BUNDLE, findings, options.ledger)
+            listing = chain.registry.jobs.get(permit.job)
+            if not (listing and any(g.certificate == identity.certificate for g in listing.grants)):
+                raise FedjuryError(
+                    "a majority of the job's sites have not granted this auditor that job; "
+                    "ask them to run `fedjury grant`"
+                )
+            links.profiles = profiles(chain.registry)
+            staging = bundle.files.folder
+            with closing(Archive(staging)) as archive, open_shelf(staging) as shelf:
+                courier = Courier(links.ask, identity.exchange)
+                case = Case(
+                    chain, archive, findings, shelf, [listing], courier=courier, bundle=bundle
+                )
+                job = await audit_job(case, listing, [], tell)
+        bundle.finish(permit.domain, job.id)
+    return conclude(case, [job])
+
+
+async def _mirror_ledger(bundle: Bundle, links: Links, permit: Pass, url: str) -> None:
+    way: Transport | str = url
+    if not url:
+        if (host := permit.host) is None:
+            raise FedjuryError(
+                "this federation's ledger is an external one; give its URL in --ledger"
+            )
+        links.profiles = {host.name: host.profile}
+        peers = await links.reach(host.name)
+        if not peers.is_linked(host.name):
+            raise FedjuryError(
+                f"cannot reach {host.name} ({peers.reasons.get(host.name, 'no answer')}); "
+                "check that its daemon runs and that most of the sites have run `fedjury grant`"
+            )
+        way = partial(peers.ask_ledger, host.name)
+    await read_ledger(bundle.files.mirror, permit.domain, way)

@@ -1,0 +1,325 @@
+"""A model's origins: the round that made it, and what each member did on the way there."""
+
+import statistics
+from pathlib import Path
+
+from fedjury.node.audit.case import Case, Options, open_case
+from fedjury.node.audit.exhibits import Exhibits
+from fedjury.node.audit.findings import Finding, Unchecked
+from fedjury.node.audit.identify import Origin, identify
+from fedjury.node.audit.provenance import Provenances
+from fedjury.node.audit.rounds import Round, Rounds
+from fedjury.node.text import listed
+from fedjury.protocol.codec import Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Estimate, Tally, Verdict
+from fedjury.protocol.job import Job
+from fedjury.protocol.ledger import Entry, Provenance
+from fedjury.protocol.messages import Report, Source
+from fedjury.protocol.registry import Settlement
+from fedjury.protocol.work import DataVersion
+
+Metrics = dict[str, float]
+
+
+class Transaction(Value, frozen=True):
+    author: str
+    block: int
+    time: int
+    hash: bytes
+    witnesses: tuple[str, ...] = ()
+
+
+class EpochTrace(Value, frozen=True):
+    model: bytes
+    metrics: Metrics
+    """As the trainer measured them on its own test examples."""
+
+
+class Testimony(Value, frozen=True):
+    """What one tester signed about an update on its own."""
+
+    tester: str
+    report: bytes
+    examples: int
+    metrics: Metrics
+    excluded: bool
+
+
+class UpdateTrace(Value, frozen=True, kw_only=True, omit_defaults=False):
+    round: int
+    trainer: str
+    model: bytes
+    letter: bytes | None
+    weight: int
+    share: float
+    held_out: str | None
+    examples: int | None
+    data: DataVersion
+    epochs: tuple[EpochTrace, ...]
+    contribution: Estimate | None
+    alone: Metrics
+    """The update by itself, pooled over the testers."""
+    others_alone: Metrics
+    """The median of the same for the round's other updates."""
+    testimony: tuple[Testimony, ...]
+    keepers: tuple[str, ...]
+    provenance: Transaction | None
+
+
+class TesterTrace(Value, frozen=True, omit_defaults=False):
+    round: int
+    tester: str
+    report: bytes | None
+    agreement: float | None
+    excluded: str | None
+
+
+class RegistryItem(Value, frozen=True, omit_defaults=False):
+    """Its data version and model are None if it is another job's, or its key is not here."""
+
+    index: int
+    job: bytes
+    round: int
+    transaction: Transaction
+    data: DataVersion | None
+    model: bytes | None
+
+
+class MemberTrace(Value, frozen=True, kw_only=True, omit_defaults=False):
+    member: str
+    count: int
+    registry: tuple[RegistryItem, ...]
+    used: tuple[int, ...]
+    """The rounds whose update of this member's is in the traced model."""
+    held_out: tuple[int, ...]
+    """In any of the job's rounds, like the next: a poisoner may be caught after the fact."""
+    excluded: tuple[int, ...]
+    contribution: float | None
+    """The mean over the rounds."""
+
+
+class Dossier(Value, frozen=True):
+    member: str
+    updates: tuple[UpdateTrace, ...]
+    reports: tuple[TesterTrace, ...]
+
+
+class Trace(Value, frozen=True, kw_only=True, omit_defaults=False):
+    model: bytes
+    job: bytes
+    name: str
+    round: int
+    trainer: str | None
+    """Set if the model is an update."""
+    unverifiable: tuple[str, ...]
+    start: bytes
+    base: bytes | None
+    quality: dict[str, Estimate]
+    """Of the round's global model, as the next round measured it."""
+    transactions: dict[str, Transaction]
+    updates: tuple[UpdateTrace, ...]
+    testers: tuple[TesterTrace, ...]
+    members: tuple[MemberTrace, ...]
+    dossier: Dossier | None
+    findings: tuple[Finding, ...]
+    unchecked: tuple[Unchecked, ...]
+    exit_code: int
+
+
+async def trace(
+    folder: Path, options: Options, model: str = "", job: str = "", member: str = ""
+) -> Trace:
+    """Verdicts are recomputed; the updates' files are left to the audit. Raises FedjuryError."""
+    async with open_case(folder, options) as case:
+        origin = await identify(case, job, model)
+        listing, member = origin.listing, member or origin.trainer
+        if member and member not in listing.roles:
+            raise FedjuryError(
+                f"{member} is not in this job; its sites are {listed(listing.roles)}"
+            )
+        exhibits = Exhibits(case, listing)
+        provenances = Provenances(case, listing, exhibits, needed=False)
+        await provenances.open_all()
+        updates, testers = list[UpdateTrace](), list[TesterTrace]()
+        base, quality = None, dict[str, Estimate]()
+        async for round in Rounds(case, listing, origin.job, exhibits):
+            provenances.check(round)
+            updates += _updates(round, member)
+            testers += _testers(round)
+            if round.number == origin.round:
+                base = round.base
+            elif round.number == origin.round + 1 and round.verdict:
+                quality = round.verdict.quality
+    settled = {s: x for (n, s), x in listing.settlements.items() if n == origin.round}
+    dossier = Dossier(
+        member,
+        tuple(update for update in updates if update.trainer == member),
+        tuple(tester for tester in testers if tester.tester == member),
+    )
+    return Trace(
+        model=origin.model,
+        job=listing.id,
+        name=origin.job.name,
+        round=origin.round,
+        trainer=origin.trainer or None,
+        unverifiable=origin.unverifiable,
+        start=origin.job.model,
+        base=base,
+        quality=quality,
+        transactions={"submit": _transaction(listing.entry)}
+        | {stage: _settled(settlement) for stage, settlement in settled.items()},
+        updates=tuple(update for update in updates if update.round == origin.round),
+        testers=tuple(tester for tester in testers if tester.round == origin.round),
+        members=_members(case, origin, provenances, updates, testers),
+        dossier=dossier if member else None,
+        findings=tuple(case.findings.found),
+        unchecked=tuple(case.findings.unchecked),
+        exit_code=case.findings.exit_code,
+    )
+
+
+def _transaction(entry: Entry, witnesses: tuple[str, ...] = ()) -> Transaction:
+    return Transaction(entry.author, entry.block, entry.time, entry.transaction, witnesses)
+
+
+def _settled(settlement: Settlement) -> Transaction:
+    return _transaction(settlement.entry, settlement.signers)
+
+
+def _metrics(job: Job, tally: Tally | None) -> Metrics:
+    if not (tally and tally.examples):
+        return {}
+    pairs = zip(
+        job.workload.metrics, tally.sums, strict=False
+    )  # An epoch's are the trainer's word.
+    return {metric.name: total / metric.scale / tally.examples for metric, total in pairs}
+
+
+def _verdict(round: Round) -> Verdict:
+    return round.verdict or Verdict(round=round.number, weights={})
+
+
+def _updates(round: Round, member: str) -> list[UpdateTrace]:
+    sources = round.record.sources if round.record else {}
+    solos = {task.subject: n for n, task in enumerate(round.tasks) if task.kind == "solo"}
+    pooled = _verdict(round).task_quality
+    alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
+    total = sum(source.weight for source in sources.values())
+    return [
+        _update(
+            round,
+            trainer,
+            sources[trainer],
+            total,
+            alone,
+            solos.get(trainer) if trainer == member else None,
+        )
+        for trainer in round.terms.job.members("trainer")
+        if trainer in sources
+    ]
+
+
+def _update(
+    round: Round,
+    trainer: str,
+    source: Source,
+    total: int,
+    alone: dict[str, Metrics],
+    solo: int | None,
+) -> UpdateTrace:
+    job, verdict, update = round.terms.job, _verdict(round), round.updates.get(trainer)
+    offers = round.close.assignment.offers if round.close else ()
+    others = [metrics for other, metrics in alone.items() if other != trainer]
+    entry = round.terms.listing.provenance.get((trainer, round.number))
+    return UpdateTrace(
+        round=round.number,
+        trainer=trainer,
+        model=source.model,
+        letter=next((offer.letter for offer in offers if offer.trainer == trainer), None),
+        weight=source.weight,
+        share=source.weight / total if total else 0.0,
+        held_out=verdict.held_out_trainers.get(trainer),
+        examples=update.examples if update else None,
+        data=source.data,
+        epochs=tuple(EpochTrace(e.model, _metrics(job, e.tally)) for e in update.epochs)
+        if update
+        else (),
+        contribution=verdict.contributions.get(trainer),
+        alone=alone.get(trainer, {}),
+        others_alone={m: statistics.median(x[m] for x in others) for m in others[0]}
+        if others
+        else {},
+        testimony=() if solo is None else _testimony(round, solo),
+        keepers=source.keepers,
+        provenance=_transaction(entry) if entry else None,
+    )
+
+
+def _testimony(round: Round, task: int) -> tuple[Testimony, ...]:
+    if not (round.recomputed and round.record):
+        return ()
+    said, excluded = [], _verdict(round).excluded_testers
+    for tester, name in round.record.reports.items():
+        report = round.letters[name].message
+        assert isinstance(report, Report)
+        tally = report.tallies[task]
+        metrics = _metrics(round.terms.job, tally)
+        said.append(Testimony(tester, name, tally.examples, metrics, tester in excluded))
+    return tuple(said)
+
+
+def _testers(round: Round) -> list[TesterTrace]:
+    verdict, reports = _verdict(round), round.record.reports if round.record else {}
+    involved = {
+        *reports,
+        *verdict.excluded_testers,
+        *(round.close.commitments if round.close else ()),
+    }
+    return [
+        TesterTrace(
+            round.number,
+            tester,
+            reports.get(tester),
+            verdict.agreement.get(tester),
+            verdict.excluded_testers.get(tester),
+        )
+        for tester in round.terms.job.members("tester")
+        if tester in involved
+    ]
+
+
+def _members(
+    case: Case,
+    origin: Origin,
+    provenances: Provenances,
+    updates: list[UpdateTrace],
+    testers: list[TesterTrace],
+) -> tuple[MemberTrace, ...]:
+    lists: dict[str, list[RegistryItem]] = {member: [] for member in origin.listing.roles}
+    for entry in case.chain.entries:
+        if isinstance(call := entry.event, Provenance) and entry.author in lists:
+            ours = call.job == origin.listing.id
+            opened = provenances.opened.get((entry.author, call.round)) if ours else None
+            data, model = (opened.data, opened.trail.model) if opened else (None, None)
+            items = lists[entry.author]
+            items.append(
+                RegistryItem(len(items), call.job, call.round, _transaction(entry), data, model)
+            )
+    last = origin.round - bool(origin.trainer)  # An update builds on the round before its own.
+    members = []
+    for member, items in lists.items():
+        own = [update for update in updates if update.trainer == member]
+        gains = [update.contribution.value for update in own if update.contribution]
+        members.append(
+            MemberTrace(
+                member=member,
+                count=len(items),
+                registry=tuple(items),
+                used=tuple(u.round for u in own if u.weight and u.round <= last),
+                held_out=tuple(u.round for u in own if u.held_out is not None),
+                excluded=tuple(t.round for t in testers if t.tester == member and t.excluded),
+                contribution=statistics.fmean(gains) if gains else None,
+            )
+        )
+    return tuple(members)

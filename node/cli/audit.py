@@ -1,0 +1,81 @@
+"""`fedjury audit` and `collect`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedjury.node.cli import evidence
+from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules
+from fedjury.node.cli.options import JobSelector
+from fedjury.node.cli.output import AsJson, say, show_json
+
+if TYPE_CHECKING:
+    from fedjury.node.audit.jobs import Audit
+
+
+def audit(
+    folder: Evidence,
+    job: Annotated[
+        str, typer.Option("--job", metavar="JOB", help="A job's name or id. [default: all]")
+    ] = "",
+    offline: Offline = False,
+    block: BlockHash = "",
+    ledger: LedgerUrl = "",
+    skip_data: Annotated[
+        bool, typer.Option("--skip-data", help="Do not read this site's own examples.")
+    ] = False,
+    rules: Rules = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check every signature and hash, and recompute every verdict and global model.
+
+    Exits with 3 if anything is altered or false, and otherwise with 4 if anything is missing.
+    """
+    from fedjury.node.audit import jobs
+
+    options = evidence.options(offline, block, ledger, rules)
+    with evidence.progress() as tell:
+        result = evidence.finish(jobs.audit(folder, options, job, not skip_data, tell))
+    _report(result, as_json)
+
+
+def collect(
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A node's home, or an auditor's folder.")
+    ],
+    out: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A new folder for the evidence.")],
+    permit: Annotated[
+        str, typer.Option("--pass", metavar="PASS", help="For an auditor: from `fedjury grant`.")
+    ] = "",
+    job: JobSelector = "",
+    offline: Offline = False,
+    ledger: LedgerUrl = "",
+    proxy: Annotated[str, typer.Option(metavar="URL", help="For an auditor: an HTTP proxy.")] = "",
+    rules: Rules = None,
+    as_json: AsJson = False,
+) -> None:
+    """Gather one job's evidence, keys included, into a bundle that can be audited anywhere."""
+    from fedjury.node.audit.access import Pass, from_token
+    from fedjury.node.audit.collect import collect_as_auditor, collect_as_member
+
+    options = evidence.options(offline, "", ledger, rules)
+    if permit and (job or offline):
+        raise typer.BadParameter(
+            "a pass names its job and needs the network; omit --job and --offline"
+        )
+    with evidence.progress() as tell:
+        result = evidence.finish(
+            collect_as_auditor(folder, out, options, from_token(Pass, permit), proxy, tell)
+            if permit
+            else collect_as_member(folder, out, options, job, tell)
+        )
+    say(f"Wrote {out}. It holds the job's keys and updates, so keep it private.", stderr=as_json)
+    _report(result, as_json)
+
+
+def _report(result: "Audit", as_json: bool) -> None:
+    from fedjury.node.audit.show import show_audit
+
+    (show_json if as_json else show_audit)(result)
+    raise typer.Exit(result.exit_code)

@@ -1,0 +1,74 @@
+"""Options of the commands that read evidence."""
+
+import re
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import typer
+from rich.text import Text
+
+from fedjury.node.cli.output import console, say
+from fedjury.node.text import printable
+from fedjury.protocol.errors import FedjuryError
+
+if TYPE_CHECKING:
+    from fedjury.node.audit.case import Options
+
+T = TypeVar("T")
+
+Evidence = Annotated[Path, typer.Argument(metavar="DIR", help="A node's home, or a bundle.")]
+Offline = Annotated[bool, typer.Option("--offline", help="Ask no member for what is not here.")]
+BlockHash = Annotated[
+    str, typer.Option("--block", metavar="HASH", help="A block's hash that a member has told you.")
+]
+LedgerUrl = Annotated[
+    str, typer.Option("--ledger", metavar="URL", help="An external ledger to check against.")
+]
+Rules = Annotated[
+    list[str] | None,
+    typer.Option("--rules", metavar="FILE", help="Code that registers a job's own rules."),
+]
+Workloads = Annotated[
+    list[str] | None,
+    typer.Option("--workload", metavar="NAME=FILE:CLASS", help="A job's own workload."),
+]
+
+
+def options(
+    offline: bool = False,
+    block: str = "",
+    ledger: str = "",
+    rules: list[str] | None = None,
+    workloads: list[str] | None = None,
+) -> "Options":
+    """Raises FedjuryError."""
+    from fedjury.node.audit.case import Options
+
+    digits = block.strip().lower().removeprefix("0x")
+    if block and not re.fullmatch("[0-9a-f]{64}", digits):
+        raise FedjuryError("--block takes a block's whole hash, 64 hex digits; copy it again")
+    pairs = [workload.partition("=") for workload in workloads or ()]
+    if not all(name and code for name, _, code in pairs):
+        raise FedjuryError("write --workload as NAME=file.py:Class")
+    named = {name: code for name, _, code in pairs}
+    return Options(offline, bytes.fromhex(digits) or None, ledger, rules or (), named)
+
+
+def finish(work: Coroutine[Any, Any, T]) -> T:
+    """An interrupted check tidies up, and never looks like one that passed."""
+    from fedjury.node.tasks import run_until_stopped
+
+    result = run_until_stopped(work)
+    if result is None:
+        say("Interrupted.", stderr=True)
+        raise typer.Exit(130)
+    return result
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], object]]:
+    """One line that changes, on a terminal only."""
+    with console(stderr=True).status("") as status:
+        yield lambda line: status.update(Text(printable(line)))
