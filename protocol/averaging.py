@@ -109,7 +109,8 @@ def distance(base: Model, update: Model, check: bool = False) -> float:
 
 
 def _float_mean(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
-    total, term = np.zeros(stop - start), np.empty(stop - start)
+    # One block for both: two would be handed back to the system, and faulted in, for each chunk.
+    total, term = np.zeros((2, stop - start))
     with np.errstate(over="ignore"):
         for model, weight in parts:
             values = _values(model, tensor, start, stop)

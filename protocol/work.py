@@ -35,7 +35,7 @@ class Surveyed(Value, frozen=True):
     classes: tuple[str, ...] = ()
     """If the workload is a classifier; only then can it answer CountClasses and Summarise."""
     wants_class_counts: bool = False
-    """Whether Train and Evaluate need the sum of all sites' answers to CountClasses."""
+    """Whether Train needs the sum of all sites' answers to CountClasses."""
 
 
 class Train(Value, frozen=True, tag="train"):
@@ -84,6 +84,7 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
     final: bool = False
     """Whether this is the test-only round that ends the job."""
     class_counts: tuple[int, ...] = ()
+    """Not used."""
 
 
 class Evaluated(Value, frozen=True):

@@ -59,7 +59,7 @@ def _notes(workload: Workload, data: Dataset, counts: dict[str, int]) -> tuple[s
 def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
     spec = spec if spec.fingerprint else site.complete(spec)
     workload = site.workload(spec)
-    data = site.read(workload, site.path(spec.data))
+    data = site.read(workload, *site.paths(spec))
     network = site.network(workload)
     if weights:
         load_weights(network, weights, len(workload.classes))

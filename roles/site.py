@@ -10,6 +10,7 @@ from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Layout, Model
 from fedjury.roles import catalogue
+from fedjury.roles.data import additions
 from fedjury.roles.data.examples import Dataset, gather
 from fedjury.roles.data.versions import Versions
 from fedjury.roles.learning.local import LocalTensors
@@ -69,10 +70,16 @@ class Site:
     def workload(self, spec: WorkloadSpec) -> Workload:
         return catalogue.for_job(self.setup.workloads, spec)
 
-    def read(self, workload: Workload, path: Path) -> Dataset:
+    def paths(self, spec: WorkloadSpec) -> list[Path]:
+        """The alias's path, and what the monitor has added to it."""
+        own = self.path(spec.data)
+        return [own, *additions.added(Path(self.setup.state), spec, own)]
+
+    def read(self, workload: Workload, *paths: Path) -> Dataset:
         settings, scratch = workload.settings, Path(self.setup.state)
-        examples = workload.read(existing(path))
-        return gather(examples, path, scratch, settings.test_fraction, settings.final_fraction)
+        sources = (workload.read(existing(path)) for path in paths)
+        examples = additions.merged(sources) if len(paths) > 1 else next(sources)
+        return gather(examples, paths[0], scratch, settings.test_fraction, settings.final_fraction)
 
     def network(self, workload: Workload, seed: int = 0) -> Network:
         torch.manual_seed(seed_from(seed))

@@ -58,9 +58,18 @@ class _Loaded:
     spec: WorkloadSpec
     workload: Workload
     network: Network
-    stamp: bytes
+    stamps: list[bytes]
     data: Dataset
     version: DataVersion | None = None
+
+    def class_counts(self) -> tuple[int, ...]:
+        classes = len(self.workload.classes)
+        return tuple(np.bincount(self.data.y, minlength=classes).tolist()) if classes else ()
+
+    def bench(self, indexes: Array) -> Bench:
+        # With its own counts: pooled ones cannot be checked, so they must not sway a verdict.
+        workload = self.workload.with_class_counts(self.class_counts())
+        return Bench(workload, self.data, indexes, self.network.device)
 
     def reportable(self, final: bool = False) -> Array:
         """The examples to test on: none, if they are so few that a report would expose them."""
@@ -117,15 +126,19 @@ class Worker:
 
     def _load(self, spec: WorkloadSpec, refresh: bool = False) -> _Loaded:
         site, loaded = self._site, self._loaded
-        same = loaded is not None and encode(loaded.spec) == encode(spec)
-        if loaded and same and (not refresh or loaded.stamp == stamp(site.path(spec.data))):
+        if loaded and encode(loaded.spec) != encode(spec):
+            loaded = None
+        if loaded and not refresh:
+            return loaded
+        paths = site.paths(spec)
+        stamps = [stamp(path) for path in paths]
+        if loaded and loaded.stamps == stamps:
             return loaded
         # Let go of the old data before the new is read.
         self._loaded = loaded = None
-        workload, path = site.workload(spec), site.path(spec.data)
-        self._loaded = _Loaded(
-            spec, workload, site.network(workload), stamp(path), site.read(workload, path)
-        )
+        workload = site.workload(spec)
+        network, data = site.network(workload), site.read(workload, *paths)
+        self._loaded = _Loaded(spec, workload, network, stamps, data)
         return self._loaded
 
     def _prepare(self, request: Prepare) -> Prepared:
@@ -156,7 +169,7 @@ class Worker:
         layout = site.restore(network, request.base, local.latest(request.round - 1))
 
         labels = self._adversary.training_labels(turn, data.y[data.train], len(workload.classes))
-        bench = Bench(workload, data, loaded.reportable(), site.device)
+        bench = loaded.bench(loaded.reportable())
         seed = seed_from(request.seed, turn.member, turn.round)
         epochs = tuple(
             Epoch(digest_of(network.view(layout)), bench.tally(network.module) if bench else None)
@@ -178,10 +191,7 @@ class Worker:
         if not len(indexes):
             return Evaluated(())
         subset = self._adversary.test_subset(Turn(site.setup.member, request.round), len(indexes))
-        workload = loaded.workload.with_class_counts(request.class_counts)
-        bench = Bench(
-            workload, loaded.data, indexes if subset is None else indexes[subset], site.device
-        )
+        bench = loaded.bench(indexes if subset is None else indexes[subset])
 
         local = site.local(request.job).latest(request.round)
         layout = site.restore_unshared(network, request.base, local)
@@ -213,14 +223,12 @@ class Worker:
         return loaded
 
     def _count_classes(self, request: CountClasses) -> Counted:
-        loaded = self._classifier(request.workload)
-        counts = np.bincount(loaded.data.y, minlength=len(loaded.workload.classes))
-        return Counted(tuple(counts.tolist()))
+        return Counted(self._classifier(request.workload).class_counts())
 
     def _summarise(self, request: Summarise) -> Counted:
         site, loaded = self._site, self._classifier(request.workload)
         site.restore(loaded.network, request.model, site.local(request.job).latest())
-        bench = Bench(loaded.workload, loaded.data, loaded.reportable(final=True), site.device)
+        bench = loaded.bench(loaded.reportable(final=True))
         counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
         for outputs, y in bench.outputs(loaded.network.module):
             counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())
@@ -230,7 +238,7 @@ class Worker:
         # Read afresh, so that a running job's data stays loaded.
         site, spec = self._site, request.workload
         workload = site.workload(spec)
-        data = site.read(workload, Path(request.path) if request.path else site.path(spec.data))
+        data = site.read(workload, *([Path(request.path)] if request.path else site.paths(spec)))
         contents = data.contents.tobytes()
         seen = {content for root in request.since for content in site.versions.kept(root).hashes()}
         fresh = np.array([content not in seen for content in split_hashes(contents)])

@@ -71,7 +71,7 @@ class Workload(ABC):
         return None
 
     def with_class_counts(self, counts: Sequence[int]) -> "Workload":
-        """This workload, told the federation's pooled count of each class."""
+        """This workload, told each class's count: the pooled one to train, the site's to test."""
         return self
 
     def unlabelled(self, path: Path) -> Iterable[Example | Problem]:

@@ -55,10 +55,12 @@ def _image_column(table: Table, taken: str, in_folder: bool) -> str:
         return sum(images.is_image(Path(row.text(column))) for row in rows)
 
     def found(column: str) -> int:
-        return sum(len(finder.matches(row.text(column))) == 1 for row in rows)
+        entries = {row.text(column) for row in rows}
+        return sum(len(finder.matches(entry)) == 1 for entry in entries)
 
-    # Bare names are looked up only if the user gave the folder: a table may lie anywhere.
-    for count in (named, found) if in_folder else (named,):
+    # Bare names are looked up only where images are to be expected: a table may lie anywhere.
+    expected = in_folder or (table.path.parent / "images").is_dir()
+    for count in (named, found) if expected else (named,):
         best = max(names, key=count, default="")
         if best and 2 * count(best) > len(rows):
             return best
@@ -166,9 +168,10 @@ def complete(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
         of_images = settings.image if listing else path.is_dir()
         settings = _with_images(settings, path) if of_images else _with_values(settings, path)
     if not 2 <= len(settings.class_names) <= MAX_CLASSES:
+        some = ", ".join(map(quoted, settings.class_names[:3]))
         raise FedjuryError(
-            f"a classifier takes 2 to {MAX_CLASSES} classes, not {len(settings.class_names)}; "
-            f"check the labels in {path}, or list the `classes` in the job"
+            f"a classifier takes 2 to {MAX_CLASSES} classes, not {len(settings.class_names)} "
+            f"({some}); check the labels or folders in {path}, or list the `classes` in the job"
         )
     spacious = len(settings.shape) == 3 and min(settings.shape[1:]) >= 16
     model = settings.model or ("cnn" if spacious else "mlp")

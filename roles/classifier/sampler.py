@@ -17,3 +17,10 @@ def class_weights(counts: Sequence[int]) -> Array:
     clamped = np.maximum(np.array(counts, np.float64), max(max(counts) / MAX_RATIO, 1))
     weights: Array = clamped.sum() / clamped
     return weights
+
+
+def loss_weights(counts: Sequence[int]) -> Array:
+    """The same, scaled so that the average example weighs 1."""
+    weights = class_weights(counts)
+    scaled: Array = weights / np.average(weights, weights=counts if any(counts) else None)
+    return scaled

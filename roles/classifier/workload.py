@@ -13,7 +13,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
 from fedjury.roles.classifier import completion, networks, reading
-from fedjury.roles.classifier.sampler import class_weights
+from fedjury.roles.classifier.sampler import class_weights, loss_weights
 from fedjury.roles.classifier.settings import ClassifierSettings
 from fedjury.roles.data.labels import label_key
 from fedjury.roles.data.scaling import LIMIT
@@ -101,16 +101,15 @@ class Classifier(Workload):
         correct = (outputs.argmax(1) == y) & loss.isfinite()
         if self.settings.balance:
             # The loss that the sampler minimises. By the plain one, a fair update would look bad.
-            weights = torch.from_numpy(self._weights() / len(self.classes))
-            loss *= weights.float().to(y.device)[y]
+            loss *= torch.tensor(loss_weights(self._counts()), dtype=loss.dtype, device=y.device)[y]
         return correct, loss
 
-    def _weights(self) -> Array:
+    def _counts(self) -> list[int]:
         counts = {label_key(name): count for name, count in self.settings.class_counts.items()}
-        return class_weights([counts.get(label_key(name), 1) for name in self.classes])
+        return [counts.get(label_key(name), 1) for name in self.classes]
 
     def sampling(self, y: Array) -> Array | None:
-        return self._weights()[y] if self.settings.balance else None
+        return class_weights(self._counts())[y] if self.settings.balance else None
 
     def with_class_counts(self, counts: Sequence[int]) -> "Classifier":
         if not self.wants_class_counts:

@@ -21,6 +21,8 @@ MIN_HOLDERS = 3
 LARGEST = float(np.finfo(np.float32).max)
 
 _IDENTIFIER = re.compile(r"(.* )?id|index|row|no|nr|#|mrn|unnamed: \d+")
+_DATE_NAME = re.compile(r"(.* )?(date|dob|timestamp)( .*)?")
+_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{1,4}([ t].*)?")
 _UNSTATED = {"", "na", "n/a", "#n/a", "nan", "null", "?"}
 
 
@@ -79,7 +81,7 @@ class _Column:
     """What one column's values look like."""
 
     def __init__(self) -> None:
-        self.numbers = self.words = 0
+        self.rows = self.numbers = self.words = 0
         self.counts: Counter[str] = Counter()
         self.holders: dict[str, set[object]] = defaultdict(set)
         self.spellings: set[str] = set()
@@ -88,6 +90,7 @@ class _Column:
 
     def add(self, text: str, holder: object) -> None:
         meanings = readings(text)
+        self.rows += 1
         self.numbers += bool(meanings)
         self.words += not meanings and not is_missing(text)
         value = meanings.get(".")
@@ -110,11 +113,13 @@ class _Column:
         return named if len(common) == len(self.counts) or OTHER in named else (*named, OTHER)
 
     def informative(self, name: str) -> bool:
-        """Not a row number, an identifier, free text or empty."""
-        if _IDENTIFIER.fullmatch(column_key(name)) or (self.counting_up and self.numbers > 20):
+        """Not a row number, an identifier, a date, free text, one constant word, or empty."""
+        if _IDENTIFIER.fullmatch(column_key(name)) or _DATE_NAME.fullmatch(column_key(name)):
             return False
-        covered = sum(self.counts[key] for key in self.common())
-        return self.numbers > self.words or 2 * covered > self.words + self.numbers
+        if self.numbers > self.words:
+            return not (self.counting_up and self.numbers > 20)
+        counts = [self.counts[key] for key in self.common() if not _DATE.fullmatch(key)]
+        return 2 * sum(counts) > self.words + self.numbers and counts != [self.rows]
 
 
 def choose_columns(

@@ -122,8 +122,11 @@ class Network:
         """Raises FedjuryError for values that would have every update refused."""
         state = self._state()
         for tensor in self.layout:
-            values = state[tensor.name]
-            if values.isnan().any() or (tensor.kind == "parameter" and values.isinf().any()):
+            if not (tensor.floating and tensor.size):
+                continue
+            # The extremes carry any NaN, and cost no copy.
+            ends = torch.stack(state[tensor.name].detach().aminmax())
+            if ends.isnan().any() or (tensor.kind == "parameter" and ends.isinf().any()):
                 raise FedjuryError(
                     f"the model's {tensor.name!r} holds NaN or infinity; check its starting "
                     "weights, or lower the learning rate"

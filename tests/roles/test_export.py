@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -35,6 +36,11 @@ def test_plain_torch_gives_predicts_answers_from_the_export_alone(tmp_path):
     classes = json.loads(metadata["classes"])
     assert [row["prediction"] for row in rows] == [classes[k] for k in expected.argmax(1)]
     assert [row["p(7)"] for row in rows] == pytest.approx(expected[:, 7].tolist(), abs=1e-5)
+
+    manual, names = (Path(__file__).parents[2] / "docs/workloads.md").read_text("utf-8"), {}
+    exec(manual.split("```python")[1].split("```")[0], names)
+    answers = names["classify"](tmp_path / "model.safetensors", torch.tensor(x).float())
+    assert answers == [row["prediction"] for row in rows]
 
 
 def test_an_export_has_tied_frozen_and_local_tensors_and_shows_tampering(tmp_path):

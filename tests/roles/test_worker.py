@@ -14,6 +14,7 @@ from fedjury.protocol.job import Rule
 from fedjury.protocol.work import Assess, Survey, Train
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.aggregator import aggregate, inspect
+from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
 from fedjury.roles.learning import recipes
 from fedjury.roles.learning.optimizers import SGD, Adam
@@ -241,6 +242,20 @@ def test_assessing_leaves_out_what_was_seen(tmp_path, paths):
     assert own.sums == sites.workers[0].handle(sites.testing()).tallies[0].sums
 
 
+def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, paths):
+    sites, grown = Sites(tmp_path, paths[:1]), tmp_path / "grown.npz"
+    before = sites.run()[0]
+    old, new = np.load(paths[0]), np.load(paths[1])
+    np.savez(grown, **{k: np.concatenate([old[k][:30], new[k][:50]]) for k in "xy"})
+    for path in (grown, grown, paths[0]):
+        additions.add(Path(sites.setups[0].state), sites.spec, path)
+    after = sites.run()[0]
+    assert after.data.examples == 250
+    assert after.examples > before.examples
+    grown.unlink()
+    assert sites.run()[0].data == before.data
+
+
 def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1], workload=AWKWARD)
     source = Path(awkward.__file__).read_text()
@@ -263,6 +278,10 @@ def test_starting_weights_keep_all_but_a_head_for_other_classes(tmp_path, paths,
     sites = Sites(tmp_path, paths[:1], weights=str(file))
     assert torch.equal(sites.tensors()["dense1.weight"], body["dense1.weight"])
     assert file.name.encode() not in encode(sites.spec)
+    body["dense1.bias"][7] = torch.nan
+    save(sites.tensors() | body, file)
+    with pytest.raises(FedjuryError, match=r"dense1.bias' holds NaN"):
+        Sites(tmp_path, paths[:1], weights=str(file))
     with pytest.raises(FedjuryError, match=r"dense1.weight.*has the shape"):
         Sites(tmp_path, paths[:1], {"hidden": [32]}, weights=str(file))
     file.write_text("not weights")

@@ -6,7 +6,7 @@ from sklearn import metrics
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.work import CountClasses, Summarise, Survey
 from fedjury.roles.classifier import summary
-from fedjury.roles.classifier.sampler import MAX_RATIO, class_weights
+from fedjury.roles.classifier.sampler import MAX_RATIO, class_weights, loss_weights
 from fedjury.roles.learning.training import draw
 from tests.roles.sites import JOB, Sites
 
@@ -20,6 +20,11 @@ def test_the_weights_are_the_papers():
 def test_weights_are_clamped_whatever_the_counts(counts):
     weights = class_weights(counts)
     assert 0 < weights.max() <= MAX_RATIO * weights.min() * (1 + 1e-9)
+
+
+def test_the_tested_loss_gives_each_class_that_a_site_holds_an_equal_share():
+    counts = np.array([90, 0, 10])
+    assert loss_weights(counts.tolist()) * counts == pytest.approx([50, 0, 50])
 
 
 def test_an_epoch_draws_the_classes_equally():
@@ -51,9 +56,9 @@ def test_the_sampler_finds_the_rare_class_and_testing_rewards_it(tmp_path):
     )
     assert sampled.recall[1] > without.recall[1] + 0.4
 
-    fair_loss = fair.quality(1, class_counts=counts)
+    fair_loss = fair.quality(1)
     fair.model = plain.model
-    assert fair_loss < fair.quality(1, class_counts=counts)
+    assert fair_loss < fair.quality(1)
 
 
 def test_counts_given_in_the_job_do_what_pooled_ones_do(tmp_path):

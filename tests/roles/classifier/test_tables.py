@@ -46,8 +46,11 @@ def test_sites_with_different_column_orders_learn_one_model(tmp_path):
     assert rows[1]["input"].endswith("line 3")
 
 
-def test_the_job_discloses_no_name_rare_value_or_count(tmp_path):
+def test_the_job_discloses_no_name_date_rare_value_or_count(tmp_path):
     rows = visits(0)
+    rows[0] += ["ward", "seen", "Birth date"]
+    for number, row in enumerate(rows[1:]):
+        row += ["North", f"2024-05-0{number % 9 + 1}", 30000 + number % 50]
     rows[1][4] = rows[2][4] = rows[3][4] = "only cigars"
     spec = Sites(tmp_path, [save_table(tmp_path / "a.csv", rows)], JOB_SETTINGS).spec
     assert list(spec.settings["columns"]) == ["marker", "pressure", "smoker"]
