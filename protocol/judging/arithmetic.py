@@ -55,6 +55,13 @@ def typical(values: Floats) -> Floats:
     return np.asarray(np.sort(values, axis=0)[place] + 0.0)
 
 
+def unforged(values: Floats) -> Floats:
+    """The largest value that less than a third of the testers cannot have made up."""
+    return np.asarray(
+        np.sort(values, axis=0)[max(len(values) - 1 - max(len(values) - 1, 3) // 3, 0)] + 0.0
+    )
+
+
 def magnitude(values: Floats, spared: float = 0.0) -> Floats:
     """Each row's root mean square, without the `spared` share of its largest entries."""
     kept = values.shape[1] - int(values.shape[1] * spared)

@@ -12,18 +12,18 @@ from fedjury.protocol.codec import Name, Value
 from fedjury.protocol.evidence import Evidence, Standing, Verdict
 from fedjury.protocol.judging import contributions, pooling, reputation
 from fedjury.protocol.judging.agreement import rank_agreement
-from fedjury.protocol.judging.arithmetic import Floats
+from fedjury.protocol.judging.arithmetic import Floats, median
 from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, cap_notices, update_weights
-from fedjury.protocol.judging.harm import harm_signs
+from fedjury.protocol.judging.harm import Hearing
 from fedjury.protocol.judging.memory import Memory, label, recall
 from fedjury.protocol.judging.plan import Multiple, next_probe_noise, strides, unchanged
 from fedjury.protocol.judging.reputation import Finding
 from fedjury.protocol.judging.sheet import Sheet, compare, tabulate
-from fedjury.protocol.judging.signs import signs
+from fedjury.protocol.judging.signs import signs, swings
 from fedjury.protocol.rules import register
 
 LEAST_JURY = 3
-PROBATION = 2.5
+PROBATION = 2.0
 """Signs against a held-out trainer count this much more: its harm fades as the model settles."""
 UNCHANGED = "it returned the model unchanged"
 UNTESTED = "no tester in good standing reported on its update"
@@ -56,7 +56,7 @@ class Jury(Value, frozen=True):
         held = standing.held_out_trainers
         passed_over = dict.fromkeys(unchanged(evidence.candidates), UNCHANGED)
         if trusted.testers:
-            findings = self._findings(trusted, evidence, weights, passed_over, held)
+            findings = self._findings(trusted, evidence, weights, passed_over, held, memory.swing)
             harm, held = reputation.weigh(memory.harm, held, findings)
             memory = replace(memory, harm=harm)
         else:
@@ -84,13 +84,14 @@ class Jury(Value, frozen=True):
         weights: dict[str, int],
         passed_over: dict[str, str],
         held: dict[str, str],
+        swing: float,
     ) -> dict[str, Finding]:
         """The strongest sign against each update that some other site has tested."""
         lone_tester = sheet.testers if len(sheet.testers) == 1 else ()
         comparison = compare(sheet, but={*lone_tester, *passed_over})
         if not comparison.trainers:
             return {}
-        found = harm_signs(sheet, comparison, strides(evidence.candidates, weights))
+        found = Hearing(sheet, comparison, strides(evidence.candidates, weights), swing).signs()
         return {
             name: Finding(finding.strength * (PROBATION if name in held else 1), finding.reason)
             for name, finding in reputation.strongest(comparison.trainers, found).items()
@@ -103,11 +104,15 @@ def _weigh_testers(
 ) -> tuple[Memory, dict[str, str]]:
     """Return the new memory, and who is excluded and why."""
     findings = {}
+    peers = np.array([name not in memory.liars for name in sheet.testers], dtype=bool)
+    if peers.any():
+        # A few probes may happen to lean alike, so a large swing is remembered for a while.
+        swing = max(float(median(swings(sheet)[peers])), 0.8 * memory.swing)
+        memory = replace(memory, swing=swing)
     if len(sheet.testers) >= LEAST_JURY:
-        peers = np.array([name not in memory.liars for name in sheet.testers])
         if peers.sum() < LEAST_JURY:
             peers[:] = True
-        findings = reputation.strongest(sheet.testers, signs(sheet, peers, memory.consensus))
+        findings = reputation.strongest(sheet.testers, signs(sheet, peers, memory))
     suspicions, liars = reputation.weigh(memory.suspicions, memory.liars, findings)
     silences = reputation.count_silences(memory.silences, sheet.testers, evidence.withheld)
     silent = [name for name, count in silences.items() if count >= reputation.SILENCES_OUT]

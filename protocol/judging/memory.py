@@ -23,6 +23,8 @@ class Memory(Value, frozen=True):
     """The evidence against each trainer."""
     probe_noise: float = 1.0
     """About the noise that takes away half of what the model has learnt."""
+    swing: float = 0.0
+    """How far a guessing model's accuracy has lately swung at a typical site."""
     consensus: dict[str, float] = {}
     """The last pooled results in the first metric, by `label`."""
 

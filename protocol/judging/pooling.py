@@ -15,6 +15,7 @@ from fedjury.protocol.judging.arithmetic import (
     median,
     student_95,
     total,
+    unforged,
 )
 from fedjury.protocol.judging.sheet import Sheet
 
@@ -56,7 +57,7 @@ def fenced_pool(sheet: Sheet, metric: int, trust: Floats) -> Pool:
     # A site with unusual data departs from the others by a different amount on every task.
     # One that shifts its results, or lies about a few, does not.
     unusual = magnitude(centred(departures), 0.1)
-    fence = FENCE * np.maximum(np.sqrt(sampling), np.maximum(spread, 0.7 * median(unusual)))
+    fence = FENCE * np.maximum(np.sqrt(sampling), np.maximum(spread, 0.6 * unforged(unusual)))
     wide_fence = np.maximum(fence, FENCE * unusual[:, None])
     counted = _fenced(departures, fence)
     excused = _fenced(departures, wide_fence) - counted

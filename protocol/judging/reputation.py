@@ -10,6 +10,8 @@ from fedjury.protocol.judging.arithmetic import Floats
 FADING = 0.75
 """The share of suspicion that outlasts a round."""
 OUT = 1.0
+NOT_AT_ONCE = 1.7
+"""The most strength of a sign that bad luck can give an honest site: it takes two rounds."""
 MOST = 4.0
 """Suspicion stops here, so that a few clean rounds always clear it."""
 

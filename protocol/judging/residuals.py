@@ -5,6 +5,8 @@ proportion: little where the models are alike, much where they differ, and in al
 Added noise does not. So each test here divides by what the site's other results would excuse.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 
 from fedjury.protocol.judging.arithmetic import (
@@ -16,6 +18,7 @@ from fedjury.protocol.judging.arithmetic import (
     median,
     total,
     typical,
+    unforged,
 )
 from fedjury.protocol.judging.sheet import Sheet
 
@@ -55,9 +58,15 @@ def near_and_far(sheet: Sheet, peers: Flags) -> tuple[list[int], list[int]]:
     return near + mild, sheet.columns("solo") + [c for c in probes if c not in mild]
 
 
-def _relative(own: Floats, floor: Floats, scale: Floats, peers: Flags) -> Floats:
+def _relative(
+    own: Floats,
+    floor: Floats,
+    scale: Floats,
+    peers: Flags,
+    norm: Callable[[Floats], Floats] = typical,
+) -> Floats:
     """As a multiple of what is typical of the peers, or of `floor` if that is next to nothing."""
-    usual = typical((own / scale)[peers]) * scale
+    usual = norm((own / scale)[peers]) * scale
     return np.asarray(own / np.sqrt(usual * usual + floor * floor))
 
 
@@ -85,9 +94,9 @@ def roughness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     # Close to 0% or 100% a share has no room to move. This stretches both ends.
     level = (np.sqrt(values) - np.sqrt(1 - values)) / 2 if sheet.counts(metric) else values
     rough = magnitude(_residuals(level[:, near], scale, peers), SPARED)
-    rough = _relative(rough, floor, scale, peers)
+    rough = _relative(rough, floor, scale, peers, unforged)
     # The fewer the trainers, the less alike the averages, and the less is known of the scatter.
-    rough /= 1 + 14 / len(near)
+    rough /= 0.9 + 12 / len(near)
     if len(far) < LEAST_TASKS:
         return rough / 1.5
     moved = values[:, far] - median(values[:, near], axis=1)[:, None]

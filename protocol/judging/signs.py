@@ -21,8 +21,9 @@ from fedjury.protocol.judging.arithmetic import (
     total,
     typical,
 )
-from fedjury.protocol.judging.memory import label
+from fedjury.protocol.judging.memory import Memory, label
 from fedjury.protocol.judging.plan import RUINOUS
+from fedjury.protocol.judging.reputation import NOT_AT_ONCE
 from fedjury.protocol.judging.residuals import roughness, unexplained_by_loss
 from fedjury.protocol.judging.sheet import Sheet
 
@@ -32,14 +33,13 @@ LATTICE_NATS = 4.0
 LUCK_NATS = 1.5
 STALENESS = 2.0
 
-MOST_LUCK = 1.6
-"""Luck never puts a tester out in one round: with two classes, anyone can be lucky once."""
 LARGEST_SAMPLE = 4000
 """The search for a smaller, hidden test set stops here."""
 
 
-def signs(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Iterator[tuple[str, Floats]]:
+def signs(sheet: Sheet, peers: Flags, memory: Memory) -> Iterator[tuple[str, Floats]]:
     """Yield each sign's wording and its strength for every tester."""
+    last = memory.consensus
     for number, metric in enumerate(sheet.metrics):
         name = metric.name
         yield f"its {name} differs between copies of one model", unrepeatable(sheet, peers, number)
@@ -50,7 +50,7 @@ def signs(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Iterator[tup
         )
         yield (
             f"by its {name}, the models rank unlike they do for the other testers",
-            disagreement(sheet, peers, number),
+            disagreement(sheet, peers, number, memory.swing),
         )
         if sheet.counts(number):
             yield "its counts fit a smaller test set than it claims", lattice(sheet, peers, number)
@@ -66,6 +66,27 @@ def signs(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Iterator[tup
 
 def _nothing(sheet: Sheet) -> Floats:
     return np.zeros(len(sheet.testers))
+
+
+def _noisiest(sheet: Sheet) -> list[int]:
+    """The ruinous probes. Those of unknown strength are taken to be listed in rising order."""
+    probes = [column for column in sheet.columns("probe") if sheet.tasks[column].noise]
+    return [column for column in probes if sheet.tasks[column].noise >= RUINOUS] or probes[-4:]
+
+
+def swings(sheet: Sheet) -> Floats:
+    """How far the noisiest probes' accuracy swings at each site.
+
+    Such models lean to some class by chance, so this shows label skew, whatever the trainers do.
+    """
+    columns = _noisiest(sheet)
+    if len(columns) < 3 or not sheet.counts(0):
+        return _nothing(sheet)
+    values = sheet.values(0)[:, columns]
+    if sheet.tasks[columns[0]].noise < RUINOUS:
+        values = values - median(values)  # They differ in skill too.
+    squares = np.square(values - mean(values, axis=1)[:, None])
+    return np.sqrt(total(squares, axis=1) / (len(columns) - 1))
 
 
 def unrepeatable(sheet: Sheet, peers: Flags, metric: int) -> Floats:
@@ -102,7 +123,7 @@ def flatness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     return np.asarray(expected / ((moves >= 0.5).sum(axis=1) + 1) / FLATNESS)
 
 
-def disagreement(sheet: Sheet, peers: Flags, metric: int) -> Floats:
+def disagreement(sheet: Sheet, peers: Flags, metric: int, swing: float) -> Floats:
     """Correlated Agreement far below the peers', on models that plainly differ in quality."""
     merits = sheet.merits(metric)
     consensus = median(merits[peers])
@@ -120,7 +141,10 @@ def disagreement(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     if len(probed) >= 6:
         shortfall = np.minimum(shortfall, _shortfall(merits[:, probed], peers))
     # Where no model suits a site's data, it has no reason to rank them as the others do.
-    return np.where(np.maximum(poor, good) >= (low + high) / 2, 1.3 * shortfall, 0.0)
+    suited = good >= (low + high) / 2
+    # Nor has it where sites hold so few classes that a model's lean outweighs its skill.
+    comparable = np.clip(2 - np.maximum(swings(sheet), swing) / 0.1, 0, 1)
+    return np.asarray(np.minimum(1.3 * shortfall, NOT_AT_ONCE) * suited * comparable)
 
 
 def _shortfall(merits: Floats, peers: Flags) -> Floats:
@@ -166,13 +190,13 @@ def luck(sheet: Sheet, peers: Flags, metric: int, last: Mapping[str, float]) -> 
     Over the noise, a ruined model favours no class, so its expected accuracy is the same on any
     data. The product of a site's ratios to it therefore exceeds x with a chance of at most 1/x.
     """
-    probes = sheet.columns("probe")
+    columns = _noisiest(sheet)
+    if len(columns) < 3:
+        return _nothing(sheet)
     consensus = median(sheet.values(metric)[peers])
     best = int(np.argmax(consensus))
-    ruined = [column for column in probes if sheet.tasks[column].noise >= RUINOUS]
-    weak = sorted((c for c in probes if consensus[c] < consensus[best] / 2), key=consensus.item)
-    columns = ruined or weak[:4]
-    if len(columns) < 3:
+    ruined = sheet.tasks[columns[0]].noise >= RUINOUS
+    if not ruined and consensus[columns].max() >= consensus[best] / 2:
         return _nothing(sheet)
     values = sheet.values(metric)[:, columns]
     # Those who inflate would raise the estimate of chance. They never score low.
@@ -190,7 +214,7 @@ def luck(sheet: Sheet, peers: Flags, metric: int, last: Mapping[str, float]) -> 
         # Probes of unknown strength may keep some skill, and more of it on easy data.
         ease = (sheet.values(metric)[:, best] + slack) / (consensus[best] + slack)
         nats = len(columns) * log(ratios.min(axis=1) / np.sqrt(np.maximum(ease, 1)))
-    return np.asarray(np.clip(nats / (LUCK_NATS + 3 * chance), 0, MOST_LUCK))
+    return np.asarray(np.clip(nats / (LUCK_NATS + 3 * chance), 0, NOT_AT_ONCE))
 
 
 def staleness(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Floats:
