@@ -58,15 +58,16 @@ def class_folders(folder: Path) -> Iterator[Picture | Problem]:
     """`folder/CLASS/...`, or `folder/train/CLASS/...` beside `test` or `val`."""
     filled = [entry for entry in entries(folder) if entry.is_dir() and any(images_under(entry))]
     parts = {entry: SPLITS.get(entry.name.lower()) for entry in filled}
-    if set(parts.values()) in ({False}, {False, True}):
+    # A `train` that holds images itself is a class, as in CIFAR-100.
+    training = [entries(part) for part, test in parts.items() if test is False]
+    if not training or any(is_image(entry) for inside in training for entry in inside):
+        yield from _classes(folder, None)
+    elif odd := next((part for part, test in parts.items() if test is None), None):
+        yield Problem(str(odd), "it stands beside `train` but is not `test` or `val`; move it")
+    else:
         for part, test in parts.items():
             # Training images alone are no split.
             yield from _classes(part, test if any(parts.values()) else None)
-    elif False in parts.values():
-        odd = next(entry for entry, test in parts.items() if test is None)
-        yield Problem(str(odd), "it stands beside `train` but is not `test` or `val`; move it")
-    else:
-        yield from _classes(folder, None)
 
 
 class Finder:

@@ -61,6 +61,13 @@ def test_a_site_that_lacks_a_class_shifts_nothing(tmp_path):
     assert [example.y for example in examples(settings, tmp_path / "second")] == [2]
 
 
+def test_a_class_may_be_named_train(tmp_path):
+    for name in ("train/train/1.png", "train/tram/1.png", "test/train/1.png"):
+        save_image(tmp_path / name, GREY)
+    for folder in (tmp_path, tmp_path / "train"):
+        assert complete(ClassifierSettings(), folder).classes == ("train", "tram")
+
+
 def test_a_sites_own_split_is_kept(tmp_path):
     for name in ("train/cat/1.png", "train/dog/1.png", "Val/dog/1.png"):
         save_image(tmp_path / name, GREY)
