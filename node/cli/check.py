@@ -32,9 +32,8 @@ def check(
     found = checking.check(setup, draft.spec, Path(draft.weights) if draft.weights else None)
     if as_json:
         show_json(found)
-    else:
-        for line in (*found.problems, *found.notes):
-            say(line)
+    for line in (*found.notes, *found.problems):
+        say(line, stderr=as_json or line in found.problems)
     if found.problems:
         raise FedjuryError("this site cannot run the job yet; mend the problems listed")
     if as_json:

@@ -21,6 +21,14 @@ def demo(
     poisoners: Annotated[
         int | None, typer.Option(min=0, help="Trainers that flip labels. [default: 1]")
     ] = None,
+    data: Annotated[
+        Path | None,
+        typer.Option(help="Class folders, a table or an .npz to deal out. [default: digits]"),
+    ] = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's label.")] = None,
+    patient: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Keeps each patient's rows together.")
+    ] = None,
     seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the whole run.")] = 0,
     out: Annotated[
         Path | None, typer.Option(help="A new folder for the sites' homes. [default: temporary]")
@@ -38,6 +46,9 @@ def demo(
         usual if poisoners is None else poisoners,
         seed,
         (out or Path(tempfile.mkdtemp(prefix="fedjury-demo-"))).absolute(),
+        data and data.absolute(),
+        label,
+        patient,
     )
     plan.check()
     with _progress() as tell:

@@ -3,26 +3,20 @@
 They are the UCI optical recognition set, by E. Alpaydin and C. Kaynak, as scikit-learn ships it.
 """
 
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from fedjury.roles.classifier.dealing import Dealt
+
 DIGITS: dict[str, Any] = {"classes": 10, "optimizer": "sgd", "learning_rate": 0.1}
 """Settings for the built-in classifier that suit them."""
 
 HOLDOUT = 300
-MAX_SITES = 20
 
 
-@dataclass(frozen=True)
-class Deal:
-    sites: list[Path]
-    holdout: Path
-
-
-def deal_digits(folder: Path, sites: int, seed: int) -> Deal:
+def deal_digits(folder: Path, sites: int, seed: int) -> Dealt:
     """Sites differ in size and in their mix of digits. Nobody gets the hold-out."""
     from sklearn.datasets import load_digits
 
@@ -33,7 +27,8 @@ def deal_digits(folder: Path, sites: int, seed: int) -> Deal:
     tastes = random.dirichlet(np.full(10, 2.0), sites) * sizes[:, None]
     owners = np.array([random.choice(sites, p=t / t.sum()) for t in tastes.T[y[rest]]])
     folder.mkdir(parents=True, exist_ok=True)
-    deal = Deal([folder / f"site-{n}.npz" for n in range(sites)], folder / "holdout.npz")
+    paths = tuple(folder / f"site-{n}.npz" for n in range(sites))
+    deal = Dealt(paths, folder / "holdout.npz", DIGITS)
     shares = [*(rest[owners == site] for site in range(sites)), holdout]
     for path, share in zip([*deal.sites, deal.holdout], shares, strict=True):
         np.savez(path, x=(x[share] / 16).astype(np.float32), y=y[share])

@@ -2,16 +2,14 @@
 
 import asyncio
 import os
-import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import msgspec
-
 from fedjury.node.config import Config, Consent
+from fedjury.node.dashboard.report import write_report
 from fedjury.node.demo.daemons import LOOK_SECONDS, Daemons, open_daemons
-from fedjury.node.demo.digits import DIGITS, deal_digits
+from fedjury.node.demo.digits import deal_digits
 from fedjury.node.demo.plan import Plan
 from fedjury.node.history import JobHistory, job_history, open_records
 from fedjury.node.home import Home
@@ -24,9 +22,9 @@ from fedjury.node.operator.invitation import Invitation
 from fedjury.node.text import listed
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Task
 from fedjury.protocol.job import Job
-from fedjury.protocol.work import Evaluate, Evaluated
+from fedjury.protocol.work import Assess
+from fedjury.roles.classifier.dealing import split_for_demo
 
 Tell = Callable[[str], None]
 """Is told, often, what is going on."""
@@ -42,12 +40,16 @@ class Result:
 async def run_demo(plan: Plan, tell: Tell) -> Result:
     """Raises FedjuryError."""
     tell("dealing the data")
-    deal = deal_digits(plan.out / "data", plan.nodes, plan.seed)
+    folder = plan.out / "data"
+    if plan.data:
+        deal = split_for_demo(plan.data, plan.label, plan.nodes, plan.seed, folder, plan.patient)
+    else:
+        deal = deal_digits(folder, plan.nodes, plan.seed)
     homes = [Home(plan.out / name) for name in plan.names]
     async with open_daemons() as daemons:
         await _start_sites(plan, homes, deal.sites, daemons, tell)
         tell("submitting the job")
-        draft = Draft(name="demo", rounds=plan.rounds, settings=DIGITS, seed=plan.seed)
+        draft = Draft(name="demo", rounds=plan.rounds, settings=deal.settings, seed=plan.seed)
         job = await command(homes[0], SubmitJob(draft, digest("demo", plan.seed)), Job)
         for home in homes:
             await _watch(daemons, home, job, tell)
@@ -55,11 +57,12 @@ async def run_demo(plan: Plan, tell: Tell) -> Result:
     histories = [_read_back(home, job) for home in homes]
     if len({tuple(r.record.verdict + r.record.model for r in h.rounds) for h in histories}) != 1:
         raise FedjuryError(f"the sites disagree; their homes are in {plan.out}")
+    write_report(homes[0], plan.report)
     return Result(histories[0], *_test(homes[0], histories[0], deal.holdout))
 
 
 async def _start_sites(
-    plan: Plan, homes: list[Home], data: list[Path], daemons: Daemons, tell: Tell
+    plan: Plan, homes: list[Home], data: Sequence[Path], daemons: Daemons, tell: Tell
 ) -> None:
     founder, endpoints = homes[0], free_loopback_endpoints(plan.nodes)
     for name, home, path, endpoint in zip(plan.names, homes, data, endpoints, strict=True):
@@ -88,10 +91,11 @@ async def _watch(daemons: Daemons, home: Home, job: Job, tell: Tell) -> None:
         for state in status.jobs:
             if halted := status.halted or state.halted:
                 raise FedjuryError(f"{status.member} has halted: {halted}")
-            if state.state == "finished":
+            if state.state == "finished" and not state.phase:
                 return
             round = state.rounds_done + 1
             stage = f"round {round} of {job.rounds}" if round <= job.rounds else "final test"
+            stage = "deploying" if state.state == "finished" else stage
             waiting = f", waiting for {listed(state.waiting_for)}" if state.waiting_for else ""
             tell(f"{stage}: {state.phase or 'starting'}{waiting}")
         await asyncio.sleep(LOOK_SECONDS)
@@ -105,13 +109,6 @@ def _read_back(home: Home, job: Job) -> JobHistory:
 def _test(home: Home, history: JobHistory, holdout: Path) -> tuple[float, int]:
     from fedjury.roles.worker import Worker
 
-    workload = history.job.workload
-    whole = msgspec.structs.replace(workload, settings=workload.settings | {"test_fraction": 1.0})
-    request = Evaluate(history.job.id, whole, 0, history.model, {}, (Task("base"),))
-    with tempfile.TemporaryDirectory() as state:
-        setup = msgspec.structs.replace(
-            home.worker_setup(), data={workload.data: str(holdout)}, state=state
-        )
-        answer = Worker(setup).handle(request)
-    assert isinstance(answer, Evaluated)
-    return answer.tallies[0].sums[0] / answer.tallies[0].examples, answer.tallies[0].examples
+    request = Assess(history.job.id, history.job.workload, (history.model,), str(holdout))
+    [measured] = Worker(home.worker_setup()).handle(request).measurements
+    return measured.sums[0] / measured.examples, measured.examples

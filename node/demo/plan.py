@@ -14,6 +14,9 @@ class Plan:
     poisoners: int
     seed: int
     out: Path
+    data: Path | None = None
+    label: str | None = None
+    patient: str | None = None
 
     def check(self) -> None:
         """Raises FedjuryError."""
@@ -22,8 +25,16 @@ class Plan:
                 f"{self.nodes} sites cannot hold {self.liars + self.poisoners} dishonest ones and "
                 "an honest founder; raise --nodes, or lower --liars and --poisoners"
             )
+        if self.data and not self.data.exists():
+            raise FedjuryError(f"there is nothing at {self.data}; check the path after --data")
+        if not self.data and (self.label or self.patient):
+            raise FedjuryError("--label and --patient name columns of your own table; add --data")
         if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
             raise FedjuryError(f"{self.out} is not an empty folder; choose another with --out")
+
+    @property
+    def report(self) -> Path:
+        return self.out / "report.html"
 
     @property
     def names(self) -> list[str]:

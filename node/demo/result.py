@@ -14,8 +14,10 @@ def as_document(plan: Plan, result: Result) -> dict[str, Any]:
     return {
         "job": history.job.id,
         "out": str(plan.out),
+        "report": str(plan.report),
         "rounds": [_round(round) for round in history.rounds],
         "final_test": _round(history.final_test) if history.final_test else None,
+        "figures": history.final_figures,
         "planted": plan.planted,
         "holdout_accuracy": result.holdout_accuracy,
         "holdout_examples": result.holdout_examples,
@@ -45,9 +47,10 @@ def show(plan: Plan, result: Result) -> None:
     header = (
         "round",
         "aggregator",
-        "accuracy (95% interval)",
-        "report excluded",
-        "update held out",
+        "accuracy",
+        "95% interval",
+        "excluded",
+        "held out",
     )
     show_table("Rounds, as the sites measured them", header, map(_row, history.rounds))
     _show_exclusions(history)
@@ -72,6 +75,7 @@ def show(plan: Plan, result: Result) -> None:
     )
     say(f"The ledger also holds {len(history.listing.provenance)} records of trainers' updates.")
     say(f"All {plan.nodes} sites hold the same models and verdicts. Their homes are in {plan.out}")
+    say(f"For charts and the evidence, open {plan.report}")
     say(
         f"Accuracy on {result.holdout_examples} examples that no site held: "
         f"{result.holdout_accuracy:.1%}"
@@ -83,7 +87,8 @@ def _row(round: RoundHistory) -> tuple[object, ...]:
     return (
         round.round,
         round.aggregator,
-        f"{accuracy.value:.1%} ({accuracy.low:.1%} to {accuracy.high:.1%})" if accuracy else "-",
+        f"{accuracy.value:.1%}" if accuracy else "-",
+        f"{accuracy.low:.1%} to {accuracy.high:.1%}" if accuracy else "-",
         listed(round.verdict.excluded_testers) or "-",
         listed(round.verdict.held_out_trainers) or "-",
     )

@@ -36,6 +36,8 @@ class JobDriver:
         self.round: RoundDriver | None = None
         self.halted = ""
         """Why this node has stopped working on the job for good."""
+        self.concluded = False
+        """Whether the finished job's model is deployed or declined, and its figures are pooled."""
         self._context = context
         self._consent = consent
         self._pooling = Pooling(context, listing, self.supplies)
@@ -116,6 +118,8 @@ class JobDriver:
         )
         context.changed.beat()
         await self._pooling.pool_figures(self.job, self.last)
+        self.concluded = True
+        context.changed.beat()
 
     def _prune(self, leftovers: bool) -> None:
         context = self._context

@@ -98,6 +98,13 @@ class Federation(ABC):
         await self.until(lambda: all(map(is_over, waited)), seconds)
         return self.history(waited[0], job)
 
+    async def conclude(self, job: Job) -> JobHistory:
+        """Also wait until every site has deployed the model and holds the pooled figures."""
+        await self.finish(job)
+        drivers = [node.jobs[job.id] for node in self.nodes.values() if job.id in node.jobs]
+        await self.until(lambda: all(driver.concluded for driver in drivers))
+        return await self.finish(job)
+
     async def run(self, **draft: Any) -> JobHistory:
         """Submit a job and wait for its end."""
         return await self.finish(await self.submit(**draft))

@@ -1,0 +1,131 @@
+"""From a finished job to a model in use, through the commands, on live nodes."""
+
+import asyncio
+import csv
+import io
+import json
+import sys
+
+import msgspec
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fedjury.node.demo.digits import deal_digits
+from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.deployment.retraining import only_retrains, retraining
+from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
+from fedjury.node.operator.jobs import Jobs
+from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.attacks.sites import LabelFlipper
+from tests.node.sites import QUICK
+
+
+async def fedjury(*words, status=0):
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-m", "fedjury.node", *map(str, words), stdout=pipe, stderr=pipe
+    )
+    out, error = await process.communicate()
+    assert process.returncode == status, error.decode()
+    return (error if status else out).decode()
+
+
+def mirrored(source, target):
+    """The same digits from a scanner that sees them upside down."""
+    with np.load(source) as data:
+        np.savez(target, x=data["x"][:, ::-1], y=data["y"])
+    return target
+
+
+async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
+    deal = deal_digits(tmp_path, 4, seed=0)
+    sites = [Site(path) for path in deal.sites[:3]]
+    drifted = mirrored(deal.sites[3], tmp_path / "drifted.npz")
+    unseen = mirrored(deal.holdout, tmp_path / "unseen.npz")
+    truth = np.load(unseen)["y"]
+
+    async def accuracy():
+        rows = csv.DictReader(io.StringIO(await fedjury("predict", home, unseen)))
+        return np.mean([int(row["prediction"]) for row in rows] == truth)
+
+    async with over_sockets(sites) as federation:
+        home = federation.homes["site-0"].folder
+        first = await federation.conclude(await federation.submit(rounds=6, settings=DIGITS))
+        calm = json.loads(await fedjury("monitor", home, deal.holdout, "--json"))
+        assert (calm["examples"], calm["retraining"]) == (300, None)
+        assert await accuracy() < 0.5
+
+        alarm = json.loads(await fedjury("monitor", home, drifted, "--json"))
+        job = federation.nodes["site-0"].jobs[bytes.fromhex(alarm["retraining"])].job
+        assert (job.parent, job.model) == (first.job.id, first.model)
+        second = await federation.conclude(job)
+        assert await accuracy() > 0.75
+
+        exported = json.loads(await fedjury("export", home, "-o", tmp_path / "m", "--json"))
+        assert (exported["model"], exported["round"]) == (second.model.hex(), 6)
+        assert "--force" in await fedjury("export", home, "-o", tmp_path / "m", status=1)
+        stored = load_file(home / "models" / f"{second.model.hex()}.safetensors")
+        assert torch.equal(load_file(tmp_path / "m")["head.bias"], stored["head.bias"])
+
+        back = json.loads(await fedjury("deploy", home, "--rollback", "--json"))
+        assert back["deployed"]["model"] == first.model.hex()
+        assert "no earlier model" in await fedjury("deploy", home, "--rollback", status=1)
+        assert "in use" in await fedjury("deploy", home, "--job", job.id.hex()[:8])
+        store = federation.nodes["site-0"].context.store
+        assert Deployments(store).current().model == second.model
+
+
+async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
+    class Relapsing(LabelFlipper):
+        relapsed = False
+
+        def training_labels(self, turn, labels, classes):
+            return super().training_labels(turn, labels, classes) if self.relapsed else labels
+
+    trainer = Relapsing()
+    sites = [*(Site(site.data, trainer) for site in five_sites[:2]), Site()]
+    roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["aggregator"]}}
+    async with in_memory(sites) as federation:
+        draft = {"rounds": 2, "settings": QUICK, "sites": roles, "rules": {"judge": "none"}}
+        first = await federation.conclude(await federation.submit(**draft))
+        trainer.relapsed = True
+        reckless = await Jobs(federation.nodes["site-0"]).retrain(first.job.id, "a test")
+        await federation.conclude(reckless)
+        for node in federation.nodes.values():
+            deployments = Deployments(node.context.store)
+            assert deployments.current().model == first.model
+            assert deployments.of(reckless.id).state == "declined"
+            assert "against the deployed model's" in deployments.of(reckless.id).reason
+
+
+async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_changes(five_sites):
+    async with in_memory(five_sites[:3]) as federation:
+        first = await federation.conclude(await federation.submit(rounds=1, settings=QUICK))
+        asker, other = (federation.nodes[name] for name in ("site-1", "site-2"))
+        job = await Jobs(asker).retrain(first.job.id, "drift")
+        await federation.clock.sleep(30)
+        assert federation.status("site-1").jobs[1].waiting_for == ("site-0", "site-2")
+        with pytest.raises(FedjuryError, match="already proposed"):
+            await retraining(other.context, first.job.id, "drift here too")
+        assert only_retrains(other.context.store, job)
+        for change in ({"testing": False}, {"roster": job.roster[1:]}, {"parent": bytes(32)}):
+            assert not only_retrains(other.context.store, msgspec.structs.replace(job, **change))
+
+
+async def test_check_reports_a_problem_by_file_and_row(tmp_path):
+    table = tmp_path / "export.csv"
+    rows = [f"{n},{n % 7},{'ill' if n % 3 else 'well'}" for n in range(200)]
+    table.write_text("\n".join(["age,dose,outcome", *rows]))
+    job = tmp_path / "job.toml"
+    job.write_text(
+        'rounds = 1\n[settings]\nlabel = "outcome"\npatient = false\nclasses = ["ill", "well"]'
+    )
+    async with over_sockets([Site(table)]) as federation:
+        home = federation.homes["site-0"].folder
+        found = json.loads(await fedjury("check", home, job, "--json"))
+        assert found["class_counts"] == {"ill": 133, "well": 67}
+        table.write_text(table.read_text() + "\n50,3,unsure")
+        problem = await fedjury("check", home, job, status=1)
+    assert all(word in problem for word in ("export.csv", "202", "unsure"))
