@@ -1,14 +1,14 @@
 """A member's own copy of the ledger. Reading it needs neither web3 nor py-evm."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from itertools import groupby
 from pathlib import Path
 
 from fedjury.contracts.database import Database
 from fedjury.contracts.replay import Replay
 from fedjury.protocol.codec import decode, digest, encode
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Call, Change, Domain, Entry, Provenance
 
 SCHEMA = """
@@ -45,6 +45,9 @@ class Mirror:
 
     def __init__(self, path: Path | None, domain: Domain) -> None:
         self.domain = domain
+        self.replay = Replay(domain)
+        self.count = 0
+        self._stale = False
         self.database = Database(path, SCHEMA)
         try:
             mirrored = self.database.fact("domain")
@@ -52,22 +55,40 @@ class Mirror:
                 self.database.note("domain", encode(domain))
             elif mirrored != encode(domain):
                 raise FedjuryError(f"{path} belongs to another federation; move it away")
-            self.reload()
+            self._load()
         except BaseException:
             self.database.close()
             raise
 
-    def reload(self) -> None:
-        """Forget what was appended in a database transaction that then failed."""
-        self.replay = Replay(self.domain)
-        self.count = 0
-        for _, group in groupby(stored_entries(self.database), lambda entry: entry.transaction):
-            entries = list(group)
-            self.replay.take(entries, checked_before=True)
-            self.count += len(entries)
+    def _load(self) -> None:
+        replay, count = Replay(self.domain), 0
+        try:
+            for _, group in groupby(stored_entries(self.database), lambda entry: entry.transaction):
+                entries = list(group)
+                replay.take(entries, checked_before=True)
+                count += len(entries)
+        except InvalidError:
+            raise FedjuryError(
+                f"{self.database.path} is damaged; move it away, and it will be fetched again"
+            ) from None
+        self.replay, self.count, self._stale = replay, count, False
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        """All that is appended inside is kept, or none of it."""
+        if self._stale:
+            self._load()
+        count = self.count
+        try:
+            with self.database.writing():
+                yield
+        except BaseException:
+            self.count, self._stale = count, True
+            self._load()
+            raise
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Add one transaction's entries, inside `database.writing()`. Raises InvalidError."""
+        """Add one transaction's entries, inside `writing()`. Raises InvalidError."""
         self.replay.take(entries)
         for entry in entries:
             self.count += 1
@@ -83,10 +104,10 @@ class Mirror:
                 )
 
     def clear(self) -> None:
-        """Drop every entry, inside `database.writing()`."""
+        """Drop every entry, inside `writing()`."""
         self.database.sql.execute("DELETE FROM entries")
         self.database.sql.execute("DELETE FROM records")
-        self.reload()
+        self._load()
 
     def entries(self, after: int = 0) -> list[Entry]:
         return list(stored_entries(self.database, after))

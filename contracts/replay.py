@@ -8,6 +8,7 @@ this. Limits on sizes are left to the contract: breaking them gives nobody a rig
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
 from fedjury.protocol.keys import recover
@@ -66,8 +67,8 @@ class Replay:
         self._certificates: dict[bytes, object] = {}
         self._invitations: dict[bytes, tuple[Invite, bool]] = {}
         self._used: set[bytes] = set()
-        self._votes: dict[tuple[Motion, bool], set[str]] = {}
-        self._carried: set[tuple[Motion, bool]] = set()
+        self._votes: dict[bytes, set[str]] = {}
+        self._carried: set[bytes] = set()
         self._jobs: dict[bytes, _Job] = {}
         self.profiles: dict[str, Profile] = {}
         """The current members."""
@@ -145,7 +146,7 @@ class Replay:
 
     def _claim(self, certificate: bytes, holder: object) -> None:
         _require(
-            self._certificates.setdefault(certificate, holder) == holder,
+            self._certificates.setdefault(digest("certificate", certificate), holder) == holder,
             "it gives a certificate away twice",
         )
 
@@ -168,7 +169,7 @@ class Replay:
         if isinstance(motion, Grant):
             _require(1 <= len(motion.auditor) <= 64, "it has a name of the wrong length")
         # An invitation that lapsed with the founder's rule can be voted on afresh.
-        ballot = (motion, isinstance(motion, Invite) and self._governed)
+        ballot = digest("ballot", motion, isinstance(motion, Invite) and self._governed)
         _require(ballot not in self._carried, "it has a vote on a motion already carried")
         votes = self._votes.setdefault(ballot, set())
         votes.add(voter)
@@ -248,10 +249,10 @@ class Replay:
             quorum(len(named), len(remaining)) <= len(call.signatures) <= len(remaining),
             "it settles a round without a quorum",
         )
-        digest = settlement_digest(
+        signed = settlement_digest(
             self._domain, call.job, call.round, call.stage, call.last, author, call.sealed
         )
-        signers = {self.acting.get(recover(digest, signature)) for signature in call.signatures}
+        signers = {self.acting.get(recover(signed, signature)) for signature in call.signatures}
         _require(
             len(signers & remaining) == len(call.signatures),
             "it settles a round with signatures that do not count",

@@ -1,10 +1,12 @@
 """Deploying the registry."""
 
 import asyncio
+from contextlib import suppress
 
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, domain_of
 from fedjury.contracts.client.outbox import OFFER_AGAIN
+from fedjury.contracts.client.route import OUTAGES
 from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.client.terms import block_at, broadcast, gas_price, try_call
 from fedjury.contracts.ethereum import Transaction, contract_address
@@ -46,16 +48,27 @@ async def _deploy_externally(
     nonce = await rpc.number("eth_getTransactionCount", sender, "latest")
     raw = Transaction(nonce, price, DEPLOYMENT_GAS, b"", 0, data).signed(signer, chain_id)
     domain = Domain(chain_id, contract_address(signer.address, nonce))
-    loop = asyncio.get_running_loop()
-    deadline, offered = loop.time() + PATIENCE, float("-inf")
-    while await rpc.number("eth_getTransactionCount", sender, "latest") <= nonce:
-        if loop.time() > deadline:
-            raise FedjuryError("the ledger did not take the registry; check that it makes blocks")
-        if loop.time() > offered + OFFER_AGAIN:
-            if objection := await broadcast(rpc, raw):
-                raise FedjuryError(f"the ledger will not take the registry: {objection}")
-            offered = loop.time()
-        await asyncio.sleep(0.2)
-    if not await rpc.data("eth_getCode", to_hex(domain.registry), "latest"):
+    try:
+        async with asyncio.timeout(PATIENCE):
+            code = await _mined_code(rpc, raw, sender, nonce, domain)
+    except TimeoutError:
+        raise FedjuryError("the ledger did not take the registry; check its validators") from None
+    if not code:
         raise FedjuryError("the registry failed to deploy; check that the ledger runs London rules")
     return domain
+
+
+async def _mined_code(rpc: Rpc, raw: bytes, sender: str, nonce: int, domain: Domain) -> bytes:
+    loop = asyncio.get_running_loop()
+    offered = float("-inf")
+    while True:
+        # Giving up over a short outage would leave behind a registry that nobody knows of.
+        with suppress(*OUTAGES):
+            if await rpc.number("eth_getTransactionCount", sender, "latest") > nonce:
+                return await rpc.data("eth_getCode", to_hex(domain.registry), "latest")
+            if loop.time() > offered + OFFER_AGAIN:
+                objection = await broadcast(rpc, raw)
+                if objection and offered == float("-inf"):
+                    raise FedjuryError(f"the ledger will not take the registry: {objection}")
+                offered = loop.time()
+        await asyncio.sleep(0.2)

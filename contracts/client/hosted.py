@@ -10,6 +10,7 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, MAX_HEADER, Block, Header, Page, genesis
 from fedjury.contracts.client.route import OUTAGES, Route, describe, pauses
 from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.database import StorageError
 from fedjury.contracts.ethereum import Transaction, keccak
 from fedjury.contracts.history import (
     authentic,
@@ -75,8 +76,11 @@ class HostedRoute(Route):
             return  # it proves nothing about the host
         if len(shown) == 2:
             self._contrast(*shown)
-        for header in shown:
-            self._contrast_with_own(header)
+        try:
+            for header in shown:
+                self._contrast_with_own(header)
+        except StorageError as error:
+            self.read_trouble = str(error)
 
     def _contrast_with_own(self, header: Header) -> None:
         if own := stored_header(self.mirror.database, header.number):
@@ -97,7 +101,7 @@ class HostedRoute(Route):
         try:
             self.mirror.database.note("proof", encode(proof))
             kept = f"the signed proof is in {self.mirror.database.path or 'memory'}"
-        except OUTAGES as outage:
+        except StorageError as outage:
             kept = f"the proof is not saved: {outage}"
         self.fail(
             HistoryError(
@@ -136,6 +140,7 @@ class HostedRoute(Route):
         except OUTAGES:
             self._in_step = False
             raise
+        self.read_trouble = ""
         return page.height
 
     def _take(self, answer: bytes, held: bytes) -> Page:

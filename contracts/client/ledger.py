@@ -16,7 +16,7 @@ from typing import Self
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import is_embedded
 from fedjury.contracts.client.external import ExternalRoute
-from fedjury.contracts.client.founding import deploy_registry
+from fedjury.contracts.client.founding import PATIENCE, deploy_registry
 from fedjury.contracts.client.hosted import HostedRoute, Proof
 from fedjury.contracts.client.http import over_http
 from fedjury.contracts.client.route import OUTAGES, Route, describe
@@ -166,4 +166,8 @@ async def join(
             path, domain, invitation, way, confirmations=confirmations
         ) as client:
             await client.sync()
-            await client.send(Join(name, profile))
+            try:
+                await asyncio.wait_for(client.send(Join(name, profile)), PATIENCE)
+            except TimeoutError:
+                cause = client.trouble or "the ledger has not confirmed the admission"
+                raise FedjuryError(f"{cause}; join again with the same keys") from None

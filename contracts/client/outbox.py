@@ -193,8 +193,12 @@ class Outbox:
         if reason := await try_call(self._rpc, query, head.number):
             if item.doubted_at is None:
                 item.doubted_at = head.height
-            # What is ahead may make it acceptable; what has made it a repeat must reach the mirror.
-            if ahead or item.doubted_at > confirmed:
+            if ahead:  # which may make it acceptable
+                return False
+            # The cause, perhaps this very call, must be in a block that the mirror has.
+            if item.doubted_at > confirmed and reason != await try_call(
+                self._rpc, query, hex(confirmed)
+            ):
                 return False
             if self._mirror.has_call(sender, item.call):
                 item.finished = True

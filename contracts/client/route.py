@@ -91,10 +91,6 @@ class Route(ABC):
     def appending(self) -> Iterator[None]:
         """Add to the mirror, all or nothing, and wake those who wait for it."""
         self.check()
-        try:
-            with self.mirror.database.writing():
-                yield
-        except BaseException:
-            self.mirror.reload()
-            raise
+        with self.mirror.writing():
+            yield
         self.announce()

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import signal
 import socket
 import subprocess
 import sys
@@ -23,7 +22,7 @@ def write_genesis(folder, funded):
     signers = b"".join(sorted(validator.address for validator in VALIDATORS))
     config = {f"{fork}Block": 0 for fork in FORKS.split()}
     genesis = {
-        "config": {"chainId": 4243, "clique": {"period": 1, "epoch": 30_000}, **config},
+        "config": {"chainId": 4243, "clique": {"period": 2, "epoch": 30_000}, **config},
         "nonce": "0x0",
         "timestamp": "0x0",
         "extraData": "0x" + (bytes(32) + signers + bytes(65)).hex(),
@@ -70,8 +69,20 @@ async def copy(reader, writer):
 
 
 async def relay(port, reader, writer):
-    inner_reader, inner_writer = await asyncio.open_connection("127.0.0.1", port)
-    await asyncio.gather(copy(reader, inner_writer), copy(inner_reader, writer))
+    with suppress(ConnectionError):
+        inner_reader, inner_writer = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(copy(reader, inner_writer), copy(inner_reader, writer))
+    writer.close()
+
+
+async def keep_running(process, log, restart):
+    """On a busy machine the client stops, when its turn comes before it has run the last block."""
+    while True:
+        if process.poll() is not None or "Uncaught error" in log.read_text():
+            process.kill()
+            process.wait()
+            process = restart()
+        await asyncio.sleep(0.5)
 
 
 async def main(client, folder, funded, *handles):
@@ -85,17 +96,29 @@ async def main(client, folder, funded, *handles):
     # If each sealed a block 1 before they met, each would wait for the other for ever.
     with start(client, folder, 1, peer) as second:
         await ask_until(second, 1, "eth_blockNumber", lambda number: int(number, 16) == 1)
-        second.send_signal(signal.SIGINT)
+        second.kill()
     second = start(client, folder, 1, peer, "--mine")
     for index, process in enumerate((first, second)):
         # Neither may seal two blocks in a row, so by now they have found each other.
-        await ask_until(process, index, "eth_blockNumber", lambda number: int(number, 16) >= 4)
+        await ask_until(process, index, "eth_blockNumber", lambda number: int(number, 16) >= 3)
+    identity = (await ask_until(second, 1, "admin_nodeInfo", lambda info: info.get("id")))["id"]
+    peers = [f"--bootnodes=enode://{identity}@127.0.0.1:30304", peer]
     servers = [
         await asyncio.start_server(partial(relay, 8545 + index), sock=socket.socket(fileno=int(fd)))
         for index, fd in enumerate(handles)
     ]
     print("ready", flush=True)
-    await asyncio.gather(*(server.serve_forever() for server in servers))
+    await asyncio.gather(
+        *(server.serve_forever() for server in servers),
+        *(
+            keep_running(
+                process,
+                folder / f"validator-{index}.log",
+                partial(start, client, folder, index, peers[index], "--mine"),
+            )
+            for index, process in enumerate((first, second))
+        ),
+    )
 
 
 if __name__ == "__main__":

@@ -123,6 +123,18 @@ async def test_a_call_that_loses_a_race_is_refused_with_the_reason(network):
         assert won is None and isinstance(lost, RefusedError) and "rewritten" in str(lost)
 
 
+async def test_a_call_too_large_for_the_network_is_refused_and_holds_up_nothing(network):
+    def limit(request):
+        too_large = request["method"] == "eth_sendRawTransaction" and len(str(request)) > 2**18
+        return too_large and answer(error={"code": -32000, "message": "oversized data"})
+
+    network.meddle = limit
+    async with network.client() as client:
+        calls = [submit("large", "a", sealed=bytes(200_000)), submit("small", "a")]
+        large, small = await asyncio.gather(*map(client.send, calls), return_exceptions=True)
+        assert "nothing so large" in str(large) and small is None
+
+
 async def test_a_reorganisation_within_the_confirmations_does_no_harm(network):
     await network.ask("anvil_mine", "0x3")
     async with network.client(confirmations=2) as client:

@@ -371,10 +371,8 @@ def compare_on_random_calls(seed):
             site.do(signer, call)
             taken.add(type(call))
         except RefusedError as refusal:
-            if (
-                "voted for this already" in str(refusal)
-                or ("expired" in str(refusal)
-                and isinstance(call, Vote))
+            if "voted for this already" in str(refusal) or (
+                "expired" in str(refusal) and isinstance(call, Vote)
             ):
                 continue  # neither gives anyone a right
             author = (
