@@ -212,7 +212,7 @@ class HostedRoute(Route):
             if error.code not in (REVERTED, WRONG_NONCE):
                 raise
             await self.catch_up()
-            if error.code == WRONG_NONCE:
+            if error.code == WRONG_NONCE or signer.address != self.signer.address:
                 return False
             if self.mirror.has_call(signer.address, call):
                 return True

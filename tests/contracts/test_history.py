@@ -20,8 +20,8 @@ from fedjury.contracts.mirror import read_entries
 from fedjury.contracts.wire import to_hex
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Approve, HistoryError, Remove, Vote
-from tests.contracts.cast import key, submit, word
+from fedjury.protocol.ledger import Approve, Change, HistoryError, Remove, Vote
+from tests.contracts.cast import key, profile, submit, word
 from tests.contracts.hosting import AUTHORITY, Host, eventually, found
 
 DOMAIN = Host.domain
@@ -96,6 +96,18 @@ async def test_a_call_whose_answer_was_lost_lands_once(host, member):
     client = await member("b", lossy)
     await client.send(submit("next", "ab"))
     assert lost and host.chain.height == 7
+
+
+async def test_a_call_that_crosses_a_change_of_keys_is_sent_with_the_new_one(host, member):
+    async def switching(request):
+        answer = await host(request)
+        if b"not a member" in answer:
+            client.signer = key("new b")
+        return answer
+
+    client = await member("b", switching)
+    await asyncio.gather(client.send(Change(profile("new b"))), client.send(submit("next", "ab")))
+    assert client.entries()[-1].sender == key("new b").address
 
 
 async def test_peers_on_two_forks_all_halt_with_proof(host, member, tmp_path):
