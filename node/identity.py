@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from fedjury.node.net import certificates
 from fedjury.protocol.codec import Digest, Value, digest
 from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Profile
@@ -24,6 +23,8 @@ class Identity(Value, frozen=True):
 
     @classmethod
     def from_seed(cls, seed: bytes) -> "Identity":
+        from fedjury.node.net import certificates  # Slow to import, and most commands need none.
+
         signing, tls, exchange, sealing = (
             digest("identity", use, seed) for use in ("signing", "tls", "exchange", "sealing")
         )

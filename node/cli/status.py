@@ -82,7 +82,9 @@ def _stage(job: JobStatus) -> str:
         stage = "the final test" if 0 < last < round else f"round {round} of {last or '?'}"
         return f"{stage}, {job.phase}" if job.phase else stage
     trained = job.rounds_done - (job.state == "finished")
-    return f"{job.state} after {trained} round{'s' * (trained != 1)}"
+    return f"{job.state} after {trained} round{'s' * (trained != 1)}" + f", {job.phase}" * bool(
+        job.phase
+    )
 
 
 def _some(lines: list[str]) -> Iterator[str]:

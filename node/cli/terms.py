@@ -37,7 +37,8 @@ def show_terms(job: Job, submitter: str, data: str) -> None:
 
 
 def _settings(settings: dict[str, object]) -> str:
-    return ", ".join(f"{name} = {_value(value)}" for name, value in settings.items())
+    given = {name: value for name, value in settings.items() if value not in ("", [], (), {})}
+    return ", ".join(f"{name} = {_value(value)}" for name, value in given.items())
 
 
 def _value(value: object) -> str:

@@ -102,7 +102,9 @@ class Operator:
         progress = Progress(status.phase, "", status.waiting_for)
         if driver.round:
             progress = driver.round.board.progress
-        elif status.state == "running" and not status.phase:
+        elif status.state == "running" and not (status.phase or driver.halted):
             progress.phase = "preparing"
+        elif status.state == "finished" and not (driver.concluded or driver.halted):
+            progress.phase = "deploying"
         status = with_progress(status, context.name, progress, offline)
         return replace(status, halted=driver.halted or status.halted)
