@@ -1,0 +1,1 @@
+"""The measures behind `scripts/bench.py`. docs/performance.md gives their method."""

@@ -1,0 +1,20 @@
+"""A plan that tests what Flower tests: the global model, and nothing else."""
+
+from collections.abc import Sequence
+
+from fedjury.protocol.codec import Value
+from fedjury.protocol.evidence import Candidate, Standing, Task
+from fedjury.protocol.job import Seat
+from fedjury.protocol.rules import register
+
+
+@register("plan", "committed-only")
+class CommittedOnly(Value, frozen=True):
+    def plan(
+        self,
+        standing: Standing,
+        candidates: Sequence[Candidate],
+        roster: Sequence[Seat],
+        seed: bytes,
+    ) -> tuple[Task, ...]:
+        return (Task("base"),)

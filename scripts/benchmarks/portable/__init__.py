@@ -1,0 +1,1 @@
+"""What Flower runs. It is copied into Flower's app, so it imports nothing else of fedjury."""

@@ -1,0 +1,73 @@
+"""Flower's fastest mode: `start_server`, with clients that live as long as the run.
+
+The arguments are the server's address and, for a client, its number.
+"""
+
+import sys
+from typing import Any
+
+from flwr.client import NumPyClient, start_client
+from flwr.common import ndarrays_to_parameters
+from flwr.server import ServerConfig, start_server
+from flwr.server.strategy import FedAvg
+
+from .orders import Weights, end_round, folder, orders, starting_weights
+
+
+class Strategy(FedAvg):
+    def aggregate_fit(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
+        aggregated = super().aggregate_fit(server_round, results, failures)
+        self.trained = len(results)
+        if not self.fraction_evaluate:
+            end_round(self.trained)
+        return aggregated
+
+    def aggregate_evaluate(self, server_round: int, results: list[Any], failures: list[Any]) -> Any:
+        aggregated = super().aggregate_evaluate(server_round, results, failures)
+        correct = sum(result.metrics["accuracy"] * result.num_examples for _, result in results)
+        examples = sum(result.num_examples for _, result in results)
+        end_round(min(self.trained, len(results)), correct / examples)
+        return aggregated
+
+
+class Client(NumPyClient):
+    def __init__(self, site: int) -> None:
+        from .learner import Learner  # The server has no use for torch.
+
+        self._learner = Learner(site)
+
+    def fit(self, parameters: Weights, config: object) -> tuple[Weights, int, dict[str, float]]:
+        return *self._learner.fit(parameters), {}
+
+    def evaluate(self, parameters: Weights, config: object) -> tuple[float, int, dict[str, float]]:
+        loss, examples, accuracy = self._learner.test(parameters)
+        return loss, examples, {"accuracy": accuracy}
+
+
+def main(address: str, site: str = "") -> None:
+    run = orders()
+    authority, certificate, key = (
+        (folder() / name).read_bytes() for name in ("ca.pem", "server.pem", "server.key")
+    )
+    if site:
+        client = Client(int(site)).to_client()
+        start_client(server_address=address, client=client, root_certificates=authority)
+        return
+    strategy = Strategy(
+        fraction_evaluate=0.0 if run.ballast else 1.0,
+        min_fit_clients=run.sites,
+        min_evaluate_clients=run.sites,
+        min_available_clients=run.sites,
+        accept_failures=False,
+        initial_parameters=ndarrays_to_parameters(starting_weights()),
+    )
+    start_server(
+        server_address=address,
+        config=ServerConfig(num_rounds=run.rounds),
+        strategy=strategy,
+        certificates=(authority, certificate, key),
+    )
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,174 @@
+"""Starting nodes, and counting the CPU time, memory and bytes of their processes on Linux."""
+
+import asyncio
+import os
+import re
+import shutil
+import subprocess
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from fedjury.protocol.errors import FedjuryError
+
+SAMPLE_SECONDS = 0.2
+PATIENCE_SECONDS = 900
+QUIET_SAMPLES = 4
+QUIET_CORES = 0.05
+"""A node that uses no more than this has finished starting."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    time: float
+    cpu: float
+    """Seconds that all nodes have used so far."""
+    resident: dict[str, int]
+    peak: dict[str, int]
+    """By node: the sum of its processes' high-water marks."""
+
+
+def environment(threads: int) -> dict[str, str]:
+    """The same for both sides: bytecode is cached, and loopback goes through no proxy."""
+    kept = {
+        name: value
+        for name, value in os.environ.items()
+        if name != "PYTHONDONTWRITEBYTECODE" and not name.lower().endswith("_proxy")
+    }
+    return kept | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
+
+
+class Nodes:
+    """Each node is a process and all its descendants."""
+
+    def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
+        self.samples: list[Sample] = []
+        self._folder, self._env = folder, env
+        self._roots: dict[str, subprocess.Popen[bytes]] = {}
+
+    def start(self, name: str, *command: str | Path) -> None:
+        with self.log(name).open("wb") as log:
+            self._roots[name] = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                cwd=self._folder,
+                env=self._env,
+                start_new_session=True,
+            )
+
+    def log(self, name: str) -> Path:
+        return self._folder / f"{name}.log"
+
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Take samples meanwhile. Raises FedjuryError if a node fails or time runs out."""
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while True:
+            self._sample()
+            if condition():
+                return
+            for name, root in self._roots.items():
+                if root.poll():
+                    raise FedjuryError(f"{name} has stopped: {self._last_words(name)}")
+            if time.monotonic() > deadline:
+                first = next(iter(self._roots))
+                raise FedjuryError(f"the run is stuck; {first} says: {self._last_words(first)}")
+            await asyncio.sleep(SAMPLE_SECONDS)
+
+    async def settle(self) -> Sample:
+        """Wait until the nodes have nothing left to do."""
+        first = len(self.samples)
+
+        def is_quiet() -> bool:
+            if len(self.samples) - first < QUIET_SAMPLES:
+                return False
+            then, now = self.samples[-QUIET_SAMPLES], self.samples[-1]
+            return now.cpu - then.cpu < QUIET_CORES * (now.time - then.time) * len(self._roots)
+
+        await self.until(lambda: is_quiet() and not self._has_work())
+        return self.samples[-1]
+
+    def traffic(self, ports: Collection[int]) -> dict[str, tuple[int, int]] | None:
+        """Each node's bytes sent and received on open links, as the kernel has counted them."""
+        if not (ss := shutil.which("ss")):
+            return None
+        ends = " or ".join(f"sport = :{port} or dport = :{port}" for port in ports)
+        command = [ss, "--tcp", "--info", "--numeric", "--processes", "--oneline", f"( {ends} )"]
+        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        counts = bytes_by_process(listing)
+        return {name: counts.get(root.pid, (0, 0)) for name, root in self._roots.items()}
+
+    def stop(self) -> None:
+        processes = [process for tree in self._trees().values() for process in tree]
+        for process in processes:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        for root in self._roots.values():
+            root.communicate()
+
+    def _last_words(self, name: str) -> str:
+        return self.log(name).read_text(errors="replace")[-600:]
+
+    def _has_work(self) -> bool:
+        """On a busy machine, a process may use no CPU only because it gets none."""
+        busy = (psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP)
+        return any(process.status() in busy for tree in self._trees().values() for process in tree)
+
+    def _trees(self) -> dict[str, list[psutil.Process]]:
+        children = defaultdict(list)
+        for process in psutil.process_iter(["ppid"]):
+            children[process.info["ppid"]].append(process)
+        trees = {}
+        for name, root in self._roots.items():
+            tree = trees[name] = [p for p in children[os.getpid()] if p.pid == root.pid]
+            for process in tree:
+                tree.extend(children[process.pid])
+        return trees
+
+    def _sample(self) -> None:
+        cpu, resident, peak = 0.0, Counter[str](), Counter[str]()
+        for name, tree in self._trees().items():
+            for process in tree:
+                # One that has just ended is in its parent's time for children.
+                with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                    cpu += sum(process.cpu_times()[:4])
+                    status = Path(f"/proc/{process.pid}/status").read_text()
+                    resident[name] += 1024 * _number(r"VmRSS:\s*", status)
+                    peak[name] += 1024 * _number(r"VmHWM:\s*", status)
+        cpu = max(cpu, self.samples[-1].cpu) if self.samples else cpu
+        self.samples.append(Sample(time.time(), cpu, dict(resident), dict(peak)))
+
+
+@contextmanager
+def open_nodes(folder: Path, env: Mapping[str, str]) -> Iterator[Nodes]:
+    nodes = Nodes(folder, env)
+    try:
+        yield nodes
+    finally:
+        nodes.stop()
+
+
+def peaks(samples: Sequence[Sample]) -> dict[str, int]:
+    names = {name for sample in samples for name in sample.peak}
+    return {name: max(sample.peak.get(name, 0) for sample in samples) for name in sorted(names)}
+
+
+def bytes_by_process(listing: str) -> dict[int, tuple[int, int]]:
+    """Sum the lines of `ss`, which leaves out a counter that is zero."""
+    sent, received = Counter[int](), Counter[int]()
+    for line in listing.splitlines():
+        if pid := _number("pid=", line):
+            sent[pid] += _number("bytes_acked:", line)
+            received[pid] += _number("bytes_received:", line)
+    return {pid: (sent[pid], received[pid]) for pid in sent}
+
+
+def _number(label: str, text: str) -> int:
+    found = re.search(rf"{label}(\d+)", text)
+    return int(found[1]) if found else 0

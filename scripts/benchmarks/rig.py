@@ -1,0 +1,85 @@
+"""The sizes of a benchmark, and the runs that its measures share."""
+
+import asyncio
+import sys
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.scripts.benchmarks.fashion import deal_fashion
+from fedjury.scripts.benchmarks.federation import run_fedjury
+from fedjury.scripts.benchmarks.flower import Flower, find_flower, run_flower
+from fedjury.scripts.benchmarks.results import AbsentError
+from fedjury.scripts.benchmarks.runs import Case, Run, Side
+
+
+@dataclass(frozen=True)
+class Sizes:
+    rounds: int
+    """Where a round takes seconds. As in all runs, the first is not timed."""
+    slow_rounds: int
+    """With ten sites at 100 MB, and in Flower's current mode."""
+    small_rounds: int
+    examples: int
+    most_sites: int
+    repeats: int
+    tries: int
+    anvils: int
+
+
+FULL = Sizes(6, 4, 31, 60_000, 20, 5, 100, 20)
+QUICK = Sizes(3, 2, 11, 12_000, 6, 3, 10, 10)
+
+
+@dataclass
+class Rig:
+    quick: bool
+    flower_python: str
+    fashion: Path
+    anvil: str
+    scratch: Path | None = None
+    runs: dict[tuple[Side, Case], Run] = field(default_factory=dict)
+    _failures: dict[tuple[Side, Case], FedjuryError] = field(default_factory=dict)
+
+    @property
+    def sizes(self) -> Sizes:
+        return QUICK if self.quick else FULL
+
+    @cached_property
+    def flower(self) -> Flower:
+        return find_flower(self.flower_python)
+
+    def folder(self) -> TemporaryDirectory[str]:
+        return TemporaryDirectory(
+            prefix="fedjury-bench-", dir=self.scratch and self.scratch.absolute()
+        )
+
+    def run(self, case: Case, side: Side = "fedjury") -> Run:
+        """Each is made once. Raises FedjuryError."""
+        if (side, case) in self._failures:
+            raise self._failures[side, case]
+        if (side, case) not in self.runs:
+            try:
+                self.runs[side, case] = self._run(case, side)
+            except FedjuryError as error:
+                self._failures[side, case] = error
+                raise
+        return self.runs[side, case]
+
+    def _run(self, case: Case, side: Side) -> Run:
+        if not Path("/proc/self/status").exists():
+            raise AbsentError("nodes are metered through Linux's /proc, which is absent here")
+        flower = None if side == "fedjury" else self.flower
+        print(f"  running {side}: {case}, {case.rounds} rounds", file=sys.stderr, flush=True)
+        with self.folder() as name:
+            folder = Path(name)
+            data = (
+                []
+                if case.ballast
+                else deal_fashion(self.fashion, folder, case.sites, case.examples)
+            )
+            if flower:
+                return asyncio.run(run_flower(flower, side, case, folder, data))
+            return asyncio.run(run_fedjury(case, folder, data))

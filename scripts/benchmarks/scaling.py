@@ -1,0 +1,93 @@
+"""How time, memory and bytes grow with the sites, the model, the rounds and the examples."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
+from fedjury.scripts.benchmarks.rig import Rig
+from fedjury.scripts.benchmarks.rounds import jury_case, large_case, small_case
+from fedjury.scripts.benchmarks.runs import MB, Case
+
+NOISE = 1.2
+"""Time in exact proportion to the work would miss a bound of 1 in every other run."""
+MESSAGE_BYTES = 10_000
+"""A round's letters and ledger entries, for each site."""
+
+
+def expected_bytes(sites: int, rounds: int, model: int) -> float:
+    """What a node receives over a job, and sends too, as a mean over the nodes."""
+    models = rounds * (sites - 1) + (sites - 1) / sites
+    return models * model + (rounds + 1) * (sites - 1) * MESSAGE_BYTES
+
+
+def sites(rig: Rig) -> Iterator[Measure]:
+    few = Case(2, 2 * rig.sizes.rounds, ballast=MB)
+    many = replace(few, sites=rig.sizes.most_sites, rounds=rig.sizes.slow_rounds)
+    # A node's work is the updates that it fetches and checks: one from each of the others.
+    work = (many.sites - 1) / (few.sites - 1)
+    yield from _growth(rig, f"{few.sites} to {many.sites} sites", few, many, work)
+    yield _bytes(rig, many)
+
+
+def model(rig: Rig) -> Iterator[Measure]:
+    large = large_case(rig)
+    yield from _growth(rig, "10 to 100 MB", replace(large, ballast=10 * MB), large, 10)
+    yield _bytes(rig, large)
+
+
+def rounds(rig: Rig) -> Iterator[Measure]:
+    few = small_case(rig)
+    many = replace(few, rounds=10 * (few.rounds - 1) + 1)
+    name = f"{few.rounds - 1} to {many.rounds - 1} rounds"
+    yield from _growth(rig, name, few, many, 10, whole_job=True)
+    yield _bytes(rig, many)
+
+
+def examples(rig: Rig) -> Iterator[Measure]:
+    many = jury_case(rig)
+    few = replace(many, examples=many.examples // 10)
+    yield from _growth(rig, f"{few.examples:,} to {many.examples:,} examples", few, many, 10)
+
+
+def _growth(
+    rig: Rig, name: str, less: Case, more: Case, work: float, whole_job: bool = False
+) -> Iterator[Measure]:
+    def seconds(case: Case) -> float:
+        run = rig.run(case)
+        return sum(run.times) if whole_job else run.seconds
+
+    def time() -> Figure:
+        before, after = seconds(less), seconds(more)
+        # The sites share this machine's cores, so its work is one node's times their number.
+        total = work * more.sites / less.sites
+        cpu = " to ".join(short(rig.run(case).cpu_seconds / case.sites) for case in (less, more))
+        note = f"{short(before)} to {short(after)} s, for {total:g} × the work; "
+        return Figure(after / before / total, f"{note}{cpu} CPU s a node and round")
+
+    def memory() -> Figure:
+        before, after = (rig.run(case).peak_above_idle / MB for case in (less, more))
+        note = f"{short(before)} to {short(after)} MB above idle, for {work:g} × a node's work"
+        return Figure(after / before / work, note)
+
+    yield Measure(f"growth of time: {name}", "× the work's", Target("at most", NOISE), time)
+    yield Measure(f"growth of memory: {name}", "× the work's", Target("at most", 1), memory)
+
+
+def _bytes(rig: Rig, case: Case) -> Measure:
+    name = f"a node's bytes, off the formula: {case}, {case.rounds} rounds"
+    return Measure(name, "%", Target("at most", 10), partial(_counted, rig, case))
+
+
+def _counted(rig: Rig, case: Case) -> Figure:
+    run = rig.run(case)
+    if run.traffic is None:
+        raise AbsentError("bytes are counted by `ss`, which is absent; install iproute2")
+    sent, received = zip(*run.traffic.values(), strict=True)
+    mean = sum(received) / case.sites
+    expected = expected_bytes(case.sites, case.rounds, run.model_bytes)
+    note = (
+        f"a node received {mean / MB:.1f} MB, by the formula {expected / MB:.1f}; "
+        f"at most {max(received) / MB:.1f} received and {max(sent) / MB:.1f} sent"
+    )
+    return Figure(100 * abs(mean / expected - 1), note)

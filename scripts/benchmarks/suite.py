@@ -1,0 +1,60 @@
+"""Every measure, by the name that `--only` takes, and the report of those that were taken."""
+
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+
+import psutil
+
+from fedjury.scripts.benchmarks import commands, ledger, rounds, scaling, tester, verdict
+from fedjury.scripts.benchmarks.results import Measure, Row, markdown, take
+from fedjury.scripts.benchmarks.rig import Rig
+from fedjury.scripts.benchmarks.runs import COLUMNS
+
+GROUPS: dict[str, Callable[[Rig], Iterator[Measure]]] = {
+    "large": rounds.large,
+    "crowd": rounds.crowd,
+    "small": rounds.small,
+    "lenet": rounds.lenet,
+    "tasks": tester.tasks,
+    "anvil": ledger.anvil,
+    "embedded": ledger.embedded,
+    "verdict": verdict.verdict,
+    "scale-sites": scaling.sites,
+    "scale-model": scaling.model,
+    "scale-rounds": scaling.rounds,
+    "scale-examples": scaling.examples,
+    "commands": commands.commands,
+    "huge": rounds.huge,
+}
+
+
+def take_all(rig: Rig, only: Sequence[str]) -> list[Row]:
+    rows = []
+    for group in only or [name for name in GROUPS if not (rig.quick and name == "huge")]:
+        for measure in GROUPS[group](rig):
+            rows.append(take(measure))
+            print(" | ".join(filter(None, rows[-1].cells())), file=sys.stderr, flush=True)
+    return rows
+
+
+def report(rig: Rig, rows: Sequence[Row], load: float, seconds: float) -> str:
+    """Markdown. `load` is the machine's load average from before the first measure."""
+    machine = (
+        f"{os.cpu_count()} cores ({platform.machine()}), "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
+        f"Python {platform.python_version()}, torch {version('torch')}"
+    )
+    if any(side != "fedjury" for side, _ in rig.runs):
+        machine += f", Flower {rig.flower.version}"
+    kind = "A quick run, at reduced sizes," if rig.quick else "A run"
+    parts = [
+        f"{kind} of {seconds / 60:.1f} minutes on {machine}; load beforehand {load:.1f}.",
+        markdown(("measure", "result", "target", "met", "detail"), map(Row.cells, rows)),
+    ]
+    if rig.runs:
+        runs = ((str(case), side, *run.cells()) for (side, case), run in rig.runs.items())
+        parts.append(markdown(("job", "system", *COLUMNS), runs))
+    return "\n\n".join(parts)
