@@ -19,6 +19,8 @@ Sample = tuple[tuple[str, ...], float]
 def health(snapshot: Snapshot) -> tuple[str, list[str]]:
     """Ok, degraded (it keeps trying) or halted (it needs its operator), with the reasons."""
     halts = [snapshot.halted, *(job.halted for job in snapshot.jobs if not job.is_over)]
+    if snapshot.removed:
+        halts.append("the members have removed this site")
     if any(halts):
         return "halted", [halt for halt in halts if halt]
     return "degraded" if snapshot.troubles else "ok", list(snapshot.troubles)

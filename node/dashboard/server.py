@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, TypeVar
 from aiohttp import web
 
 from fedjury.node.dashboard import guard, monitoring
-from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot
+from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot, take_snapshot
 from fedjury.node.home import Home, Secret, load, save
 from fedjury.node.journal import explain
 from fedjury.node.net.endpoints import parse_endpoint
@@ -105,9 +105,8 @@ class _Dashboard:
         self._opened: tuple[Store, Pages] | None = None
 
     async def close(self) -> None:
-        if self._opened:
-            await self._off_loop(self._opened[0].close)
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        await self._off_loop(lambda: self._opened[0].close() if self._opened else None)
+        self._thread.shutdown(wait=False)
 
     async def answer(self, request: web.BaseRequest) -> web.Response:
         try:
@@ -140,19 +139,22 @@ class _Dashboard:
             return web.Response(status=308, headers={"Location": f"/{self._key}/"})
         return await self._page(view, request.query.get("job"), request.query.get("at", "0"))
 
+    def _snapshot(self) -> Snapshot:
+        return take_snapshot(Operator(self._node).status(), self._node.context.registry)
+
     def _health(self, has_key: bool) -> web.Response:
-        state, reasons = monitoring.health(take_snapshot(self._node))
+        state, reasons = monitoring.health(self._snapshot())
         document = {"status": state, "reasons": reasons} if has_key else {"status": state}
         return web.json_response(document, status=503 if state == "halted" else 200)
 
     def _metrics(self, has_key: bool) -> web.Response:
         drivers = self._node.jobs.items() if has_key else ()
         verdicts = {id.hex(): driver.last.verdict for id, driver in drivers if driver.last}
-        body = monitoring.metrics(take_snapshot(self._node), verdicts)
+        body = monitoring.metrics(self._snapshot(), verdicts)
         return web.Response(body=body, headers={"Content-Type": monitoring.CONTENT_TYPE})
 
     async def _page(self, view: str, wanted: str | None, at: str) -> web.Response:
-        snapshot = take_snapshot(self._node)
+        snapshot = self._snapshot()
         job = snapshot.foremost
         if wanted is not None:
             job = next((job for job in snapshot.jobs if job.id == wanted), None)
@@ -178,30 +180,3 @@ class _Dashboard:
         if job and view == "report":
             return pages.report(snapshot, job).encode()
         return pages.page(snapshot, job, view or "overview", at).encode()
-
-
-def take_snapshot(node: Node) -> Snapshot:
-    status, registry = Operator(node).status(), node.context.registry
-    jobs = (
-        JobSnapshot(
-            registry.jobs[job.id],
-            job.job,
-            job.state,
-            # A mirror that was lost, and is being fetched again, is behind the store.
-            min(job.rounds_done, registry.jobs[job.id].committed_rounds),
-            job.phase,
-            job.aggregator,
-            job.waiting_for,
-            job.halted,
-        )
-        for job in status.jobs
-    )
-    return Snapshot(
-        status.member,
-        tuple(filter(registry.is_member, registry.members)),
-        tuple(jobs),
-        registry.position,
-        status.offline,
-        status.troubles,
-        status.halted,
-    )

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from fedjury.node.operator.commands import JobStatus, Status
 from fedjury.protocol.job import Job
-from fedjury.protocol.registry import Listing
+from fedjury.protocol.registry import Listing, Registry
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,37 @@ class Snapshot:
     offline: dict[str, str] = field(default_factory=dict)
     troubles: tuple[str, ...] = ()
     halted: str = ""
+    removed: bool = False
 
     @property
     def foremost(self) -> JobSnapshot | None:
         """The job to show first: the newest that runs, else simply the newest."""
         running = [job for job in self.jobs if job.state == "running"]
         return next(reversed(running or self.jobs), None)
+
+
+def take_snapshot(status: Status, registry: Registry) -> Snapshot:
+    return Snapshot(
+        status.member,
+        tuple(filter(registry.is_member, registry.members)),
+        tuple(_job_snapshot(job, registry.jobs[job.id]) for job in status.jobs),
+        registry.position,
+        status.offline,
+        status.troubles,
+        status.halted,
+        status.removed,
+    )
+
+
+def _job_snapshot(status: JobStatus, listing: Listing) -> JobSnapshot:
+    return JobSnapshot(
+        listing,
+        status.job,
+        status.state,
+        # A mirror that was lost, and is being fetched again, is behind the store.
+        min(status.rounds_done, listing.committed_rounds),
+        status.phase,
+        status.aggregator,
+        status.waiting_for,
+        status.halted,
+    )

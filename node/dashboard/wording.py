@@ -4,7 +4,7 @@ import datetime
 import math
 from dataclasses import dataclass
 
-from fedjury.node.dashboard.course import Course
+from fedjury.node.dashboard.course import Course, Spell
 from fedjury.node.dashboard.snapshot import JobSnapshot
 from fedjury.protocol.job import Metric
 
@@ -51,10 +51,16 @@ def counted(number: int, noun: str, plural: str = "") -> str:
 
 
 def sentence(clause: str) -> str:
-    """Leaves the case alone unless the first word is surely not a name."""
-    if clause.split(" ", 1)[0] in ("it", "its", "the", "this", "a", "an", "no", "cannot"):
-        clause = clause[0].upper() + clause[1:]
-    return clause if clause.endswith(".") else f"{clause}."
+    return f"{clause[:1].upper()}{clause[1:].removesuffix('.')}."
+
+
+def rounds(spell: Spell, course: Course) -> str:
+    """The final test has a number too, but a job of 8 rounds should not speak of a ninth."""
+    if course.rounds[spell.last - 1].only_tests:
+        return "The final test" if spell.first == spell.last else f"Round {spell.first} to the end"
+    if spell.first == spell.last:
+        return f"Round {spell.first}"
+    return f"Rounds {spell.first} to {spell.last}"
 
 
 def moment(seconds: float) -> str:
@@ -112,7 +118,7 @@ def _result(course: Course, round: int, testers: int) -> Headline:
     detail = (
         f"Measured {f'after round {round} ' if round else ''}by {counted(testers, 'site')} on "
         f"{'its' if testers == 1 else 'their'} own data. "
-        f"For such data, the true figure is likely between {low} and {high}."
+        f"The true figure on such data is likely between {low} and {high}."
     )
     if round and start:
         detail += f" It began at {figure(start.value, metric)}."
