@@ -83,8 +83,6 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
     tasks: tuple[Task, ...]
     final: bool = False
     """Whether this is the test-only round that ends the job."""
-    class_counts: tuple[int, ...] = ()
-    """Not used."""
 
 
 class Evaluated(Value, frozen=True):

@@ -1,6 +1,7 @@
 """A site's worker: it trains and tests on request, and holds the data but no keys."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import overload
 
@@ -9,7 +10,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Tally, Task
+from fedjury.protocol.evidence import Task
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array, Layout
 from fedjury.protocol.work import (
@@ -40,7 +41,7 @@ from fedjury.roles.data.versions import split_hashes
 from fedjury.roles.learning.network import Network
 from fedjury.roles.learning.published import published
 from fedjury.roles.learning.recipes import Recipes, TaskCache, held
-from fedjury.roles.learning.testing import Bench
+from fedjury.roles.learning.testing import Bench, tally_each
 from fedjury.roles.learning.training import train
 from fedjury.roles.learning.weights import load_weights
 from fedjury.roles.models import digest_of
@@ -206,15 +207,17 @@ class Worker:
             parts = [(request.updates[trainer], weight) for trainer, weight in task.weights.items()]
             return digest("task", request.base, parts, task.noise, task.noise_key)
 
-        keys = [recipe_key(task) for task in request.tasks]
-        tallies: dict[bytes, Tally] = {}
-        for key, task in dict(zip(keys, request.tasks, strict=True)).items():
+        def load(key: bytes, task: Task) -> None:
             model = recipes.model(task)
             network.load(self._cache.hold(key, model) if self._cache else model, shared)
             if own.tensors:
                 network.load(own_recipes.model(replace(task, weights={})), own)
-            tallies[key] = bench.tally(network.module)
-        return Evaluated(tuple(tallies[key] for key in keys))
+
+        keys = [recipe_key(task) for task in request.tasks]
+        distinct = dict(zip(keys, request.tasks, strict=True))
+        tallies = tally_each(bench, network, [partial(load, *item) for item in distinct.items()])
+        by_key = dict(zip(distinct, tallies, strict=True))
+        return Evaluated(tuple(by_key[key] for key in keys))
 
     def _classifier(self, spec: WorkloadSpec) -> _Loaded:
         loaded = self._load(spec)

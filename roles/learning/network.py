@@ -118,6 +118,10 @@ class Network:
         state = self._state()
         return [state[tensor.name] for tensor in self.of_kind(*kinds)]
 
+    def copy_of(self, *kinds: Kind) -> dict[str, torch.Tensor]:
+        state = self._state()
+        return {tensor.name: state[tensor.name].detach().clone() for tensor in self.of_kind(*kinds)}
+
     def check_finite(self) -> None:
         """Raises FedjuryError for values that would have every update refused."""
         state = self._state()

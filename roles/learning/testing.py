@@ -1,7 +1,8 @@
 """Testing models on a site's examples."""
 
+import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,16 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
+from fedjury.roles.learning.network import Network
 from fedjury.roles.workload import Workload
 
 KEEP = 256 << 20
 """Bytes of ready batches that are shared between the models under test."""
 BATCH_ELEMENTS = 1 << 18
 """Inputs of this size keep a small network's activations in the processor's cache."""
+MAX_TOGETHER, TOGETHER_BYTES = 16, 64 << 20
+
+_log = logging.getLogger(__name__)
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 
@@ -54,35 +59,92 @@ class Bench:
             self._kept_bytes += batch[0].nbytes + batch[1].nbytes
         return batch
 
-    def outputs(self, module: torch.nn.Module) -> Iterator[tuple[Any, torch.Tensor]]:
-        """The module's outputs and the labels, batch by batch."""
-        module.eval()
+    def outputs(self, forward: Callable[[torch.Tensor], Any]) -> Iterator[tuple[Any, torch.Tensor]]:
+        """A module's outputs and the labels, batch by batch."""
+        if isinstance(forward, torch.nn.Module):
+            forward.eval()
         for start in range(0, len(self), self._size):
             inputs, y = self._batch(start)
             # A module may write to its input, which the next model is to see too.
             with torch.no_grad():
-                outputs = module(inputs.clone())
+                outputs = forward(inputs.clone())
             yield outputs, y
 
-    def scores(self, module: torch.nn.Module) -> Array:
-        """Integers within the metrics' bounds: a row for each metric, a column for each example."""
+    def _measure(self, outputs: Any, y: torch.Tensor) -> torch.Tensor:
+        measured = self._workload.measure(outputs, y)
+        if [values.shape for values in measured] != [(len(y),)] * len(self._workload.metrics):
+            raise FedjuryError(
+                "the workload's measure() must return, for each of its metrics, "
+                "a tensor with one value per example"
+            )
+        return torch.stack([values.detach().float() for values in measured])
+
+    def _fixed(self, batches: Sequence[torch.Tensor]) -> Array:
         metrics = self._workload.metrics
-        batches = [np.zeros((len(metrics), 0))]
-        for outputs, y in self.outputs(module):
-            measured = self._workload.measure(outputs, y)
-            if [values.shape for values in measured] != [(len(y),)] * len(metrics):
-                raise FedjuryError(
-                    "the workload's measure() must return, for each of its metrics, "
-                    "a tensor with one value per example"
-                )
-            batches.append(np.stack([values.detach().float().cpu().numpy() for values in measured]))
-        scores = np.concatenate(batches, axis=1)
+        measured = torch.cat(list(batches), 1).cpu() if batches else torch.zeros(len(metrics), 0)
+        scores = measured.numpy().astype(np.float64)
         for row, metric in zip(scores, metrics, strict=True):
             worst = 0 if metric.higher_is_better else metric.ceiling
             fixed = np.clip(np.rint(row * metric.scale), 0, metric.ceiling)
             row[:] = np.where(np.isfinite(row), fixed, worst)
         return scores.astype(np.int64)
 
+    def scores(self, module: torch.nn.Module) -> Array:
+        """Integers within the metrics' bounds: a row for each metric, a column for each example."""
+        return self._fixed([self._measure(*batch) for batch in self.outputs(module)])
+
     def tally(self, module: torch.nn.Module) -> Tally:
-        scores = self.scores(module)
-        return Tally(scores.shape[1], tuple(scores.sum(axis=1).tolist()))
+        return _tally(self.scores(module))
+
+    def tally_together(
+        self, module: torch.nn.Module, states: Sequence[Mapping[str, torch.Tensor]]
+    ) -> list[Tally]:
+        """Test the module with each of these states, in one pass.
+
+        Raises RuntimeError or ValueError if torch cannot vectorise the module.
+        """
+        stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
+        module.eval()
+
+        def forward(inputs: torch.Tensor) -> torch.Tensor:
+            every = torch.vmap(lambda state: torch.func.functional_call(module, state, (inputs,)))
+            if not isinstance(outputs := every(stacked), torch.Tensor):
+                raise ValueError("its output is not one tensor")
+            return outputs
+
+        batches = [
+            [self._measure(own, y) for own in outputs] for outputs, y in self.outputs(forward)
+        ]
+        return [_tally(self._fixed([batch[k] for batch in batches])) for k in range(len(states))]
+
+
+def _tally(scores: Array) -> Tally:
+    return Tally(scores.shape[1], tuple(scores.sum(axis=1).tolist()))
+
+
+def group_size(network: Network) -> int:
+    """How many models to test in one pass. A small one alone leaves a GPU idle; not so a CPU."""
+    if network.device.type == "cpu":
+        return 1
+    return max(1, min(MAX_TOGETHER, TOGETHER_BYTES // max(1, network.layout.data_bytes)))
+
+
+def tally_each(bench: Bench, network: Network, loads: Sequence[Callable[[], None]]) -> list[Tally]:
+    """Test the models that these functions load into the network."""
+    size = group_size(network)
+    tallies: list[Tally] = []
+    while size > 1 and len(tallies) < len(loads):
+        states = []
+        for load in loads[len(tallies) :][:size]:
+            load()
+            states.append(network.copy_of("parameter", "buffer", "local"))
+        try:
+            tallies += bench.tally_together(network.module, states)
+        except (RuntimeError, ValueError) as error:
+            # Out of memory, or a module that branches on values. A real fault shows again below.
+            _log.info("testing models one by one: %s", error)
+            break
+    for load in loads[len(tallies) :]:
+        load()
+        tallies.append(bench.tally(network.module))
+    return tallies

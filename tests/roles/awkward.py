@@ -39,3 +39,14 @@ class Awkward(Workload):
 
     def measure(self, outputs, y):
         return outputs.argmax(1) == y, nn.functional.cross_entropy(outputs, y, reduction="none")
+
+
+class BranchingNet(Net):
+    def forward(self, x):
+        outputs = super().forward(x)
+        return outputs / 2 if outputs.max() > 100 else outputs
+
+
+class Branching(Awkward):
+    def model(self):
+        return BranchingNet()

@@ -1,3 +1,4 @@
+import logging
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from fedjury.roles.adversary import Adversary
 from fedjury.roles.aggregator import aggregate, inspect
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
-from fedjury.roles.learning import recipes
+from fedjury.roles.learning import recipes, testing
 from fedjury.roles.learning.optimizers import SGD, Adam
 from fedjury.roles.site import Site
 from fedjury.roles.worker import TaskCache, Worker
@@ -112,6 +113,28 @@ def test_task_models_are_the_means_they_name_even_beside_a_huge_update(
                 assert tally.sums == pytest.approx(expected.sums, abs=2)
         cached = Worker(sites.setups[0], cache=TaskCache(200_000))
         assert cached.handle(sites.testing(tasks, updates)).tallies == tallies
+
+
+@pytest.mark.parametrize("kind", ["cnn", "awkward", "branching"])
+def test_models_tested_together_as_on_a_gpu_get_the_same_tallies(
+    tmp_path, monkeypatch, caplog, kind
+):
+    x, y = digits()
+    np.savez(
+        tmp_path / "a.npz", x=x[:300].reshape(-1, 8, 8) if kind == "cnn" else x[:300], y=y[:300]
+    )
+    own = None if kind == "cnn" else f"{awkward.__file__}:{kind.title()}"
+    settings = {"local": ["head.bias"]} if own else {"model": "cnn"}
+    sites = Sites(tmp_path, [tmp_path / "a.npz"], settings, own)
+    sites.run()
+    request = sites.testing([Task("probe", noise=n / 5, noise_key=b"k") for n in range(5)])
+    alone = sites.workers[0].handle(request).tallies
+    monkeypatch.setattr(testing, "group_size", lambda network: 3)
+    with caplog.at_level(logging.INFO):
+        together = sites.workers[0].handle(request).tallies
+    assert ("one by one" in caplog.text) == (kind == "branching")
+    assert len({tally.sums for tally in alone}) == 5
+    assert np.allclose([t.sums for t in together], [t.sums for t in alone], atol=3)
 
 
 def test_a_tally_is_what_plain_torch_measures(tmp_path):
