@@ -38,6 +38,10 @@ class Archive:
         rows = self.tables.rows("outcomes", "body", job=job, round=round)
         return blob(rows[0][0]) if rows else None
 
+    def figures(self, job: bytes) -> bytes | None:
+        rows = self.tables.rows("items", "body", job=job, item="figures")
+        return blob(rows[0][0]) if rows else None
+
     def faults(self, job: bytes) -> list[bytes]:
         return [blob(body) for (body,) in self.tables.rows("faults", "body", job=job)]
 

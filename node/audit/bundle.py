@@ -6,8 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-
-import msgspec
+from typing import Literal
 
 from fedjury.node.home import Home, load, save
 from fedjury.node.store import Store
@@ -16,18 +15,13 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain
 from fedjury.roles.models import ModelStore
 
-FORMAT = 1
 MANIFEST = "bundle.json"
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 class Manifest(Value, frozen=True):
     """Unsigned: it says where to look, and an anchor from elsewhere says what to believe."""
 
-    format: int
+    format: Literal[1]
     domain: Domain
     job: Digest
 
@@ -38,8 +32,6 @@ def is_bundle(folder: Path) -> bool:
 
 def read_manifest(folder: Path) -> Manifest:
     """Raises FedjuryError."""
-    if load(folder / MANIFEST, _Versioned).format > FORMAT:
-        raise FedjuryError(f"{folder} was collected by a newer fedjury; upgrade to read it")
     return load(folder / MANIFEST, Manifest)
 
 
@@ -77,7 +69,7 @@ class Bundle:
             # With a write-ahead log a file cannot be opened on read-only media.
             with closing(sqlite3.connect(path)) as database:
                 database.execute("PRAGMA journal_mode = DELETE")
-        save(self.files.folder / MANIFEST, Manifest(FORMAT, domain, job))
+        save(self.files.folder / MANIFEST, Manifest(1, domain, job))
 
 
 @contextmanager

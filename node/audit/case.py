@@ -138,8 +138,8 @@ async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[Case]:
     manifest, findings = read_manifest(folder), Findings()
     if is_embedded(manifest.domain) and not (options.block or options.ledger):
         raise FedjuryError(
-            "anyone can make a bundle that agrees with itself; give --block with a block's hash "
-            "that a member has told you"
+            "anyone can make a bundle that agrees with itself; give --block with the hash "
+            "that `fedjury block` prints at a member"
         )
     with closing(Archive(folder)) as archive, open_shelf(folder) as shelf:
         mirror = archive.files.mirror
@@ -227,6 +227,21 @@ async def read_ledger(mirror: Path | None, domain: Domain, way: Transport | str)
         return ledger.entries()
 
 
+def block_hash(folder: Path, number: int | None) -> tuple[int, bytes]:
+    """Of a home's block, by default its last. Raises FedjuryError."""
+    home, findings = Home(folder), Findings()
+    membership = home.membership()
+    if membership.host is None:
+        raise FedjuryError("this federation's ledger is an external one; give auditors its URL")
+    hashes = Copy(home.mirror, membership.domain, membership.name, findings).verify_blocks().hashes
+    if findings.exit_code:
+        raise FedjuryError(f"{home.mirror} is not in order; `fedjury audit` says why")
+    number = number or max(hashes)
+    if number not in hashes:
+        raise FedjuryError(f"this site has only {max(hashes)} blocks; let its daemon catch up")
+    return number, hashes[number]
+
+
 def _check_anchor(case: Case, anchor: bytes | None) -> None:
     chain = case.chain
     if anchor is None:
@@ -252,7 +267,7 @@ def _check_anchor(case: Case, anchor: bytes | None) -> None:
             late[0].id,
             None,
             f"whether the members have this history after block {number}; "
-            f"ask one for the hash of block {chain.last_block(late[0].id)}",
+            f"have one run `fedjury block DIR {chain.last_block(late[0].id)}`",
         )
 
 

@@ -58,9 +58,11 @@ class Copy:
         self._findings = findings
         with closing(Tables(path, database.FORMAT)) as tables:
             tables.sql.execute("BEGIN")  # One view of the file, although a daemon may be writing.
-            self._blocks = {n: row for n, *row in tables.rows("blocks", "number, header, block")}
-            self._stored = {n: _entry(e) for n, e in tables.rows("entries", "position, entry")}
+            blocks = tables.rows("blocks", "number, header, block")
+            entries = tables.rows("entries", "position, entry")
             self._proofs = tables.rows("facts", "value", name="proof")
+        self._blocks = {n: row for n, *row in blocks if isinstance(n, int)}
+        self._stored = {n: _entry(entry) for n, entry in entries if isinstance(n, int)}
         self._unreadable = bool(tables.damage)
         if tables.damage:
             self._find("altered", path.name, (), f"the ledger's file is damaged ({tables.damage})")
@@ -72,9 +74,13 @@ class Copy:
         """Check every seal, every sender's signature and the registry's rules."""
         chain, number = self._chain, 1
         parent: Header | None = None
-        while number in self._blocks or self._stored_for(number) or self._skip_gap(number):
-            if not (number in self._blocks or self._stored_for(number)):
-                number, parent = min(n for n in self._blocks if _is_after(n, number)), None
+        while True:
+            if number not in self._blocks and not self._stored_for(number):
+                later = min((n for n in self._blocks if n > number), default=None)
+                if later is None:
+                    break
+                self._skip(number, later)
+                number, parent = later, None
             sealed = self._authentic(number)
             try:
                 entries = self._derive(sealed, parent) if sealed else self._stored_for(number)
@@ -85,7 +91,7 @@ class Copy:
                 self._give_up(number, sealed, error)
                 return chain
             number, parent = number + 1, sealed.header if sealed else None
-        if any(_is_after(position, self._position - 1) for position in self._stored):
+        if max(self._stored, default=0) >= self._position:
             self._find("altered", number, (), "this copy has entries that no block holds")
         elif number == 1:
             self._find("missing", number, (), "this copy of the ledger is empty")
@@ -94,7 +100,7 @@ class Copy:
 
     def compare_with(self, entries: Sequence[Entry]) -> Chain:
         """Believe entries just read from the ledger itself, and hold this copy to them."""
-        last = max((position for position in self._stored if isinstance(position, int)), default=0)
+        last = max(self._stored, default=0)
         for _, group in groupby(entries, lambda entry: entry.transaction):
             taken = list(group)
             if self._position <= last:
@@ -110,19 +116,12 @@ class Copy:
             entries.append(entry)
         return entries
 
-    def _skip_gap(self, number: int) -> bool:
-        """Whether the copy goes on after blocks of which nothing is left."""
-        later = min((n for n in self._blocks if _is_after(n, number)), default=None)
-        if later is None:
-            return False
+    def _skip(self, number: int, later: int) -> None:
+        """Go on behind blocks of which nothing is left."""
         self._chain.whole = False
         span = f"blocks {number} to {later - 1}" if later > number + 1 else "it"
         self._find("missing", number, (), f"this copy skips {span}")
-        self._resume_at(later)
-        return True
-
-    def _resume_at(self, number: int) -> None:
-        positions = (p for p, entry in self._stored.items() if entry and entry.block >= number)
+        positions = (p for p, entry in self._stored.items() if entry and entry.block >= later)
         self._position = min(positions, default=self._position)
 
     def _authentic(self, number: int) -> _Sealed | None:
@@ -224,10 +223,6 @@ class Copy:
                 detail=detail,
             )
         )
-
-
-def _is_after(value: object, number: int) -> bool:
-    return isinstance(value, int) and value > number
 
 
 def _entry(stored: object) -> Entry | None:

@@ -72,7 +72,7 @@ class Links:
         """Give a member one fair chance to answer the call. Raises PeerError."""
         profile = self.profiles.get(member)
         if not (profile and profile.endpoints):
-            raise PeerError(f"{member} has no open port")
+            raise PeerError(f"{member} has no open port, or is no longer a member")
         peers = self._peers = self._peers or await self._start()
         if self._dialled.get(member) != profile:
             self._dialled[member] = profile

@@ -5,6 +5,7 @@ even when a true one turns up, but the audit can then go on.
 """
 
 import asyncio
+import errno
 import hashlib
 import os
 import shutil
@@ -23,7 +24,7 @@ from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope, Letter, Message, read
 from fedjury.protocol.registry import Listing
-from fedjury.protocol.sealing import fingerprint, unwrap
+from fedjury.protocol.sealing import fingerprint, key_needed, unwrap
 
 State = Literal["sound", "missing", "altered"]
 
@@ -47,9 +48,20 @@ class Exhibits:
         self._listing = listing
         self._job = listing.id
         self._keys: dict[bytes, bytes | None] = {}
+        settled = reversed(listing.settlements.values())
+        uses = [(key_needed(x.settle.sealed), x.settle.round, x.entry.author) for x in settled]
+        uses.append((key_needed(listing.submit.sealed), 0, listing.submitter))
+        self._shared_keys = {use[0]: Want("key", *use) for use in uses}
+        """Those that every site needs, each with its first use."""
 
-    async def key(self, want: Want, needed: bool = True) -> bytes | None:
+    async def key(
+        self, sealed: bytes, round: int, author: str, needed: bool = True
+    ) -> bytes | None:
         """Without `needed`, one that this store never had to keep is not missed."""
+        # Witnesses collect the other keys when they can, so only their makers have a duty.
+        want = self._shared_keys.get(key_needed(sealed)) or Want(
+            "key", key_needed(sealed), round, author, ()
+        )
         if want.name not in self._keys:
             stored = self._case.archive.keys(self._job)
             key = next((k for k in stored.values() if fingerprint(k) == want.name), None)
@@ -160,11 +172,14 @@ class Exhibits:
             if not source.is_file():
                 return "missing"
             _link(source.resolve(), target)
-        except FileNotFoundError:
+            with target.open("rb") as file:
+                if hashlib.file_digest(file, "sha256").digest() == model:
+                    return "sound"
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # The shelf's trouble, not the file's.
+            target.unlink(missing_ok=True)
             return "missing"
-        with target.open("rb") as file:
-            if hashlib.file_digest(file, "sha256").digest() == model:
-                return "sound"
         target.unlink()
         return "altered"
 

@@ -22,6 +22,7 @@ Artifact = Literal[
     "verdict",
     "global model",
     "provenance",
+    "final figures",
     "proof of a fault",
     "data version",
     "example",

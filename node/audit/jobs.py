@@ -6,6 +6,7 @@ from pathlib import Path
 from fedjury.node.audit.case import Case, Options, open_case
 from fedjury.node.audit.data import OwnVersion, check_own_data
 from fedjury.node.audit.exhibits import Exhibits, Want
+from fedjury.node.audit.figures import check_figures
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.models import Models
 from fedjury.node.audit.provenance import Provenances
@@ -102,6 +103,7 @@ async def audit_job(case: Case, listing: Listing, own: list[OwnVersion], tell: T
                 own.append(OwnVersion(job, number, entry.block, opened.data))
                 if not case.bundle:
                     await _check_own_update(exhibits, trainer, number, opened.trail.model)
+        await check_figures(case, listing, job, exhibits)
     _check_faults(case, listing, exhibits)
     return JobAudit(
         id=listing.id,

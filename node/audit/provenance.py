@@ -10,7 +10,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Entry, Provenance
 from fedjury.protocol.messages import Trail, Update
 from fedjury.protocol.registry import Listing
-from fedjury.protocol.sealing import Place, key_needed, unseal
+from fedjury.protocol.sealing import Place, unseal
 from fedjury.protocol.work import DataVersion
 
 T = TypeVar("T")
@@ -58,9 +58,7 @@ class Provenances:
         kind: type[T],
         sealed: bytes,
     ) -> T | None:
-        # Witnesses collect trainers' keys when they can, so only the trainer has a duty.
-        want = Want("key", key_needed(sealed), round, entry.author, keepers=())
-        key = await self._exhibits.key(want, self._needed)
+        key = await self._exhibits.key(sealed, round, entry.author, self._needed)
         place = Place(self._case.registry.domain, self._listing.id, round, entry.author, field)
         return unseal(key, place, kind, sealed) if key else None
 

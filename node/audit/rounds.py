@@ -23,7 +23,7 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Assignment, Close, Letter, Message, Record, Update
 from fedjury.protocol.registry import Listing, Settlement
 from fedjury.protocol.round.terms import Judgement, Opening, Terms
-from fedjury.protocol.sealing import Place, key_needed, unseal
+from fedjury.protocol.sealing import Place, unseal
 from fedjury.protocol.submission import check_job, open_job
 
 T = TypeVar("T")
@@ -63,7 +63,7 @@ async def open_settlement(
     case: Case, exhibits: Exhibits, settled: Settlement, kind: type[T]
 ) -> T | None:
     settle, author = settled.settle, settled.entry.author
-    key = await exhibits.key(Want("key", key_needed(settle.sealed), settle.round, author))
+    key = await exhibits.key(settle.sealed, settle.round, author)
     if key is None:
         return None
     place = Place(case.registry.domain, settle.job, settle.round, author, settle.stage)
@@ -85,7 +85,7 @@ async def read_records(case: Case, listing: Listing, exhibits: Exhibits) -> dict
 
 async def read_job(case: Case, listing: Listing, exhibits: Exhibits) -> Job | None:
     want = Want("job", listing.id, 0, listing.submitter)
-    key = await exhibits.key(Want("key", key_needed(listing.submit.sealed), 0, listing.submitter))
+    key = await exhibits.key(listing.submit.sealed, 0, listing.submitter)
     job = None
     if key and listing.entry.block not in case.chain.unsealed:
         try:

@@ -203,7 +203,7 @@ def _verdict(round: Round) -> Verdict:
 def _updates(round: Round, member: str) -> list[UpdateTrace]:
     sources = round.record.sources if round.record else {}
     solos = {task.subject: n for n, task in enumerate(round.tasks) if task.kind == "solo"}
-    pooled = _verdict(round).task_quality
+    pooled = {m: x for m, x in _verdict(round).task_quality.items() if len(x) == len(round.tasks)}
     alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
     total = sum(source.weight for source in sources.values())
     return [

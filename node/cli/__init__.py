@@ -30,6 +30,7 @@ COMMANDS: dict[str, str] = {
     "auditor": "grant",
     "grant": "grant",
     "collect": "audit",
+    "block": "audit",
     "prove": "proofs",
     "verify": "proofs",
     "changes": "proofs",

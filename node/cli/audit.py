@@ -1,4 +1,4 @@
-"""`fedjury audit` and `collect`."""
+"""`fedjury audit`, `collect` and `block`."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -7,7 +7,7 @@ import typer
 
 from fedjury.node.cli import evidence
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules
-from fedjury.node.cli.options import JobSelector
+from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json
 
 if TYPE_CHECKING:
@@ -72,6 +72,21 @@ def collect(
         )
     say(f"Wrote {out}. It holds the job's keys and updates, so keep it private.", stderr=as_json)
     _report(result, as_json)
+
+
+def block(
+    folder: Folder,
+    number: Annotated[int | None, typer.Argument(min=1, help="[default: the last]")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print a block's hash from this site's ledger, for an auditor to check a bundle against."""
+    from fedjury.node.audit.case import block_hash
+
+    number, name = block_hash(folder, number)
+    if as_json:
+        show_json({"block": number, "hash": name})
+    else:
+        say(name.hex())
 
 
 def _report(result: "Audit", as_json: bool) -> None:

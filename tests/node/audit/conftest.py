@@ -1,0 +1,32 @@
+import asyncio
+import shutil
+
+import msgspec
+import pytest
+
+from fedjury.node.harness import digit_sites, over_sockets
+from fedjury.node.home import Home
+from fedjury.roles.attacks.sites import LabelFlipper
+from tests.node.audit.runs import POISONER, SETTINGS, Run, run_to_the_end, with_adversary
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """Five real homes after a job with a poisoner. Nothing runs, and no test changes them."""
+    folder = tmp_path_factory.mktemp("finished")
+    sites = with_adversary(digit_sites(folder / "data", 5), {POISONER: LabelFlipper()})
+
+    async def run():
+        async with over_sockets(sites, folder=folder) as federation:
+            return await run_to_the_end(federation, rounds=4, settings=SETTINGS)
+
+    return Run(folder, asyncio.run(run()))
+
+
+@pytest.fixture
+def home(finished, tmp_path):
+    """A copy of site-1's home and data, to damage."""
+    home = Home(shutil.copytree(finished.folder / "site-1", tmp_path / "home"))
+    data = shutil.copy(finished.folder / "data" / "site-1.npz", tmp_path)
+    home.save_config(msgspec.structs.replace(home.config(), data={"main": str(data)}))
+    return home

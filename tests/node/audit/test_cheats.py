@@ -1,0 +1,75 @@
+"""Sites that sign what is false. Every stored copy is sound, so only recomputing finds them."""
+
+import pytest
+from msgspec.structs import replace
+
+from fedjury.node.audit.jobs import audit
+from fedjury.node.harness import digit_sites, over_sockets
+from fedjury.protocol.messages import Update
+from fedjury.roles.adversary import Adversary
+from fedjury.roles.attacks.updates import SizeInflater
+from tests.node.audit.runs import OFFLINE, SETTINGS, named, run_to_the_end, with_adversary
+
+
+class Forger(Adversary):
+    """Every witness is one, so the record that they change has its quorum."""
+
+    def record(self, turn, record):
+        source = record.sources.get("site-0")
+        match turn.round:
+            case 1:
+                return replace(record, model=source.model, model_bytes=record.model_bytes)
+            case 2:
+                unkept = replace(source, keepers=("site-0",))
+                return replace(record, sources=record.sources | {"site-0": unkept})
+            case 3:
+                return replace(record, verdict=bytes(32))
+        return record
+
+
+class TwoFaced(Adversary):
+    """Tells the witnesses of one data version, and the registry of another."""
+
+    def message(self, turn, peer, message):
+        if isinstance(message, Update) and turn.round == 2:
+            return replace(message, data=replace(message.data, root=bytes(32)))
+        return message
+
+
+async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
+    forgers = {f"site-{n}": Forger() for n in range(3)}
+    sites = with_adversary(digit_sites(tmp_path / "data", 3), forgers)
+    async with over_sockets(sites, folder=tmp_path) as federation:
+        job = await federation.submit(rounds=3, settings=SETTINGS)
+        await federation.until(lambda: federation.nodes["site-0"].jobs[job.id].halted, 60)
+        settled = federation.nodes["site-0"].context.registry.jobs[job.id].settlements
+    result = await audit(tmp_path / "site-0", OFFLINE, data=False)
+    false = [finding for finding in result.findings if finding.kind == "false"]
+    assert [(f.artifact, f.round, f.member) for f in false] == [
+        ("global model", 1, "site-0"),
+        ("record", 2, "site-1"),
+        ("verdict", 3, "site-2"),
+    ]
+    for finding in false:
+        record = settled[finding.round, "record"]
+        assert set(finding.answerable) == {record.entry.author, *record.signers}
+
+
+@pytest.fixture
+def trainer_only():
+    return {f"site-{n}": {} for n in range(3)} | {"site-3": {"roles": ["trainer"]}}
+
+
+async def test_trainers_are_held_to_what_they_signed(tmp_path, trainer_only):
+    cheats = {"site-2": SizeInflater(), "site-3": TwoFaced()}
+    sites = with_adversary(digit_sites(tmp_path / "data", 4), cheats)
+    async with over_sockets(sites, folder=tmp_path) as federation:
+        await run_to_the_end(federation, rounds=2, settings=SETTINGS, sites=trainer_only)
+    result = await audit(tmp_path / "site-0", OFFLINE, data=False)
+    assert named(result) == [
+        ("false", "update letter", 1, "site-2"),
+        ("false", "update letter", 2, "site-2"),
+        ("false", "provenance", 2, "site-3"),
+    ]
+    assert [f.answerable for f in result.findings] == [("site-2",), ("site-2",), ("site-3",)]
+    assert "data version" in result.findings[-1].detail

@@ -1,0 +1,130 @@
+"""Audits that need other members: pruned updates, and an outside auditor."""
+
+import asyncio
+import shutil
+
+import pytest
+
+from fedjury.node.audit import access
+from fedjury.node.audit.case import Options
+from fedjury.node.audit.collect import collect_as_auditor
+from fedjury.node.audit.courier import open_links
+from fedjury.node.audit.jobs import audit
+from fedjury.node.harness import digit_sites, over_sockets
+from fedjury.node.journal import PeerError
+from fedjury.node.net.wire import Deliver, GetKey
+from fedjury.protocol.errors import FedjuryError
+from tests.node.audit.runs import (
+    OFFLINE,
+    SETTINGS,
+    flipped,
+    model_file,
+    named,
+    run_to_the_end,
+)
+
+ME = "site-1"
+
+
+def pruned_at_me(history):
+    return {
+        (round.round, trainer): source
+        for round in history.rounds
+        for trainer, source in round.record.sources.items()
+        if ME not in (trainer, *source.keepers)
+    }
+
+
+async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
+    async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
+        for node in federation.nodes.values():
+            node.context.spare_bytes = 0
+        pruned = pruned_at_me(await run_to_the_end(federation, rounds=3, settings=SETTINGS))
+        home = tmp_path / ME
+
+        alone = await audit(home, OFFLINE, data=False)
+        assert sorted(named(alone)) == sorted(("missing", "update", *place) for place in pruned)
+        for finding in alone.findings:
+            source = pruned[finding.round, finding.member]
+            assert set(finding.answerable) == {finding.member, *source.keepers}
+
+        through_daemon = await audit(home, Options(), data=False)
+        await federation.stop(ME)
+        by_itself = await audit(home, Options(), data=False)
+        for result in (through_daemon, by_itself):
+            assert result.passed
+            assert (result.jobs[0].updates, result.jobs[0].global_models) == (12, 4)
+        assert not any(model_file(home, source.model).exists() for source in pruned.values())
+
+        (round, author), source = next(iter(pruned.items()))
+        first, second = source.keepers
+        model_file(tmp_path / author, source.model).unlink()
+        spoilt = model_file(tmp_path / first, source.model)
+        spoilt.write_bytes(flipped(spoilt.read_bytes(), -1))
+        result = await audit(home, Options(), data=False)
+        assert named(result) == [("altered", "update", round, author)]
+        assert (result.findings[0].answerable, result.unchecked) == ((first,), ())
+
+        for keeper in source.keepers:
+            model_file(tmp_path / keeper, source.model).unlink()
+        result = await audit(home, Options(), data=False)
+        assert named(result) == [("missing", "update", round, author)]
+        assert result.findings[0].answerable == (first, second, author)
+
+
+async def test_a_job_audits_cleanly_at_any_moment_of_its_run(tmp_path):
+    async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
+        federation.nodes[ME].context.spare_bytes = 0
+        job = await federation.submit(rounds=5, settings=SETTINGS, figures=False)
+        results = []
+        while not (results and results[-1].jobs and results[-1].jobs[0].state == "finished"):
+            results.append(await audit(tmp_path / ME, Options(), data=False))
+            await federation.clock.wait(federation.nodes[ME].context.changed.next, 0.5)
+        await federation.finish(job)
+    assert [(r.findings, r.unchecked) for r in results if not r.passed] == []
+    assert any(0 < job.rounds < 6 for result in results for job in result.jobs)
+
+
+async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path):
+    office, out = tmp_path / "office", tmp_path / "bundle"
+    auditor = access.make_auditor(office, "inspectorate")
+    request = access.from_token(access.Request, access.to_token(auditor.request))
+    async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
+        for node in federation.nodes.values():
+            node.context.spare_bytes = 0
+        granted = await run_to_the_end(federation, name="shown", rounds=2, settings=SETTINGS)
+        other = await run_to_the_end(federation, name="other", rounds=1, settings=SETTINGS, seed=1)
+        homes = federation.homes
+
+        for site in ("site-1", "site-2"):
+            ballot, permit = await access.grant(homes[site], request, "shown")
+        assert (ballot.carried, ballot.needed) == (False, 1)
+        with pytest.raises(FedjuryError, match="fedjury grant"):
+            await collect_as_auditor(office, out, Options(), permit)
+        assert not list(tmp_path.glob("bundle*"))
+
+        assert (await access.grant(homes["site-3"], request, "shown"))[0].carried
+        registries = [node.context.registry for node in federation.nodes.values()]
+        await federation.until(lambda: all(r.jobs[permit.job].grants for r in registries))
+        assert (await collect_as_auditor(office, out, Options(), permit)).passed
+
+        host = federation.nodes["site-0"]
+        async with open_links(auditor.identity, office) as links:
+            links.profiles = {"site-0": permit.host.profile}
+            key = next(iter(host.context.store.keys(other.job.id)))
+            with pytest.raises(PeerError, match="only the job's sites and auditors"):
+                await links.ask("site-0", GetKey(other.job.id, key))
+            with pytest.raises(PeerError, match="only read"):
+                await links.ask("site-0", Deliver(host.context.store.letters(permit.job, 1)[0]))
+        anchor = (await audit(tmp_path / "site-2", Options(), "shown", False)).jobs[0].block_hash
+        assert "inspectorate" not in host.context.registry.members
+
+    elsewhere = await asyncio.to_thread(shutil.move, out, tmp_path / "another machine")
+    for site in homes.values():
+        shutil.rmtree(site.folder)
+    result = await audit(elsewhere, Options(block=anchor))
+    assert result.passed
+    assert [(job.model, job.verdicts, job.updates) for job in result.jobs] == [
+        (granted.model, 3, 8)
+    ]
+    assert not model_file(elsewhere, other.model).exists()
