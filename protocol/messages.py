@@ -173,6 +173,8 @@ def read(domain: Domain, envelope: Envelope) -> Letter[Message]:
 def _read(domain: Domain, envelope: Envelope) -> Letter[Message]:
     name = digest("message", domain, envelope.job, envelope.round, envelope.author, envelope.body)
     message = decode(cast(type[Message], Message), envelope.body)
+    if encode(message) != envelope.body:
+        raise InvalidError("the message is not in its one encoding")  # It could be padded.
     return Letter(name, recover(name, envelope.signature), message, envelope)
 
 

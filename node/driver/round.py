@@ -70,7 +70,7 @@ class RoundDriver:
     def nudge(self) -> None:
         self._news.set()
 
-    def receive(self, letter: Letter[Message], asked: bool = False) -> None:
+    def receive(self, letter: Letter[Message], asked: actions.FetchLetters | None = None) -> None:
         """Raises InvalidError."""
         if self._outcome or not (asked or self._context.adversary.heeds(self._turn, letter)):
             return
@@ -124,8 +124,8 @@ class RoundDriver:
                 await self._say(message)
             case actions.Send(peer, letter):
                 await self._send(peer, letter)
-            case actions.FetchLetters(names, source):
-                await self._fetch_letters(names, source)
+            case actions.FetchLetters():
+                await self._fetch_letters(action)
             case actions.FetchKey(fingerprint, source):
                 await self._supplies.key(fingerprint, source)
             case actions.TrainUpdate():
@@ -178,11 +178,11 @@ class RoundDriver:
         await context.peers.changed.until(partial(context.peers.is_linked, peer))
         await context.peers.ask(peer, Deliver(letter.envelope))
 
-    async def _fetch_letters(self, names: tuple[bytes, ...], source: str) -> None:
-        letters = self.board.letters
+    async def _fetch_letters(self, asked: actions.FetchLetters) -> None:
+        letters, names, source = self.board.letters, asked.names, asked.source
         async for letter in self._supplies.letters([n for n in names if n not in letters], source):
             try:
-                self.receive(letter, asked=True)
+                self.receive(letter, asked)
             except InvalidError as error:
                 raise PeerError(f"{source} names a false message: {error}") from None
         if missing := sum(name not in letters for name in names):

@@ -27,6 +27,8 @@ class Send:
 class FetchLetters:
     names: tuple[bytes, ...]
     source: str
+    settled: bool
+    """Whether the ledger names them, or as yet only the source."""
 
 
 @dataclass(frozen=True)

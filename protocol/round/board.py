@@ -10,6 +10,7 @@ from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Stage, settlement_digest
 from fedjury.protocol.messages import (
     Close,
+    Commitment,
     Letter,
     M,
     Message,
@@ -87,16 +88,28 @@ class Board:
         self._by_author: dict[type, dict[str, list[Letter[Any]]]] = {}
         self._slots: dict[tuple[object, ...], list[Letter[Message]]] = {}
         self._bytes: Counter[str] = Counter()
+        self._named: dict[tuple[str, str, type], list[bytes]] = {}
         self._opened: dict[tuple[str, Stage, bytes], Any] = {}
 
-    def is_news(self, letter: Letter[Message], asked: bool = False) -> bool:
-        """Whether a peer's letter should be saved and added. Raises InvalidError."""
+    def is_news(self, letter: Letter[Message], asked: FetchLetters | None = None) -> bool:
+        """Whether a peer's letter should be saved and added. Raises InvalidError.
+
+        The bounds keep an aggregator and its accomplices from filling the disk with ever new
+        updates. An honest one names one update and one report for each member.
+        """
         if letter.id in self.letters:
             return False
         self.terms.check(letter)
+        if asked and (asked.settled or isinstance(letter.message, Commitment)):
+            return True
+        if asked:
+            named = self._named.setdefault((asked.source, letter.author, type(letter.message)), [])
+            if len(named) < 2 and letter.id not in named:
+                named.append(letter.id)
+            return letter.id in named
         limit = UNASKED_BYTES + UNASKED_BYTES_PER_SEAT * len(self.terms.job.roster)
         rivals = self._slots.get((letter.author, *slot(letter.message)), ())
-        return asked or (len(rivals) < 2 and self._bytes[letter.author] < limit)
+        return len(rivals) < 2 and self._bytes[letter.author] < limit
 
     def add(self, letter: Letter[Message]) -> None:
         if letter.id in self.letters:
@@ -173,14 +186,14 @@ class Board:
         opened: T = self._opened[author, stage, sealed]
         return opened
 
-    def gather(self, names: Iterable[bytes], source: str) -> Step[bool]:
+    def gather(self, names: Iterable[bytes], source: str, settled: bool = False) -> Step[bool]:
         """Whether all these letters are here."""
         wanted = tuple(names)
         if len(wanted) > 2 * len(self.terms.job.roster):
             raise InvalidError("it names more letters than the job has members")
         if all(name in self.letters for name in wanted):
             return True
-        yield FetchLetters(wanted, source)
+        yield FetchLetters(wanted, source, settled)
         return False
 
     def publish(self, message: Message, peers: Iterable[str]) -> Iterator[Action]:

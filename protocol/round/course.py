@@ -49,7 +49,7 @@ def _close(board: Board, closed: Settlement) -> Step[Close | None]:
     if board.close is None:
         author = closed.entry.author
         close = yield from board.open(author, "close", Close, closed.settle.sealed)
-        if close and (yield from board.gather(close.letters, author)):
+        if close and (yield from board.gather(close.letters, author, settled=True)):
             board.promises = board.terms.promises(close, board.letters)
             board.task_count = len(board.terms.tasks(close.assignment, board.letters))
             board.close = close
@@ -59,7 +59,9 @@ def _close(board: Board, closed: Settlement) -> Step[Close | None]:
 def _finish(board: Board, close: Close, recorded: Settlement) -> Iterator[Action]:
     terms, author = board.terms, recorded.entry.author
     record = yield from board.open(author, "record", Record, recorded.settle.sealed)
-    if record is None or not (yield from board.gather(record.reports.values(), author)):
+    if record is None or not (
+        yield from board.gather(record.reports.values(), author, settled=True)
+    ):
         return
     reports = as_reports(record.reports)
     judgement = board.judgements.get(reports)
