@@ -7,6 +7,7 @@ from typing import Annotated, Generic, Literal, TypeVar, cast
 from msgspec import Meta
 
 from fedjury.protocol.codec import Count, Digest, Name, Signature, Value, decode, digest, encode
+from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.job import MAX_SEATS, Role
 from fedjury.protocol.keys import Signer, recover

@@ -53,8 +53,9 @@ def main() -> None:
     def fedjury() -> None:
         """Federated learning for organisations that need not trust each other."""
 
-    for name, module in COMMANDS.items():
-        app.command(name)(getattr(importlib.import_module(f"{__name__}.{module}"), name))
+    # Typer takes long to build a command, so it gets only the one that is asked for.
+    for name in COMMANDS.keys() & sys.argv[1:2] or COMMANDS:
+        app.command(name)(getattr(importlib.import_module(f"{__name__}.{COMMANDS[name]}"), name))
     try:
         app(prog_name="fedjury")
     except FedjuryError as error:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from fedjury.node.cli.output import AsJson, console, say, show_json
 
@@ -70,6 +69,8 @@ def demo(
 @contextmanager
 def _progress() -> Iterator[Callable[[str], None]]:
     """One line that changes on a terminal; elsewhere a line for each stage."""
+    from rich.text import Text
+
     terminal = console(stderr=True)
     if terminal.is_terminal:
         with terminal.status("") as status:

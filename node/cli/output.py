@@ -3,23 +3,22 @@
 import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 
 from fedjury.node.text import printable
 
-AsJson = Annotated[
-    bool, typer.Option("--json", help="Write one JSON document to standard output.")
-]
+if TYPE_CHECKING:
+    from rich.console import Console
+
+AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON document to standard output.")]
 
 
-def console(stderr: bool = False) -> Console:
+def console(stderr: bool = False) -> "Console":
+    from rich.console import Console
+
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
@@ -28,6 +27,10 @@ def say(line: str = "", *, stderr: bool = False) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(title=Text(printable(title)), title_justify="left", box=box.SIMPLE_HEAD)
     for name in header:
         table.add_column(Text(printable(name)), overflow="fold")
