@@ -19,6 +19,7 @@ from fedjury.node.operator.status import (
     deployed,
     is_removed,
     job_status,
+    with_faults,
     with_progress,
 )
 from fedjury.protocol.job import Job
@@ -43,7 +44,8 @@ class Operator:
         """Raises FedjuryError."""
         match command:
             case commands.GetStatus():
-                return self.status()
+                status = self.status()
+                return replace(status, jobs=with_faults(status.jobs, self._context.store))
             case commands.MakeInvitation(name, hours):
                 return await self.invite(name, hours)
             case commands.SubmitJob(draft, nonce):
@@ -80,7 +82,12 @@ class Operator:
     def status(self) -> Status:
         context, peers = self._context, self._context.peers
         offline = {name: peers.absence(name) for name in peers.offline}
-        troubles = (context.ledger.trouble, *context.journal.troubles.values())
+        troubles = [context.ledger.trouble, *context.journal.troubles.values()]
+        if self.node.host and not context.registry.position:
+            troubles.append(
+                "this site has no copy of the ledger; if none comes, get a card from another "
+                "member with `fedjury members --card`, and give it to `fedjury members --meet`"
+            )
         return Status(
             member=context.name,
             removed=is_removed(context.registry, context.name),

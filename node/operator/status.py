@@ -1,7 +1,7 @@
 """What a site is doing and waiting for, from its running node or from its disk."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
@@ -53,7 +53,7 @@ async def read_status(home: Home) -> Status:
             member=name,
             running=False,
             removed=is_removed(registry, name),
-            jobs=tuple(jobs),
+            jobs=with_faults(jobs, store),
             offline={},
             troubles=troubles,
             deployed=deployed(store),
@@ -102,15 +102,20 @@ def job_status(
         rounds_done=done,
         model=last.record.model if last else None,
         notices=_notices(name, last) if last else (),
-        faults=tuple(
-            f"round {fault.round}: {fault.member}: {fault.reason}"
-            for fault in store.faults(listing.id)
-        ),
         halted=_dead_end(registry, listing),
     )
     if unapproved and state != "cancelled":
         return with_progress(status, name, Progress("approval", "", unapproved), {})
     return status
+
+
+def with_faults(jobs: Iterable[JobStatus], store: Store) -> tuple[JobStatus, ...]:
+    """Apart from the rest, as proofs can be large and the dashboard asks for the status often."""
+
+    def faults(job: bytes) -> tuple[str, ...]:
+        return tuple(f"round {f.round}: {f.member}: {f.reason}" for f in store.faults(job))
+
+    return tuple(replace(status, faults=faults(status.id)) for status in jobs)
 
 
 def with_progress(
