@@ -20,7 +20,7 @@ class Sizes:
     rounds: int
     """Where a round takes seconds. As in all runs, the first is not timed."""
     slow_rounds: int
-    """With ten sites at 100 MB, and in Flower's current mode."""
+    """With the most sites, and in Flower's current mode."""
     small_rounds: int
     examples: int
     most_sites: int

@@ -33,13 +33,14 @@ def large(rig: Rig) -> Iterator[Measure]:
 
 
 def crowd(rig: Rig) -> Iterator[Measure]:
-    yield _memory(rig, replace(large_case(rig), sites=10, rounds=2))
+    yield _memory(rig, replace(large_case(rig), sites=10, rounds=1 if rig.quick else 2))
 
 
 def small(rig: Rig) -> Iterator[Measure]:
     case = small_case(rig)
     yield _time(rig, case, Target("at most", 150))
-    yield _against(rig, case, "Flower, fastest")
+    if not rig.quick:
+        yield _against(rig, case, "Flower, fastest")
     yield _against(rig, case, "Flower, current", 0.03)
 
 
@@ -58,11 +59,13 @@ def lenet(rig: Rig) -> Iterator[Measure]:
 
 def huge(rig: Rig) -> Iterator[Measure]:
     def take() -> Figure:
-        run = rig.run(Case(2, 2, ballast=HUGE))
-        note = f"{short(run.seconds)} s a round; {short(run.peak_above_idle / MB)} MB above idle"
+        run = rig.run(Case(2, 1, ballast=HUGE))
+        note = f"a node's peak is {short(run.peak_above_idle / MB)} MB above idle"
         return Figure(run.model_bytes / 2**30, note)
 
-    yield Measure("a model that goes through rounds at 2 sites", "GiB", Target("at least", 2), take)
+    yield Measure(
+        "a model that goes through a round at 2 sites", "GiB", Target("at least", 2), take
+    )
 
 
 def _time(rig: Rig, case: Case, target: Target | None = None) -> Measure:

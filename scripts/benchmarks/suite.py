@@ -54,7 +54,7 @@ def report(rig: Rig, rows: Sequence[Row], load: float, seconds: float) -> str:
         f"{kind} of {seconds / 60:.1f} minutes on {machine}; load beforehand {load:.1f}.",
         markdown(("measure", "result", "target", "met", "detail"), map(Row.cells, rows)),
     ]
-    if rig.runs:
-        runs = ((str(case), side, *run.cells()) for (side, case), run in rig.runs.items())
-        parts.append(markdown(("job", "system", *COLUMNS), runs))
+    timed = [(str(case), side, *run.cells()) for (side, case), run in rig.runs.items() if run.times]
+    if timed:
+        parts.append(markdown(("job", "system", *COLUMNS), timed))
     return "\n\n".join(parts)

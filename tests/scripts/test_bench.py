@@ -1,0 +1,119 @@
+"""The parts of the benchmark that decide what it reports. Nothing here is timed."""
+
+import json
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Task
+from fedjury.roles.classifier.networks import cnn
+from fedjury.scripts.benchmarks.federation import run_fedjury
+from fedjury.scripts.benchmarks.portable.lenet import lenet
+from fedjury.scripts.benchmarks.processes import Sample, environment, open_nodes
+from fedjury.scripts.benchmarks.results import Figure, Measure, Target, markdown, take
+from fedjury.scripts.benchmarks.runs import MB, Case, Run
+from fedjury.scripts.benchmarks.scaling import expected_bytes
+from fedjury.scripts.benchmarks.tester import check_agreement
+from tests.programs import require
+
+BENCH = Path(__file__).parents[2] / "scripts/bench.py"
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="nodes are metered through /proc")
+
+
+@pytest.mark.parametrize(
+    ("sense", "met"),
+    [
+        ("at most", [True, True, False]),
+        ("under", [True, False, False]),
+        ("at least", [False, True, True]),
+    ],
+)
+def test_a_target_is_met_on_its_own_side_of_the_bound(sense, met):
+    rows = [take(Measure("m", "s", Target(sense, 2), lambda v=v: Figure(v))) for v in (1, 2, 3)]
+    assert [row.document()["met"] for row in rows] == met
+
+
+def test_a_run_that_breaks_misses_its_target():
+    def broken():
+        raise FedjuryError("site-1 has stopped")
+
+    row = take(Measure("m", "s", Target("under", 1), broken))
+    assert (row.value, row.met, row.note) == (None, False, "failed: site-1 has stopped")
+
+
+def test_what_is_absent_has_no_figure_and_says_why(tmp_path):
+    absent = ["--anvil", tmp_path / "none", "--fashion", tmp_path, "--flower-python", "none"]
+    command = [sys.executable, BENCH, "--quick", "--json", "--only", "anvil", "lenet", *absent]
+    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    assert len(rows) == 9
+    assert {(row["value"], row["met"]) for row in rows} == {(None, None)}
+    assert all("--anvil" in row["note"] for row in rows[:4])
+    assert all(row["note"] for row in rows)
+
+
+def test_a_cell_cannot_break_the_table():
+    assert markdown(["a"], [["b|c\nd"]]) == "| a |\n| --- |\n| b\\|c d |"
+
+
+def test_the_first_round_counts_for_memory_but_not_for_time():
+    peaks = [{"a": 900, "b": 100}, *[{"a": 500, "b": 600}] * 2]
+    samples = [
+        Sample(*row, {}, p) for row, p in zip([(0, 0), (50, 90), (59, 108)], peaks, strict=True)
+    ]
+    run = Run([50, 51, 53, 59], samples, idle={"a": 800, "b": 50})
+    assert (run.seconds, run.cpu_seconds) == (2, 6)
+    assert (run.peak, run.peak_above_idle) == (900, 550)
+
+
+@on_linux
+async def test_the_meter_sees_a_grandchilds_brief_peak_and_a_nodes_bytes(tmp_path):
+    require("ss", "install iproute2")
+    child = "b'x' * 200_000_000; print('freed', flush=True); input()"
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        open_nodes(tmp_path, environment(1)) as nodes,
+    ):
+        port = server.getsockname()[1]
+        parent = (
+            "import socket, subprocess, sys;"
+            f"link = socket.create_connection(('127.0.0.1', {port}));"
+            "link.recv(5000, socket.MSG_WAITALL);"
+            f"subprocess.run([sys.executable, '-c', {child!r}])"
+        )
+        nodes.start("node", sys.executable, "-c", parent)
+        with server.accept()[0] as link:
+            link.sendall(bytes(5000))
+            await nodes.until(lambda: "freed" in nodes.log("node").read_text())
+            last = await nodes.settle()
+            assert nodes.traffic([port])["node"][1] == 5000
+    assert last.resident["node"] < 100 * MB < 200 * MB < last.peak["node"]
+
+
+@on_linux
+async def test_every_update_of_an_idle_job_crosses_the_network(tmp_path):
+    require("ss", "install iproute2")
+    run = await run_fedjury(Case(2, 3, ballast=4 * MB), tmp_path, [])
+    received = [run.traffic[name][1] for name in ("site-0", "site-1")]
+    assert [round(count / (4 * MB)) for count in received] == [3, 4]
+    assert sum(received) / 2 == pytest.approx(expected_bytes(2, 3, run.model_bytes), rel=0.05)
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+def test_flower_trains_the_same_network(tuned):
+    torch.manual_seed(0)
+    ours, theirs, x = cnn((1, 28, 28), 10), lenet(tuned), torch.randn(4, 1, 28, 28)
+    theirs.load_state_dict(dict(zip(theirs.state_dict(), ours.state_dict().values(), strict=True)))
+    with torch.no_grad():
+        torch.testing.assert_close(theirs(x), ours(x))
+
+
+def test_loops_that_find_other_results_are_not_compared():
+    tasks = (Task("global"), Task("probe"))
+    check_agreement(tasks, 1000, {"ours": [700, 100], "plain": [701, 300]})
+    with pytest.raises(FedjuryError, match="disagree on a global task"):
+        check_agreement(tasks, 1000, {"ours": [700, 100], "plain": [650, 100]})
