@@ -1,5 +1,6 @@
 """What an operator sets in node.toml, and what a home remembers of its federation."""
 
+import re
 from typing import Annotated, Literal
 from urllib.parse import urlsplit
 
@@ -82,9 +83,8 @@ class Access(Value, frozen=True):
 
     def public_url(self) -> str:
         """The URL, if nothing in it can be a credential."""
-        parts = urlsplit(self.url)
-        hidden = self.token or "@" in parts.netloc or parts.path.strip("/") or parts.query
-        return "" if hidden else f"{parts.scheme}://{parts.netloc}"
+        is_bare = re.fullmatch(r"https?://[\w.:\[\]-]+/?", self.url)
+        return self.url if is_bare and not self.token else ""
 
 
 class Host(Value, frozen=True):

@@ -31,6 +31,7 @@ def join(
     """Join a federation by invitation. If it breaks off, run it again."""
     import asyncio
 
+    from fedjury.node.config import Access
     from fedjury.node.home import Home
     from fedjury.node.operator import founding
     from fedjury.node.operator.invitation import Invitation
@@ -38,6 +39,8 @@ def join(
     invitation = Invitation.from_token(token)
     config = site.configure(address or [], listen, data or [], workloads or [], proxy)
     name = name or invitation.name or folder.resolve().name
-    access = site.ledger_access(ledger or invitation.ledger)
+    access = site.ledger_access(ledger)
+    if invitation.ledger and not access:
+        access = Access(1, invitation.ledger)  # This site's token goes to no URL of another's.
     asyncio.run(founding.join(Home(folder), invitation, name, config, access))
     site.show_site(folder, name, config, f"{name} has joined the federation.", as_json)

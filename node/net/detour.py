@@ -1,7 +1,7 @@
 """The way to the embedded chain: straight to its host, or else through another member.
 
-Blocks and calls are signed, so a go-between can withhold them and nothing more. Through one, a
-site that was away learns the host's new address or keys, and works on while its own link is cut.
+Blocks and calls are signed, so a go-between can delay or refuse them, but not forge. Through one,
+a site that was away learns the host's new address or keys, and works on while its own link is cut.
 """
 
 import asyncio

@@ -75,9 +75,7 @@ class Listener:
         self._visitors: dict[bytes, _Visitor] = {}
 
     async def serve(self, door: socket.socket) -> None:
-        """Accept by hand, so that each handshake sees the members as they are now."""
-        loop = asyncio.get_running_loop()
-        handshakes: dict[asyncio.Task[None], None] = {}
+        closed = asyncio.Event()
 
         async def upgrade(request: web.BaseRequest) -> web.StreamResponse:
             if request.path != PATH or not (transport := request.transport):
@@ -89,7 +87,8 @@ class Listener:
             caller = peer_certificate(transport.get_extra_info("ssl_object"))
             try:
                 # A task of ours, so that aiohttp cannot swallow a fault in it.
-                await owner.create_task(self._attend(caller, websocket))
+                if not closed.is_set():
+                    await owner.create_task(self._attend(caller, websocket))
             finally:
                 transport.abort()
             return websocket
@@ -97,26 +96,36 @@ class Listener:
         server = web.Server(upgrade, access_log=None, logger=_SILENT, handler_cancellation=True)
         try:
             async with asyncio.TaskGroup() as owner:
-                while True:
-                    try:
-                        connection, _ = await loop.sock_accept(door)
-                    except OSError:  # Out of descriptors, or the caller has already gone.
-                        await asyncio.sleep(0.1)
-                        continue
-                    # The oldest gives way, so that idle connections cannot shut members out.
-                    if len(handshakes) >= MAX_HANDSHAKES:
-                        oldest = next(iter(handshakes))
-                        del handshakes[oldest]
-                        oldest.cancel()
-                    task = owner.create_task(self._shake(server, connection))
-                    handshakes[task] = None
-                    task.add_done_callback(lambda done: handshakes.pop(done, None))
-                    await asyncio.sleep(0)
+                try:
+                    await self._accept(door, server, owner)
+                finally:
+                    closed.set()
         finally:
             for visitor in self._visitors.values():
                 for transport in visitor.connections:
                     transport.abort()
             await server.shutdown(1)
+
+    async def _accept(
+        self, door: socket.socket, server: web.Server, owner: asyncio.TaskGroup
+    ) -> None:
+        """By hand, so that each handshake sees the members as they are now."""
+        handshakes: dict[asyncio.Task[None], None] = {}
+        while True:
+            try:
+                connection, _ = await asyncio.get_running_loop().sock_accept(door)
+            except OSError:  # Out of descriptors, or the caller has already gone.
+                await asyncio.sleep(0.1)
+                continue
+            # The oldest gives way, so that idle connections cannot shut members out.
+            if len(handshakes) >= MAX_HANDSHAKES:
+                oldest = next(iter(handshakes))
+                del handshakes[oldest]
+                oldest.cancel()
+            task = owner.create_task(self._shake(server, connection))
+            handshakes[task] = None
+            task.add_done_callback(lambda done: handshakes.pop(done, None))
+            await asyncio.sleep(0)
 
     async def _shake(self, server: web.Server, connection: socket.socket) -> None:
         # A stranger that fails the handshake is owed no answer and no line in the log.

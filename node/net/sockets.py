@@ -15,6 +15,7 @@ from fedjury.node.journal import explain
 from fedjury.node.net.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.node.net.link import Accept, Link
 from fedjury.node.net.listener import HANDSHAKE_SECONDS, PATH, Listener, bind
+from fedjury.node.net.resolver import Resolver
 from fedjury.node.net.tls import Credential, peer_certificate
 from fedjury.node.net.wire import MAX_FRAME_BYTES
 from fedjury.protocol.errors import FedjuryError
@@ -71,9 +72,11 @@ class Sockets:
     @asynccontextmanager
     async def open(self, accept: Accept) -> AsyncIterator[None]:
         async with AsyncExitStack() as stack:
+            resolver = Resolver()
+            stack.push_async_callback(resolver.close)
             self._session = await stack.enter_async_context(
                 aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(limit=0),
+                    connector=aiohttp.TCPConnector(limit=0, resolver=resolver),
                     cookie_jar=aiohttp.DummyCookieJar(),
                     middlewares=[_only_upgrade],
                 )

@@ -3,7 +3,6 @@
 import hashlib
 import ssl
 from collections.abc import Collection
-from contextlib import suppress
 from pathlib import Path
 
 from fedjury.node.identity import Identity
@@ -41,8 +40,7 @@ class Credential:
         context.verify_mode = ssl.CERT_REQUIRED
         context.load_cert_chain(self.file)
         for certificate in filter(certificates.is_sound, trusted):
-            with suppress(ssl.SSLError):  # One that OpenSSL cannot read locks out only its owner.
-                context.load_verify_locations(cadata=certificate)
+            context.load_verify_locations(cadata=certificate)
         return context
 
 

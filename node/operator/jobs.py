@@ -8,9 +8,10 @@ from fedjury.node.journal import PeerError
 from fedjury.node.node import Node
 from fedjury.node.operator.commands import Review
 from fedjury.node.operator.draft import Draft
-from fedjury.node.operator.line import OUTAGE_SECONDS, Line
+from fedjury.node.operator.line import OUTAGE_SECONDS, Line, lose_patience
 from fedjury.node.operator.selection import jobs_of, matching, select_job, short
 from fedjury.node.operator.status import needs_consent
+from fedjury.node.tasks import running
 from fedjury.node.text import listed
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
@@ -95,10 +96,17 @@ class Jobs:
         if driver.listing.state in ("finished", "cancelled"):
             raise FedjuryError(f"job {short(job)} is {driver.listing.state}; it needs no approval")
         await self._open(driver)
-        remedy = "this site's consent is saved, and its daemon will send it"
-        await self._line.bearing_outages(driver.approve(), remedy)
+        async with running(self._watch_approval(job)):
+            await driver.approve()
         await self._line.until(lambda: self._context.name in driver.listing.approvals)
         return await self._review(driver)
+
+    async def _watch_approval(self, job: bytes) -> None:
+        """Reading the data, which comes before consent, may take as long as it needs."""
+        context = self._context
+        await context.changed.until(lambda: context.store.has_consent(job))
+        remedy = "this site's consent is saved, and its daemon will send it"
+        await lose_patience(context.ledger, context.clock, remedy)
 
     async def unfinished(self, selector: str) -> bytes:
         """The one job that is meant. Cancelling cannot be undone, so the latest is not guessed."""

@@ -1,7 +1,7 @@
 """A command's use of the ledger. A daemon waits out an outage; a person is told of it."""
 
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Protocol, TypeVar, runtime_checkable
+from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
 from fedjury.contracts.mirror import Mirror
 from fedjury.node.clock import Clock
@@ -28,18 +28,18 @@ class Mirrored(Protocol):
 
 async def patiently(ledger: Ledger, clock: Clock, work: Awaitable[T], remedy: str) -> T:
     """Raises FedjuryError if the ledger stays out of reach, or does not get the work done."""
-
-    async def watch() -> None:
-        outage = 0
-        for _ in range(LONGEST_SECONDS):
-            await clock.sleep(1)
-            outage = outage + 1 if ledger.trouble else 0
-            if outage >= OUTAGE_SECONDS:
-                raise FedjuryError(f"{ledger.trouble}; {remedy}")
-        raise FedjuryError(f"the ledger has not answered in {LONGEST_SECONDS} s; {remedy}")
-
-    async with running(watch()):
+    async with running(lose_patience(ledger, clock, remedy)):
         return await work
+
+
+async def lose_patience(ledger: Ledger, clock: Clock, remedy: str) -> NoReturn:
+    outage = 0
+    for _ in range(LONGEST_SECONDS):
+        await clock.sleep(1)
+        outage = outage + 1 if ledger.trouble else 0
+        if outage >= OUTAGE_SECONDS:
+            raise FedjuryError(f"{ledger.trouble}; {remedy}")
+    raise FedjuryError(f"the ledger has not answered in {LONGEST_SECONDS} s; {remedy}")
 
 
 async def sync(ledger: Mirrored, clock: Clock) -> None:
@@ -64,20 +64,20 @@ class Line:
         self._check()
         if isinstance(context.ledger, Mirrored):
             remedy = "nothing was sent, so try again when it is back"
-            await self.bearing_outages(sync(context.ledger, context.clock), remedy)
+            await self._bounded(sync(context.ledger, context.clock), remedy)
             await self._read_mirror()
         self._check()
 
     async def send(self, call: Call) -> None:
         """Raises FedjuryError."""
         remedy = "the call may still land, so look at `fedjury status` before you repeat it"
-        await self.bearing_outages(self._context.ledger.send(call), remedy)
+        await self._bounded(self._context.ledger.send(call), remedy)
         await self._read_mirror()
 
     async def until(self, condition: Callable[[], object], remedy: str = "try again") -> None:
         """Wait for the registry to show something. Raises FedjuryError."""
         waiting = self._context.changed.until(lambda: self._node.halted or condition())
-        await self.bearing_outages(waiting, remedy)
+        await self._bounded(waiting, remedy)
         if self._node.halted:
             raise FedjuryError(self._node.halted)
 
@@ -87,7 +87,7 @@ class Line:
             count = ledger.mirror.count
             await self.until(lambda: registry.position >= count)
 
-    async def bearing_outages(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
+    async def _bounded(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
         await patiently(self._context.ledger, self._context.clock, work, remedy)
 
     def _check(self) -> None:

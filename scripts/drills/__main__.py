@@ -1,0 +1,27 @@
+"""Run drills: python -m fedjury.scripts.drills OUT [NAME ...]"""
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+from fedjury.scripts.drills import crashes, machines, networks
+
+DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
+    "manual": networks.manual,
+    "partition": networks.partition,
+    "crashes": crashes.crashes,
+    "failover": crashes.failover,
+    "full-disk": machines.full_disk,
+    "clocks": machines.clocks,
+    "endurance": machines.endurance,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("out", type=Path, help="a new folder for the homes and their logs")
+parser.add_argument("names", nargs="*", help=f"of {', '.join(DRILLS)}; by default all")
+options = parser.parse_args()
+if unknown := set(options.names) - set(DRILLS):
+    parser.error(f"there is no drill {unknown.pop()}")
+for name in options.names or DRILLS:
+    print(json.dumps({name: DRILLS[name](options.out.absolute() / name)}), flush=True)

@@ -1,0 +1,91 @@
+"""kill -9, in every phase of a round."""
+
+import shutil
+import signal
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from fedjury.scripts.drills import trap
+from fedjury.scripts.drills.rig import Site, expect, finish, make_homes, reach, tended, until
+
+ROLES = {
+    "host": ["trainer", "tester"],
+    "aggregator": ["trainer", "tester", "aggregator"],
+    "trainer": ["trainer"],
+    "tester": ["tester", "aggregator"],
+}
+"""Of two aggregators, the first leads the odd rounds."""
+EVERY_CRASH = (
+    *((victim, phase) for victim in ROLES for phase in trap.PHASES),
+    ("all", "testing"),
+    ("all", "recording"),
+)
+FAILOVER_SECONDS = 10
+
+
+def _trapped(sites: Sequence[Site], folder: Path) -> None:
+    for site in sites:
+        site.options = trap.OPTIONS
+        site.environment[trap.FOLDER] = str(folder)
+
+
+def crashes(folder: Path, plan: Sequence[tuple[str, str]] = EVERY_CRASH) -> dict[str, object]:
+    """One crash every other round. The models must be those of a run with none."""
+    sites = make_homes(folder / "crashed", list(ROLES))
+    shutil.copytree(folder / "crashed", folder / "calm")
+    calm = [Site(folder / "calm" / name) for name in ROLES]
+    rounds, seats = 2 * len(plan) - 1, {name: {"roles": roles} for name, roles in ROLES.items()}
+    submit = partial(Site.submit, rounds=rounds, sites=seats, grace=600)
+    with tended(calm):
+        job = submit(calm[0]).id
+        undisturbed = finish(calm, job, rounds)
+    expect(len(set(undisturbed)) == rounds, "a round left the model as it was")
+
+    _trapped(sites, folder)
+    with tended(sites):
+        for number, (who, phase) in enumerate(plan):
+            # The round after a crash waits for the victim's work, so this one has not begun.
+            round, victims = 2 * number + 1, [s for s in sites if who in ("all", s.name)]
+            trap.set_trap(folder, round, phase, [s.pid for s in victims], signal.SIGKILL)
+            if number == 0:
+                expect(submit(sites[0]).id == job, "the two jobs differ")
+            for site in victims:
+                until(partial(_is_dead, site), f"{site.name} to die in round {round}, {phase}")
+                expect(site.stop() == -signal.SIGKILL, f"{site.name} ended by itself")
+            for site in victims:
+                kept = site.models(job) if round > 1 else []
+                expect(kept == undisturbed[: len(kept)], f"{site.name} has other models")
+                site.start()
+        expect(finish(sites, job, rounds) == undisturbed, "the crashes changed a model")
+    return {"crashes": len(plan), "rounds": rounds, "model": undisturbed[-1].hex()}
+
+
+def _is_dead(site: Site) -> bool:
+    return not site.is_alive
+
+
+def failover(folder: Path) -> dict[str, object]:
+    """Seconds from an aggregator's death until another has committed its round."""
+    roles = {"host": ROLES["host"], "aggregator": ["aggregator"], "deputy": ROLES["aggregator"]}
+    host, victim, _ = sites = make_homes(folder, list(roles), without_data=["aggregator"])
+    seats = {name: {"roles": own} for name, own in roles.items()}
+    # A frozen process is silent, like a machine that has lost its power.
+    blows = [(phase, signal.SIGKILL) for phase in ("recording", "closing", "assigning")]
+    seconds: dict[str, object] = {}
+    _trapped(sites, folder)
+    with tended(sites):
+        for nonce, (phase, blow) in enumerate([*blows, ("assigning", signal.SIGSTOP)]):
+            sprung = trap.set_trap(folder, 1, phase, [victim.pid], blow)
+            job = host.submit(nonce, rounds=1, sites=seats).id
+            reach(host, job, 1)
+            took = time.monotonic() - float(sprung.read_text())
+            seconds[f"{blow.name} while {phase}"] = round(took, 1)
+            expect(took < FAILOVER_SECONDS, f"the aggregator was replaced slowly: {seconds}")
+            first = host.history(job).rounds[0]
+            expect(first.aggregator == "deputy", f"{first.aggregator} committed the round")
+            victim.stop(kill=True)
+            victim.start()
+            finish(sites, job, 1)
+    return seconds
