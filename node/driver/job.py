@@ -13,7 +13,7 @@ from fedjury.node.driver.supplies import Supplies
 from fedjury.node.journal import PeerError
 from fedjury.node.retention import Retention
 from fedjury.node.store import Outcome
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Approve, Provenance
 from fedjury.protocol.messages import Letter, Message, Trail, Update, read
@@ -161,8 +161,10 @@ class JobDriver:
     async def _fetch_start(self, job: Job) -> None:
         check_job(job)
         await self.supplies.model(job.model, job.model_bytes, "global", 0, self.listing.submitter)
-        if refusal := (await self._context.workshop.inspect(job.model, job.model)).refusal:
-            raise FedjuryError(f"its starting model is malformed: {refusal}; cancel the job")
+        try:
+            self._context.workshop.models.open(job.model)
+        except InvalidError as error:
+            raise FedjuryError(f"its starting model is malformed: {error}; cancel it") from None
 
     async def _play_round(self) -> None:
         context, job = self._context, self.job

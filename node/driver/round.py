@@ -10,7 +10,7 @@ from fedjury.node.journal import PeerError
 from fedjury.node.net.wire import Deliver
 from fedjury.node.store import Fault, Outcome
 from fedjury.protocol.codec import digest
-from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.ledger import RefusedError, Settle
 from fedjury.protocol.messages import Assignment, Letter, Message, Report, Update, read, sign, slot
@@ -19,6 +19,7 @@ from fedjury.protocol.round.actions import Action, Reports
 from fedjury.protocol.round.board import Board, Site
 from fedjury.protocol.round.course import wants
 from fedjury.protocol.round.patience import Moment
+from fedjury.protocol.round.recording import as_reports
 from fedjury.protocol.round.terms import Terms
 from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
 from fedjury.roles.adversary import Testing, Turn
@@ -61,6 +62,7 @@ class RoundDriver:
         self._news = asyncio.Event()
         self._outcome: Outcome | None = None
         self._unflushed = 1  # What was saved before a crash may not have been flushed.
+        self._built: dict[Reports, bytes] = {}
         self._flushing = asyncio.Lock()
         site = Site(context.name, context.identity.signer, supplies.own_key(), supplies.keys)
         self.board = Board(terms, site, context.clock.now())
@@ -259,6 +261,7 @@ class RoundDriver:
             terms.job.rules.average, terms.opening.base, judgement.parts
         )
         context.store.hold(self._job, model, "draft", terms.round)
+        self._built[reports] = model
         size = context.workshop.models.path(model).stat().st_size
         record = terms.record(board.close, dict(reports), board.letters, judgement, model, size)
         board.records[reports] = context.adversary.record(self._turn, record)
@@ -273,6 +276,11 @@ class RoundDriver:
     async def _finish(self, finish: actions.Finish) -> None:
         context, record, settled = self._context, finish.record, self.board.settlement("record")
         assert settled
+        if self._built.get(as_reports(record.reports), record.model) != record.model:
+            raise FedjuryError(
+                "the committed model is not the one that the updates give here; "
+                "cancel the job and run `fedjury audit`"
+            )
         await self._supplies.model(
             record.model, record.model_bytes, "global", self._terms.round, settled.entry.author
         )

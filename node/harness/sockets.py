@@ -19,7 +19,7 @@ from fedjury.node.operator.founding import found, join
 from fedjury.node.operator.invitation import Invitation
 from fedjury.node.operator.operator import Operator
 from fedjury.protocol.work import Request
-from fedjury.roles.worker import Worker
+from fedjury.roles.worker import TaskCache, Worker
 
 
 class SocketFederation(Federation):
@@ -36,6 +36,7 @@ class SocketFederation(Federation):
         self.homes = {name: Home(folder / f"site-{n}") for n, name in enumerate(sites)}
         self._sites = sites
         self._thread = thread
+        self._cache = TaskCache()
 
     async def found(self) -> None:
         """Make every home. The founder is left running."""
@@ -60,7 +61,7 @@ class SocketFederation(Federation):
     @asynccontextmanager
     async def _open(self, name: str) -> AsyncIterator[Node]:
         home, adversary = self.homes[name], self._sites[name].adversary
-        worker = Worker(home.worker_setup(), adversary)
+        worker = Worker(home.worker_setup(), adversary, self._cache)
 
         async def hand(request: Request) -> object:
             loop = asyncio.get_running_loop()

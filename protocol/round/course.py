@@ -6,7 +6,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import HistoryError
 from fedjury.protocol.messages import Close, Record
 from fedjury.protocol.registry import Settlement
-from fedjury.protocol.round.actions import Action, Finish, JudgeReports
+from fedjury.protocol.round.actions import Action, BuildModel, Finish, JudgeReports
 from fedjury.protocol.round.board import Board, Progress, Step
 from fedjury.protocol.round.closing import Closing
 from fedjury.protocol.round.patience import Moment
@@ -70,5 +70,9 @@ def _finish(board: Board, close: Close, recorded: Settlement) -> Iterator[Action
         return
     if judgement.id != record.verdict or recorded.settle.last != terms.last:
         raise InvalidError("its verdict is not the one that this site computes")
+    holds_all = all(offer.letter in board.inspections for offer in close.assignment.offers)
+    if holds_all and "witness" in board.roles and reports not in board.records:
+        yield BuildModel(reports)  # Checks the others' work, and spares a download.
+        return
     evidence = (*close.letters, *record.reports.values())
     yield Finish(record, judgement, terms.following(close, record, judgement), evidence)

@@ -198,3 +198,13 @@ async def test_a_report_out_of_bounds_does_not_count(five_sites, lie):
     async with in_memory(altered(five_sites, 3, adversary=Impossible())) as federation:
         history = await federation.run(rounds=1, settings=QUICK)
     assert set(history.rounds[0].record.reports) == ALL - {"site-3"}
+
+
+async def test_a_site_does_not_take_a_false_model_even_from_a_quorum(five_sites):
+    sites = altered(altered(five_sites[:3], 0, adversary=Tamperer()), 1, adversary=Tamperer())
+    async with in_memory(sites) as federation:
+        job = await federation.submit(rounds=1, settings=QUICK)
+        await federation.clock.sleep(5)
+        history, status = federation.history("site-2", job), federation.status("site-2")
+    assert (history.listing.committed_rounds, history.rounds) == (1, ())
+    assert "not the one that the updates give" in status.troubles[0]

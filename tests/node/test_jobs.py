@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from fedjury.node.harness import Site, in_memory
 from fedjury.protocol.errors import FedjuryError
@@ -88,3 +89,13 @@ async def test_a_job_with_an_unknown_rule_is_refused_by_name(five_sites):
     async with in_memory(five_sites[:2]) as federation:
         with pytest.raises(FedjuryError, match=r"judge rule 'oracle'.*choose from.*jury"):
             await federation.submit(rounds=1, settings=QUICK, rules={"judge": "oracle"})
+
+
+async def test_frozen_and_local_tensors_are_not_sent(five_sites):
+    settings = QUICK | {"local": ["head.bias"], "frozen": ["head.weight"]}
+    async with in_memory(five_sites[:3]) as federation:
+        history = await federation.run(rounds=1, settings=settings)
+        models = federation.nodes["site-1"].context.workshop.models
+        start = load_file(models.path(history.job.model))
+        update = load_file(models.path(history.rounds[0].record.sources["site-0"].model))
+    assert start.keys() - update.keys() == {"head.bias", "head.weight"}
