@@ -112,7 +112,12 @@ def _weigh_testers(
     if len(sheet.testers) >= LEAST_JURY:
         if peers.sum() < LEAST_JURY:
             peers[:] = True
-        findings = reputation.strongest(sheet.testers, signs(sheet, peers, memory))
+        # Most peers are honest, so a sign that most of them show says nothing about this workload.
+        telling = [
+            (reason, strengths * (median(strengths[peers]) <= 1))
+            for reason, strengths in signs(sheet, peers, memory)
+        ]
+        findings = reputation.strongest(sheet.testers, telling)
     suspicions, liars = reputation.weigh(memory.suspicions, memory.liars, findings)
     silences = reputation.count_silences(memory.silences, sheet.testers, evidence.withheld)
     silent = [name for name, count in silences.items() if count >= reputation.SILENCES_OUT]

@@ -5,10 +5,9 @@ proportion: little where the models are alike, much where they differ, and in al
 Added noise does not. So each test here divides by what the site's other results would excuse.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
+from fedjury.protocol.judging.agreement import agreement_shortfall
 from fedjury.protocol.judging.arithmetic import (
     Flags,
     Floats,
@@ -18,9 +17,12 @@ from fedjury.protocol.judging.arithmetic import (
     median,
     total,
     typical,
-    unforged,
 )
 from fedjury.protocol.judging.sheet import Sheet
+
+# What honest sites rarely exceed; measured with the rig.
+ROUGH = 0.38
+ROUGH_WITHOUT_EXCUSES = 1.5
 
 LEAST_TASKS = 4
 SPARED = 0.2
@@ -58,15 +60,9 @@ def near_and_far(sheet: Sheet, peers: Flags) -> tuple[list[int], list[int]]:
     return near + mild, sheet.columns("solo") + [c for c in probes if c not in mild]
 
 
-def _relative(
-    own: Floats,
-    floor: Floats,
-    scale: Floats,
-    peers: Flags,
-    norm: Callable[[Floats], Floats] = typical,
-) -> Floats:
+def _relative(own: Floats, floor: Floats, scale: Floats, peers: Flags) -> Floats:
     """As a multiple of what is typical of the peers, or of `floor` if that is next to nothing."""
-    usual = norm((own / scale)[peers]) * scale
+    usual = typical((own / scale)[peers]) * scale
     return np.asarray(own / np.sqrt(usual * usual + floor * floor))
 
 
@@ -85,7 +81,7 @@ def _residuals(values: Floats, scale: Floats, peers: Flags) -> Floats:
 
 
 def roughness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
-    """Scatter over like models, against the peers', less what scatter over unlike ones excuses."""
+    """Scatter over like models, against the peers', less all that would excuse it."""
     near, far = near_and_far(sheet, peers)
     if len(near) < LEAST_TASKS:
         return np.zeros(len(sheet.testers))
@@ -93,15 +89,37 @@ def roughness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     values = sheet.values(metric)
     # Close to 0% or 100% a share has no room to move. This stretches both ends.
     level = (np.sqrt(values) - np.sqrt(1 - values)) / 2 if sheet.counts(metric) else values
-    rough = magnitude(_residuals(level[:, near], scale, peers), SPARED)
-    rough = _relative(rough, floor, scale, peers, unforged)
+    rough = _relative(
+        magnitude(_residuals(level[:, near], scale, peers), SPARED), floor, scale, peers
+    )
     # The fewer the trainers, the less alike the averages, and the less is known of the scatter.
-    rough /= 0.9 + 12 / len(near)
+    doubt = 1 + (6 + 60 / len(near)) / len(near)
     if len(far) < LEAST_TASKS:
-        return rough / 1.5
+        return rough / doubt / ROUGH_WITHOUT_EXCUSES
     moved = values[:, far] - median(values[:, near], axis=1)[:, None]
     unusual = _relative(magnitude(moved - median(moved[peers])), floor, scale, peers)
-    return np.asarray(rough / np.sqrt(np.maximum(unusual, 1)))
+    rough *= _unmirrored(sheet, peers, level) / np.sqrt(np.maximum(unusual, 1)) / doubt
+    rough *= 1 + np.minimum(agreement_shortfall(values, peers), 1)
+    return np.asarray(rough / max(ROUGH, 1.6 * float(typical(rough[peers]))))
+
+
+def _unmirrored(sheet: Sheet, peers: Flags, values: Floats) -> Floats:
+    """From 0 to 1. An update that suits a site does well there alone, and is missed when left out.
+
+    So an honest site's departures on those two kinds of task mirror each other. Noise does not.
+    """
+    solos, left_out = sheet.subjects("solo"), sheet.subjects("loo")
+    trainers = [name for name in left_out if name in solos]
+    if len(trainers) < 3:
+        return np.ones(len(values))
+
+    def departures(columns: list[int]) -> Floats:
+        own = values[:, columns] - median(values[peers][:, columns])
+        return own - mean(own, axis=1)[:, None]
+
+    alone, without = (departures([kind[name] for name in trainers]) for kind in (solos, left_out))
+    norm = np.sqrt(total(alone * alone, 1) * total(without * without, 1)) + 1e-12
+    return np.clip(1 + total(alone * without, 1) / norm, 0, 1)
 
 
 def unexplained_by_loss(sheet: Sheet, peers: Flags) -> Floats:

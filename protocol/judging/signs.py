@@ -5,11 +5,12 @@ beyond doubt. Each rests on something that holds for a site whatever its data; b
 the others is never a sign by itself. `peers` marks the testers that serve as the reference.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from fedjury.protocol.judging.agreement import rank_agreement
+from fedjury.protocol.judging.agreement import agreement_shortfall
 from fedjury.protocol.judging.arithmetic import (
     Flags,
     Floats,
@@ -84,7 +85,8 @@ def swings(sheet: Sheet) -> Floats:
         return _nothing(sheet)
     values = sheet.values(0)[:, columns]
     if sheet.tasks[columns[0]].noise < RUINOUS:
-        values = values - median(values)  # They differ in skill too.
+        # They differ in skill too, and second differences take that trend out.
+        return np.asarray(magnitude(np.diff(values, 2, axis=1)) / math.sqrt(6))
     squares = np.square(values - mean(values, axis=1)[:, None])
     return np.sqrt(total(squares, axis=1) / (len(columns) - 1))
 
@@ -135,23 +137,22 @@ def disagreement(sheet: Sheet, peers: Flags, metric: int, swing: float) -> Float
     low, high = float(median(poor[peers])), float(median(good[peers]))
     if high - low <= max(abs(low), abs(high)) / 3:
         return _nothing(sheet)
-    shortfall = _shortfall(merits, peers)
+    shortfall = agreement_shortfall(merits, peers)
     # Noise harms a model on any data, so agreement on the probes alone is enough.
     probed = sheet.columns("global", "probe")
     if len(probed) >= 6:
-        shortfall = np.minimum(shortfall, _shortfall(merits[:, probed], peers))
-    # Where no model suits a site's data, it has no reason to rank them as the others do.
-    suited = good >= (low + high) / 2
-    # Nor has it where sites hold so few classes that a model's lean outweighs its skill.
-    comparable = np.clip(2 - np.maximum(swings(sheet), swing) / 0.1, 0, 1)
-    return np.asarray(np.minimum(1.3 * shortfall, NOT_AT_ONCE) * suited * comparable)
-
-
-def _shortfall(merits: Floats, peers: Flags) -> Floats:
-    """0 for the peers' usual agreement, 1 for none, and 2 for its opposite."""
-    scores = rank_agreement(merits)
-    usual = float(median(scores[peers]))
-    return np.maximum(usual - scores, 0) / max(usual, 0.3)
+        shortfall = np.minimum(shortfall, agreement_shortfall(merits[:, probed], peers))
+    # A site that the good models do not suit has no reason to rank them as the others do. Nor has
+    # one that holds so few classes that a model's lean outweighs its skill.
+    expected = (good >= (low + high) / 2) * np.clip(
+        2 - np.maximum(swings(sheet), swing) / 0.1, 0, 1
+    )
+    noisiest, average = merits[:, _noisiest(sheet)], sheet.first("global", "base")
+    if noisiest.shape[1] >= 4 and average is not None:
+        # But no data makes every noisy model both good and better than the real one.
+        upside_down = noisiest.min(axis=1) > merits[:, average]
+        expected = np.maximum(expected, upside_down & (mean(noisiest, 1) >= (low + high) / 2))
+    return np.asarray(np.minimum(1.3 * shortfall, NOT_AT_ONCE) * expected)
 
 
 def lattice(sheet: Sheet, peers: Flags, metric: int) -> Floats:
@@ -196,7 +197,7 @@ def luck(sheet: Sheet, peers: Flags, metric: int, last: Mapping[str, float]) -> 
     consensus = median(sheet.values(metric)[peers])
     best = int(np.argmax(consensus))
     ruined = sheet.tasks[columns[0]].noise >= RUINOUS
-    if not ruined and consensus[columns].max() >= consensus[best] / 2:
+    if not ruined and mean(consensus[columns]) >= consensus[best] / 2:
         return _nothing(sheet)
     values = sheet.values(metric)[:, columns]
     # Those who inflate would raise the estimate of chance. They never score low.
@@ -225,6 +226,10 @@ def staleness(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Floats:
     values = sheet.values(0)[:, columns]
     before = np.array([last[label(sheet.tasks[column])] for column in columns])
     weights = sheet.counted[peers][:, columns]
-    pooled = total(weights * values[peers]) / total(weights)
+    # Liars could drag the mean away from the honest, and skew keeps the median from them.
+    now = np.minimum(
+        magnitude(values - total(weights * values[peers]) / total(weights)),
+        magnitude(values - median(values[peers])),
+    )
     grain = 0.5 / sheet.metrics[0].scale / sheet.sizes
-    return np.sqrt(magnitude(values - pooled) / (magnitude(values - before) + grain) / STALENESS)
+    return np.sqrt(now / (magnitude(values - before) + grain) / STALENESS)
