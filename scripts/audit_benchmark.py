@@ -1,8 +1,9 @@
-"""Time `fedjury audit` on a long job of the small CNN, and measure what each site stores.
+"""Time `fedjury audit` on a long job of the small CNN.
 
-The sites run in this process over real sockets, on a few random images each: an audit never
-trains or tests, so its cost does not depend on the data. A folder that already holds the job is
-only audited again.
+Making the job costs far more than auditing it, so it is made cheaply: in memory, on a few images
+a site. An audit neither trains nor tests, so that does not shorten it. The job's calls are then
+sealed into a real embedded chain, and one site's evidence is written out as a home. A folder that
+already has that home is only audited again.
 """
 
 import argparse
@@ -12,20 +13,46 @@ import os
 import subprocess
 import sys
 import time
+from collections import Counter
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 
-from fedjury.node.harness import Site, over_sockets
+from fedjury.contracts import abi
+from fedjury.contracts.blocks import CALL_GAS
+from fedjury.contracts.client.ledger import deploy
+from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.embedded.host import EmbeddedChain
+from fedjury.contracts.ethereum import Transaction
+from fedjury.contracts.wire import to_hex
+from fedjury.node.audit.case import read_ledger
+from fedjury.node.config import Config, Host, Membership
+from fedjury.node.driver.context import Context
+from fedjury.node.harness import Site, in_memory
+from fedjury.node.home import Home, Secret, save
+from fedjury.node.identity import Identity
+from fedjury.node.store import Store
+from fedjury.protocol.codec import digest
+from fedjury.protocol.job import Job
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.ledger import (
+    Approve,
+    Call,
+    Entry,
+    Invite,
+    Join,
+    Provenance,
+    Settle,
+    Submit,
+    Vote,
+)
+from fedjury.protocol.messages import read
 
-EXAMPLES = 40
-SETTINGS = {
-    "model": "cnn",
-    "classes": 10,
-    "epochs": 1,
-    "test_fraction": 0.5,
-    "max_test_examples": 10,
-}
+EXAMPLES = 20
+SETTINGS = {"model": "cnn", "classes": 10, "epochs": 1, "test_fraction": 0.5}
+SETTINGS |= {"min_test_examples": 4, "max_test_examples": 4}
+AUDITED = "site-1"
 
 
 def deal(folder: Path, count: int) -> list[Site]:
@@ -42,11 +69,55 @@ def deal(folder: Path, count: int) -> list[Site]:
     return sites
 
 
-async def run_job(folder: Path, sites: int, rounds: int) -> None:
-    async with over_sockets(deal(folder / "data", sites), folder=folder) as federation:
-        # Without a long grace, a crowded machine would leave sites out and so shorten the audit.
-        job = await federation.submit(rounds=rounds, settings=SETTINGS, grace=600, figures=False)
-        await federation.finish(job, seconds=24 * 3600)
+async def make_home(folder: Path, count: int, rounds: int) -> None:
+    sites, home = deal(folder / "data", count), Home(folder / AUDITED)
+    async with in_memory(sites, share=True, folder=folder) as federation:
+        job = await federation.submit(rounds=rounds, settings=SETTINGS, figures=False)
+        await federation.finish(job, seconds=10**6)
+        contexts = [federation.nodes[name].context for name in federation.names]
+        site, entries = federation.nodes[AUDITED].context, federation.chain.entries
+        write_store(home, site, job)
+    await write_ledger(home, contexts, entries)
+    (folder / "models").rename(home.models)
+    home.save_config(Config(format=1, data=sites[1].aliases))
+    save(home.salt_file, Secret(1, digest("salt", AUDITED)))  # As the harness derives it.
+    host = Host(contexts[0].name, site.registry.members[contexts[0].name].profile, 1)
+    save(home.membership_file, Membership(1, AUDITED, site.registry.domain, host))
+
+
+def write_store(home: Home, site: Context, job: Job) -> None:
+    name = job.id
+    with closing(Store(home.store)) as store:
+        store.save_job(job)
+        for key in site.store.keys(name).values():
+            store.save_key(name, key)
+        for outcome in site.store.outcomes(name):
+            for envelope in site.store.letters(name, outcome.verdict.round):
+                store.save_letter(read(site.registry.domain, envelope))
+            store.save_outcome(name, outcome, ())
+
+
+async def write_ledger(home: Home, sites: list[Context], entries: list[Entry]) -> None:
+    founder, members = sites[0].identity.signer, sites[0].registry.members
+    signers = {site.name: site.identity.signer for site in sites}
+    calls: list[tuple[Signer, Call]] = []
+    for site in sites[1:]:
+        guest = Identity.from_seed(os.urandom(32))
+        calls.append((founder, Vote(Invite(guest.signer.address, guest.certificate, 2**40))))
+        calls.append((guest.signer, Join(site.name, members[site.name].profile)))
+    for entry in entries:
+        if isinstance(entry.event, Submit | Approve | Provenance | Settle):
+            calls.append((signers[entry.author], entry.event))
+    async with EmbeddedChain.open(None, founder, patience=0) as chain:
+        domain = await deploy(chain.answer, founder, sites[0].name, members[sites[0].name].profile)
+        rpc, sent = Rpc(chain.answer), Counter([founder.address])
+        for signer, call in calls:
+            data, nonce = abi.encode_call(call), sent[signer.address]
+            transaction = Transaction(nonce, 0, CALL_GAS, domain.registry, 0, data)
+            raw = transaction.signed(signer, domain.chain_id)
+            await rpc.data("eth_sendRawTransaction", to_hex(raw))
+            sent[signer.address] += 1
+        await read_ledger(home.mirror, domain, chain.answer)
 
 
 def time_audit(home: Path) -> None:
@@ -65,23 +136,23 @@ def time_audit(home: Path) -> None:
 
 
 def show_sizes(home: Path) -> None:
-    models = [path.stat().st_size for path in home.glob("models/*.safetensors")]
-    print(f"models: {len(models)} files, {sum(models) / 2**20:.1f} MiB")
+    largest = max(path.stat().st_size for path in home.glob("models/*.safetensors"))
+    print(f"a model: {largest / 2**10:.0f} KiB")
     for name in ("store", "ledger"):
         size = sum(path.stat().st_size for path in home.glob(f"{name}.sqlite*"))
-        print(f"{name}: {size / 2**20:.1f} MiB")
+        print(f"the {name}: {size / 2**20:.1f} MiB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="for the sites' homes")
+    parser.add_argument("folder", type=Path, help="a new folder, or that of an earlier run")
     parser.add_argument("--sites", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=100)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
-    home = options.folder / "site-1"
-    if not home.exists():
-        asyncio.run(run_job(options.folder, options.sites, options.rounds))
+    home = options.folder / AUDITED
+    if not Home(home).membership_file.exists():
+        asyncio.run(make_home(options.folder, options.sites, options.rounds))
     for _ in range(options.repeats):
         time_audit(home)
     show_sizes(home)

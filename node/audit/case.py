@@ -277,6 +277,7 @@ def _check_length(case: Case) -> None:
         listing = case.registry.jobs.get(job)
         committed = listing.committed_rounds if listing else 0
         if finished > committed and case.chain.whole:
+            case.chain.whole = False
             case.findings.add(
                 Finding(
                     kind="missing",

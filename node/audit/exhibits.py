@@ -112,10 +112,16 @@ class Exhibits:
         return letters
 
     def signed(self, envelope: Envelope) -> Letter[Message]:
-        """A letter's id leaves out its signature, so that is checked apart. Raises InvalidError."""
+        """Raises InvalidError.
+
+        A letter's id leaves out its signature. So a copy that its author has signed again, with a
+        key that was retired by then, is an altered copy and no fault of those who named it.
+        """
         letter = read(self._case.registry.domain, envelope)
         author = self._case.registry.members.get(letter.author)
-        if not (author and author.signs_with(letter.signer, 0)):
+        begun = 0 < envelope.round <= self._listing.committed_rounds + 1
+        since = self._listing.opened_at(envelope.round) if begun else 0
+        if not (author and author.signs_with(letter.signer, since)):
             raise InvalidError("its author did not sign it")
         return letter
 

@@ -2,20 +2,24 @@
 
 import random
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from fedjury.contracts.blocks import Block
+from fedjury.contracts.blocks import Block, Header
+from fedjury.contracts.client.hosted import Proof
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.audit.jobs import audit
-from fedjury.node.store import Outcome
+from fedjury.node.home import Home, Secret, load
+from fedjury.node.store import Fault, Outcome, Store
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Entry
-from fedjury.protocol.messages import Envelope, Report
+from fedjury.protocol.messages import Commitment, Envelope, Report, sign
 from fedjury.protocol.sealing import key_needed
 from tests.node.audit.runs import OFFLINE, fedjury, flipped, model_file, named, sql
 
@@ -337,3 +341,46 @@ def test_what_cannot_be_audited_at_all_gives_one_sentence(home, capsys, spoil, s
     ran = fedjury(capsys, "audit", home.folder, "--offline")
     assert (ran.code, ran.out, len(ran.err.splitlines())) == (1, "", 1)
     assert said in ran.err
+
+
+def resealed(finished, header, **changes):
+    authority = Signer(load(Home(finished.folder / "site-0").authority_file, Secret).secret)
+    return header._replace(**changes).sealed_by(authority)
+
+
+async def test_a_host_that_sealed_a_block_out_of_line_is_named(finished, home):
+    ((number, stored),) = sql(home.mirror, "SELECT max(number), block FROM blocks")
+    last = decode(Block, stored)
+    header = resealed(finished, Header.decode(last.header), parent=bytes(32)).encoded
+    query = "UPDATE blocks SET header = ?, block = ? WHERE number = ?"
+    sql(home.mirror, query, header, encode(replace(last, header=header)), number)
+    result = await audit(home.folder, OFFLINE, data=False)
+    assert [(f.kind, f.name, f.answerable) for f in result.findings] == [
+        ("false", str(number), ("site-0",))
+    ]
+
+
+@pytest.mark.parametrize("by_the_host", [True, False])
+async def test_a_kept_proof_of_a_fork_counts_only_if_the_host_sealed_it(
+    finished, home, by_the_host
+):
+    header = Header.decode(sql(home.mirror, "SELECT header FROM blocks WHERE number = 9")[0][0])
+    twin = resealed(finished, header, time=1) if by_the_host else header._replace(time=1)
+    proof = encode(Proof("forked", (header.encoded, twin.encoded)))
+    sql(home.mirror, "INSERT INTO facts VALUES ('proof', ?)", proof)
+    result = await audit(home.folder, OFFLINE, data=False)
+    assert named(result) == [("false", "chain block", None, "site-0")] * by_the_host
+
+
+@pytest.mark.parametrize("signer", ["site-2", ME])
+async def test_a_stored_accusation_counts_only_if_the_accused_signed_it(finished, home, signer):
+    identity, job = Home(finished.folder / signer).identity(), finished.history.job.id
+    said = (Commitment(bytes(32), bytes([n]) * 32) for n in range(2))
+    proof = [sign(home.membership().domain, identity.signer, "site-2", job, 2, m) for m in said]
+    with closing(Store(home.store)) as store:
+        store.save_fault(job, Fault(2, "site-2", "it lied", tuple(x.envelope for x in proof)))
+    result = await audit(home.folder, OFFLINE, data=False)
+    if signer == "site-2":
+        assert result.notes == ("round 2: site-2 signed two conflicting messages",)
+    else:
+        assert (result.notes, named(result)) == ((), [("altered", "proof of a fault", 0, "")])
