@@ -36,28 +36,62 @@ def write_genesis(folder, funded):
     (folder / "clique.json").write_text(json.dumps(genesis))
 
 
-def start(client, folder, index, *options):
-    secret = folder / f"key-{index}"
-    secret.write_text(VALIDATORS[index].secret.hex())
-    command = [client, f"--gethGenesis={folder / 'clique.json'}", f"--unlock={secret}"]
-    command += [f"--dataDir={folder / str(index)}", f"--port={30303 + index}", "--saveReceipts"]
-    command += ["--rpc", "--rpcAddr=127.0.0.1", f"--rpcPort={8545 + index}", "--logFile=false"]
-    command += ["--discDns=false", "--discV4=false", *options]
-    with (folder / f"validator-{index}.log").open("w") as log:
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+class Validator:
+    def __init__(self, client, folder, index):
+        self.port, self.rpc_port = 30303 + index, 8545 + index
+        self.log = folder / f"validator-{index}.log"
+        self.process = None
+        secret = folder / f"key-{index}"
+        secret.write_text(VALIDATORS[index].secret.hex())
+        self.command = [client, f"--gethGenesis={folder / 'clique.json'}", f"--unlock={secret}"]
+        self.command += [f"--dataDir={folder / str(index)}", f"--port={self.port}"]
+        self.command += ["--rpc", "--rpcAddr=127.0.0.1", f"--rpcPort={self.rpc_port}"]
+        self.command += ["--saveReceipts", "--logFile=false", "--discDns=false", "--discV4=false"]
 
+    def start(self, *options):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+        with self.log.open("a") as log:
+            self.logged = log.tell()
+            self.process = subprocess.Popen(
+                [*self.command, *options], stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
 
-async def ask_until(process, index, method, accept):
-    request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": []}
-    async with aiohttp.ClientSession() as session:
-        while process.poll() is None:
-            with suppress(aiohttp.ClientError):
-                async with session.post(f"http://127.0.0.1:{8545 + index}", json=request) as reply:
-                    result = (await reply.json()).get("result")
-                if result and accept(result):
-                    return result
-            await asyncio.sleep(0.2)
-    sys.exit(f"validator {index} has stopped")
+    async def ask_until(self, method, *params, accept=bool):
+        request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
+        url = f"http://127.0.0.1:{self.rpc_port}"
+        async with aiohttp.ClientSession() as session:
+            while True:
+                with suppress(aiohttp.ClientError):
+                    async with session.post(url, json=request) as reply:
+                        result = (await reply.json()).get("result")
+                    if result and accept(result):
+                        return result
+                await asyncio.sleep(0.2)
+
+    async def reached(self, height):
+        await self.ask_until("eth_blockNumber", accept=lambda number: int(number, 16) >= height)
+
+    async def know(self, peer):
+        info = await peer.ask_until("admin_nodeInfo", accept=lambda info: info.get("id"))
+        self.command.append(f"--bootnodes=enode://{info['id']}@127.0.0.1:{peer.port}")
+
+    async def catch_up_and_mine(self):
+        """If each sealed a block 1 before they met, each would wait for the other for ever.
+
+        And one that seals before it has run the last block stops with an uncaught error.
+        """
+        self.start()
+        await self.reached(1)
+        await self.ask_until("eth_getBalance", "0x" + bytes(20).hex(), "latest")
+        self.start("--mine")
+
+    async def keep_running(self):
+        while True:
+            if b"Uncaught error" in self.log.read_bytes()[self.logged :]:  # on a busy machine
+                await self.catch_up_and_mine()
+            await asyncio.sleep(0.5)
 
 
 async def copy(reader, writer):
@@ -75,50 +109,25 @@ async def relay(port, reader, writer):
     writer.close()
 
 
-async def keep_running(process, log, restart):
-    """On a busy machine the client stops, when its turn comes before it has run the last block."""
-    while True:
-        if process.poll() is not None or "Uncaught error" in log.read_text():
-            process.kill()
-            process.wait()
-            process = restart()
-        await asyncio.sleep(0.5)
-
-
 async def main(client, folder, funded, *handles):
     assert [name for _, name in socket.if_nameindex() if name.startswith(("eth", "en"))] == []
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     folder = Path(folder)
     write_genesis(folder, funded)
-    first = start(client, folder, 0, "--mine")
-    identity = (await ask_until(first, 0, "admin_nodeInfo", lambda info: info.get("id")))["id"]
-    peer = f"--bootnodes=enode://{identity}@127.0.0.1:30303"
-    # If each sealed a block 1 before they met, each would wait for the other for ever.
-    with start(client, folder, 1, peer) as second:
-        await ask_until(second, 1, "eth_blockNumber", lambda number: int(number, 16) == 1)
-        second.kill()
-    second = start(client, folder, 1, peer, "--mine")
-    for index, process in enumerate((first, second)):
-        # Neither may seal two blocks in a row, so by now they have found each other.
-        await ask_until(process, index, "eth_blockNumber", lambda number: int(number, 16) >= 3)
-    identity = (await ask_until(second, 1, "admin_nodeInfo", lambda info: info.get("id")))["id"]
-    peers = [f"--bootnodes=enode://{identity}@127.0.0.1:30304", peer]
-    servers = [
-        await asyncio.start_server(partial(relay, 8545 + index), sock=socket.socket(fileno=int(fd)))
-        for index, fd in enumerate(handles)
-    ]
-    print("ready", flush=True)
-    await asyncio.gather(
-        *(server.serve_forever() for server in servers),
-        *(
-            keep_running(
-                process,
-                folder / f"validator-{index}.log",
-                partial(start, client, folder, index, peers[index], "--mine"),
-            )
-            for index, process in enumerate((first, second))
-        ),
-    )
+    first, second = validators = [Validator(client, folder, index) for index in range(2)]
+    first.start("--mine")
+    await second.know(first)
+    await second.catch_up_and_mine()
+    await first.know(second)
+    async with asyncio.TaskGroup() as tasks:
+        for validator in validators:
+            tasks.create_task(validator.keep_running())
+        for validator, handle in zip(validators, handles, strict=True):
+            await validator.reached(3)  # neither may seal two in a row, so they have met
+            door = socket.socket(fileno=int(handle))
+            server = await asyncio.start_server(partial(relay, validator.rpc_port), sock=door)
+            tasks.create_task(server.serve_forever())
+        print("ready", flush=True)
 
 
 if __name__ == "__main__":

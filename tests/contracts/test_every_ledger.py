@@ -27,7 +27,7 @@ from fedjury.protocol.ledger import (
 from tests.contracts import networks
 from tests.contracts.cast import guest, invite, key, profile, settle, submit, word
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(600)]
 NAMES = ("a", "b", "ç", "d")
 JURY = NAMES[:3]
 
