@@ -32,6 +32,8 @@ class Task(Value, frozen=True):
     noise: float = 0.0
     """Added to each trainable tensor, as a multiple of that tensor's root mean square."""
     noise_key: bytes = b""
+    examples: Count = 0
+    """Test on at most this many examples, the same for every task; 0 for all."""
 
 
 class Tally(Value, frozen=True, array_like=True):

@@ -33,7 +33,11 @@ SHORTFALL_ERRORS = 6.0
 SHORTFALL_SWINGS = 4.0
 BACKWARDS = 0.3
 BACKWARDS_ERRORS = 4.0
+ACCOMPLICE = 1.0
 
+SOLE_HOLDERS_COST = 0.05
+"""The accuracy that the other sites can be asked to give up for classes that they do not hold."""
+OUTSIZED = "its update is many times as long as the others', and does worse"
 DISSENT = 3.0
 """One site's dissent counts up to this many times the usual difference between sites."""
 
@@ -52,9 +56,65 @@ class Hearing:
     def signs(self) -> list[tuple[str, Floats]]:
         """Each sign's wording, and its strength for each trainer."""
         return [
-            ("its update is many times as long as the others', and does worse", self._outsize()),
+            (OUTSIZED, self._outsize()),
             ("alone, its update does far worse at the other sites than the rest", self._astray()),
             ("its update takes the model backwards at the other sites", self._backwards()),
+        ]
+
+    def sole_holders(self) -> list[str]:
+        """The trainers whose classes no other site holds. Only a first round can show this.
+
+        Such a site's update alone gets not one example right at any other site, and no other
+        update gets one right at its own. Nobody else can test what it teaches.
+        """
+        sheet, trainers = self.sheet, self.comparison.trainers
+        if not self._alone() or not sheet.counts(0) or len(trainers) < 2:
+            return []
+        right = sheet.values(0)[:, self._alone()]
+        found = []
+        for column, trainer in enumerate(trainers):
+            if trainer in sheet.testers:
+                row = sheet.testers.index(trainer)
+                elsewhere = np.count_nonzero(right[:, column]) + np.count_nonzero(right[row]) - 2
+                if right[row, column] > 0.5 and elsewhere == 0:
+                    found.append(trainer)
+        return found
+
+    def credible(self) -> list[str]:
+        """The trainers whose update alone does about as well at the other sites as the rest.
+
+        From an untrained model only true labels can do that.
+        """
+        if not self._alone():
+            return []
+        shortfalls = self._shortfall(0, *self._solo_results(0, excuse_short=False))
+        pairs = zip(self.comparison.trainers, shortfalls, strict=True)
+        return [name for name, shortfall in pairs if shortfall < 0.35]
+
+    def underserved(self) -> list[str]:
+        """The trainers that say the model fails on their data, and that their update mends it."""
+        sheet, model = self.sheet, self.sheet.first("base", "global")
+        if not self._alone() or model is None:
+            return []
+        errors = sheet.values(sheet.finest)
+        if sheet.metrics[sheet.finest].higher_is_better:
+            errors = sheet.top(sheet.finest) - errors
+        usual = median(errors[:, model])
+        rows = dict(zip(sheet.testers, errors, strict=True))
+        return [
+            name
+            for name, alone in zip(self.comparison.trainers, self._alone(), strict=True)
+            if name in rows and rows[name][model] > 1.5 * max(usual, rows[name][alone])
+        ]
+
+    def lenient_signs(self) -> list[tuple[str, Floats]]:
+        """The signs that can be read without knowing whether the update teaches the truth."""
+        merits = self.sheet.merits(0)
+        net = self.comparison.gains(merits) + self._progress(merits, 0.0)
+        cost = np.minimum(-self._by_others(net) / SOLE_HOLDERS_COST, NOT_AT_ONCE)
+        return [
+            (OUTSIZED, self._outsize() / OUTSIZE),
+            ("its data may be unusual, but its update costs the other sites too much", cost),
         ]
 
     def _outsize(self) -> Floats:
@@ -66,7 +126,7 @@ class Hearing:
         return np.asarray(self._stride() / OUTSIZE * np.clip(worse, 0, 1))
 
     def _astray(self) -> Floats:
-        """Wrong labels: alone, the update is worse than both the usual one and the old model."""
+        """Wrong labels: alone, the update is far worse than the usual one."""
         sheet, alone = self.sheet, self._alone()
         if not alone:
             return np.zeros(len(self.comparison.trainers))
@@ -77,9 +137,11 @@ class Hearing:
         skew = float(typical(mean(np.abs(centred(logs)), axis=1)))
         excused = SHORTFALL * (0.25 + skew * (skew / 2 + 1 / math.sqrt(len(sheet.testers))))
         strength = self._strained(self._shortfall(0, bar, results, slack)) / excused
-        strength *= self._unanimity(centred(sheet.merits(0)[:, alone]), SHORTFALL_ERRORS)
+        strength *= self._unanimity(centred(sheet.merits(0)[:, alone]), SHORTFALL_ERRORS, strength)
         # Sites that hold few classes find any model poor that leans to the other classes.
-        beyond_lean = np.minimum(np.abs(bar - results) / (SHORTFALL_SWINGS * self.swing + 1e-9), 1)
+        sampling = np.sqrt(np.abs(bar * (sheet.top(0) - bar)) / total(sheet.sizes))
+        by_chance = SHORTFALL_SWINGS * np.maximum(self.swing, sampling) + 1e-9
+        beyond_lean = np.minimum(np.abs(bar - results) / by_chance, 1)
         # Accuracy is too coarse to show a small cost, so without a loss it must only show no gain.
         costly = np.clip(2 * self._cost() + (1.5 if sheet.counts(sheet.finest) else 0.5), 0, 1)
         return np.asarray(strength * beyond_lean * beyond_lean * costly)
@@ -87,7 +149,7 @@ class Hearing:
     def _backwards(self) -> Floats:
         """A flipped sign: the first small step towards the update already raises the loss."""
         sheet, alone = self.sheet, self._alone()
-        average, base = sheet.first("global"), sheet.first("base")
+        average = sheet.first("global")
         if average is None or sheet.counts(sheet.finest):
             return np.zeros(len(self.comparison.trainers))
         merits = sheet.merits(sheet.finest)
@@ -101,14 +163,20 @@ class Hearing:
         usual = typical(mean(np.abs(slopes), axis=1))
         unit = usual + 0.1 * np.abs(median(merits[:, average])) + 1e-9
         # An update that merely learns less dilutes the others, by up to what the round gains.
-        if base is not None:
-            slopes = slopes + np.maximum(merits[:, [average]] - merits[:, [base]], 0)
-        else:
-            slopes = slopes + usual
+        slopes = slopes + self._progress(merits, float(usual))
         setback = -self._by_others(slopes) / unit
         strength = self._strained(setback - max(float(median(setback)), 0)) / BACKWARDS
-        strength *= self._unanimity(slopes, BACKWARDS_ERRORS) / (1 + 5 * self.swing)
-        return np.minimum(strength, NOT_AT_ONCE)
+        strength /= 1 + 5 * self.swing
+        strength *= self._unanimity(slopes, BACKWARDS_ERRORS, strength)
+        # Two or three sites agree by chance too often.
+        return np.minimum(strength * min(len(sheet.testers) / 5, 1), NOT_AT_ONCE)
+
+    def _progress(self, merits: Floats, unknown: float) -> Floats:
+        """By tester: what the round's average gains over the committed model."""
+        average, base = self.sheet.first("global"), self.sheet.first("base")
+        if average is None or base is None:
+            return np.full((len(merits), 1), unknown)
+        return np.maximum(merits[:, [average]] - merits[:, [base]], 0)
 
     def _alone(self) -> list[int]:
         """The columns of the updates alone; none unless all were tested so."""
@@ -132,15 +200,19 @@ class Hearing:
         gains = self._gains()
         return np.asarray(-self._by_others(gains) / (median(np.abs(gains).ravel()) + 1e-9))
 
-    def _solo_results(self, metric: int) -> tuple[Floats, Floats, float]:
-        """The worse of the median update and the old model; each update; what counts as nothing."""
+    def _solo_results(self, metric: int, excuse_short: bool = True) -> tuple[Floats, Floats, float]:
+        """The bar that an update alone should reach; each update; what counts as nothing."""
         sheet, alone = self.sheet, self._alone()
         values, grain = sheet.values(metric), 1 / sheet.metrics[metric].scale
         results = self._by_others(values[:, alone], grain)
         bar = np.full(len(results), median(results))
-        if (base := sheet.first("base")) is not None:
+        if excuse_short and (base := sheet.first("base")) is not None:
             worse = np.minimum if sheet.metrics[metric].higher_is_better else np.maximum
-            bar = worse(bar, self._by_others(values[:, [base] * len(alone)], grain))
+            before = worse(bar, self._by_others(values[:, [base] * len(alone)], grain))
+            # A short update may have merely learnt little. One of the usual length has no such
+            # excuse.
+            strides = np.array([self.strides.get(name, 0.0) for name in self.comparison.trainers])
+            bar = before + (bar - before) * np.clip(4 * strides - 2.5, 0, 1)
         return bar, results, 0.1 * float(median(results)) + 3 * grain / float(total(sheet.sizes))
 
     def _shortfall(self, metric: int, bar: Floats, results: Floats, slack: float) -> Floats:
@@ -167,20 +239,31 @@ class Hearing:
             figures.append(mean(np.clip(results, low, high)))
         return np.array(figures) + 0.0
 
-    def _unanimity(self, gains: Floats, errors: float) -> Floats:
+    def _unanimity(self, gains: Floats, errors: float, suspicion: Floats) -> Floats:
         """From 0 to 1, as the other sites' mean gain lies up to `errors` standard errors under 0.
 
         An honest update is a boon to the few sites that share its classes, and they must be heard.
+        But trainers under the same `suspicion` cannot vouch for each other.
         """
-        figures = []
+        ranked = sorted(
+            zip(suspicion.tolist(), self.comparison.trainers, strict=True), reverse=True
+        )
+        most = (len(self.sheet.testers) - 1) // 3
+        suspects = {name for strength, name in ranked[:most] if strength > ACCOMPLICE}
+        heard = np.array([name not in suspects for name in self.sheet.testers])
         reach = DISSENT * unforged(magnitude(centred(gains - median(gains))))
-        for column, trainer in enumerate(self.comparison.trainers):
-            others = self._others(trainer)
-            results = gains[others, column]
+
+        def accord(results: Floats) -> float:
             middle = median(results)
             results = np.clip(results, middle - reach, middle + reach)
             level = float(mean(results))
             spread = float(total(np.square(results - level))) / max(len(results) - 1, 1)
-            error = errors * math.sqrt(spread / len(results)) + 1e-9
-            figures.append(min(max(-level / error, 0.0), 1.0))
-        return np.array(figures)
+            return min(max(-level / (errors * math.sqrt(spread / len(results)) + 1e-9), 0.0), 1.0)
+
+        juries = (np.array(self._others(trainer)) for trainer in self.comparison.trainers)
+        return np.array(
+            [
+                max(accord(gains[others, column]), accord(gains[others & heard, column]))
+                for column, others in enumerate(juries)
+            ]
+        )

@@ -4,6 +4,7 @@ It weighs the testers first, and then, on the word of those who remain, the upda
 """
 
 from collections import Counter
+from operator import attrgetter
 
 import numpy as np
 from msgspec.structs import replace
@@ -56,9 +57,12 @@ class Jury(Value, frozen=True):
         held = standing.held_out_trainers
         passed_over = dict.fromkeys(unchanged(evidence.candidates), UNCHANGED)
         if trusted.testers:
-            findings = self._findings(trusted, evidence, weights, passed_over, held, memory.swing)
-            harm, held = reputation.weigh(memory.harm, held, findings)
-            memory = replace(memory, harm=harm)
+            # A site that is the only tester cannot hear its own case.
+            lone_tester = trusted.testers if len(trusted.testers) == 1 else ()
+            comparison = compare(trusted, but={*lone_tester, *passed_over})
+            lengths = strides(evidence.candidates, weights)
+            hearing = Hearing(trusted, comparison, lengths, memory.swing)
+            memory, held = self._weigh_trainers(memory, held, hearing)
         else:
             passed_over = dict.fromkeys(weights, UNTESTED)
         out = passed_over | held | evidence.refused
@@ -77,26 +81,30 @@ class Jury(Value, frozen=True):
             )
         return Standing(excluded, dict(sorted(held.items())), memory.pack()), verdict
 
-    def _findings(
-        self,
-        sheet: Sheet,
-        evidence: Evidence,
-        weights: dict[str, int],
-        passed_over: dict[str, str],
-        held: dict[str, str],
-        swing: float,
-    ) -> dict[str, Finding]:
-        """The strongest sign against each update that some other site has tested."""
-        lone_tester = sheet.testers if len(sheet.testers) == 1 else ()
-        comparison = compare(sheet, but={*lone_tester, *passed_over})
-        if not comparison.trainers:
-            return {}
-        found = Hearing(sheet, comparison, strides(evidence.candidates, weights), swing).signs()
-        return {
+    def _weigh_trainers(
+        self, memory: Memory, held: dict[str, str], hearing: Hearing
+    ) -> tuple[Memory, dict[str, str]]:
+        """Return the new memory, and who is held out and why."""
+        trainers = hearing.comparison.trainers
+        if not trainers:
+            return memory, held
+        if not memory.consensus:
+            sole_holders, credible = tuple(hearing.sole_holders()), tuple(hearing.credible())
+            memory = replace(memory, sole_holders=sole_holders, credible=credible)
+        findings = reputation.strongest(trainers, hearing.signs())
+        # A site's word that its data is unusual counts only if the others have borne it out.
+        unusual = {*memory.sole_holders, *set(memory.credible).intersection(hearing.underserved())}
+        if unusual:
+            lenient = reputation.strongest(trainers, hearing.lenient_signs())
+            for name in unusual.intersection(trainers):
+                findings[name] = min(findings[name], lenient[name], key=attrgetter("strength"))
+        findings = {
             name: Finding(finding.strength * (PROBATION if name in held else 1), finding.reason)
-            for name, finding in reputation.strongest(comparison.trainers, found).items()
+            for name, finding in findings.items()
             if name not in self.vouched
         }
+        harm, held = reputation.weigh(memory.harm, held, findings)
+        return replace(memory, harm=harm), held
 
 
 def _weigh_testers(

@@ -21,6 +21,10 @@ class Memory(Value, frozen=True):
     """Reports committed and not revealed, less what has been forgiven since."""
     harm: dict[str, float] = {}
     """The evidence against each trainer."""
+    sole_holders: tuple[str, ...] = ()
+    """Trainers that, in the first round, proved to share no class with any other site."""
+    credible: tuple[str, ...] = ()
+    """Trainers whose first update the other sites found sound."""
     probe_noise: float = 1.0
     """About the noise that takes away half of what the model has learnt."""
     swing: float = 0.0

@@ -23,6 +23,8 @@ RUINOUS = 10.0
 """Noise that leaves a model guessing, whatever the data."""
 LADDER = (0.5, 1.0, 1.7)
 """The probes between, as multiples of the noise that halves the model's skill."""
+PROBE_EXAMPLES = 500
+"""Noisy probes differ so much that a sample of a large site's examples tells them apart."""
 OUTSIZE = 3.0
 """An update this many times as long as usual is tested apart from the rest."""
 
@@ -102,7 +104,7 @@ class JuryPlanner(Value, frozen=True):
         noises = [strength * rung for rung in LADDER] + [RUINOUS] * 4
         for number, noise in enumerate(noises):
             key = digest("probe", seed, number)
-            tasks.append(Task("probe", f"probe-{number}", good, noise, key))
+            tasks.append(Task("probe", f"probe-{number}", good, noise, key, PROBE_EXAMPLES))
         tasks += [Task("probe", f"copy-{number}", good) for number in range(COPIES)]
         return tuple(tasks)
 
