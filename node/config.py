@@ -47,6 +47,10 @@ class Config(Value, frozen=True, kw_only=True):
         if self.listen:
             parse_endpoint(self.listen, any_host=True)
         if self.dashboard not in ("auto", "off"):
+            if ":" not in self.dashboard:
+                raise FedjuryError(
+                    f'`dashboard` is {self.dashboard!r}; write "auto", "off" or host:port'
+                )
             parse_endpoint(self.dashboard, any_host=True)
         for endpoint in self.advertise:
             if parse_endpoint(endpoint)[0] in ("0.0.0.0", "::"):

@@ -14,8 +14,6 @@ from contextlib import (
 )
 from functools import partial
 
-from fedjury.contracts.client.http import over_http
-from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.wire import Transport
 from fedjury.node import plugins
 from fedjury.node.clock import Clock
@@ -55,6 +53,8 @@ async def open_chain(home: Home) -> AsyncIterator[Transport]:
 
 def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:
     """The way to a home's external ledger, with its credentials."""
+    from fedjury.contracts.client.http import over_http
+
     access = home.access()
     return over_http(access.url, access.token)
 
@@ -64,6 +64,9 @@ async def open_operator(
     home: Home, hand: Hand, adversary: Adversary, works: bool = True
 ) -> AsyncIterator[Operator]:
     """Run a node for the length of the block. The caller holds the home's lock."""
+    # Not at the top, so that the worker can load torch while the daemon loads web3.
+    from fedjury.contracts.client.ledger import Client
+
     membership, config, identity = home.membership(), home.config(), home.identity()
     plugins.load_rules(map(home.locate_code, config.rules))
     name, host, clock = membership.name, membership.host, Clock()

@@ -41,4 +41,4 @@ def approve(
     elif review.consented and review.waiting_for:
         say(f"Approved. The job still awaits approval by {listed(review.waiting_for)}.")
     elif review.consented:
-        say(f"Approved. The job has started; follow it with: fedjury status {folder}")
+        say(f"Approved. The job is under way; follow it with: fedjury status {folder}")

@@ -88,13 +88,13 @@ class Jobs:
             )
         if not chosen:
             chosen = [select_job(context.registry, context.store, context.name, selector)]
+        self._check_open(chosen[0])
         return await self._review(self._driver(chosen[0].id))
 
     async def approve(self, job: bytes) -> Review:
         await self._line.catch_up()
         driver = self._driver(job)
-        if driver.listing.state in ("finished", "cancelled"):
-            raise FedjuryError(f"job {short(job)} is {driver.listing.state}; it needs no approval")
+        self._check_open(driver.listing)
         await self._open(driver)
         async with running(self._watch_approval(job)):
             await driver.approve()
@@ -120,6 +120,13 @@ class Jobs:
         if not chosen:
             raise FedjuryError(f"job {short(latest.id)} is {latest.state} already")
         return chosen[0].id
+
+    def _check_open(self, listing: Listing) -> None:
+        has_ended = listing.state in ("finished", "cancelled")
+        if has_ended and not needs_consent(self._context.name, self._context.store, listing):
+            raise FedjuryError(
+                f"there is nothing to approve: job {short(listing.id)} is {listing.state}"
+            )
 
     def _mine(self) -> list[Listing]:
         return jobs_of(self._context.registry, self._context.name)
@@ -148,10 +155,6 @@ class Jobs:
 
     async def _review(self, driver: JobDriver) -> Review:
         context, listing = self._context, driver.listing
-        if listing.state in ("finished", "cancelled"):
-            raise FedjuryError(
-                f"there is nothing to approve: job {short(listing.id)} is {listing.state}"
-            )
         return Review(
             id=listing.id,
             job=await self._open(driver),

@@ -76,8 +76,10 @@ def awaiting_vote(registry: Registry, name: str) -> tuple[Ballot, ...]:
 
 
 def needs_consent(name: str, store: Store, listing: Listing) -> bool:
-    is_open = listing.state in ("proposed", "running") and name in listing.roles
-    return is_open and not (name in listing.approvals and store.has_consent(listing.id))
+    """A site that has lost its store consents again, also to fetch a job that has ended."""
+    matters = listing.state in ("proposed", "running") or listing.committed_rounds > 0
+    has_consented = name in listing.approvals and store.has_consent(listing.id)
+    return matters and name in listing.roles and not has_consented
 
 
 def job_status(
@@ -93,7 +95,7 @@ def job_status(
     state = listing.state if done >= listing.committed_rounds else "running"
     unapproved = tuple(site for site in listing.roles if site not in listing.approvals)
     if state == "running" and needs_consent(name, store, listing):
-        unapproved = (name,)  # The ledger has its approval, but its own store has been lost.
+        unapproved = (name,)
     status = JobStatus(
         id=listing.id,
         job=job,

@@ -4,13 +4,15 @@ New keys are saved beside the old before the ledger hears of them, and take over
 site has read them there. So after a crash at any point, the site holds the keys that are in force.
 """
 
+from __future__ import annotations
+
 import asyncio
 import os
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
-from fedjury.contracts.client.ledger import Client
 from fedjury.node.config import Host
 from fedjury.node.home import Home, load, save
 from fedjury.node.identity import Identity
@@ -20,6 +22,9 @@ from fedjury.node.operator.line import sync
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Change, HistoryError, Profile
 from fedjury.roles import files
+
+if TYPE_CHECKING:
+    from fedjury.contracts.client.ledger import Client
 
 
 class Upkeep:

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
 from fedjury.node.cli.status import describe
@@ -102,6 +103,21 @@ async def test_the_status_tells_a_slow_site_from_a_dead_one_and_outlives_the_dae
     stopped = await read_status(homes["c"])
     assert (stopped.running, stopped.jobs[0].model) == (False, model)
     assert "finished after 2 rounds" in "\n".join(describe(stopped, "c"))
+
+
+class Forger(Adversary):
+    def record(self, turn, record):
+        return replace(record, model_bytes=record.model_bytes + 1)
+
+
+async def test_the_status_names_a_proven_fault(homes):
+    await homes.federate("b", "c")
+    await homes.stop("a")
+    await homes.start("a", adversary=Forger())
+    job = await homes.submit()
+    await eventually(lambda: homes.context("b").store.faults(job.id))
+    text = "\n".join(describe(await read_status(homes["b"]), "b"))
+    assert "Proof of a fault in round 1: a: it proposed a record that the evidence" in text
 
 
 async def test_a_job_starts_from_local_weights_or_from_an_earlier_job(homes, tmp_path):

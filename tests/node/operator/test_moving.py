@@ -1,12 +1,13 @@
 """New keys, new addresses and lost ledgers."""
 
 import asyncio
+import shutil
 
 import pytest
 
 from fedjury.contracts.client.ledger import Client
 from fedjury.node.net.endpoints import free_loopback_endpoints
-from fedjury.node.operator.commands import MeetMember, ReplaceKeys
+from fedjury.node.operator.commands import ApproveJob, MeetMember, ReplaceKeys, Review, ReviewJob
 from fedjury.node.operator.roll import own_card
 from fedjury.node.operator.upkeep import Upkeep
 from fedjury.protocol.errors import FedjuryError
@@ -114,16 +115,25 @@ async def test_a_site_with_no_other_way_finds_the_changed_host_by_its_card(homes
     await homes.linked("b", "a")
 
 
-@pytest.mark.parametrize("also_its_mirror", [False, True])
-async def test_a_host_that_lost_its_chain_is_restored(homes, also_its_mirror):
+@pytest.mark.parametrize("keeps_only_its_keys", [False, True])
+async def test_a_host_that_lost_its_chain_is_restored(homes, keeps_only_its_keys):
     await homes.federate("b", listens=False)
-    await homes.run()
+    job = await homes.submit(rounds=2)
+    model = await homes.finish(job)
     entries, home = homes.context("a").ledger.entries(), homes["a"]
     await homes.stop("a")
-    lose(home.chain, *[home.mirror] * also_its_mirror)
+    lose(home.chain)
+    if keeps_only_its_keys:
+        lose(home.mirror, home.store)
+        for folder in (home.models, home.folder / "worker"):
+            shutil.rmtree(folder)
     await homes.start("a")
-    if also_its_mirror:
+    if keeps_only_its_keys:
         assert "--meet" in " ".join(homes.status("a").troubles)
         await homes.ask("a", MeetMember(own_card(homes["b"].folder)), int)
+        assert homes.job_status("a", job).reasons == {"a": "approve it with `fedjury approve`"}
+        review = await homes.ask("a", ReviewJob(), Review)
+        await homes.ask("a", ApproveJob(review.id), Review)
+    assert await homes.finish(job) == model
     assert homes.trainers(await homes.run(), 1) == {"a", "b"}
     assert homes.context("a").ledger.entries()[: len(entries)] == entries
