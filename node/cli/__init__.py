@@ -34,6 +34,7 @@ COMMANDS: dict[str, str] = {
     "prove": "proofs",
     "verify": "proofs",
     "changes": "proofs",
+    "score": "score",
     "simulate": "simulate",
     "replay": "simulate",
     "besu": "besu",
