@@ -64,9 +64,12 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
         idle = await nodes.settle()
         before = nodes.traffic(ports)
         logs = [Log(nodes.log(home.folder.name)) for home in homes]
-        async with asyncio.TaskGroup() as owner:
-            submitting = owner.create_task(command(homes[0], SubmitJob(draft(case)), Job))
-            await nodes.until(lambda: all(len(log.ends()) > case.rounds for log in logs))
+        try:
+            async with asyncio.TaskGroup() as owner:
+                submitting = owner.create_task(command(homes[0], SubmitJob(draft(case)), Job))
+                await nodes.until(lambda: all(len(log.ends()) > case.rounds for log in logs))
+        except* FedjuryError as errors:
+            raise errors.exceptions[0] from None
         after = nodes.traffic(ports)
     job = submitting.result()
     with open_records(homes[0]) as (store, registry):

@@ -50,6 +50,7 @@ class Nodes:
         self.samples: list[Sample] = []
         self._folder, self._env = folder, env
         self._roots: dict[str, subprocess.Popen[bytes]] = {}
+        self._cpu: dict[str, float] = {}
 
     def start(self, name: str, *command: str | Path) -> None:
         with self.log(name).open("wb") as log:
@@ -132,8 +133,9 @@ class Nodes:
         return trees
 
     def _sample(self) -> None:
-        cpu, resident, peak = 0.0, Counter[str](), Counter[str]()
+        resident, peak = Counter[str](), Counter[str]()
         for name, tree in self._trees().items():
+            cpu = 0.0
             for process in tree:
                 # One that has just ended is in its parent's time for children.
                 with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
@@ -141,8 +143,8 @@ class Nodes:
                     status = Path(f"/proc/{process.pid}/status").read_text()
                     resident[name] += 1024 * _number(r"VmRSS:\s*", status)
                     peak[name] += 1024 * _number(r"VmHWM:\s*", status)
-        cpu = max(cpu, self.samples[-1].cpu) if self.samples else cpu
-        self.samples.append(Sample(time.time(), cpu, dict(resident), dict(peak)))
+            self._cpu[name] = max(cpu, self._cpu.get(name, 0.0))  # A node may have ended.
+        self.samples.append(Sample(time.time(), sum(self._cpu.values()), resident, peak))
 
 
 @contextmanager
