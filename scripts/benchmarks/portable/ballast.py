@@ -16,7 +16,7 @@ class Ballast(torch.nn.Module):
         self.weights = torch.nn.ParameterList(
             torch.rand(size // 4 // TENSORS) for _ in range(TENSORS)
         )
-        self.register_state_dict_pre_hook(_drift)
+        self.register_state_dict_pre_hook(_drift)  # type: ignore[no-untyped-call]
 
 
 def _drift(module: Ballast, prefix: str, keep_vars: bool) -> None:

@@ -27,7 +27,9 @@ class Learner:
         self._load(weights)
         x, y = self._testing
         if self._orders.tuned:
-            batches: Batches = zip(x.split(TEST_BATCH), y.split(TEST_BATCH), strict=True)
+            batches: Batches = zip(
+                torch.split(x, TEST_BATCH), torch.split(y, TEST_BATCH), strict=True
+            )
         else:
             batches = DataLoader(TensorDataset(x, y), TEST_BATCH)
         correct, loss = evaluate(self._model, batches)
@@ -43,7 +45,7 @@ class Learner:
         if self._orders.tuned:
             batches: Batches = (
                 (x[rows].clone(memory_format=torch.channels_last), y[rows])
-                for rows in torch.randperm(len(y)).split(settings["batch_size"])
+                for rows in torch.split(torch.randperm(len(y)), settings["batch_size"])
             )
         else:
             batches = DataLoader(TensorDataset(x, y), settings["batch_size"], shuffle=True)
