@@ -17,6 +17,7 @@ from fedjury.protocol.errors import FedjuryError
 from tests.node.audit.runs import (
     OFFLINE,
     SETTINGS,
+    fedjury,
     flipped,
     model_file,
     named,
@@ -85,7 +86,7 @@ async def test_a_job_audits_cleanly_at_any_moment_of_its_run(tmp_path):
     assert any(0 < job.rounds < 6 for result in results for job in result.jobs)
 
 
-async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path):
+async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path, capsys):
     office, out = tmp_path / "office", tmp_path / "bundle"
     auditor = access.make_auditor(office, "inspectorate")
     request = access.from_token(access.Request, access.to_token(auditor.request))
@@ -103,10 +104,13 @@ async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path)
             await collect_as_auditor(office, out, Options(), permit)
         assert not list(tmp_path.glob("bundle*"))
 
-        assert (await access.grant(homes["site-3"], request, "shown"))[0].carried
+        words = ("grant", homes["site-3"].folder, access.to_token(request), "--job", "shown")
+        voted = await asyncio.to_thread(fedjury, capsys, *words)
+        assert "is carried" in voted.err
         registries = [node.context.registry for node in federation.nodes.values()]
         await federation.until(lambda: all(r.jobs[permit.job].grants for r in registries))
-        assert (await collect_as_auditor(office, out, Options(), permit)).passed
+        ran = await asyncio.to_thread(fedjury, capsys, "collect", office, out, "--pass", voted.out)
+        assert (ran.code, ran.out.splitlines()[-1]) == (0, "The audit passed.")
 
         host = federation.nodes["site-0"]
         async with open_links(auditor.identity, office) as links:

@@ -144,7 +144,6 @@ def test_an_export_without_its_metadata_is_known_by_its_tensors(finished, home, 
 def test_an_export_is_not_compared_with_an_altered_stored_model(finished, home, exported, capsys):
     stored = model_file(home.folder, finished.history.model)
     stored.write_bytes(flipped(stored.read_bytes(), -4))
-    assert fedjury(capsys, "export", home.folder, "-o", exported, "--force").code in (0, 1)
     assert "lost or altered" in fedjury(capsys, "trace", home.folder, exported, "--offline").err
 
 
