@@ -1,6 +1,7 @@
 """Keeps a link to each peer that matters, whichever side can dial."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Peers:
         """Wanted peers with no link, and when each was last heard."""
         self.reasons: dict[str, str] = {}
         """Why the last call to each of them failed."""
+        self.links_made: Counter[str] = Counter()
+        """By member. A new link may mean that it has restarted."""
         self._transport = transport
         self._clock = clock
         self._journal = journal
@@ -177,6 +180,8 @@ class Peers:
         session = Session(name, link, self._clock, self._journal, answer, gossip)
         sessions = self._sessions.setdefault(caller, [])
         sessions.append(session)
+        if is_member:
+            self.links_made[name] += 1
         for older in sessions[:-MAX_LINKS_PER_PEER]:
             older.end()
         if not self._is_welcome(caller):  # It was dropped while this node was dialling it.

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 from fedjury.node.clock import Clock, Pulse
 from fedjury.node.journal import Journal, PeerError
@@ -59,6 +60,7 @@ class Session:
         self._ledger_answers = asyncio.Semaphore(MAX_LEDGER_ANSWERS)
         self._bulk_answers = asyncio.Semaphore(MAX_BULK_ANSWERS)
         self._head = b""
+        self._tasks: set[asyncio.Task[None]] = set()
         self._ended = asyncio.Event()
 
     def end(self) -> None:
@@ -67,22 +69,35 @@ class Session:
     async def run(self) -> None:
         """Serve the link until it fails, falls silent or is ended."""
         try:
-            async with asyncio.TaskGroup() as owner:
-                owner.create_task(self._read(owner))
-                owner.create_task(self._beat())
+            async with asyncio.TaskGroup() as self._owner:
+                self._spawn(self._read)
+                self._spawn(self._beat)
                 await self._watch()
-                raise ConnectionError("the link fell silent or was ended")
-        except* InvalidError as errors:
-            self._journal.log.warning(
-                "dropped the link to %s: %s", self._peer, errors.exceptions[0]
-            )
-        except* OSError as errors:
-            self._journal.log.debug("a link ended: %s", errors.exceptions[0])
+                self._ended.set()
+                for task in self._tasks:
+                    task.cancel()
         finally:
             self._ended.set()
             for name, waiter in self._waiting.items():
                 if not waiter.done():
                     waiter.set_result(Reply(name, refusal="the link was lost"))
+
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        """The link's failure must not reach the group, which could lose a cancellation over it."""
+
+        async def guarded() -> None:
+            try:
+                await work()
+            except InvalidError as error:
+                self._journal.log.warning("dropped the link to %s: %s", self._peer, error)
+                self.end()
+            except OSError as error:
+                self._journal.log.debug("the link to %s ended: %s", self._peer, error)
+                self.end()
+
+        if not self._ended.is_set():
+            self._tasks.add(task := self._owner.create_task(guarded()))
+            task.add_done_callback(self._tasks.discard)
 
     async def ask(self, request: Request, seconds: float) -> bytes:
         """Raises PeerError."""
@@ -120,7 +135,7 @@ class Session:
             await self._link.send(encode(Beat(self._gossip.head())))
             await self._clock.sleep(BEAT_SECONDS)
 
-    async def _read(self, owner: asyncio.TaskGroup) -> None:
+    async def _read(self) -> None:
         second = self._clock.now()
         for count in itertools.count(1):
             data = await self._link.receive()
@@ -135,7 +150,7 @@ class Session:
                     await self._answered.until(self._has_room)
                     self._unanswered += 1
                     self._unanswered_bytes += len(data)
-                    owner.create_task(self._reply(frame, len(data)))
+                    self._spawn(partial(self._reply, frame, len(data)))
             if count % FRAMES_PER_SECOND == 0:
                 await self._clock.sleep(max(0, second + 1 - self._clock.now()))
                 second = self._clock.now()
