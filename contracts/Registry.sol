@@ -202,6 +202,8 @@ contract Registry {
         require(payload.length <= MAX_SEALED, "the sealed payload is over 256 KiB");
         require(roster.length <= 128 * 1024, "the roster is over 128 KiB");
         seat(state, roster);
+        // Else a newcomer could end the founder's phase with a job of its own, and gain a veto.
+        require(governed || state.seats[FOUNDER] != 0, "the first job must include the founder");
         jobIds.push(job);
         state.number = uint64(jobIds.length);
         state.submitter = author;

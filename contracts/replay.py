@@ -209,6 +209,7 @@ class Replay:
             and all("witness" in seats[leader] for leader in leaders),
             "it has a roster that cannot work",
         )
+        _require(self._governed or self._founder in seats, "its job leaves out the founder")
         self._jobs[call.job] = _Job(author, seats, set(seats))
         return self._approve(author, call.job) if author in seats else None
 

@@ -36,7 +36,7 @@ class Desk:
                 if self._entitle(caller, envelope.job):
                     raise InvalidError("an auditor may only read")
                 await self._jobs[envelope.job].deliver(
-                    read(self._context.registry.domain, envelope)
+                    read(self._context.registry.domain, envelope), caller.name
                 )
                 return b""
             case wire.GetLetters(job, names):

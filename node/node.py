@@ -11,6 +11,9 @@ from fedjury.node.net.peers import Caller
 from fedjury.node.tasks import first
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Carried, Change, Entry, HistoryError, Join, Profile, Submit
+from fedjury.protocol.registry import Listing
+
+MAX_OPEN_PROPOSALS = 32
 
 
 class Node:
@@ -58,7 +61,7 @@ class Node:
                 for entry in entries:
                     context.registry.apply(entry)
                 for listing in context.registry.jobs.values():
-                    if context.name in listing.roles and listing.id not in self.jobs:
+                    if listing.id not in self.jobs and self._takes_up(listing):
                         driver = self.jobs[listing.id] = JobDriver(context, listing, self._consent)
                         if self._works:
                             owner.create_task(self._drive(driver))
@@ -67,6 +70,14 @@ class Node:
                 self.following.set()
                 context.changed.beat()
                 self._nudge()
+
+    def _takes_up(self, listing: Listing) -> bool:
+        """A member's further proposals wait until earlier ones have started or been cancelled."""
+        if self.context.name not in listing.roles:
+            return False
+        earlier = (driver.listing for driver in self.jobs.values())
+        waiting = sum(x.state == "proposed" and x.submitter == listing.submitter for x in earlier)
+        return listing.state != "proposed" or waiting < MAX_OPEN_PROPOSALS
 
     async def _drive(self, driver: JobDriver) -> None:
         """What goes wrong in one job stops that job alone."""
@@ -111,6 +122,7 @@ class Node:
             if self._chain or me in listing.roles:
                 callers += (Caller("auditor", g.auditor, g.certificate) for g in listing.grants)
         if self._chain:
+            wanted.update(profiles)  # So that a host that has moved is found again.
             invitations = registry.invitations.values()
             callers += (Caller("invitee", i.name, i.certificate) for i in invitations)
         callers += (Caller("member", name, p.certificate) for name, p in profiles.items())

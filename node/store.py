@@ -215,3 +215,7 @@ class Store:
             raise FedjuryError(
                 f"{self._path}: {error}; check that its disk has room and can be written"
             ) from None
+        except sqlite3.IntegrityError:
+            raise
+        except sqlite3.DatabaseError as error:
+            raise FedjuryError(f"{self._path} is damaged ({error}); restore it") from None

@@ -57,13 +57,19 @@ def needs_class_counts(job: Job) -> bool:
     return bool(settings.get("balance") and not settings.get("class_counts"))
 
 
+def check_keys(keys: Mapping[str, bytes]) -> None:
+    """Raise InvalidError unless masks can be derived with each. Every site finds the same."""
+    for site, key in keys.items():
+        try:
+            shared_key(bytes(range(32)), key, b"")
+        except InvalidError:
+            raise InvalidError(f"{site}'s key is malformed") from None
+
+
 def mask(
     values: Sequence[int], site: str, secret: bytes, keys: Mapping[str, bytes], context: bytes
 ) -> bytes:
-    """A site's share. `keys` are the cohort's, and `context` is this sum's alone.
-
-    Raises InvalidError if a key is malformed.
-    """
+    """A site's share. `keys` are the cohort's, and `context` is this sum's alone."""
     layout = struct.Struct(f"<{len(values)}I")
     share = list(values)
     for peer, key in keys.items():

@@ -104,8 +104,6 @@ class Source(Value, frozen=True):
     data: DataVersion
     weight: Count
     """0 if it was refused or held out."""
-    keepers: tuple[Name, ...]
-    """The witnesses who must keep it: so many that one of them is honest."""
 
 
 class Record(Value, frozen=True):
@@ -116,6 +114,13 @@ class Record(Value, frozen=True):
     """Each tester's letter."""
     verdict: Digest
     """Covers the verdict, with its credits, and the standing that the next round starts from."""
+    keepers: tuple[Name, ...] = ()
+    """Witnesses who must keep the updates: one more than each update needs."""
+
+    def keepers_of(self, trainer: str) -> tuple[str, ...]:
+        """So many that one of them is honest, and not the trainer itself if that can be helped."""
+        order = sorted(self.keepers, key=lambda keeper: keeper == trainer)
+        return tuple(order[: max(1, len(order) - 1)])
 
 
 class Trail(Value, frozen=True):

@@ -9,6 +9,9 @@ from fedjury.protocol.rules import resolve
 from fedjury.protocol.sealing import Place, seal, unseal
 
 MAX_MODEL_BYTES = 64 * 2**30
+MAX_SEALED_BYTES = 256 * 2**10
+MAX_REFUSAL = 120
+"""Characters. A refusal can quote an update's own text, and must not make a close too large."""
 
 
 def submission(domain: Domain, job: Job, submitter: str, key: bytes) -> Submit:
@@ -47,8 +50,24 @@ def check_job(job: Job) -> None:
             "a sum over fewer than three sites would give away their class counts; "
             "to balance the classes, write agreed `class_counts` in the job's settings"
         )
+    if _largest_settlement(job) > MAX_SEALED_BYTES:
+        raise FedjuryError(
+            "with so many trainers and testers a round's record may not fit on the ledger; "
+            "give the job fewer"
+        )
     if job.model_bytes > MAX_MODEL_BYTES:
         raise FedjuryError(f"the job's model is larger than {MAX_MODEL_BYTES >> 30} GiB")
+
+
+def _largest_settlement(job: Job) -> int:
+    """A bound on a close or a record, with a third of the updates refused at full length."""
+    beside_name = {"trainer": 150 + 4 * MAX_REFUSAL // 3, "tester": 40, "witness": 4}
+    return 1024 + sum(
+        len(seat.member.encode()) + beside_name[role]
+        for seat in job.roster
+        for role in seat.roles
+        if role in beside_name
+    )
 
 
 def tolerance(job: Job) -> str:

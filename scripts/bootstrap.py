@@ -12,7 +12,6 @@ import os
 import shutil
 import subprocess
 import sys
-import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -32,14 +31,13 @@ def once(step: str, inputs: str, product: Path, *command: object) -> None:
     """Run a step unless it has made its product from the same inputs."""
     stamp, state = VENV / f"{step}.stamp", hashlib.sha256(inputs.encode()).hexdigest()
     if not (product.exists() and stamp.exists() and stamp.read_text() == state):
-        print(f"Installing {step}; the first time this takes a few minutes.", file=sys.stderr)
+        print(f"Installing {step}...", file=sys.stderr)
         run(*command)
         stamp.write_text(state)
 
 
 def install(extra: str = "") -> None:
-    if not PYTHON.exists():
-        venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    once("a virtual environment", "", PYTHON, sys.executable, "-m", "venv", "--clear", VENV)
     # A strict editable install is a tree of links, which mypy can follow and a new file outdates.
     sources = (path for folder in FOLDERS for path in (ROOT / folder).rglob("*.*"))
     names = sorted(str(path) for path in sources if path.suffix != ".pyc")

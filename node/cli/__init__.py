@@ -1,6 +1,7 @@
 """The `fedjury` command. Each command imports what is heavy only when it runs."""
 
 import importlib
+import io
 import sys
 
 import typer
@@ -43,6 +44,8 @@ COMMANDS: dict[str, str] = {
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,

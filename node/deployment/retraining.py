@@ -10,6 +10,7 @@ from fedjury.node.store import Store
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
+from fedjury.protocol.masking import cohort
 from fedjury.protocol.registry import Listing, Registry
 from fedjury.protocol.work import Prepare, Prepared
 
@@ -49,10 +50,25 @@ def under_way(store: Store, registry: Registry, name: str) -> Listing | None:
     return None
 
 
-def only_retrains(store: Store, job: Job) -> bool:
-    """Whether the job is one that this site has consented to, but for its starting model."""
-    parent = job.parent and store.has_consent(job.parent) and store.job(job.parent)
-    if not parent:
+async def only_retrains(context: Context, listing: Listing, job: Job) -> bool:
+    """Whether a job merely carries on one that this site finished, from that job's own model.
+
+    Once a retraining has been cancelled, the next of the same model is for the operator to approve.
+    Raises FedjuryError.
+    """
+    store = context.store
+    parent = store.job(job.parent) if job.parent else None
+    finished = Deployments(store).of(parent.id) if parent else None
+    if not (parent and finished and listing.submitter in listing.roles):
         return False
     fresh = ("nonce", "model", "model_bytes", "parent", "reason")
-    return encode(replace(job, **{name: getattr(parent, name) for name in fresh})) == encode(parent)
+    if encode(replace(job, **{name: getattr(parent, name) for name in fresh})) != encode(parent):
+        return False
+    cancelled = (store.job(x.id) for x in context.registry.jobs.values() if x.state == "cancelled")
+    if any(other and other.parent == job.parent for other in cancelled):
+        return False
+    if job.model == finished.model or context.name not in cohort(parent):
+        return job.model == finished.model
+    # With frozen tensors or an optimiser's state, the same weights make another file.
+    request = Prepare(parent.workload, parent.seed, start=finished.model)
+    return job.model == (await context.workshop.ask(request, Prepared)).model

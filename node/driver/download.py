@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Coroutine, Sequence
 from functools import partial
 from pathlib import Path
@@ -19,93 +19,125 @@ TURN_SECONDS = 15.0
 """After so long the next holder is tried, so that one that drips cannot stall a download."""
 
 
+class _Part:
+    """The start of a model, on the disk. Its methods block."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.hash = hashlib.sha256()
+        self.size = 0
+
+    def resume(self) -> None:
+        self.path.parent.mkdir(exist_ok=True)
+        self.path.touch()
+        if self.path.stat().st_size != self.size:
+            with self.path.open("rb") as file:
+                self.hash = hashlib.file_digest(file, "sha256")
+                self.size = file.tell()
+
+    def append(self, chunk: bytes) -> None:
+        with self.path.open("ab") as file:
+            file.write(chunk)
+        self.hash.update(chunk)
+        self.size += len(chunk)
+
+
 class Download:
-    """Resumes where it broke off, also after a restart and from another holder."""
+    """Resumes where it broke off, also after a restart and from another holder.
+
+    Once false bytes have come, each holder fills a part of its own, and can spoil only that.
+    """
 
     def __init__(self, context: Context, job: bytes, model: bytes, size: int) -> None:
         self._context = context
         self._job = job
         self._model = model
         self._size = size
-        self._part = incoming(context.workshop.models.folder) / f"{model.hex()}.{job.hex()}.{size}"
-        self._hash = hashlib.sha256()
-        self._offset = 0
         self._chunk = CHUNK_BYTES // 4
-        self._senders: set[str] = set()
-        self._corrupted: Counter[str] = Counter()
+        self._parts: dict[str, _Part] = {}
+        self._apart = False
 
-    async def pull(self, holders: Sequence[str]) -> None:
-        """Raises PeerError if the model is not whole when each holder has had its turn."""
-        clock = self._context.clock
-        await clock.offload(self._resume)
+    async def pull(self, holders: Sequence[str]) -> bool:
+        """Give each holder a turn. Return whether the model is here, or else still on its way.
+
+        Raises PeerError if it is neither.
+        """
+        clock, models = self._context.clock, self._context.workshop.models
         reason = "no member that holds it is online"
-        for holder in sorted(holders, key=self._corrupted.__getitem__):
-            if self._corrupted and self._senders != {holder}:
-                self._restart()  # To find who sends false bytes, take them all from one.
-            try:
-                await self._take_turn(holder)
-            except PeerError as error:
-                reason = str(error)
-                continue
-            if self._hash.digest() == self._model:
-                models = self._context.workshop.models
-                await clock.offload(partial(models.adopt, self._part, self._model))
-                return
-            reason = f"what {holder} sent does not have the model's hash"
-            self._corrupted.update(self._senders)
-            self._restart()
+        moving = False
+        for holder in holders:
+            part = self._part(holder if self._apart else "")
+            await _to_the_end(clock.offload(part.resume))
+            if failure := await self._take_turn(holder, part):
+                reason = failure
+            elif part.size < self._size:
+                moving = True
+            elif part.hash.digest() == self._model:
+                await _to_the_end(clock.offload(partial(models.adopt, part.path, self._model)))
+                for other in self._parts.values():
+                    other.path.unlink(missing_ok=True)
+                return True
+            else:
+                reason = f"what {holder} sent does not have the model's hash"
+                part.path.unlink()
+                self._apart = True
+        if moving:
+            return False
         raise PeerError(reason)
 
-    def _resume(self) -> None:
-        self._part.parent.mkdir(exist_ok=True)
-        self._part.touch()
-        if self._part.stat().st_size != self._offset:
-            with self._part.open("rb") as file:
-                self._hash = hashlib.file_digest(file, "sha256")
-                self._offset = file.tell()
+    def _part(self, filler: str) -> _Part:
+        if filler not in self._parts:
+            name = f"{self._model.hex()}.{self._job.hex()}.{self._size}.{len(self._parts)}"
+            self._parts[filler] = _Part(incoming(self._context.workshop.models.folder) / name)
+        return self._parts[filler]
 
-    def _restart(self) -> None:
-        self._part.write_bytes(b"")
-        self._hash, self._offset, self._senders = hashlib.sha256(), 0, set()
+    async def _take_turn(self, holder: str, part: _Part) -> str:
+        """Return why the holder failed, if it did.
 
-    def _append(self, chunk: bytes) -> None:
-        with self._part.open("ab") as file:
-            file.write(chunk)
-        self._hash.update(chunk)
-        self._offset += len(chunk)
-
-    async def _take_turn(self, holder: str) -> None:
+        No error may reach the TaskGroup: one that holds an error drops a cancellation.
+        """
         clock = self._context.clock
-        end = float("inf") if self._corrupted else clock.now() + TURN_SECONDS
-        asked, window = self._offset, deque[asyncio.Task[bytes]]()
-        try:
-            async with asyncio.TaskGroup() as owner:
-                while self._offset < self._size:
-                    while asked < self._size and len(window) < WINDOW and clock.now() < end:
-                        length = min(self._chunk, self._size - asked)
-                        window.append(owner.create_task(self._ask(holder, asked, length)))
-                        asked += length
-                    if not window:
-                        raise PeerError(f"{self._offset} of {self._size} bytes are here")
-                    chunk = await window.popleft()
-                    self._senders.add(holder)
-                    await _to_the_end(clock.offload(partial(self._append, chunk)))
-        except* (PeerError, OSError) as errors:
-            raise errors.exceptions[0] from None
+        end, asked = clock.now() + TURN_SECONDS, part.size
+        window: deque[asyncio.Task[bytes | str]] = deque()
+        failure: str | OSError = ""
+        async with asyncio.TaskGroup() as owner:
+            while part.size < self._size and not failure:
+                while asked < self._size and len(window) < WINDOW and clock.now() < end:
+                    length = min(self._chunk, self._size - asked)
+                    window.append(owner.create_task(self._ask(holder, asked, length)))
+                    asked += length
+                if not window:
+                    break
+                chunk = await window.popleft()
+                if isinstance(chunk, str):
+                    failure = chunk
+                    break
+                try:
+                    await _to_the_end(clock.offload(partial(part.append, chunk)))
+                except OSError as error:
+                    failure = error
+            for task in window:
+                task.cancel()
+        if isinstance(failure, OSError):
+            raise failure
+        return failure
 
-    async def _ask(self, holder: str, offset: int, length: int) -> bytes:
-        """On a slow line chunks shrink, or one frame would take so long that the link drops."""
+    async def _ask(self, holder: str, offset: int, length: int) -> bytes | str:
+        """Return the chunk, or why not.
+
+        On a slow line chunks shrink, or one frame would take so long that the link drops.
+        """
         clock = self._context.clock
         began = clock.now()
         try:
             request = GetChunk(self._job, self._model, offset, length)
             chunk = await self._context.peers.ask(holder, request, 30)
+        except PeerError as error:
+            return str(error)
         finally:
             factor = 2 if clock.now() - began < 1 else 0.5
             self._chunk = int(min(max(self._chunk * factor, SMALLEST_CHUNK), CHUNK_BYTES))
-        if len(chunk) != length:
-            raise PeerError(f"{holder} has a file of another size")
-        return chunk
+        return chunk if len(chunk) == length else f"{holder} has a file of another size"
 
 
 def incoming(models: Path) -> Path:

@@ -1,6 +1,7 @@
 """Drives one job, from its proposal to its last round."""
 
 import asyncio
+import itertools
 from functools import partial
 
 from fedjury.node.config import Consent
@@ -18,6 +19,7 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Approve, Provenance
 from fedjury.protocol.messages import Letter, Message, Trail, Update, read
 from fedjury.protocol.registry import Listing
+from fedjury.protocol.round.board import Bearer
 from fedjury.protocol.round.terms import Opening, Terms
 from fedjury.protocol.sealing import Place, key_needed, seal
 from fedjury.protocol.submission import check_job, open_job
@@ -55,6 +57,12 @@ class JobDriver:
         ended = self.listing.state in ("finished", "cancelled")
         return ended and self.rounds_done >= self.listing.committed_rounds
 
+    @property
+    def is_orphaned(self) -> bool:
+        listing = self.listing
+        unapproved = listing.state == "proposed" and self._context.name not in listing.approvals
+        return unapproved and not self._context.registry.is_member(listing.submitter)
+
     async def open(self) -> Job:
         """Read the job from the ledger. Raises FedjuryError."""
         if self.job is None:
@@ -79,7 +87,7 @@ class JobDriver:
         if context.name not in self.listing.approvals:
             await context.ledger.send(Approve(self.listing.id))
 
-    async def deliver(self, letter: Letter[Message]) -> None:
+    async def deliver(self, letter: Letter[Message], caller: str) -> None:
         """Take a peer's letter. Raises PeerError to have it sent again, or InvalidError."""
         context, round = self._context, letter.envelope.round
         try:
@@ -90,7 +98,7 @@ class JobDriver:
         except TimeoutError:
             raise PeerError(f"it has not yet reached round {round}") from None
         if self.round and self.rounds_done == round - 1:
-            self.round.receive(letter)
+            self.round.receive(letter, Bearer(caller))
 
     async def run(self) -> None:
         """Work on the job, then see to its late entries, for ever. Raises HistoryError."""
@@ -99,8 +107,10 @@ class JobDriver:
             owner.create_task(self._collect_keys())
             owner.create_task(self._record_updates())
             preparing = owner.create_task(self._prepare())
-            await context.changed.until(lambda: self.is_over or self._ready)
+            await context.changed.until(lambda: self.is_over or self._ready or self.is_orphaned)
             preparing.cancel()
+            if self.is_orphaned:
+                raise FedjuryError("its submitter was removed before it started")
             # A download that a crash broke off is still wanted, unless the job is over.
             self._prune(leftovers=self.is_over)
             while not self.is_over:
@@ -137,7 +147,8 @@ class JobDriver:
         persist, short = context.journal.persist, listing.id.hex()[:12]
         job = await persist(f"read job {short}", self.open)
         if listing.state == "proposed" and context.name not in listing.approvals:
-            if self._has_standing_consent(job) or context.store.has_consent(listing.id):
+            standing = await persist(f"weigh job {short}", partial(self._has_standing_consent, job))
+            if standing or context.store.has_consent(listing.id):
                 await persist(f"approve job {short}", self.approve)
             else:
                 context.journal.log.info(
@@ -153,9 +164,9 @@ class JobDriver:
         self._ready = True
         context.changed.beat()
 
-    def _has_standing_consent(self, job: Job) -> bool:
+    async def _has_standing_consent(self, job: Job) -> bool:
         return self._consent.covers(self.listing.id, self.listing.submitter) or (
-            self._consent.retraining and only_retrains(self._context.store, job)
+            self._consent.retraining and await only_retrains(self._context, self.listing, job)
         )
 
     async def _fetch_start(self, job: Job) -> None:
@@ -238,22 +249,25 @@ class JobDriver:
         await context.ledger.send(Provenance(self.listing.id, round, data, trail))
 
     async def _collect_keys(self) -> None:
-        """A witness holds each trainer's key, so that its entries open without its help."""
+        """A witness holds each trainer's keys, so that its entries open without its help."""
         context, provenance = self._context, self.listing.provenance
         if context.name not in self.listing.witnesses:
             return
         seen = 0
-        asked: dict[str, asyncio.Task[bytes]] = {}
+        searches: dict[str, dict[bytes, asyncio.Task[bytes]]] = {}
         async with asyncio.TaskGroup() as owner:
             while True:
-                for entry in list(provenance.values())[seen:]:
+                for entry in itertools.islice(provenance.values(), seen, None):
                     assert isinstance(entry.event, Provenance)
-                    wanted = key_needed(entry.event.data)
-                    # One search at a time for each trainer, however many false keys it names.
-                    earlier = asked.get(entry.author)
-                    if wanted not in self.supplies.keys and (not earlier or earlier.done()):
+                    wanted, own = (
+                        key_needed(entry.event.data),
+                        searches.setdefault(entry.author, {}),
+                    )
+                    # An honest trainer has one key, and one more for each removal or key change.
+                    changes = len(context.registry.members[entry.author].retired)
+                    if wanted not in own and len(own) <= context.registry.removals + changes:
                         fetch = partial(self.supplies.key, wanted, entry.author)
                         search = context.journal.persist(f"fetch {entry.author}'s key", fetch)
-                        asked[entry.author] = owner.create_task(search)
+                        own[wanted] = owner.create_task(search)
                 seen = len(provenance)
                 await context.changed.next.wait()

@@ -66,27 +66,34 @@ class Pooling:
     async def _pool(
         self, job: Job, topic: Topic, request: CountClasses | Summarise, length: int
     ) -> tuple[int, ...] | None:
-        """None if a member has spoilt the sum, which every site finds alike."""
+        """None if a member has spoilt the sum, in which case no site waits for it."""
         context, cohort = self._context, masking.cohort(job)
         what = topic.name.lower().replace("_", " ")
         try:
-            if context.name in cohort and (context.name, topic) not in self._listing.posts:
-                await self._share(cohort, topic, request)
+            secret = await self._mask_secret() if context.name in cohort else None
+            keys = await self._gather(cohort, Topic.MASK_KEY)
+            masking.check_keys(keys)
+            if secret and (context.name, topic) not in self._listing.posts:
+                await self._share(secret, keys, topic, request)
             return masking.total(await self._gather(cohort, topic), length)
         except InvalidError as error:
             context.journal.log.warning("job %s goes without pooled %s: %s", job.name, what, error)
             return None
 
-    async def _share(
-        self, cohort: tuple[str, ...], topic: Topic, request: CountClasses | Summarise
-    ) -> None:
+    async def _mask_secret(self) -> bytes:
+        """This site's own, once its public half is on the ledger."""
         context, name = self._context, self._listing.id
         if context.store.item(name, "mask secret", bytes) is None:
             await self._save("mask secret", os.urandom(32))
         secret = context.store.item(name, "mask secret", bytes)
         assert secret
         await self._post(Topic.MASK_KEY, exchange_key(secret))
-        keys = await self._gather(cohort, Topic.MASK_KEY)
+        return secret
+
+    async def _share(
+        self, secret: bytes, keys: dict[str, bytes], topic: Topic, request: CountClasses | Summarise
+    ) -> None:
+        context, name = self._context, self._listing.id
         # Kept until the ledger has it: two shares under one mask would give away their difference.
         share = context.store.item(name, _SHARES[topic], bytes)
         if share is None:
@@ -132,10 +139,20 @@ class Pooling:
         opened = {}
         for member in cohort:
             sealed = posts[member, topic]
-            fetch = partial(self._supplies.key, key_needed(sealed), member)
+            fetch = partial(self._key, member, sealed)
             key = await context.journal.persist(f"fetch {member}'s key", fetch)
+            if key is None:
+                raise InvalidError(f"{member} was removed before it handed over its key")
             opened[member] = unseal(key, self._place(member, topic), bytes, sealed)
         return opened
+
+    async def _key(self, member: str, sealed: bytes) -> bytes | None:
+        try:
+            return await self._supplies.key(key_needed(sealed), member)
+        except PeerError:
+            if self._context.registry.is_member(member):
+                raise
+            return None
 
     def _place(self, member: str, topic: Topic) -> Place:
         return Place(self._context.registry.domain, self._listing.id, int(topic), member, "post")

@@ -10,17 +10,18 @@ from fedjury.node.journal import PeerError
 from fedjury.node.net.wire import Deliver
 from fedjury.node.store import Fault, Outcome
 from fedjury.protocol.codec import digest
-from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.ledger import RefusedError, Settle
 from fedjury.protocol.messages import Assignment, Letter, Message, Report, Update, read, sign, slot
 from fedjury.protocol.round import actions
 from fedjury.protocol.round.actions import Action, Reports
-from fedjury.protocol.round.board import Board, Site
+from fedjury.protocol.round.board import Bearer, Board, Site
 from fedjury.protocol.round.course import wants
 from fedjury.protocol.round.patience import Moment
 from fedjury.protocol.round.recording import as_reports
 from fedjury.protocol.round.terms import Terms
+from fedjury.protocol.submission import MAX_REFUSAL
 from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
 from fedjury.roles.adversary import Testing, Turn
 
@@ -72,11 +73,11 @@ class RoundDriver:
     def nudge(self) -> None:
         self._news.set()
 
-    def receive(self, letter: Letter[Message], asked: actions.FetchLetters | None = None) -> None:
+    def receive(self, letter: Letter[Message], bearer: Bearer) -> None:
         """Raises InvalidError."""
-        if self._outcome or not (asked or self._context.adversary.heeds(self._turn, letter)):
+        if self._outcome or not (bearer.asked or self._context.adversary.heeds(self._turn, letter)):
             return
-        if self.board.is_news(letter, asked):
+        if self.board.is_news(letter, bearer):
             self._context.store.save_letter(letter)
             self._add(letter)
 
@@ -117,8 +118,7 @@ class RoundDriver:
     async def _pursue(self, action: Action) -> None:
         doing = f"{_DOING[type(action)]} in round {self._terms.round}"
         await self._context.journal.persist(doing, partial(self._do, action))
-        if not isinstance(action, actions.Send):
-            self.nudge()
+        self.nudge()
 
     async def _do(self, action: Action) -> None:
         match action:
@@ -177,16 +177,19 @@ class RoundDriver:
                 await context.clock.sleep(delay)
             message = context.adversary.message(self._turn, peer, letter.message)
             letter = letter if message is letter.message else self._sign(message)
-        await context.peers.changed.until(partial(context.peers.is_linked, peer))
-        await context.peers.ask(peer, Deliver(letter.envelope))
+        peers, sent_on = context.peers, 0
+        # Again on each new link: a peer's acknowledgement does not outlive a power cut.
+        while True:
+            while not (peers.is_linked(peer) and peers.links_made[peer] > sent_on):
+                await peers.changed.next.wait()
+            sent_on = peers.links_made[peer]
+            await peers.ask(peer, Deliver(letter.envelope))
 
     async def _fetch_letters(self, asked: actions.FetchLetters) -> None:
         letters, names, source = self.board.letters, asked.names, asked.source
-        async for letter in self._supplies.letters([n for n in names if n not in letters], source):
-            try:
-                self.receive(letter, asked)
-            except InvalidError as error:
-                raise PeerError(f"{source} names a false message: {error}") from None
+        wanted = [name for name in names if name not in letters]
+        async for letter in self._supplies.letters(wanted, source, self._terms.check):
+            self.receive(letter, Bearer(source, asked=True, settled=asked.settled))
         if missing := sum(name not in letters for name in names):
             raise PeerError(f"no member that is online has {missing} of those that {source} names")
 
@@ -215,7 +218,8 @@ class RoundDriver:
         if workshop.models.path(update.model).stat().st_size != update.model_bytes:
             # Only a site that had the file already can get here; the others could not fetch it.
             raise PeerError(f"{letter.author} announced its update with a false size")
-        self.board.inspections[letter.id] = await workshop.inspect(terms.opening.base, update.model)
+        found = await workshop.inspect(terms.opening.base, update.model)
+        self.board.inspections[letter.id] = Inspection(found.refusal[:MAX_REFUSAL], found.step)
 
     async def _test(self, assignment: Assignment) -> None:
         context, terms, letters = self._context, self._terms, self.board.letters

@@ -1,7 +1,7 @@
 """Getting a job's keys, letters and models from the members that hold them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from weakref import WeakValueDictionary
 
 from fedjury.node.driver.context import Context
@@ -59,8 +59,13 @@ class Supplies:
             raise PeerError(reason)
         return self.keys[wanted]
 
-    async def letters(self, names: Sequence[bytes], source: str) -> AsyncIterator[Letter[Message]]:
-        """Yield what can be had of these."""
+    async def letters(
+        self, names: Sequence[bytes], source: str, check: Callable[[Letter[Message]], None]
+    ) -> AsyncIterator[Letter[Message]]:
+        """Yield what can be had of these.
+
+        A letter's id leaves out its signature, so a holder whose copy fails `check` is passed over.
+        """
         context, missing = self._context, dict.fromkeys(names)
         for holder in self._holders(source):
             while missing:
@@ -70,20 +75,17 @@ class Supplies:
                     )
                     envelopes = decode(list[Envelope], reply)[: len(missing)]
                     letters = [read(context.registry.domain, e) for e in envelopes]
+                    for letter in letters:
+                        check(letter)
                 except (PeerError, InvalidError) as error:
                     context.journal.log.debug("no letters from %s: %s", holder, error)
                     break
-                found = {x.id: x for x in letters if x.id in missing and self._is_signed(x)}
+                found = {x.id: x for x in letters if x.id in missing}
                 for name, letter in found.items():
                     del missing[name]
                     yield letter
                 if not found:
                     break
-
-    def _is_signed(self, letter: Letter[Message]) -> bool:
-        """A letter's id leaves out its signature, which a false holder could replace."""
-        author = self._context.registry.members.get(letter.author)
-        return author is not None and author.signs_with(letter.signer, 0)
 
     async def model(
         self, model: bytes, size: int, kind: ModelKind, round: int, source: str
@@ -99,9 +101,10 @@ class Supplies:
         async def attempt() -> None:
             workshop = context.workshop
             known = workshop.shares_models or context.store.knows(job, model)
-            if not (known and workshop.models.has(model)):
+            here = known and workshop.models.has(model)
+            while not here:
                 async with self._downloading:
-                    await download.pull(self._holders(source))
+                    here = await download.pull(self._holders(source))
             if not workshop.models.has(model):
                 raise PeerError("another job pruned the file just as it arrived")
             context.store.hold(job, model, kind, round)

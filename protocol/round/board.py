@@ -39,9 +39,22 @@ T = TypeVar("T")
 Step = Generator[Action, None, T]
 """Yields what must be done, and returns what is known by now."""
 
-UNASKED_BYTES = 4 * 2**20
-UNASKED_BYTES_PER_SEAT = 32 * 2**10
-"""How much of one author's letters a node keeps in a round without having asked for them."""
+SHARE_BYTES = 4 * 2**20
+SHARE_BYTES_PER_SEAT = 32 * 2**10
+"""How much of one author's letters a node keeps in a round."""
+LEAST_BYTES = 1024
+VOUCHED_LETTERS = 4
+"""Of one author and kind, an honest member passes on a proof's two and its own choice of them."""
+
+
+@dataclass(frozen=True)
+class Bearer:
+    """Who sent a letter, or named it so that this node asked for it."""
+
+    name: str
+    asked: bool = False
+    settled: bool = False
+    """Whether the ledger names it."""
 
 
 @dataclass
@@ -88,28 +101,33 @@ class Board:
         self._by_author: dict[type, dict[str, list[Letter[Any]]]] = {}
         self._slots: dict[tuple[object, ...], list[Letter[Message]]] = {}
         self._bytes: Counter[str] = Counter()
-        self._named: dict[tuple[str, str, type], list[bytes]] = {}
+        self._vouched: dict[tuple[str, str, type], set[bytes]] = {}
         self._opened: dict[tuple[str, Stage, bytes], Any] = {}
 
-    def is_news(self, letter: Letter[Message], asked: FetchLetters | None = None) -> bool:
+    def is_news(self, letter: Letter[Message], bearer: Bearer) -> bool:
         """Whether a peer's letter should be saved and added. Raises InvalidError.
 
-        The bounds keep an aggregator and its accomplices from filling the disk with ever new
-        updates. An honest one names one update and one report for each member.
+        Each author has a bounded share. What goes beyond it is charged to the member who forwarded
+        or named it, so that a cheat cannot use up its share to make itself impossible to include.
         """
         if letter.id in self.letters:
             return False
         self.terms.check(letter)
-        if asked and (asked.settled or isinstance(letter.message, Commitment)):
-            return True
-        if asked:
-            named = self._named.setdefault((asked.source, letter.author, type(letter.message)), [])
-            if len(named) < 2 and letter.id not in named:
-                named.append(letter.id)
-            return letter.id in named
-        limit = UNASKED_BYTES + UNASKED_BYTES_PER_SEAT * len(self.terms.job.roster)
+        limit = SHARE_BYTES + SHARE_BYTES_PER_SEAT * len(self.terms.job.roster)
         rivals = self._slots.get((letter.author, *slot(letter.message)), ())
-        return len(rivals) < 2 and self._bytes[letter.author] < limit
+        if bearer.settled or (len(rivals) < 2 and self._bytes[letter.author] < limit):
+            return True
+        if bearer.name == letter.author and not bearer.asked:
+            return False
+        account: tuple[str, str, type]
+        if isinstance(letter.message, Commitment):
+            account, most = (bearer.name, "", Commitment), limit // LEAST_BYTES
+        else:
+            account, most = (bearer.name, letter.author, type(letter.message)), VOUCHED_LETTERS
+        vouched = self._vouched.setdefault(account, set())
+        if len(vouched) < most:
+            vouched.add(letter.id)
+        return letter.id in vouched
 
     def add(self, letter: Letter[Message]) -> None:
         if letter.id in self.letters:
@@ -120,7 +138,7 @@ class Board:
         )
         if isinstance(letter.message, Report):
             self.commitments[letter.id] = commitment_to(letter)
-        self._bytes[letter.author] += 1024 + len(letter.envelope.body)
+        self._bytes[letter.author] += LEAST_BYTES + len(letter.envelope.body)
         place = slot(letter.message)
         rivals = self._slots.setdefault((letter.author, *place), [])
         rivals.append(letter)

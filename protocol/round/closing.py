@@ -102,8 +102,10 @@ class Closing(Settling):
         assignments |= {proposal.author: close.assignment for proposal, close in closes.items()}
         waits = {}
         for author, assignment in assignments.items():
-            omitted = self._updates.timely - {offer.trainer for offer in assignment.offers}
-            yield from self.forward((self._inspected[trainer] for trainer in omitted), author)
+            omitted = self.omitted(self._updates, (offer.trainer for offer in assignment.offers))
+            yield from self.forward(
+                (self._inspected[trainer] for trainer in sorted(omitted)), author
+            )
             if not omitted:
                 waits[author] = self._await_commitments(assignment)
 
@@ -125,8 +127,10 @@ class Closing(Settling):
             wait = waits.get(proposal.author)
             if wait and wait.settled_at is not None and proposal.author in closers:
                 commitments = self._commitments(close.assignment)
-                omitted = wait.timely - close.commitments.keys()
-                yield from self.answer(proposal, [commitments[tester] for tester in omitted])
+                omitted = self.omitted(wait, close.commitments)
+                yield from self.answer(
+                    proposal, [commitments[tester] for tester in sorted(omitted)]
+                )
         yield from self.submit()
 
     def _closes(self) -> Step[dict[Letter[Proposal], Close]]:

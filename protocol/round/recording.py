@@ -55,8 +55,10 @@ class Recording(Settling):
             yield from self.propose(own)
         for proposal, record in proposed.items():
             if proposal.author in recorders:
-                omitted = (wait.timely & sound.keys()) - record.reports.keys()
-                yield from self._check(proposal, record, [sound[tester] for tester in omitted])
+                omitted = self.omitted(wait, record.reports) & sound.keys()
+                yield from self._check(
+                    proposal, record, [sound[tester] for tester in sorted(omitted)]
+                )
         yield from self.submit()
 
     def _is_sound(self, letter: Letter[Report]) -> bool:

@@ -9,7 +9,7 @@ from fedjury.protocol.ledger import Settle, Stage
 from fedjury.protocol.messages import Close, Endorsement, Letter, Message, Proposal, Record
 from fedjury.protocol.round.actions import Action, Submit
 from fedjury.protocol.round.board import Board, Progress
-from fedjury.protocol.round.patience import Moment, Patience
+from fedjury.protocol.round.patience import Moment, Patience, Wait
 
 
 class Settling:
@@ -42,6 +42,10 @@ class Settling:
     def latest_proposals(self) -> list[Letter[Proposal]]:
         revisions = (self.board.proposals(author, self.stage) for author in self.terms.leaders)
         return [letters[-1] for letters in revisions if letters]
+
+    def omitted(self, wait: Wait, included: Iterable[str]) -> set[str]:
+        """The members whose letters came in time, and that an aggregator has left out."""
+        return set(self.board.present(wait.timely.difference(included)))
 
     def forward(self, omitted: Iterable[Letter[Message]], aggregator: str) -> Iterator[Action]:
         for letter in omitted:

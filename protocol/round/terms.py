@@ -204,21 +204,16 @@ class Terms:
         model_bytes: int,
     ) -> Record:
         sources = {
-            trainer: Source(
-                update.model,
-                update.data,
-                judgement.verdict.weights.get(trainer, 0),
-                self._keepers(trainer),
-            )
+            trainer: Source(update.model, update.data, judgement.verdict.weights.get(trainer, 0))
             for trainer, update in self.updates(close.assignment, letters).items()
         }
-        return Record(model, model_bytes, sources, dict(reports), judgement.id)
+        return Record(model, model_bytes, sources, dict(reports), judgement.id, self._keepers())
 
-    def _keepers(self, trainer: str) -> tuple[str, ...]:
+    def _keepers(self) -> tuple[str, ...]:
         # Those who signed the close have inspected every update, so they hold it.
         signers = self.listing.settlements[self.round, "close"].signers
-        order = sorted(signers, key=lambda w: (w == trainer, digest("keep", self.seed, trainer, w)))
-        return tuple(order[: (len(self.listing.witnesses) - 1) // 3 + 1])
+        order = sorted(signers, key=lambda witness: digest("keep", self.seed, witness))
+        return tuple(order[: (len(self.listing.witnesses) - 1) // 3 + 2])
 
     def following(self, close: Close, record: Record, judgement: Judgement) -> Opening:
         absent = {trainer for trainer in self.trainers if trainer not in record.sources}

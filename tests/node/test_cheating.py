@@ -8,12 +8,14 @@ from fedjury.node.harness import DIGITS, in_memory
 from fedjury.node.net.wire import Ask, Deliver, Frame
 from fedjury.protocol.codec import decode
 from fedjury.protocol.evidence import Tally
-from fedjury.protocol.messages import Assignment, Commitment, Report, Update, read
-from fedjury.protocol.work import Inspection
+from fedjury.protocol.keys import Signer
+from fedjury.protocol.ledger import Change
+from fedjury.protocol.messages import Assignment, Commitment, Report, Update, read, sign
+from fedjury.protocol.work import DataVersion, Inspection, Train
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
 from fedjury.roles.attacks.sites import LabelFlipper, LyingTester
-from tests.node.sites import QUICK, altered
+from tests.node.sites import QUICK, altered, phase
 
 ALL = {f"site-{n}" for n in range(5)}
 
@@ -208,3 +210,38 @@ async def test_a_site_does_not_take_a_false_model_even_from_a_quorum(five_sites)
         history, status = federation.history("site-2", job), federation.status("site-2")
     assert (history.listing.committed_rounds, history.rounds) == (1, ())
     assert "not the one that the updates give" in status.troubles[0]
+
+
+async def test_a_trainer_cannot_use_up_its_share_to_stall_the_round(five_sites):
+    roles = {name: {"roles": ["trainer", "tester"]} for name in ALL} | {"site-0": {}}
+    async with in_memory(five_sites) as federation:
+        federation.work_seconds = lambda site, request: isinstance(request, Train)
+        job = await federation.submit(rounds=1, settings=QUICK, sites=roles, grace=1)
+        await federation.until(lambda: phase(federation, "site-0", job) == (1, "training"))
+        cheat = federation.nodes["site-4"].context
+        for model in (b"1" * 32, b"2" * 32):
+            junk = Update(job.model, model, 100, 10, DataVersion(bytes(32), 1, 1), ())
+            letter = sign(cheat.registry.domain, cheat.identity.signer, "site-4", job.id, 1, junk)
+            await cheat.peers.ask("site-0", Deliver(letter.envelope))
+        history = await federation.finish(job, seconds=30)
+    assert [fault.member for fault in history.faults] == ["site-4"]
+
+
+async def test_a_holder_of_falsely_signed_copies_is_passed_over(five_sites, monkeypatch):
+    roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["trainer"]}}
+    async with in_memory(five_sites[:3]) as federation:
+        cheat, former = federation.nodes["site-0"].context, Signer(b"7" * 32)
+        profile = federation.chain.entries[0].event.profile
+        federation.chain.apply(
+            cheat.identity.signer, Change(replace(profile, address=former.address))
+        )
+        federation.chain.apply(former, Change(profile))
+        stored = cheat.store.letter
+
+        def resigned(job, name):
+            envelope = stored(job, name)
+            return envelope and replace(envelope, signature=former.sign(name))
+
+        monkeypatch.setattr(cheat.store, "letter", resigned)
+        job = await federation.submit(rounds=1, settings=QUICK, sites=roles)
+        assert len((await federation.finish(job, ["site-2"], seconds=30)).rounds) == 1

@@ -18,6 +18,7 @@ from fedjury.node.deployment.retraining import only_retrains, retraining
 from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
 from fedjury.node.operator.jobs import Jobs
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Cancel, Vote
 from fedjury.roles.attacks.sites import LabelFlipper
 from tests.node.sites import QUICK
 
@@ -109,9 +110,19 @@ async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_c
         assert federation.status("site-1").jobs[1].waiting_for == ("site-0", "site-2")
         with pytest.raises(FedjuryError, match="already proposed"):
             await retraining(other.context, first.job.id, "drift here too")
-        assert only_retrains(other.context.store, job)
-        for change in ({"testing": False}, {"roster": job.roster[1:]}, {"parent": bytes(32)}):
-            assert not only_retrains(other.context.store, msgspec.structs.replace(job, **change))
+        listing = other.jobs[job.id].listing
+        assert await only_retrains(other.context, listing, job)
+        for change in (
+            {"testing": False},
+            {"roster": job.roster[1:]},
+            {"parent": bytes(32)},
+            {"model": first.job.model},
+        ):
+            changed = msgspec.structs.replace(job, **change)
+            assert not await only_retrains(other.context, listing, changed)
+        await asker.context.ledger.send(Vote(Cancel(job.id)))
+        await federation.until(lambda: listing.state == "cancelled")
+        assert not await only_retrains(other.context, listing, job)
 
 
 async def test_check_reports_a_problem_by_file_and_row(tmp_path):

@@ -1,15 +1,19 @@
 """Models on their way between nodes."""
 
+import asyncio
 import hashlib
 import random
+from types import SimpleNamespace
 
 import pytest
 
+from fedjury.node.clock import Clock
 from fedjury.node.driver.download import Download
 from fedjury.node.harness import in_memory
 from fedjury.node.journal import PeerError
 from fedjury.node.net.wire import Frame, Reply
 from fedjury.protocol.codec import decode
+from fedjury.roles.models import ModelStore
 from tests.node.sites import QUICK
 
 CONTENT = random.Random(0).randbytes(12 * 2**20)
@@ -58,3 +62,23 @@ async def test_false_bytes_are_never_stored_and_an_honest_holder_makes_up(five_s
         assert not context.workshop.models.has(NAME)
         await download.pull(["site-0", "site-1"])
         assert context.workshop.models.path(NAME).read_bytes() == CONTENT
+
+
+@pytest.mark.parametrize("ticks", range(8))
+async def test_a_cancellation_is_not_lost_beside_a_failing_chunk(tmp_path, ticks):
+    asked = asyncio.Event()
+
+    async def refuse(*_):
+        asked.set()
+        await asyncio.sleep(0)
+        raise PeerError("it holds no such model")
+
+    workshop = SimpleNamespace(models=ModelStore(tmp_path))
+    context = SimpleNamespace(clock=Clock(), peers=SimpleNamespace(ask=refuse), workshop=workshop)
+    task = asyncio.create_task(Download(context, bytes(32), NAME, 100).pull(["site-0"]))
+    await asked.wait()
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    in_time = task.cancel()
+    with pytest.raises(asyncio.CancelledError if in_time else PeerError):
+        await task

@@ -6,6 +6,7 @@ from safetensors.numpy import load_file
 
 from fedjury.node.harness import Site, in_memory
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import RefusedError, Submit
 from fedjury.protocol.work import Train
 from tests.node.sites import QUICK, altered
 
@@ -99,3 +100,10 @@ async def test_frozen_and_local_tensors_are_not_sent(five_sites):
         start = load_file(models.path(history.job.model))
         update = load_file(models.path(history.rounds[0].record.sources["site-0"].model))
     assert start.keys() - update.keys() == {"head.bias", "head.weight"}
+
+
+async def test_a_newcomer_cannot_end_the_founders_phase_with_a_job_of_its_own(five_sites):
+    async with in_memory(five_sites[:2]) as federation:
+        alone = Submit(bytes(32), (("site-1", ("trainer", "aggregator", "witness")),), b"")
+        with pytest.raises(RefusedError, match="must include the founder"):
+            await federation.nodes["site-1"].context.ledger.send(alone)

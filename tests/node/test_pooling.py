@@ -5,10 +5,12 @@ import struct
 import numpy as np
 import pytest
 
+from fedjury.node.driver.pooling import Pooling
 from fedjury.node.harness import in_memory
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Post
+from fedjury.protocol.ledger import Post, Remove, Vote
+from fedjury.protocol.masking import Topic
 from fedjury.protocol.sealing import Place, key_needed, unseal
 from fedjury.protocol.work import CountClasses, Counted, Evaluate, Train
 from tests.node.sites import QUICK
@@ -80,3 +82,30 @@ async def test_a_sum_says_whom_it_lacks_and_ends_when_that_site_returns(five_sit
         stores = [node.context.store for node in federation.nodes.values()]
         [counts] = {store.item(job.id, "class counts", tuple[int, ...]) for store in stores}
     assert 500 < sum(counts) < 1500
+
+
+@pytest.mark.parametrize("spoilt", [Topic.MASK_KEY, Topic.CLASS_COUNTS])
+@pytest.mark.parametrize("key_withheld", [False, True])
+async def test_a_spoilt_sum_gives_equal_weights(five_sites, monkeypatch, spoilt, key_withheld):
+    post, requests = Pooling._post, []
+
+    async def cheat(self, topic, value):
+        if (self._context.name, topic) != ("site-3", spoilt):
+            await post(self, topic, value)
+        elif key_withheld:
+            await self._context.ledger.send(Post(self._listing.id, int(topic), b"?" * 304))
+        else:
+            await post(self, topic, b"?")
+
+    monkeypatch.setattr(Pooling, "_post", cheat)
+    roles = {
+        f"site-{n}": {"roles": ["trainer", "tester"] if n else ["aggregator"]} for n in range(4)
+    }
+    async with in_memory(five_sites[:4]) as federation:
+        federation.work_seconds = lambda site, request: requests.append(request) or 0
+        job = await federation.submit(rounds=1, settings=BALANCED, sites=roles, figures=False)
+        await federation.clock.sleep(1)
+        for voter in federation.names[:3] if key_withheld else ():
+            await federation.nodes[voter].context.ledger.send(Vote(Remove("site-3")))
+        await federation.finish(job, federation.names[:3], seconds=30)
+    assert {r.class_counts for r in requests if isinstance(r, Train)} == {(1,) * 10}

@@ -6,12 +6,13 @@ from msgspec.structs import replace
 
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Proposal, Update, read, sign
-from fedjury.protocol.round.actions import FetchLetters
-from fedjury.protocol.round.board import Board, Site
+from fedjury.protocol.round.board import Bearer, Board, Site
 from fedjury.protocol.work import DataVersion
 from tests.protocol.test_registry import COMMITMENT, DOMAIN, JOB, SIGNERS, registry, terms
 
 __all__ = ["registry"]
+
+ITS_AUTHOR = Bearer("a")
 
 
 @pytest.fixture
@@ -19,11 +20,11 @@ def board(registry):
     return Board(terms(registry), Site("b", SIGNERS["b"], b"", {}), 0)
 
 
-def kept(board, messages, asked=None):
+def kept(board, messages, bearer=ITS_AUTHOR):
     before = len(board.letters)
     for message in messages:
         letter = sign(DOMAIN, SIGNERS["a"], "a", JOB.id, 1, message)
-        if board.is_news(letter, asked):
+        if board.is_news(letter, bearer):
             board.add(letter)
     return len(board.letters) - before
 
@@ -35,8 +36,9 @@ def updates(sizes):
 def test_a_trainers_updates_are_kept_only_as_proof_or_as_far_as_someone_answers_for_them(board):
     assert kept(board, updates(range(10))) == 2
     assert "conflicting" in board.faults["a"].reason
-    assert kept(board, updates(range(10, 20)), FetchLetters((), "a", settled=False)) == 2
-    assert kept(board, updates([20]), FetchLetters((), "a", settled=True)) == 1
+    assert kept(board, updates(range(10, 20)), Bearer("a", asked=True)) == 4
+    assert kept(board, updates(range(30, 40)), Bearer("c")) == 4
+    assert kept(board, updates([20]), Bearer("a", asked=True, settled=True)) == 1
 
 
 def test_endless_proposals_fill_only_their_authors_share(board):
