@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Task
+from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array, Layout
 from fedjury.protocol.work import (
@@ -192,7 +192,7 @@ class Worker:
         if not len(indexes):
             return Evaluated(())
         subset = self._adversary.test_subset(Turn(site.setup.member, request.round), len(indexes))
-        bench = loaded.bench(indexes if subset is None else indexes[subset])
+        indexes = indexes if subset is None else indexes[subset]
 
         local = site.local(request.job).latest(request.round)
         layout = site.restore_unshared(network, request.base, local)
@@ -213,11 +213,19 @@ class Worker:
             if own.tensors:
                 network.load(own_recipes.model(replace(task, weights={})), own)
 
-        keys = [recipe_key(task) for task in request.tasks]
+        def size(task: Task) -> int:
+            least = loaded.workload.settings.min_test_examples
+            return min(len(indexes), max(task.examples, least)) if task.examples else len(indexes)
+
+        keys = [(size(task), recipe_key(task)) for task in request.tasks]
         distinct = dict(zip(keys, request.tasks, strict=True))
-        tallies = tally_each(bench, network, [partial(load, *item) for item in distinct.items()])
-        by_key = dict(zip(distinct, tallies, strict=True))
-        return Evaluated(tuple(by_key[key] for key in keys))
+        tallies: dict[tuple[int, bytes], Tally] = {}
+        for count in sorted({count for count, _ in distinct}):
+            alike = [key for key in distinct if key[0] == count]
+            loads = [partial(load, key[1], distinct[key]) for key in alike]
+            found = tally_each(loaded.bench(indexes[:count]), network, loads)
+            tallies.update(zip(alike, found, strict=True))
+        return Evaluated(tuple(tallies[key] for key in keys))
 
     def _classifier(self, spec: WorkloadSpec) -> _Loaded:
         loaded = self._load(spec)

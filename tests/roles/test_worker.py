@@ -159,6 +159,17 @@ def test_probes_run_from_harmless_to_ruinous(tmp_path, paths):
     assert broken.sums == (0, broken.examples * sites.spec.metrics[1].ceiling)
 
 
+def test_a_task_may_use_fewer_examples_but_a_fair_sample_and_never_too_few(tmp_path):
+    y = np.arange(2000) // 1000
+    np.savez(tmp_path / "sorted.npz", x=np.arange(2000.0), y=y)
+    sites = Sites(tmp_path, [tmp_path / "sorted.npz"], {"center": [-1e4], "spread": [1e4]})
+    tasks = [Task("base", examples=most) for most in (0, 100, 1, 10**6)]
+    every, some, least, capped = sites.workers[0].handle(sites.testing(tasks)).tallies
+    assert (some.examples, least.examples, capped) == (100, 10, every)
+    # The untrained model gives these near-equal inputs one answer, so this counts one class.
+    assert 35 < some.sums[0] < 65
+
+
 def test_probe_noise_is_standard_and_keyed():
     noise = recipes.noise(b"key", "w", 0, 60_000)
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.02)
