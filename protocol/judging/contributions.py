@@ -100,14 +100,15 @@ def _sampling_error(strata: Sequence[Floats]) -> float:
     """The 95% error that comes of testing only some coalitions of each size."""
     every = np.concatenate(strata)
     freedom = len(every) - len(strata)
-    variance = 0.0
+    error = 0.0
     for size, gains in enumerate(strata):
         # A size that was sampled only once borrows the spread of all sizes together.
         sample = gains if len(gains) > 1 else every
         spread = float(total(np.square(sample - mean(sample)))) / max(len(sample) - 1, 1)
         untested = 1 - len(gains) / math.comb(len(strata) - 1, size)
-        variance += spread / len(gains) * untested
-    return student_95(max(freedom, len(strata) - 1)) * math.sqrt(variance) / len(strata)
+        # The sizes come from the same orders, so their errors are added as if they never cancel.
+        error += math.sqrt(spread / len(gains) * untested)
+    return student_95(max(freedom, len(strata) - 1)) * error / len(strata)
 
 
 def training_credits(weights: Mapping[str, int], gains: Mapping[str, Estimate]) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from statistics import median_low
 from typing import Annotated
 
@@ -73,8 +74,8 @@ def without(weights: Mapping[str, int], trainer: str) -> dict[str, int]:
 class JuryPlanner(Value, frozen=True):
     """The committed model, the average with and without each update, each alone, and probes."""
 
-    permutations: Annotated[int, Meta(ge=0, le=10_000)] = 0
-    """Orders of the trainers sampled for Shapley values. Each costs up to one task a trainer."""
+    permutations: Annotated[int, Meta(ge=0, le=1000)] = 0
+    """Orders of the trainers sampled for Shapley values. With N trainers each costs N(N - 3) tasks."""
     cap: Multiple = MEDIAN_MULTIPLE
 
     def plan(
@@ -109,13 +110,16 @@ class JuryPlanner(Value, frozen=True):
         return tuple(tasks)
 
     def _subsets(self, good: Mapping[str, int], seed: bytes) -> Iterator[Task]:
-        """The prefixes of random orders, but for those that are planned anyway."""
+        """The prefixes of random orders and of their rotations, but for those planned anyway.
+
+        The rotations put every trainer once in every place.
+        """
         stream = uniforms("shapley", seed)
         seen = set()
         for _ in range(self.permutations):
             order = shuffled(list(good), stream)
-            for size in range(2, len(order) - 1):
-                members = frozenset(order[:size])
+            for start, size in product(range(len(order)), range(2, len(order) - 1)):
+                members = frozenset((order * 2)[start : start + size])
                 if members not in seen:
                     seen.add(members)
                     weights = {name: n for name, n in good.items() if name in members}

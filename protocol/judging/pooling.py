@@ -19,7 +19,7 @@ from fedjury.protocol.judging.arithmetic import (
 )
 from fedjury.protocol.judging.sheet import Sheet
 
-FENCE = 3.5
+FENCE = 3.0
 """In standard deviations of the testers' results."""
 LEEWAY = 0.05
 """How far sites that are unusual throughout may, all together, move a figure from beyond it."""
@@ -57,7 +57,7 @@ def fenced_pool(sheet: Sheet, metric: int, trust: Floats) -> Pool:
     # A site with unusual data departs from the others by a different amount on every task.
     # One that shifts its results, or lies about a few, does not.
     unusual = magnitude(centred(departures), 0.1)
-    fence = FENCE * np.maximum(np.sqrt(sampling), np.maximum(spread, 0.6 * unforged(unusual)))
+    fence = FENCE * np.maximum(np.sqrt(sampling), np.maximum(spread, 0.7 * unforged(unusual)))
     wide_fence = np.maximum(fence, FENCE * unusual[:, None])
     counted = _fenced(departures, fence)
     excused = _fenced(departures, wide_fence) - counted

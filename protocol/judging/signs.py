@@ -58,6 +58,7 @@ def signs(sheet: Sheet, peers: Flags, memory: Memory) -> Iterator[tuple[str, Flo
         if sheet.counts(number) and metric.higher_is_better:
             yield f"it claims {name} for models that only guess", luck(sheet, peers, number, last)
     name = sheet.metrics[0].name
+    yield f"its {name} rises as noise ruins the model", upside_down(sheet, peers, memory.swing)
     yield (
         f"its {name} jumps about while its loss does not",
         np.sqrt(unexplained_by_loss(sheet, peers)),
@@ -135,24 +136,34 @@ def disagreement(sheet: Sheet, peers: Flags, metric: int, swing: float) -> Float
     order = np.argsort(consensus, kind="stable")
     poor, good = mean(merits[:, order[:third]], 1), mean(merits[:, order[-third:]], 1)
     low, high = float(median(poor[peers])), float(median(good[peers]))
-    if high - low <= max(abs(low), abs(high)) / 3:
+    # A site that the good models do not suit has no reason to rank them as the others do. Nor has
+    # one that holds so few classes that a model's lean outweighs its skill.
+    suited = (good >= (low + high) / 2) & (high - low > max(abs(low), abs(high)) / 3)
+    comparable = np.clip(2 - np.maximum(swings(sheet), swing) / 0.1, 0, 1)
+    expected = suited * comparable
+    if not expected.any():
         return _nothing(sheet)
     shortfall = agreement_shortfall(merits, peers)
     # Noise harms a model on any data, so agreement on the probes alone is enough.
     probed = sheet.columns("global", "probe")
     if len(probed) >= 6:
         shortfall = np.minimum(shortfall, agreement_shortfall(merits[:, probed], peers))
-    # A site that the good models do not suit has no reason to rank them as the others do. Nor has
-    # one that holds so few classes that a model's lean outweighs its skill.
-    expected = (good >= (low + high) / 2) * np.clip(
-        2 - np.maximum(swings(sheet), swing) / 0.1, 0, 1
-    )
-    noisiest, average = merits[:, _noisiest(sheet)], sheet.first("global", "base")
-    if noisiest.shape[1] >= 4 and average is not None:
-        # But no data makes every noisy model both good and better than the real one.
-        upside_down = noisiest.min(axis=1) > merits[:, average]
-        expected = np.maximum(expected, upside_down & (mean(noisiest, 1) >= (low + high) / 2))
     return np.asarray(np.minimum(1.3 * shortfall, NOT_AT_ONCE) * expected)
+
+
+def upside_down(sheet: Sheet, peers: Flags, swing: float) -> Floats:
+    """Every noisy model far better than the real one, and than it is anywhere else."""
+    merits, average = sheet.merits(0), sheet.first("global", "base")
+    noisiest = merits[:, _noisiest(sheet)]
+    # With two classes, an honest site that holds the other one is the peers' mirror image.
+    if noisiest.shape[1] < 4 or average is None or not sheet.counts(0) or swing > 0.18:
+        return _nothing(sheet)
+    real, noisy = merits[:, average], mean(noisiest, axis=1)
+    fall = float(median((real - noisy)[peers]))
+    if fall <= abs(float(median(real[peers]))) / 4:
+        return _nothing(sheet)
+    far_better = noisy - np.maximum(real, median(noisy[peers])) >= fall / 2
+    return np.asarray(NOT_AT_ONCE * (far_better & (noisiest.min(axis=1) > real)))
 
 
 def lattice(sheet: Sheet, peers: Flags, metric: int) -> Floats:

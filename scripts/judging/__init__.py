@@ -1,0 +1,1 @@
+"""The rig that measures the judging rules: `python -m fedjury.scripts.judging --help`."""

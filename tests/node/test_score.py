@@ -1,0 +1,109 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+
+from fedjury.node.score import Result, score
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Task
+from tests.protocol.judging.court import SITES, honest, noisy
+
+HEADER = "round,tester,task,kind,examples,correct,loss"
+
+
+def results():
+    """Three rounds in which s2 lies as a tester and s6 poisons as a trainer."""
+    everyone = dict.fromkeys(SITES, 1)
+    for round in (1, 2, 3):
+        key = bytes([round])
+        tasks = [Task("global", "global", everyone, 0, key)]
+        tasks += [Task("loo", n, {m: 1 for m in SITES if m != n}, 0, key) for n in SITES]
+        tasks += [Task("solo", name, {name: 1}, 0, key) for name in SITES]
+        tasks += [Task("probe", f"p{n}", everyone, n / 4, key) for n in range(1, 13)]
+        for tester in SITES:
+            report = honest(tester, tasks, poisoners=["s6"])
+            report = noisy(report, round) if tester == "s2" else report
+            for task, tally in zip(tasks, report, strict=True):
+                loss = tally.sums[1] / 200 / 1024
+                yield Result(round, tester, task.subject, task.kind, 200, tally.sums[0], loss)
+
+
+RESULTS = list(results())
+
+
+def write(path, rows=RESULTS, separator=","):
+    names = HEADER.split(",")
+    lines = [names, *([str(getattr(row, name)) for name in names] for row in rows)]
+    path.write_text("\n".join(separator.join(line) for line in lines))
+    return path
+
+
+def run(*arguments):
+    command = [sys.executable, "-m", "fedjury.node", "score", *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def test_the_command_names_the_liar_and_the_poisoner_and_pools_the_rest(tmp_path):
+    last = json.loads(run(write(tmp_path / "reports.csv"), "--json").stdout)["rounds"][-1]
+    correct = [
+        r.correct for r in RESULTS if (r.round, r.kind) == (3, "global") and r.tester != "s2"
+    ]
+    assert (last["round"], last["excluded_testers"], last["held_out_trainers"]) == (
+        3,
+        ["s2"],
+        ["s6"],
+    )
+    assert last["accuracy"] == pytest.approx(sum(correct) / 1200)
+    assert last["contributions"]["s6"] == pytest.approx(-0.1, abs=0.02)
+
+
+def test_the_tables_give_the_reasons(tmp_path):
+    shown = run(write(tmp_path / "reports.csv")).stdout
+    assert "excluded: its accuracy" in shown and "held out: alone" in shown
+
+
+@pytest.mark.parametrize("kinds", [("global", "loo"), ("global", "loo", "solo")])
+@pytest.mark.parametrize("loss", [True, False])
+def test_it_works_with_less_data(kinds, loss):
+    rows = [r if loss else replace(r, loss=None) for r in RESULTS if r.kind in kinds]
+    verdict = score(rows)[-1].verdict
+    assert list(verdict.excluded_testers) == ["s2"]
+    if loss or "solo" in kinds:
+        assert list(verdict.held_out_trainers) == ["s6"]
+
+
+def test_the_order_of_rows_and_the_separator_do_not_matter(tmp_path):
+    assert score(write(tmp_path / "reports.csv", RESULTS[::-1], ";")) == score(RESULTS)
+
+
+def test_an_incomplete_report_is_left_out_with_a_note_and_not_accused():
+    first = score(r for r in RESULTS if (r.tester, r.task) != ("s0", "p3"))[0]
+    assert first.notes == ("s0 has no result for the probe task p3, so its report is left out",)
+    assert list(first.verdict.excluded_testers) == ["s2"]
+
+
+def test_sites_need_not_test_their_own_updates():
+    last = score(r for r in RESULTS if r.tester != r.task)[-1]
+    assert not last.notes
+    assert [*last.verdict.excluded_testers, *last.verdict.held_out_trainers] == ["s2", "s6"]
+
+
+@pytest.mark.parametrize(
+    ("rows", "complaint"),
+    [
+        ("1,a,g,global,10,11,1", "line 2.*11 correct of 10"),
+        ("1,a,g,global,10,0.9,1", "line 2.*not a whole number"),
+        ("1,a,g,global,,5,1", "line 2.*empty"),
+        ("1,a,g,global,10,5,-1", "line 2.*negative"),
+        ("1,a,g,other,10,5,1", "line 2.*'other' is unknown"),
+        ("1,,g,global,10,5,1", "line 2.*no name"),
+        ("1,a,s,loo,10,5,1", "no row of kind global"),
+        ("1,a,g,global,10,5,1\n1,a,g,global,10,6,1", "a has two different results"),
+    ],
+)
+def test_a_mistake_is_named(tmp_path, rows, complaint):
+    (tmp_path / "reports.csv").write_text(f"{HEADER}\n{rows}\n")
+    with pytest.raises(FedjuryError, match=complaint):
+        score(tmp_path / "reports.csv")
