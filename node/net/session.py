@@ -7,8 +7,8 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 
-from fedjury.node.clock import Clock, Pulse
-from fedjury.node.journal import Journal, PeerError
+from fedjury.node.clock import Clock, Pulse, Timer
+from fedjury.node.journal import Journal, PeerError, explain
 from fedjury.node.net.link import Link
 from fedjury.node.net.wire import Ask, AskLedger, Beat, Deliver, Reply, Request, read_frame
 from fedjury.protocol.codec import encode
@@ -16,6 +16,7 @@ from fedjury.protocol.errors import FedjuryError, InvalidError
 
 BEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
+TROUBLE_SECONDS = 5.0
 MAX_OPEN_REQUESTS = 32
 MAX_UNANSWERED = 2 * MAX_OPEN_REQUESTS
 """Twice what an honest peer keeps open, as it may give up on a request and ask again."""
@@ -60,6 +61,7 @@ class Session:
         self._ledger_answers = asyncio.Semaphore(MAX_LEDGER_ANSWERS)
         self._bulk_answers = asyncio.Semaphore(MAX_BULK_ANSWERS)
         self._head = b""
+        self._trouble_ends: Timer | None = None
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended = asyncio.Event()
 
@@ -179,10 +181,17 @@ class Session:
             return Reply(ask.id, refusal=str(error)[:1000])
         except (FedjuryError, OSError) as error:
             # The detail may name this site's files, so it stays here.
-            self._journal.trouble("answering", f"cannot answer a peer: {error}")
+            self._note_trouble(f"cannot answer a peer: {explain(error)}")
             return Reply(ask.id, refusal="it has trouble with its own disk")
         except Exception as error:
             self._journal.bug(f"answering {self._peer}", error)
             return Reply(ask.id, refusal="it met a fault of its own")
-        self._journal.troubles.pop("answering", None)
         return Reply(ask.id, body)
+
+    def _note_trouble(self, text: str) -> None:
+        """It stands while it recurs, even if other requests succeed between."""
+        self._journal.trouble(self, text)
+        if self._trouble_ends:
+            self._trouble_ends.cancel()
+        forget = partial(self._journal.troubles.pop, self, None)
+        self._trouble_ends = self._clock.call_later(TROUBLE_SECONDS, forget)

@@ -10,6 +10,7 @@ from fedjury.scripts.drills.rig import Site, expect, finish, make_homes, reach, 
 
 NAMES = ("north", "south", "east")
 MOST_GROWTH_MIB = 8
+FULL = "disk is full|No space left"
 
 
 def full_disk(folder: Path, victims: tuple[str, ...] = ("north", "south")) -> dict[str, object]:
@@ -40,14 +41,14 @@ def _fill_and_free(site: Site, rounds: int) -> str:
 
     def complaint() -> str | None:
         troubles = site.status().troubles
-        return next((t for t in troubles if re.search("disk is full|No space left", t)), None)
+        return next((t for t in troubles if re.search(FULL, t)), None)
 
     filler = site.home.folder / "filler"
     until(rounds_done, "the first round")
     site.run("dd", "if=/dev/zero", f"of={filler}", "bs=64k", check=False)
-    said, before = until(complaint, f"{site.name} to say that its disk is full"), rounds_done()
-    expect(said in site.fedjury("status"), "the status does not show the trouble")
-    expect(before < rounds, "the job ended before the disk was full")
+    said = until(complaint, f"{site.name} to say that its disk is full")
+    expect(re.search(FULL, site.fedjury("status")), "the status does not show the trouble")
+    expect(rounds_done() < rounds, "the job ended before the disk was full")
     site.run("rm", filler)
     until(lambda: rounds_done() > rounds, "the job to end")
     until(lambda: not complaint(), "the trouble to pass")
