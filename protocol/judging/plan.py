@@ -75,7 +75,7 @@ class JuryPlanner(Value, frozen=True):
     """The committed model, the average with and without each update, each alone, and probes."""
 
     permutations: Annotated[int, Meta(ge=0, le=1000)] = 0
-    """Orders of the trainers sampled for Shapley values. With N trainers each costs N(N - 3) tasks."""
+    """Orders of the N trainers sampled for Shapley values. Each costs N(N - 3) tasks."""
     cap: Multiple = MEDIAN_MULTIPLE
 
     def plan(

@@ -104,7 +104,8 @@ def nobody_lies(recordings: Sequence[Recording], rng: np.random.Generator) -> It
     yield from table(
         "Nobody lies", [*header, "interval covers, %"], [*rows, row("one odd site", odd)]
     )
-    yield f"\nThe odd site itself was out in {percent(r[-1] for t in odd for r in t.accused)}% of rounds."
+    out = percent(flags[-1] for trial in odd for flags in trial.accused)
+    yield f"\nThe odd site itself was out in {out}% of rounds."
 
 
 def other_systems(recordings: Sequence[Recording], rng: np.random.Generator) -> Iterator[str]:
