@@ -30,6 +30,9 @@ def cast(scenario: Scenario) -> Cast:
     ring: str | int = 0
     for number, planting in enumerate(scenario.attacks):
         cheat = find(planting.name, planting.params)
+        victim = planting.params.get("victim")
+        if planting.name == "frame" and victim and victim not in scenario.sites.names:
+            raise FedjuryError(scenario.no_such_site(victim))
         sites = _chosen(scenario, planting, cheat, planted, named)
         last = min(planting.last_round or 2**31, scenario.job.rounds + 1)
         if planting.first_round > last:

@@ -18,8 +18,7 @@ from fedjury.node.store import Outcome
 from fedjury.node.tasks import running
 from fedjury.protocol.evidence import Evidence
 from fedjury.protocol.messages import Assignment, Letter, Message
-from fedjury.protocol.round.actions import FetchLetters
-from fedjury.protocol.round.board import Board
+from fedjury.protocol.round.board import Bearer, Board
 from fedjury.protocol.round.terms import Terms
 
 
@@ -76,7 +75,7 @@ class _Lender(_Sharing):
 class _Borrower(_Sharing):
     """What the founder has not got yet, it fetches as any node does."""
 
-    def receive(self, letter: Letter[Message], asked: FetchLetters | None = None) -> None:
+    def receive(self, letter: Letter[Message], bearer: Bearer) -> None:
         board = self.board
         lender = self._commons.boards.get(board.terms.round)
         if lender and isinstance(letter.message, Assignment):
@@ -84,7 +83,7 @@ class _Borrower(_Sharing):
                 if offer.letter in lender.inspections:
                     board.add(lender.letters[offer.letter])
                     board.inspections[offer.letter] = lender.inspections[offer.letter]
-        super().receive(letter, asked)
+        super().receive(letter, bearer)
 
     def nudge(self) -> None:
         if self.board.settlement("record"):

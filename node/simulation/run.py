@@ -19,6 +19,7 @@ from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.trace import Header, Played, Trace, writing
 from fedjury.node.tasks import running
+from fedjury.node.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.rules import resolve
@@ -60,7 +61,7 @@ async def simulate(
             listing = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
             with writing(trace or folder / "trace", header) as write:
                 while listing.state != "finished" or len(rounds) < listing.committed_rounds:
-                    async with running(_guard(federation, STALL_GRACES * job.grace)):
+                    async with running(_guard(federation, STALL_GRACES * job.grace, plot)):
                         committed = await commons.committed.get()
                     rounds.append(_played(committed, plot, holdout, scenario.correlate))
                     write(rounds[-1])
@@ -93,22 +94,25 @@ def _sites(scenario: Scenario, dealt: Dealt, plot: Cast) -> list[Site]:
     ]
 
 
-async def _guard(federation: Federation, patience: float) -> None:
+async def _guard(federation: Federation, patience: float, plot: Cast) -> None:
     """Real nodes wait for an operator to mend things. Here nobody will, so raise FedjuryError."""
     end = federation.clock.now() + patience
+    # An attack on the round's messages gives honest nodes trouble that they are meant to outlast.
+    strict = all(plant.sides for plant in plot.planted)
     while federation.clock.now() < end:
         await federation.clock.sleep(LOOK_SECONDS)
         for name, node in federation.nodes.items():
             if node.context.journal.bugs:
                 raise node.context.journal.bugs.popleft()
             status = federation.status(name)
-            troubles = [status.halted, *(job.halted for job in status.jobs), *status.troubles]
+            troubles = [status.halted, *(job.halted for job in status.jobs)]
+            troubles += status.troubles if strict else ()
             if trouble := next(filter(None, troubles), ""):
                 raise FedjuryError(f"{name} has stopped the run: {trouble}")
     job = federation.status(federation.names[0]).jobs[0]
     raise FedjuryError(
         f"round {job.rounds_done + 1} is stuck at {job.phase}, waiting for "
-        f"{', '.join(job.waiting_for[:5])}; make fewer sites of each role go silent"
+        f"{listed(job.waiting_for)}; make fewer sites of each role go silent"
     )
 
 

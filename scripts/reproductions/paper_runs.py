@@ -59,7 +59,12 @@ class Setting:
         liars = [f"site-{self.clients - 1 - number}" for number in range(LIARS)]
         rules = {"recruit": recruit | {"name": "published"}, "plan": "published", "judge": "none"}
         if experiment == 2:
-            rules = {"recruit": recruit | {"name": "blind", "always": liars}}
+            # The paper holds no update out. So the models are those that every judge would train.
+            trainers = [f"site-{number}" for number in range(self.trainers)]
+            rules = {
+                "recruit": recruit | {"name": "blind", "always": liars},
+                "judge": {"vouched": trainers},
+            }
         settings = {
             "model": "cnn",
             "optimizer": "sgd",
@@ -109,7 +114,7 @@ def played(setting: Setting, experiment: int) -> Trace:
         if (job.seed, job.workload.settings["epochs"]) != (setting.seed, setting.epochs):
             raise FedjuryError(f"{path} is of another seed or other epochs; choose another --out")
         return trace
-    # While no update is held out, both runs train the same models, which are then tested once.
+    # Both runs train the same models, which are then tested once.
     scores: Scores = {}
     if known.exists():
         scores = dict(decode(list[tuple[bytes, Tally]], known.read_bytes()))

@@ -6,6 +6,8 @@ python -m fedjury.scripts.reproductions.trainers --out trainers
 import asyncio
 import gzip
 import logging
+from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from statistics import mean
 from typing import Annotated
@@ -117,14 +119,14 @@ def main(
     logging.getLogger("fedjury").setLevel(logging.ERROR)
     out.mkdir(parents=True, exist_ok=True)
     data_sets = {"digits": runs.digits(), "Fashion-MNIST": convert_fashion_mnist(fashion, out)}
-    for name, data_set in data_sets.items():
-        outcomes: Outcomes = {case: [] for case in runs.cases()}
-        for seed in range(first_seed, first_seed + seeds):
-            for case, summaries in outcomes.items():
-                label = f"{name} {seed} {case.threat} {case.defence}"
-                summaries.append(outcome(runs.scenario(case, data_set, seed, rounds), out, label))
-                say(f"{label}: {accuracies(summaries)[-1]:.1f}%", stderr=True)
-        show(name, outcomes)
+    outcomes: dict[str, Outcomes] = {name: defaultdict(list) for name in data_sets}
+    for seed, name, case in product(range(first_seed, first_seed + seeds), data_sets, runs.cases()):
+        label = f"{name} {seed} {case.threat} {case.defence}"
+        summary = outcome(runs.scenario(case, data_sets[name], seed, rounds), out, label)
+        outcomes[name][case].append(summary)
+        say(f"{label}: {summary.final_holdout:.1%}", stderr=True)
+    for name in data_sets:
+        show(name, outcomes[name])
 
 
 if __name__ == "__main__":
