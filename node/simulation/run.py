@@ -54,9 +54,9 @@ async def simulate(
                 node.context.round_driver = commons.driver
             draft = replace(scenario.draft(), settings=dealt.settings)
             job = await federation.submit(**msgspec.to_builtins(draft))
-            holdout = dealt.holdout and Holdout(
-                job, dealt.holdout, folder, scenario.workloads, {} if scores is None else scores
-            )
+            holdout, known = None, {} if scores is None else scores
+            if dealt.holdout:
+                holdout = Holdout(job, dealt.holdout, folder, scenario.workloads, known)
             header, rounds = Header(job, plot.planted), list[Played]()
             listing = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
             with writing(trace or folder / "trace", header) as write:

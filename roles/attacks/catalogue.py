@@ -47,7 +47,7 @@ def find(name: str, params: Mapping[str, Any]) -> Cheat:
             f'there is no attack {name!r}; give your own as "file.py:Class", or choose from: '
             + ", ".join((*ATTACKS, *TRAINER_ATTACKS))
         )
-    kind = TRAINER_ATTACKS.get(name) or load_class(name, object)
+    kind: type = TRAINER_ATTACKS.get(name) or load_class(name, object)
     if issubclass(kind, Attack):
         return _lying(kind(**_arguments(name, kind, params)))
     if not issubclass(kind, Adversary):
