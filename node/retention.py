@@ -13,7 +13,7 @@ from typing import cast
 from fedjury.node.driver.download import incoming
 from fedjury.node.store import ModelKind, Outcome, Store
 from fedjury.protocol.codec import decode
-from fedjury.protocol.messages import Message, Source, Update
+from fedjury.protocol.messages import Message, Record, Update
 from fedjury.protocol.registry import Listing
 from fedjury.roles.models import ModelStore
 
@@ -38,9 +38,9 @@ class Retention:
         """Sort the files of the last finished round. Doing it twice does no harm."""
         done = last.following.round - 1 if last else 0
         if last:
-            self._sort(done, list(last.record.sources.values()))
+            self._sort(done, last.record)
         if self._listing.state == "cancelled" and done >= self._listing.committed_rounds:
-            self._sort(done + 1, [])
+            self._sort(done + 1, None)
         self._fit(budget)
 
     def drop_leftovers(self) -> None:
@@ -58,16 +58,19 @@ class Retention:
         if made_lately and not self._store.uses(bytes.fromhex(path.stem)):
             path.unlink()
 
-    def _sort(self, round: int, sources: list[Source]) -> None:
-        job = self._listing.id
-        kept = self._own_updates(round) | {s.model for s in sources if self._member in s.keepers}
-        assigned = {source.model for source in sources}
+    def _sort(self, round: int, record: Record | None) -> None:
+        job, kept, assigned = self._listing.id, self._own_updates(round), set[bytes]()
+        if record:
+            for trainer, source in record.sources.items():
+                (kept if self._member in record.keepers_of(trainer) else assigned).add(source.model)
         for model in self._store.held(job, round, "draft"):
             self._release(job, model, round, "draft")
         for model in self._store.held(job, round, "update"):
-            if model in assigned - kept:
+            if model in kept:
+                continue
+            if model in assigned:
                 self._store.hold(job, model, "spare", round)
-            elif model not in kept:
+            else:
                 self._release(job, model, round, "update")
 
     def _own_updates(self, round: int) -> set[bytes]:

@@ -44,7 +44,7 @@ class Models:
             stored = self._case.archive.model(source.model).exists()
             if maybe_unfetched and not (source.weight or stored):
                 continue
-            want = Want("update", source.model, round.number, trainer, source.keepers)
+            want = Want("update", source.model, round.number, trainer, record.keepers_of(trainer))
             here = await self._exhibits.model(want, update.model_bytes if update else None)
             self.updates += here
             if here and base and shelf.has(base):

@@ -209,8 +209,10 @@ class Rounds:
         )
         for trainer in sorted({*due.sources, *record.sources}):
             if due.sources.get(trainer) != record.sources.get(trainer):
-                detail = f"it misstates {trainer}'s update, data version, weight or keepers"
+                detail = f"it misstates {trainer}'s update, data version or weight"
                 blame(self._exhibits, round.committed, "record", detail)
+        if due.keepers != record.keepers:
+            blame(self._exhibits, round.committed, "record", "it names the wrong keepers")
         return judgement
 
     def _advance(self, round: Round, judgement: Judgement | None) -> None:

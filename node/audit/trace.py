@@ -251,7 +251,7 @@ def _update(
         if others
         else {},
         testimony=() if solo is None else _testimony(round, solo),
-        keepers=source.keepers,
+        keepers=round.record.keepers_of(trainer) if round.record else (),
         provenance=_transaction(entry) if entry else None,
     )
 

@@ -11,7 +11,7 @@ from fedjury.node.store import Outcome, Store
 from fedjury.protocol.evidence import Standing, Verdict
 from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Domain
-from fedjury.protocol.messages import Record, Source, Update, sign
+from fedjury.protocol.messages import Source, Update, sign
 from fedjury.protocol.round.terms import Opening
 from fedjury.protocol.work import DataVersion
 from fedjury.roles.models import ModelStore
@@ -45,10 +45,10 @@ class Site:
 
     def finish(self, round, keepers, spares=0):
         """`keepers` has the keeper of each assigned update."""
-        sources = {word: Source(name(word), DATA, 1, (keeper,)) for word, keeper in keepers.items()}
+        sources = {word: Source(name(word), DATA, 1) for word in keepers}
         for word in keepers:
             self.hold(word, "update", round)
-        record = Record(bytes(32), 5, sources, {}, bytes(32))
+        record = SimpleNamespace(sources=sources, keepers_of=lambda trainer: (keepers[trainer],))
         following = Opening(round + 1, bytes(32), 5, Standing())
         outcome = Outcome(record, Verdict(round=round, weights={}), following)
         self.retention.prune(outcome, spares * LEAST_BYTES)
@@ -136,13 +136,15 @@ async def test_a_job_leaves_each_site_its_duties_and_every_update_with_an_honest
             node.context.spare_bytes = 0
         history = await federation.run(rounds=4, settings=DIGITS | {"hidden": [16]})
         records = [round.record for round in history.rounds]
-        sources = [pair for record in records for pair in record.sources.items()]
+        updates = [
+            (source.model, trainer, record.keepers_of(trainer))
+            for record in records
+            for trainer, source in record.sources.items()
+        ]
         for site, node in federation.nodes.items():
             due = {history.job.model, *(record.model for record in records)}
-            due |= {
-                source.model for trainer, source in sources if site in (trainer, *source.keepers)
-            }
+            due |= {model for model, trainer, keepers in updates if site in (trainer, *keepers)}
             files = node.context.workshop.models.folder.glob("*.safetensors")
             assert {bytes.fromhex(path.stem) for path in files} == due
     # Of five sites one may be dishonest, so two keepers beside the author are enough.
-    assert all(len(set(source.keepers) - {trainer}) == 2 for trainer, source in sources)
+    assert all(len(set(keepers) - {trainer}) == 2 for _, trainer, keepers in updates)

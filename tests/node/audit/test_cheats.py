@@ -15,16 +15,11 @@ class Forger(Adversary):
     """Every witness is one, so the record that they change has its quorum."""
 
     def record(self, turn, record):
-        source = record.sources.get("site-0")
-        match turn.round:
-            case 1:
-                return replace(record, model=source.model, model_bytes=record.model_bytes)
-            case 2:
-                unkept = replace(source, keepers=("site-0",))
-                return replace(record, sources=record.sources | {"site-0": unkept})
-            case 3:
-                return replace(record, verdict=bytes(32))
-        return record
+        source = record.sources["site-0"]
+        if turn.round == 2:  # The sites themselves stop at this one.
+            return replace(record, model=source.model, verdict=bytes(32))
+        backdated = replace(source, data=replace(source.data, time=0))
+        return replace(record, sources=record.sources | {"site-0": backdated}, keepers=())
 
 
 class TwoFaced(Adversary):
@@ -40,15 +35,16 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
     forgers = {f"site-{n}": Forger() for n in range(3)}
     sites = with_adversary(digit_sites(tmp_path / "data", 3), forgers)
     async with over_sockets(sites, folder=tmp_path) as federation:
-        job = await federation.submit(rounds=3, settings=SETTINGS)
+        job = await federation.submit(rounds=2, settings=SETTINGS)
         await federation.until(lambda: federation.nodes["site-0"].jobs[job.id].halted, 60)
         settled = federation.nodes["site-0"].context.registry.jobs[job.id].settlements
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)
     false = [finding for finding in result.findings if finding.kind == "false"]
     assert [(f.artifact, f.round, f.member) for f in false] == [
-        ("global model", 1, "site-0"),
-        ("record", 2, "site-1"),
-        ("verdict", 3, "site-2"),
+        ("record", 1, "site-0"),
+        ("record", 1, "site-0"),
+        ("verdict", 2, "site-1"),
+        ("global model", 2, "site-1"),
     ]
     for finding in false:
         record = settled[finding.round, "record"]

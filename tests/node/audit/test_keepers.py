@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from collections import namedtuple
 
 import pytest
 
@@ -25,14 +26,15 @@ from tests.node.audit.runs import (
 )
 
 ME = "site-1"
+Kept = namedtuple("Kept", "model keepers")
 
 
 def pruned_at_me(history):
     return {
-        (round.round, trainer): source
+        (round.round, trainer): Kept(source.model, round.record.keepers_of(trainer))
         for round in history.rounds
         for trainer, source in round.record.sources.items()
-        if ME not in (trainer, *source.keepers)
+        if ME not in (trainer, *round.record.keepers_of(trainer))
     }
 
 

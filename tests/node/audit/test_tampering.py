@@ -196,7 +196,7 @@ async def test_what_is_removed_is_missing_and_not_altered(finished, home, what):
     tamper(home, finished)
     result = await audit(home.folder, OFFLINE)
     assert named(result) == [("missing", *name)]
-    duty = finished.record(2).sources["site-3"].keepers if what == "an update" else [ME]
+    duty = finished.record(2).keepers_of("site-3") if what == "an update" else [ME]
     assert result.findings[0].answerable == ((ME,) if ME in duty else (*duty, "site-3"))
     assert result.exit_code == 4
 

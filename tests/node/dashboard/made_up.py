@@ -64,7 +64,7 @@ class MadeUp:
                 self.listing.provenance[site, number] = entry
                 data = DataVersion(digest("data", site), 1250, TIME)
                 weight = verdict["weights"].get(site, 0)
-                sources[site] = Source(digest("update", site, number), data, weight, ())
+                sources[site] = Source(digest("update", site, number), data, weight)
             for stage in ("close", "record"):
                 settle = Settle(job, number, stage, last, b"", (bytes(65),) * len(present))
                 entry = self._enter(present[number % len(present)], settle)
