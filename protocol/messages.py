@@ -115,12 +115,13 @@ class Record(Value, frozen=True):
     verdict: Digest
     """Covers the verdict, with its credits, and the standing that the next round starts from."""
     keepers: tuple[Name, ...] = ()
-    """Witnesses who must keep the updates: one more than each update needs."""
+    copies: Count = 1
+    """How many of those witnesses must keep each update: so many that one of them is honest."""
 
     def keepers_of(self, trainer: str) -> tuple[str, ...]:
-        """So many that one of them is honest, and not the trainer itself if that can be helped."""
+        """Not the trainer itself, if that can be helped."""
         order = sorted(self.keepers, key=lambda keeper: keeper == trainer)
-        return tuple(order[: max(1, len(order) - 1)])
+        return tuple(order[: self.copies])
 
 
 class Trail(Value, frozen=True):

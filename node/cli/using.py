@@ -42,6 +42,7 @@ def export(
 
     home = Home(folder)
     choice = choose(home, job)
+    choice.check_intact(home)
     _check_target(out, force)
     from fedjury.roles import export as exporting
 
@@ -75,6 +76,7 @@ def predict(
 
     home = Home(folder)
     choice = choose(home, job)
+    choice.check_intact(home)
     if out:
         _check_target(out, force)
     from fedjury.roles import files

@@ -1,5 +1,6 @@
 """Which model an operator means: the deployed one, unless a job is named by its id."""
 
+import hashlib
 from dataclasses import dataclass
 
 from fedjury.node.deployment.deployments import Deployment, Deployments
@@ -10,6 +11,7 @@ from fedjury.node.store import Outcome
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain
+from fedjury.roles.models import ModelStore
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,16 @@ class Choice:
     @property
     def model(self) -> bytes:
         return self.outcome.record.model
+
+    def check_intact(self, home: Home) -> None:
+        """Raise FedjuryError unless the model's files still have the hashes on the ledger."""
+        models = ModelStore(home.models)
+        for model in filter(models.has, {self.model, self.job.model}):
+            with models.path(model).open("rb") as file:
+                if hashlib.file_digest(file, "sha256").digest() != model:
+                    raise FedjuryError(
+                        f"{models.path(model)} has been altered; copy it from another site's home"
+                    )
 
 
 def choose(home: Home, selector: str = "") -> Choice:

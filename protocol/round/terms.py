@@ -207,13 +207,12 @@ class Terms:
             trainer: Source(update.model, update.data, judgement.verdict.weights.get(trainer, 0))
             for trainer, update in self.updates(close.assignment, letters).items()
         }
-        return Record(model, model_bytes, sources, dict(reports), judgement.id, self._keepers())
-
-    def _keepers(self) -> tuple[str, ...]:
         # Those who signed the close have inspected every update, so they hold it.
         signers = self.listing.settlements[self.round, "close"].signers
         order = sorted(signers, key=lambda witness: digest("keep", self.seed, witness))
-        return tuple(order[: (len(self.listing.witnesses) - 1) // 3 + 2])
+        copies = (len(self.listing.witnesses) - 1) // 3 + 1
+        keepers = tuple(order[: copies + 1])
+        return Record(model, model_bytes, sources, dict(reports), judgement.id, keepers, copies)
 
     def following(self, close: Close, record: Record, judgement: Judgement) -> Opening:
         absent = {trainer for trainer in self.trainers if trainer not in record.sources}

@@ -77,6 +77,10 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
         store = federation.nodes["site-0"].context.store
         assert Deployments(store).current().model == second.model
 
+        with (home / "models" / f"{second.model.hex()}.safetensors").open("ab") as file:
+            file.write(b"?")
+        assert "has been altered" in await fedjury("predict", home, unseen, status=1)
+
 
 async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
     class Relapsing(LabelFlipper):
