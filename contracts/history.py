@@ -1,27 +1,16 @@
 """Checking the embedded chain's signed blocks, as they arrive or long afterwards."""
 
-from collections.abc import Iterator
 from contextlib import closing
-from pathlib import Path
 
 from fedjury.contracts import abi
-from fedjury.contracts.blocks import VANITY, Block, Header, Page, child, genesis, is_embedded
+from fedjury.contracts.blocks import VANITY, Block, Header, Page, child
 from fedjury.contracts.database import Database
 from fedjury.contracts.ethereum import Log, Transaction, keccak, receipt, root_of_one
 from fedjury.contracts.replay import Replay
 from fedjury.contracts.wire import PAGE_BLOCKS, PAGE_BYTES
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.ledger import Domain, Entry, HistoryError, Join, RefusedError
-
-
-class BadBlockError(HistoryError):
-    """The first block at which a stored copy of the chain fails."""
-
-    def __init__(self, number: int, fault: str, *, missing: bool = False) -> None:
-        super().__init__(f"ledger block {number} is {'missing' if missing else 'altered'}: {fault}")
-        self.number = number
-        self.missing = missing
+from fedjury.protocol.ledger import Domain, Entry, Join, RefusedError
 
 
 def authentic(block: Block, domain: Domain) -> tuple[Header, bytes]:
@@ -99,64 +88,3 @@ def page_after(database: Database, number: int, height: int) -> bytes:
                 break
             blocks.append(decode(Block, block))
     return encode(Page(tuple(blocks), height, stored_header(database, min(number, height))))
-
-
-def read_pages(path: Path, after: int = 0) -> Iterator[bytes]:
-    """A mirror's or chain's blocks, for `EmbeddedChain.restore`."""
-    with closing(Database(path, None)) as database:
-        last = last_header(database)
-        while last and after < last.number:
-            page = page_after(database, after, last.number)
-            yield page
-            after += len(decode(Page, page).blocks)
-
-
-def verify_mirror(path: Path, domain: Domain, block_hash: bytes | None = None) -> list[Entry]:
-    """Derive the entries afresh from a mirror's blocks, and check that it stores the same.
-
-    With `block_hash`, the blocks must include that one. Raises BadBlockError.
-    """
-    if not is_embedded(domain):
-        raise FedjuryError(
-            "only an embedded chain's blocks are kept; check against the ledger's URL"
-        )
-    if not path.exists():
-        raise BadBlockError(1, f"there is no {path}", missing=True)
-    replay = Replay(domain)
-    derived: list[Entry] = []
-    parent: Header | None = None
-    found = block_hash is None
-    number = 1
-    with closing(Database(path, None)) as database, database.guarded():
-        database.sql.execute("BEGIN")  # one view of the file, although a daemon may be writing
-        stored = database.sql.execute("SELECT position, entry FROM entries ORDER BY position")
-        rows = database.sql.execute("SELECT number, header, block FROM blocks ORDER BY number")
-        try:
-            for kept_number, kept_header, kept_block in rows:
-                if kept_number != number:
-                    raise BadBlockError(number, "this copy skips it", missing=True)
-                block = decode(Block, kept_block)
-                header, authority = authentic(block, domain)
-                if kept_header != block.header:
-                    raise InvalidError("the two copies of its header differ")
-                entries = derive(
-                    block, header, parent or genesis(authority), authority, replay, domain
-                )
-                replay.take(entries)
-                for entry in entries:
-                    position, kept = next(stored, (0, b""))
-                    if position != len(derived) + 1:
-                        raise BadBlockError(number, "one of its entries is gone", missing=True)
-                    if decode(Entry, kept) != entry:
-                        raise InvalidError("the stored entries differ from it")
-                    derived.append(entry)
-                found = found or header.hash == block_hash
-                parent = header
-                number += 1
-            if number == 1 or next(stored, None) is not None:
-                raise BadBlockError(number, "this copy ends before it", missing=True)
-        except (InvalidError, TypeError) as error:
-            raise BadBlockError(number, str(error)) from None
-    if not found:
-        raise BadBlockError(number, "no block before it has the given hash", missing=True)
-    return derived

@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from itertools import groupby
 from pathlib import Path
 
 from fedjury.contracts.database import Database
-from fedjury.contracts.replay import Replay
+from fedjury.contracts.replay import Replay, by_call
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Call, Change, Domain, Entry, Provenance
@@ -63,8 +62,7 @@ class Mirror:
     def _load(self) -> None:
         replay, count = Replay(self.domain), 0
         try:
-            for _, group in groupby(stored_entries(self.database), lambda entry: entry.transaction):
-                entries = list(group)
+            for entries in by_call(stored_entries(self.database)):
                 replay.take(entries, checked_before=True)
                 count += len(entries)
         except InvalidError:
@@ -88,7 +86,7 @@ class Mirror:
             raise
 
     def append(self, entries: Sequence[Entry]) -> None:
-        """Add one transaction's entries, inside `writing()`. Raises InvalidError."""
+        """Add one call's entries, inside `writing()`. Raises InvalidError."""
         self.replay.take(entries)
         for entry in entries:
             self.count += 1

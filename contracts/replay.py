@@ -5,7 +5,7 @@ contract agreeing. Running the EVM at every member would catch that at many time
 this. Limits on sizes are left to the contract: breaking them gives nobody a right.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedjury.protocol.codec import digest
@@ -40,6 +40,18 @@ from fedjury.protocol.ledger import (
 def _require(holds: object, breach: str) -> None:
     if not holds:
         raise InvalidError(breach)
+
+
+def by_call(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
+    """Each call with its outcome. On an external network, one transaction can make several."""
+    group: list[Entry] = []
+    for entry in entries:
+        if group and not isinstance(entry.event, Carried | Started):
+            yield group
+            group = []
+        group.append(entry)
+    if group:
+        yield group
 
 
 @dataclass
@@ -77,7 +89,7 @@ class Replay:
         """How many calls the registry has taken from each address."""
 
     def take(self, entries: Sequence[Entry], *, checked_before: bool = False) -> None:
-        """Take one transaction's entries. After InvalidError this object is of no further use."""
+        """Take one call's entries. After InvalidError this object is of no further use."""
         first = entries[0]
         call = first.event
         if isinstance(call, Join):

@@ -6,6 +6,7 @@ from typing import Annotated
 from msgspec import Meta
 
 from fedjury.protocol.codec import digest
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain
 
 Transport = Callable[[bytes], Awaitable[bytes]]
@@ -29,6 +30,10 @@ UNKNOWN_METHOD = -32601
 
 Quantity = Annotated[str, Meta(pattern=r"\A0x[0-9a-fA-F]{1,64}\Z")]
 Hash = Annotated[str, Meta(pattern=r"\A0x[0-9a-fA-F]{64}\Z")]
+
+
+class OutageError(FedjuryError):
+    """The ledger cannot be used just now, and another attempt may work."""
 
 
 class RpcError(Exception):

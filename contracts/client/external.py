@@ -15,6 +15,7 @@ from fedjury.contracts.client.rpc import Rpc, TooLongError
 from fedjury.contracts.client.terms import BlockSummary, block_at
 from fedjury.contracts.ethereum import Log
 from fedjury.contracts.mirror import Mirror
+from fedjury.contracts.replay import by_call
 from fedjury.contracts.wire import Hash, Quantity, RpcError, from_hex, to_hex
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
@@ -147,8 +148,8 @@ class ExternalRoute(Route):
             if not await self._cursor_holds():
                 raise ConnectionError("it is reorganising")
             with self.appending():
-                for _, group in groupby(entries, lambda entry: entry.transaction):
-                    self.mirror.append(list(group))
+                for group in by_call(entries):
+                    self.mirror.append(group)
                 self.mirror.database.note("cursor", encode(cursor))
             self._cursor = cursor
 
@@ -226,7 +227,7 @@ class ExternalRoute(Route):
                 )
         with self.appending():
             self.mirror.clear()
-            for _, group in groupby(found, lambda entry: entry.transaction):
-                self.mirror.append(list(group))
+            for group in by_call(found):
+                self.mirror.append(group)
             self.mirror.database.note("cursor", encode(reached) if reached else b"")
         self._cursor = reached

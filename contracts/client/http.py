@@ -56,6 +56,10 @@ async def over_http(url: str, token: str = "") -> AsyncIterator[Transport]:
         except aiohttp.ClientError as error:
             # Its text may quote the whole URL.
             raise ConnectionError(f"no answer from {shown} ({type(error).__name__})") from None
+        except ValueError:
+            raise ConnectionError(
+                f"the host name or credentials of {shown} cannot be sent; check its URL"
+            ) from None
 
     async with aiohttp.ClientSession(headers=headers, trust_env=not local) as session:
         yield transport

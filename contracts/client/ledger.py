@@ -21,9 +21,8 @@ from fedjury.contracts.client.hosted import HostedRoute, Proof
 from fedjury.contracts.client.http import over_http
 from fedjury.contracts.client.route import OUTAGES, Route, describe
 from fedjury.contracts.client.rpc import Rpc
-from fedjury.contracts.history import page_after
 from fedjury.contracts.mirror import Mirror
-from fedjury.contracts.wire import Transport
+from fedjury.contracts.wire import OutageError, Transport
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Call, Domain, Entry, Join, Profile
@@ -41,7 +40,7 @@ def _without_waiting() -> Iterator[None]:
     try:
         yield
     except OUTAGES as outage:
-        raise FedjuryError(describe(outage)) from None
+        raise OutageError(describe(outage)) from None
 
 
 class Client:
@@ -116,7 +115,7 @@ class Client:
         await self._route.until(lambda: self.mirror.count > count)
 
     async def sync(self) -> None:
-        """Mirror all that the ledger has now. Raises FedjuryError if it cannot be reached."""
+        """Mirror all that the ledger has now. Raises OutageError if it cannot be reached."""
         self._route.check()
         with _without_waiting():
             await self._route.catch_up()
@@ -137,10 +136,6 @@ class Client:
     def proof(self) -> Proof | None:
         """The embedded host's signed misdeed, if there has been one."""
         return self._hosted.proof if self._hosted else None
-
-    def blocks_after(self, number: int) -> bytes:
-        """One page of the embedded chain's blocks, for `EmbeddedChain.restore`."""
-        return page_after(self.mirror.database, number, self._hosted.height if self._hosted else 0)
 
 
 async def deploy(way: Way, signer: Signer, name: str, profile: Profile) -> Domain:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, asynccontextmanager, suppress
 from functools import partial
@@ -122,12 +122,6 @@ class EmbeddedChain:
             self._requests -= 1
             self._request_bytes -= len(request)
 
-    async def restore(self, pages: Iterable[bytes]) -> int:
-        """Run a member's copy of the blocks again, and return the height. Raises FedjuryError."""
-        for page in pages:
-            await self._work(self._methods.restore, page)
-        return self.height
-
     async def dump(self) -> bytes:
         """Every header, transaction, log and storage slot."""
         return bytes(await self._work(self._methods.chain.dump))
@@ -138,8 +132,7 @@ class EmbeddedChain:
         method, shape = self._methods.table[request.method]
         params = msgspec.json.decode(request.params, type=shape)
         if request.method == "eth_sendRawTransaction" and self._methods.unconfirmed:
-            await self._until(lambda: not self._state[1], self._deadline)
-            self._methods.unconfirmed = False
+            await self._hear_the_members()
         height = self.height
         result = await self._work(method, *params)
         if request.method == "fedjury_blocks" and result is None:
@@ -147,6 +140,14 @@ class EmbeddedChain:
             await self._until(lambda: self.height != height, deadline)
             return await self._work(method, *params[:2], False)
         return result
+
+    async def _hear_the_members(self) -> None:
+        """Blocks that are restored meanwhile move the deadline."""
+        waited_until = None
+        while waited_until != self._deadline:
+            waited_until = self._deadline
+            await self._until(lambda: not self._state[1], waited_until)
+        self._methods.unconfirmed = False
 
     async def _work(self, function: Callable[..., Any], *arguments: object) -> Any:
         if self._closed:

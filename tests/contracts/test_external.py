@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import pytest
 from aiohttp import web
 
+from fedjury.contracts import abi
 from fedjury.contracts.client import external, http, outbox
 from fedjury.contracts.client.http import over_http
 from fedjury.contracts.client.ledger import Client, deploy
@@ -232,6 +233,29 @@ async def test_logs_that_break_the_rules_never_reach_the_mirror(network):
         assert client.entries() == []
 
 
+def calling_twice(registry):
+    """A contract's code, which passes each half of its input on to the registry."""
+    zero, half = "6000", "60023604"
+    calls = (f"{zero * 2}{half}{start}{zero}73{registry.hex()}5af1" for start in (zero, half))
+    return f"0x36{zero * 2}37" + "".join(calls)
+
+
+async def test_a_member_whose_key_is_a_contract_stalls_nobody(network, tmp_path):
+    account, calls = to_hex(key("a").address), [submit(job, "a") for job in "xy"]
+    await network.ask("anvil_setCode", account, calling_twice(network.domain.registry))
+    payer, data = to_hex(key("payer").address), to_hex(b"".join(map(abi.encode_call, calls)))
+    await network.ask("anvil_setBalance", payer, hex(10**20))
+    await network.ask("anvil_impersonateAccount", payer)
+    transaction = {"from": payer, "to": account, "data": data, "gas": hex(3_000_000)}
+    await network.ask("eth_sendTransaction", transaction)
+    for _ in ("fetched", "read back"):
+        async with network.client(tmp_path / "mirror") as client, asyncio.timeout(30):
+            while len(client.entries()) < 5:
+                await client.sync()
+            assert events(client)[1::2] == calls
+            assert len({entry.transaction for entry in client.entries()[1:]}) == 1
+
+
 async def test_the_wrong_chain_and_an_empty_purse_are_named(network):
     other = Domain(1, network.domain.registry)
     async with Client.open(None, other, key("a"), network) as client:
@@ -271,6 +295,8 @@ async def test_credentials_are_sent_and_never_shown(caplog):
         for url, token in ((f"http://site:s3cret@{place}", ""), (f"http://{place}", "s3cret")):
             async with over_http(url, token) as transport:
                 assert await transport(b"{}") == b"in"
+        with pytest.raises(FedjuryError, match="cannot be sent"):
+            await deploy(f"http://site:s3cret€@{place}", key("a"), "a", profile("a"))
         wrong = f"http://site:s3cret2@{place}/s3cret?key=s3cret"
         with pytest.raises(FedjuryError, match="refuses this site's credentials") as refused:
             await deploy(wrong, key("a"), "a", profile("a"))

@@ -4,8 +4,7 @@ import asyncio
 import json
 import random
 import shutil
-import sqlite3
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack
 
 import pytest
 from eth_abi import encode as abi_encode
@@ -15,11 +14,8 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, Block, Header, Page, child
 from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.ethereum import HALF_ORDER, Log, Transaction, keccak
-from fedjury.contracts.history import BadBlockError, read_pages, verify_mirror
-from fedjury.contracts.mirror import read_entries
-from fedjury.contracts.wire import to_hex
+from fedjury.contracts.wire import OutageError, to_hex
 from fedjury.protocol.codec import decode, encode
-from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Approve, Change, HistoryError, Remove, Vote
 from tests.contracts.cast import key, profile, submit, word
 from tests.contracts.hosting import AUTHORITY, Host, eventually, found
@@ -76,7 +72,7 @@ async def test_a_client_opens_and_sends_while_the_host_is_down(host, member, tmp
     assert await anext(client.follow()) == []
     sending = asyncio.create_task(client.send(submit("next", "b")))
     await eventually(lambda: "host is down" in client.trouble)
-    with pytest.raises(FedjuryError, match="host is down"):
+    with pytest.raises(OutageError, match="host is down"):
         await client.sync()
     await host.start(tmp_path / "chain", patience=0)
     await sending
@@ -261,57 +257,40 @@ async def test_a_reopened_chain_goes_on_without_a_member_that_stays_away(host, m
     assert host.chain.height == 7
 
 
-async def test_a_chain_is_restored_from_a_members_file_but_not_from_a_false_one(
-    host, member, tmp_path
-):
-    client = await member("b")
-    await client.sync()
-    before = await host.chain.dump()
+async def restore(host, blocks):
+    page = to_hex(encode(Page(tuple(blocks), len(blocks))))
+    request = {"method": "fedjury_restore", "params": [page]}
+    return json.loads(await host(json.dumps(request).encode()))
+
+
+async def test_a_chain_is_restored_from_its_own_blocks_but_not_from_false_ones(host):
+    blocks = await all_blocks(host)
     fresh = Host()
     await fresh.start(None)
-    page = decode(Page, client.blocks_after(0))
-    false = replace(page.blocks[0], transaction=page.blocks[1].transaction)
-    for blocks in ((false,), page.blocks[1:]):
-        with pytest.raises(FedjuryError):
-            await fresh.chain.restore([encode(replace(page, blocks=blocks))])
-    assert await fresh.chain.restore(read_pages(tmp_path / "b")) == 6
-    assert await fresh.chain.dump() == before
+    for false in ([replace(blocks[0], transaction=blocks[1].transaction)], blocks[1:]):
+        assert "error" in await restore(fresh, false)
+    assert (await restore(fresh, blocks))["result"] == 6
+    assert await fresh.chain.dump() == await host.chain.dump()
     await fresh.stop()
 
 
-@pytest.fixture
-async def mirror(host, tmp_path):
-    async with Client.open(tmp_path / "mirror", DOMAIN, key("a"), host) as client:
-        await client.sync()
-    return tmp_path / "mirror"
-
-
-async def test_an_untouched_mirror_verifies_against_a_block_hash(host, mirror):
-    known = keccak((await all_blocks(host))[-1].header)
-    assert verify_mirror(mirror, DOMAIN, known) == read_entries(mirror) != []
-    with pytest.raises(BadBlockError, match="given hash"):
-        verify_mirror(mirror, DOMAIN, bytes(32))
-
-
-FLIP = "CAST(substr({0}, 1, 40) || 'x' || substr({0}, 42) AS BLOB)"
-
-
-@pytest.mark.parametrize(
-    ("statement", "number", "missing"),
-    [
-        (f"UPDATE blocks SET block = {FLIP.format('block')} WHERE number = 3", 3, False),
-        (f"UPDATE blocks SET header = {FLIP.format('header')} WHERE number = 2", 2, False),
-        ("UPDATE blocks SET block = 'text' WHERE number = 4", 4, False),
-        (f"UPDATE entries SET entry = {FLIP.format('entry')} WHERE position = 4", 3, False),
-        ("DELETE FROM blocks WHERE number = 4", 4, True),
-        ("DELETE FROM blocks WHERE number = 6", 6, True),
-        ("DELETE FROM entries WHERE position = 4", 3, True),
-        ("DELETE FROM entries WHERE position = 2", 2, True),
-    ],
-)
-async def test_the_first_bad_block_is_named(mirror, statement, number, missing):
-    with closing(sqlite3.connect(mirror)) as database, database:
-        database.execute(statement)
-    with pytest.raises(BadBlockError) as caught:
-        verify_mirror(mirror, DOMAIN)
-    assert (caught.value.number, caught.value.missing) == (number, missing)
+async def test_restored_blocks_renew_the_wait_of_a_call_that_is_already_waiting(
+    host, tmp_path, monkeypatch
+):
+    async with Client.open(None, DOMAIN, key("b"), host) as keeper:
+        await keeper.send(submit("lost", "ab"))
+    blocks = await all_blocks(host)
+    await host.start(tmp_path / "backup", patience=600)
+    data = abi.encode_call(submit("after the loss", "ac"))
+    raw = Transaction(0, 0, CALL_GAS, DOMAIN.registry, 0, data).signed(key("c"), DOMAIN.chain_id)
+    request = {"method": "eth_sendRawTransaction", "params": [to_hex(raw)]}
+    sending = asyncio.create_task(host(json.dumps(request).encode()))
+    assert not (await asyncio.wait([sending], timeout=0.1))[0]
+    loop = asyncio.get_running_loop()
+    real_time, skipped = loop.time, 400
+    monkeypatch.setattr(loop, "time", lambda: real_time() + skipped)
+    assert (await restore(host, blocks))["result"] == 7
+    skipped = 800
+    assert not (await asyncio.wait([sending], timeout=0.5))[0]
+    skipped = 1200
+    assert "result" in json.loads(await sending)
