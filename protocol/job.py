@@ -41,6 +41,10 @@ class WorkloadSpec(Value, frozen=True):
     metrics: Annotated[tuple[Metric, ...], Meta(max_length=16)] = ()
     fingerprint: bytes = b""
     """What every site's own copy of the workload must hash to."""
+    classes: tuple[str, ...] = ()
+    """Their names, if it is a classifier."""
+    wants_class_counts: bool = False
+    """Whether its training needs the sites' pooled class counts."""
 
 
 class Rule(Value, frozen=True):

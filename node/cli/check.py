@@ -1,35 +1,39 @@
 """`fedjury check`."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedjury.node.cli.options import Folder
+from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
 from fedjury.protocol.errors import FedjuryError
+
+if TYPE_CHECKING:
+    from fedjury.node.home import Home
+    from fedjury.protocol.job import WorkloadSpec
 
 
 def check(
     folder: Folder,
-    job_file: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job to try.")],
+    job_file: Annotated[
+        Path | None,
+        typer.Argument(metavar="JOB.toml", help="The job to try. [default: a submitted one]"),
+    ] = None,
+    job: JobSelector = "",
     as_json: AsJson = False,
 ) -> None:
     """Read this site's data for a job and train one step, with nobody else involved."""
-    from fedjury.node import plugins
     from fedjury.node.home import Home
-    from fedjury.node.operator.draft import DEFAULT_RULES, read_draft
-    from fedjury.protocol.rules import resolve
 
     home = Home(folder)
     home.membership()
-    draft, setup = read_draft(job_file), home.worker_setup()
-    plugins.load_rules(map(home.locate_code, home.config().rules))
-    for kind in DEFAULT_RULES:
-        resolve(kind, draft.rule(kind))
+    spec, weights = _drafted(home, job_file) if job_file else (_submitted(home, job), None)
     from fedjury.roles import check as checking
 
-    found = checking.check(setup, draft.spec, Path(draft.weights) if draft.weights else None)
+    found = checking.check(home.worker_setup(), spec, weights)
     if as_json:
         show_json(found)
     for line in (*found.notes, *found.problems):
@@ -40,10 +44,43 @@ def check(
         return
     if found.class_counts:
         show_table("Classes at this site", ("class", "examples"), found.class_counts.items())
+    if found.workload and (columns := found.workload.settings.get("columns")):
+        say(f"Input columns: {', '.join(columns)}")
     final = f", {found.final_examples} for the final figure" if found.final_examples else ""
     say(f"{found.train_examples} examples to train on, {found.test_examples} to test on{final}.")
     say(
         f"The model has {found.parameters:,} parameters, and an update takes "
         f"{found.update_bytes / 1e6:.2f} MB. One step took {found.step_seconds:.2f} s on "
-        f"{found.device}. This site can run the job."
+        f"{found.device}."
     )
+    say(
+        "This site could submit the job. What the file leaves open comes from the submitter's "
+        "data, so check a job that another site has submitted with --job."
+        if job_file
+        else "This site can run the job."
+    )
+
+
+def _drafted(home: Home, path: Path) -> tuple[WorkloadSpec, Path | None]:
+    from msgspec.structs import replace
+
+    from fedjury.node import plugins
+    from fedjury.node.operator.draft import DEFAULT_RULES, read_draft
+    from fedjury.protocol.rules import resolve
+
+    draft = read_draft(path)
+    plugins.load_rules(map(home.locate_code, home.config().rules))
+    for kind in DEFAULT_RULES:
+        resolve(kind, draft.rule(kind))
+    earlier = _submitted(home, draft.start).settings if draft.start else {}
+    spec = replace(draft.spec, settings=earlier | draft.spec.settings)
+    return spec, Path(draft.weights) if draft.weights else None
+
+
+def _submitted(home: Home, selector: str) -> WorkloadSpec:
+    from fedjury.node.history import job_history, open_records
+    from fedjury.node.operator.selection import select_job
+
+    with open_records(home) as (store, registry):
+        listing = select_job(registry, store, home.membership().name, selector)
+        return job_history(store, listing).job.workload

@@ -1,5 +1,6 @@
 """`fedjury demo`."""
 
+import secrets
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,12 +45,13 @@ def demo(
         usual if liars is None else liars,
         usual if poisoners is None else poisoners,
         seed,
-        (out or Path(tempfile.mkdtemp(prefix="fedjury-demo-"))).absolute(),
+        (out or Path(tempfile.gettempdir(), f"fedjury-demo-{secrets.token_hex(6)}")).absolute(),
         data and data.absolute(),
         label,
         patient,
     )
     plan.check()
+    plan.out.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _progress() as tell:
         tell("starting")
         from fedjury.node.demo import result

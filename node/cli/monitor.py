@@ -38,26 +38,25 @@ def monitor(
 
     from fedjury.node.daemon import open_worker
     from fedjury.node.deployment.choice import choose
-    from fedjury.node.deployment.watching import ask_for_retraining, look
+    from fedjury.node.deployment.watching import look
     from fedjury.node.home import Home
     from fedjury.node.tasks import run_until_stopped
 
     home = Home(folder)
-    choice = choose(home, job)
+    choose(home, job)
     if data and not data.exists():
         raise FedjuryError(f"there is nothing at {data}; check the path")
-    if retrain:
-        paths = (str(data.absolute()),) if data else ()
-        asked = asyncio.run(ask_for_retraining(home, choice.job, paths, "an operator asks for it"))
-        return show_json({"retraining": asked}) if as_json else say(_asked(asked))
-    if data is None:
+    if data is None and not retrain:
         raise FedjuryError("give the newly labelled data to test on, or --retrain")
+    if retrain and every:
+        raise FedjuryError("--retrain asks once; leave out --every")
 
     async def watch() -> None:
         async with open_worker(home) as worker:
             while True:
                 try:
-                    found = await look(home, choose(home, job), worker.ask, data, threshold)
+                    choice = choose(home, job)
+                    found = await look(home, choice, worker.ask, data, threshold, retrain)
                     show_json(found) if as_json else _show(found)
                 except FedjuryError as error:
                     if not every:
@@ -71,17 +70,16 @@ def monitor(
 
 
 def _show(found: Look) -> None:
-    comparison = found.comparison
-    if comparison is None:
+    if comparison := found.comparison:
+        say(
+            f"On {found.examples} new examples the {found.metric} is {comparison.now:.3f}; when "
+            f"the model was deployed it was {comparison.before:.3f}. Chance explains a change of "
+            f"up to {comparison.noise:.3f}."
+        )
+    if found.retraining:
+        job = found.retraining.hex()[:12]
+        say(f"Job {job} retrains the model once all its sites have approved it.")
+    elif comparison:
+        say("There is no call for retraining.")
+    else:
         say(f"{found.examples} examples are new to the model, too few to judge it by.")
-        return
-    say(
-        f"On {found.examples} new examples the {found.metric} is {comparison.now:.3f}; when the "
-        f"model was deployed it was {comparison.before:.3f}. Chance explains a change of up to "
-        f"{comparison.noise:.3f}."
-    )
-    say(_asked(found.retraining) if found.retraining else "There is no call for retraining.")
-
-
-def _asked(job: bytes) -> str:
-    return f"Job {job.hex()[:12]} retrains the model once all its sites have approved it."

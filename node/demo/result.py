@@ -73,6 +73,10 @@ def show(plan: Plan, result: Result) -> None:
             for round in history.rounds
         ),
     )
+    settings = history.job.workload.settings
+    if columns := settings.get("columns"):
+        patient = settings.get("patient") or "none (name one with --patient)"
+        say(f"Input columns: {listed(columns, 30)}. Patient column: {patient}.")
     say(f"The ledger also holds {len(history.listing.provenance)} records of trainers' updates.")
     say(f"All {plan.nodes} sites hold the same models and verdicts. Their homes are in {plan.out}")
     say(f"For charts and the evidence, open {plan.report}")

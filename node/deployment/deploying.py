@@ -6,7 +6,7 @@ from fedjury.node.store import Outcome
 from fedjury.protocol.codec import encode
 from fedjury.protocol.job import Job
 from fedjury.protocol.masking import cohort
-from fedjury.protocol.work import Assess, Assessed
+from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.monitor import MIN_EXAMPLES
 
 
@@ -16,11 +16,13 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
     if deployments.of(job.id):
         return
     rival = _rival(context, job, deployments.current(job.name))
-    assessed = None
+    tests = []
     if context.name in cohort(job) and job.workload.metrics:
-        request = Assess(job.id, job.workload, (model, rival) if rival else (model,))
-        assessed = await context.workshop.ask(request, Assessed)
-    reason = _shortfall(context, job, last, assessed) if rival else ""
+        # Each under its own job, which has that model's site-local tensors.
+        for owner, tested in ((job.id, model), *filter(None, [rival])):
+            request = Assess(owner, job.workload, (tested,))
+            tests.append(await context.workshop.ask(request, Assessed))
+    reason = _shortfall(context, job, last, [t.measurements[0] for t in tests]) if rival else ""
     deployments.save(
         Deployment(
             job.id,
@@ -28,8 +30,8 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
             model,
             "declined" if reason else "deployed",
             reason or "its job finished",
-            assessed.measurements[0] if assessed else None,
-            (assessed.version,) if assessed else (),
+            tests[0].measurements[0] if tests else None,
+            (tests[0].version,) if tests else (),
         )
     )
     if reason:
@@ -38,21 +40,26 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
         context.journal.log.info("model %s of %s is deployed", model.hex()[:12], job.name)
 
 
-def _rival(context: Context, job: Job, current: Deployment | None) -> bytes | None:
-    """The model that a retrained one must match: the one in use here, whatever it started from."""
-    earlier = current and context.store.job(current.job)
-    if job.parent and current and earlier and encode(earlier.workload) == encode(job.workload):
-        return current.model
-    return job.model if job.parent and current else None
+def _rival(context: Context, job: Job, current: Deployment | None) -> tuple[bytes, bytes] | None:
+    """The job and model that a retrained one must match: those in use here, if they are alike."""
+    if not (job.parent and current):
+        return None
+    earlier = context.store.job(current.job)
+    if earlier and encode(earlier.workload) == encode(job.workload):
+        return current.job, current.model
+    return job.id, job.model
 
 
-def _shortfall(context: Context, job: Job, last: Outcome, assessed: Assessed | None) -> str:
+def _shortfall(context: Context, job: Job, last: Outcome, own: list[Measurement]) -> str:
     """By this site's own examples, or, if it has too few, by the testers' pooled figures."""
-    if not job.workload.metrics:
+    names = [metric.name for metric in job.workload.metrics]
+    if not names:
         return ""
-    metric, first = job.workload.metrics[0], context.store.outcome(job.id, 1)
-    if assessed and assessed.measurements[0].examples >= MIN_EXAMPLES:
-        new, old = (m.sums[0] / m.examples / metric.scale for m in assessed.measurements)
+    # A model that is fair to rare classes gives up plain accuracy; its loss is weighted by class.
+    index = names.index("loss") if job.workload.settings.get("balance") and "loss" in names else 0
+    metric, first = job.workload.metrics[index], context.store.outcome(job.id, 1)
+    if own and own[0].examples >= MIN_EXAMPLES:
+        new, old = (m.sums[index] / m.examples / metric.scale for m in own)
         where = "on this site's examples"
     elif first and metric.name in first.verdict.quality.keys() & last.verdict.quality.keys():
         new, old = (outcome.verdict.quality[metric.name].value for outcome in (last, first))
@@ -60,5 +67,5 @@ def _shortfall(context: Context, job: Job, last: Outcome, assessed: Assessed | N
     else:
         return "nobody could test it against the deployed model"
     if new < old if metric.higher_is_better else new > old:
-        return f"{where} its {metric.name} is {new:.4g}, against the deployed model's {old:.4g}"
+        return f"{where} its {metric.name} is {new:.4g}, against the earlier model's {old:.4g}"
     return ""

@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import closing
+from operator import add
 from pathlib import Path
 
 from fedjury.node.deployment.choice import Choice
@@ -14,7 +15,7 @@ from fedjury.node.store import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
-from fedjury.protocol.work import Assess, Assessed
+from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.data import additions
 from fedjury.roles.monitor import MIN_EXAMPLES, Comparison, compare
 
@@ -24,8 +25,22 @@ WINDOW_EXAMPLES = 200
 
 class Watch(Value, frozen=True):
     seen: tuple[Digest, ...] = ()
-    """Data versions whose examples earlier windows have used."""
+    """Data versions whose examples have been tested."""
     paths: tuple[str, ...] = ()
+    window: Measurement | None = None
+    """The results so far on a window that is still open."""
+
+    def extended(self, path: str, assessed: Assessed) -> "Watch":
+        window = assessed.measurements[0]
+        if self.window:
+            window = Measurement(
+                self.window.examples + window.examples,
+                tuple(map(add, self.window.sums, window.sums)),
+                tuple(map(add, self.window.squares, window.squares)),
+                self.window.independent + window.independent,
+            )
+        seen, paths = {*self.seen, assessed.version}, {*self.paths, path}
+        return Watch(tuple(sorted(seen)), tuple(sorted(paths)), window)
 
 
 class Look(Value, frozen=True, omit_defaults=False):
@@ -43,44 +58,49 @@ async def look(
     home: Home,
     choice: Choice,
     assess: Callable[[Assess], Awaitable[object]],
-    data: Path,
+    data: Path | None,
     threshold: float,
+    insist: bool = False,
 ) -> Look:
     """Test the model on what is new at a path, and ask for retraining if it has degraded.
 
-    Raises FedjuryError.
+    With `insist`, ask in any case. Raises FedjuryError.
     """
     job, deployment = choice.job, choice.deployment
     if deployment is None:
         raise FedjuryError("that job's model is not deployed yet; let the daemon finish the job")
-    if deployment.reference is None or deployment.reference.examples < MIN_EXAMPLES:
+    reference = deployment.reference
+    if not (insist or (reference and reference.examples >= MIN_EXAMPLES)):
         raise FedjuryError(
             f"this site had fewer than {MIN_EXAMPLES} test examples when the model was deployed, "
             "so there is nothing to compare with; monitor it at another site, or use --retrain"
         )
     with closing(Store(home.store)) as store:
         watch = store.item(job.id, "watch", Watch) or Watch()
-    path = str(data.absolute())
-    seen = (*deployment.known, *watch.seen)
-    assessed = await assess(Assess(job.id, job.workload, (choice.model,), path, seen))
-    assert isinstance(assessed, Assessed)
-    window, metric = assessed.measurements[0], job.workload.metrics[0].name
-    comparison = compare(job.workload.metrics, deployment.reference, window, threshold)
-    paths, retraining = tuple(dict.fromkeys((*watch.paths, path))), None
+    if data:
+        path, seen = str(data.absolute()), (*deployment.known, *watch.seen)
+        assessed = await assess(Assess(job.id, job.workload, (choice.model,), path, seen))
+        assert isinstance(assessed, Assessed)
+        watch = watch.extended(path, assessed)
+    metrics, window = job.workload.metrics, watch.window
+    comparison = compare(metrics, reference, window, threshold) if reference and window else None
+    reason = "an operator asks for it" * insist
     if comparison and comparison.degraded:
         reason = (
-            f"its {metric} went from {comparison.before:.2g} to {comparison.now:.2g} "
+            f"its {metrics[0].name} went from {comparison.before:.2g} to {comparison.now:.2g} "
             "on newly labelled examples"
         )
-        retraining = await ask_for_retraining(home, job, paths, reason)
-    used_up = retraining or window.examples >= WINDOW_EXAMPLES
+    retraining = await _ask_for_retraining(home, job, watch.paths, reason) if reason else None
+    examples = window.examples if window else 0
+    if retraining or examples >= WINDOW_EXAMPLES:
+        watch = Watch(watch.seen, watch.paths)
     with closing(Store(home.store)) as store:
-        seen = (*watch.seen, assessed.version) if used_up else watch.seen
-        store.save_item(job.id, "watch", Watch(seen, paths))
-    return Look(job.id, choice.model, metric, window.examples, comparison, retraining)
+        store.save_item(job.id, "watch", watch)
+    metric = metrics[0].name if metrics else ""
+    return Look(job.id, choice.model, metric, examples, comparison, retraining)
 
 
-async def ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:
+async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:
     """Return the id of the job that will learn from these paths too. Raises FedjuryError."""
     for path in paths:
         additions.add(Path(home.worker_setup().state), job.workload, Path(path))

@@ -5,6 +5,7 @@ import csv
 import io
 import json
 import sys
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -13,12 +14,15 @@ import torch
 from safetensors.torch import load_file
 
 from fedjury.node.demo.digits import deal_digits
+from fedjury.node.deployment.choice import choose
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.deployment.retraining import only_retrains, retraining
+from fedjury.node.deployment.watching import look
 from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
 from fedjury.node.operator.jobs import Jobs
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Cancel, Vote
+from fedjury.protocol.work import Assessed
 from fedjury.roles.attacks.sites import LabelFlipper
 from tests.node.sites import QUICK
 
@@ -102,7 +106,7 @@ async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
             deployments = Deployments(node.context.store)
             assert deployments.current().model == first.model
             assert deployments.of(reckless.id).state == "declined"
-            assert "against the deployed model's" in deployments.of(reckless.id).reason
+            assert "against the earlier model's" in deployments.of(reckless.id).reason
 
 
 async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_changes(five_sites):
@@ -144,3 +148,30 @@ async def test_check_reports_a_problem_by_file_and_row(tmp_path):
         table.write_text(table.read_text() + "\n50,3,unsure")
         problem = await fedjury("check", home, job, status=1)
     assert all(word in problem for word in ("export.csv", "202", "unsure"))
+
+
+async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_path):
+    deal = deal_digits(tmp_path, 2, seed=0)
+    async with over_sockets([Site(path) for path in deal.sites]) as federation:
+        await federation.conclude(await federation.submit(rounds=1, settings=DIGITS))
+        home, node = federation.homes["site-0"], federation.nodes["site-0"]
+
+        async def monitor(data, insist=False):
+            assess = partial(node.context.workshop.ask, kind=Assessed)
+            return await look(home, choose(home), assess, data, 0.05, insist)
+
+        sizes = []
+        with np.load(deal.holdout) as data:
+            for start, stop in ((0, 6), (6, 12), (0, 250), (250, 300)):
+                week = tmp_path / f"week-{stop}.npz"
+                np.savez(week, x=data["x"][start:stop], y=data["y"][start:stop])
+                found = await monitor(week)
+                sizes.append((found.examples, found.comparison is not None, found.retraining))
+        assert sizes == [(6, False, None), (12, True, None), (250, True, None), (50, True, None)]
+
+        (tmp_path / "wrong.npz").write_text("not arrays")
+        with pytest.raises(FedjuryError, match=r"wrong\.npz"):
+            await monitor(tmp_path / "wrong.npz", insist=True)
+        assert len(node.jobs) == 1
+        asked = (await monitor(None, insist=True)).retraining
+        assert node.jobs[asked].job.reason == "an operator asks for it"
