@@ -7,14 +7,13 @@ the audit says so and goes on with the other, so that the damage hides nothing b
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 
 from fedjury.contracts import abi, database
 from fedjury.contracts.blocks import Block, Header, genesis
 from fedjury.contracts.ethereum import Log, keccak
 from fedjury.contracts.history import authentic, derive
-from fedjury.contracts.replay import Replay
+from fedjury.contracts.replay import Replay, by_call
 from fedjury.node.audit.findings import Finding, Findings, Kind
 from fedjury.node.audit.tables import Tables, blob
 from fedjury.protocol.codec import decode
@@ -101,8 +100,7 @@ class Copy:
     def compare_with(self, entries: Sequence[Entry]) -> Chain:
         """Believe entries just read from the ledger itself, and hold this copy to them."""
         last = max(self._stored, default=0)
-        for _, group in groupby(entries, lambda entry: entry.transaction):
-            taken = list(group)
+        for taken in by_call(entries):
             if self._position <= last:
                 self._compare(taken)
             self._take(taken)
