@@ -60,7 +60,8 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     endpoints = free_loopback_endpoints(case.sites)
     ports = [parse_endpoint(endpoint)[1] for endpoint in endpoints]
     with open_nodes(folder, environment(case.threads)) as nodes:
-        await _start(nodes, case, homes, endpoints, data or [folder] * case.sites)
+        # The idle workload reads nothing, but a path that changed would be loaded anew each round.
+        await _start(nodes, case, homes, endpoints, data or [Path(__file__)] * case.sites)
         idle = await nodes.settle()
         before = nodes.traffic(ports)
         logs = [Log(nodes.log(home.folder.name)) for home in homes]
