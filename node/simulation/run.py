@@ -33,7 +33,7 @@ STALL_GRACES = 20
 async def simulate(
     scenario: Scenario,
     trace: Path | None = None,
-    tell: Callable[[str], object] = len,
+    tell: Callable[[str], object] = lambda stage: None,
     watch: Callable[[Header, Played], object] | None = None,
     scores: Scores | None = None,
 ) -> Trace:

@@ -54,7 +54,9 @@ class Summary(Value, frozen=True, kw_only=True):
     catches: tuple[Catch, ...]
     rounds: tuple[Tested, ...]
     largest_error: float | None
-    """Of the pooled figure against the honest testers' own, in any round."""
+    """Of the pooled figure against the honest testers' own, in any round that has one."""
+    rounds_without_figure: int
+    """Those in which testers reported, and yet nothing was pooled."""
     final_holdout: float | None
     """For the last committed model."""
 
@@ -71,6 +73,7 @@ def summarise(trace: Trace) -> Summary:
         catches=tuple(catches),
         rounds=rounds,
         largest_error=max(errors, default=None),
+        rounds_without_figure=sum(bool(r.testers) and not r.pooled for r in rounds),
         final_holdout=_mean([trace.rounds[-1].committed], metrics[0]),
     )
 

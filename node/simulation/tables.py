@@ -50,7 +50,7 @@ def show_comparison(summaries: Sequence[Summary], partings: Sequence[int | None]
                     for side in ("tester", "trainer")
                     for planted in (True, False)
                 ),
-                _figure(summary.largest_error),
+                _error(summary),
             )
             for summary in summaries
         ),
@@ -69,6 +69,11 @@ def parting_notice(rule: Rule, round: int) -> str:
 
 def _figure(value: float | None) -> str:
     return "-" if value is None else f"{value:.3f}"
+
+
+def _error(summary: Summary) -> str:
+    gaps = summary.rounds_without_figure
+    return _figure(summary.largest_error) + f", no figure in {gaps} rounds" * bool(gaps)
 
 
 def _round(round: Tested) -> tuple[object, ...]:

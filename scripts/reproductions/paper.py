@@ -5,7 +5,7 @@ python -m fedjury.scripts.reproductions.paper CIFAR_FOLDER --out paper
 
 import logging
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import mean, stdev
 from typing import Annotated
@@ -16,10 +16,17 @@ from fedjury.node.cli.output import say, show_table
 from fedjury.node.simulation import tables
 from fedjury.node.simulation.plots import MEASURES, draw_likeness
 from fedjury.node.simulation.replay import judge_named, only_tasks, parting, replay, without_lies
-from fedjury.node.simulation.summary import Summary, summarise
+from fedjury.node.simulation.summary import Summary, Tested, summarise
 from fedjury.node.simulation.trace import Trace
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.reproductions.paper_runs import Setting, decode_images, played
+
+DEPARTURES = (
+    "sizes drawn with concentration 12, which gives the deviation that the paper states;",
+    "every judge is a replay of one run, in which no update is held out;",
+    "in experiment 2, recruitment ignores scores, and the liars sit in every exploiting round;",
+    "there, ours also sees its probes, each update alone, and the loss, on which nobody lies.",
+)
 
 
 def variants(trace: Trace) -> Iterator[tuple[str, Trace]]:
@@ -32,37 +39,51 @@ def variants(trace: Trace) -> Iterator[tuple[str, Trace]]:
     kinder = judge_named({"name": "published", "threshold": 0})
     yield "published CA, threshold 0", replay(narrow, kinder)
     if trace.header.planted:
-        yield "no liars", replay(without_lies(narrow), judge_named("none"))
+        yield "ours, no liars", replay(without_lies(trace), judge_named("jury"))
+        yield "no CA, no liars", replay(without_lies(narrow), judge_named("none"))
 
 
-def _row(label: str, summary: Summary, metric: str, exploring: int) -> list[object]:
-    rounds = summary.rounds[exploring:-1]
-    cells: list[object] = [label, metric]
-    for measure in MEASURES:
-        found = [getattr(round.likeness.get(metric), measure, None) for round in rounds]
-        known = [value for value in found if value is not None]
-        cells.append(f"{mean(known):.{5 if measure == 'cosine' else 3}f}" if known else "-")
-    return [*cells, f"{sum(metric in round.likeness for round in rounds)} of {len(rounds)}"]
+def _figures(rounds: Sequence[Tested], metric: str, measure: str) -> list[float]:
+    found = (getattr(round.likeness.get(metric), measure, None) for round in rounds)
+    return [value for value in found if value is not None]
+
+
+def _mean(rounds: Sequence[Tested], metric: str, measure: str) -> str:
+    known = _figures(rounds, metric, measure)
+    if not known:
+        return "-"
+    gaps = f" ({len(known)} rounds)" if len(known) < len(rounds) else ""
+    return f"{mean(known):.{5 if measure == 'cosine' else 3}f}{gaps}"
 
 
 def show(experiment: int, trace: Trace, summaries: Mapping[str, Summary], exploring: int) -> None:
+    late = slice(exploring, trace.header.job.rounds)
+    exploiting = {label: summary.rounds[late] for label, summary in summaries.items()}
+    testers = [round.testers for round in exploiting["ours"]]
     show_table(
-        f"Experiment {experiment}: pooled against the full test set, as means while exploiting",
-        ("judge", "metric", *MEASURES.values(), "rounds with a figure"),
+        f"Experiment {experiment}: pooled against the full test set, "
+        f"as means over {len(testers)} rounds of exploitation",
+        ("judge", "metric", *MEASURES.values()),
         (
-            _row(label, summary, metric, exploring)
+            (label, metric, *(_mean(rounds, metric, measure) for measure in MEASURES))
             for metric in ("accuracy", "loss")
-            for label, summary in summaries.items()
+            for label, rounds in exploiting.items()
         ),
     )
-    tables.show_comparison(list(summaries.values())[:4], [None] * 4)
+    judges = [summary for label, summary in summaries.items() if "no liars" not in label]
+    tables.show_comparison(judges, [None] * len(judges))
     sizes = {n: r[0].examples for p in trace.rounds for n, r in p.evidence.reports.items()}
-    testers = [len(played.evidence.reports) for played in trace.rounds[exploring:-1]]
     say(
         f"Testers hold {mean(sizes.values()):.1f} examples, with a deviation of "
         f"{stdev(sizes.values()):.1f}; {min(testers)} to {max(testers)} were recruited. "
         f"Final accuracy: {summaries['ours'].final_holdout:.1%}"
     )
+    for metric in ("accuracy", "loss") if trace.header.planted else ():
+        ours, fair, plain = (
+            _mean(exploiting[label], metric, "pearson")
+            for label in ("ours", "ours, no liars", "no CA, no liars")
+        )
+        say(f"Pearson on {metric}: ours {ours}; with no liars {fair}, or {plain} plainly pooled.")
 
 
 def reproduce(folder: Path, setting: Setting) -> None:
@@ -78,7 +99,10 @@ def reproduce(folder: Path, setting: Setting) -> None:
         for label, variant in judged.items():
             if round := parting(trace, variant):
                 say(f"From round {round} on, {label} would have averaged with other weights.")
-    say(f"Local epochs: {setting.epochs}, where the paper has 50. The figures are in {setting.out}")
+    say(f"Unlike the paper: {setting.epochs} local epochs, not 50;")
+    for departure in DEPARTURES:
+        say(f"  {departure}")
+    say(f"The figures are in {setting.out}")
 
 
 def main(
@@ -86,10 +110,14 @@ def main(
     out: Annotated[Path, typer.Option(help="For traces and figures. Finished runs are reused.")],
     seed: Annotated[int, typer.Option(min=0)] = Setting.seed,
     epochs: Annotated[int, typer.Option(min=1, help="The paper has 50.")] = Setting.epochs,
+    rounds: Annotated[
+        tuple[int, int, int, int],
+        typer.Option(min=1, help="Exploring and exploiting rounds, for each experiment."),
+    ] = (25, 25, 10, 30),
 ) -> None:
     logging.getLogger("fedjury").setLevel(logging.ERROR)
     try:
-        reproduce(folder, Setting(out, seed, epochs))
+        reproduce(folder, Setting(out, seed, epochs, lengths=(rounds[:2], rounds[2:])))
     except FedjuryError as error:
         sys.exit(str(error))
 

@@ -111,8 +111,10 @@ def played(setting: Setting, experiment: int) -> Trace:
     if path.exists():
         trace = read_trace(path)
         job = trace.header.job
-        if (job.seed, job.workload.settings["epochs"]) != (setting.seed, setting.epochs):
-            raise FedjuryError(f"{path} is of another seed or other epochs; choose another --out")
+        ran = job.seed, job.workload.settings["epochs"], job.rounds, job.rules.recruit.params
+        recruit = scenario.job.rule("recruit").params
+        if ran != (setting.seed, setting.epochs, scenario.job.rounds, recruit):
+            raise FedjuryError(f"{path} was run with other options; choose another --out")
         return trace
     # Both runs train the same models, which are then tested once.
     scores: Scores = {}

@@ -47,8 +47,10 @@ def cases() -> Iterator[Case]:
     yield from (Case(f"{attack} shielded", "jury") for attack in ("label-flip", "sign-flip"))
 
 
-def scenario(case: Case, data_set: DataSet, seed: int, rounds: int) -> Scenario:
-    data, sites = dict(data_set.data), {"count": SITES}
+def scenario(
+    case: Case, data_set: DataSet, seed: int, rounds: int, skew: float = 0.7, first_round: int = 1
+) -> Scenario:
+    data, sites = data_set.data | {"label_concentration": skew}, {"count": SITES}
     job: dict[str, Any] = {"rounds": rounds, "settings": data_set.settings}
     if case.defence != "jury":
         # These rules use no report, so the tests are spared.
@@ -64,5 +66,6 @@ def scenario(case: Case, data_set: DataSet, seed: int, rounds: int) -> Scenario:
         data["sole_holders"] = [{"site": SPECIALIST, "label": 9, "nothing_else": only}]
     elif attack == "honest":
         sites["trainers"] = SITES - len(RING)
+    attacks = [attack | {"first_round": first_round} for attack in attacks]
     plain = {"seed": seed, "data": data, "sites": sites, "job": job, "attacks": attacks}
     return msgspec.convert(plain, Scenario)

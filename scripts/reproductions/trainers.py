@@ -16,6 +16,7 @@ import numpy as np
 import typer
 
 from fedjury.node.cli.output import say, show_table
+from fedjury.node.simulation.replay import replay
 from fedjury.node.simulation.run import simulate
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.summary import Summary, summarise
@@ -41,12 +42,13 @@ def convert_fashion_mnist(folder: Path, out: Path) -> runs.DataSet:
 
 
 def outcome(scenario: Scenario, out: Path, name: str) -> Summary:
-    """A run whose trace is in the folder is not played again."""
+    """A run whose trace is in the folder is not played again, unless the judge has changed."""
     path = out / f"{name}-{digest('scenario', scenario).hex()[:8]}.trace".replace(" ", "-")
-    if not path.exists():
-        asyncio.run(simulate(scenario, path.with_suffix(".unfinished")))
+    trace = read_trace(path) if path.exists() else None
+    if trace is None or replay(trace, trace.header.job.rules.judge) != trace:
+        trace = asyncio.run(simulate(scenario, path.with_suffix(".unfinished")))
         path.with_suffix(".unfinished").replace(path)
-    return summarise(read_trace(path))
+    return summarise(trace)
 
 
 def accuracies(summaries: list[Summary]) -> list[float]:
@@ -66,7 +68,7 @@ def turns_out(summaries: list[Summary], planted: bool) -> str:
 
 def show(name: str, outcomes: Outcomes) -> None:
     def gap(threat: str) -> str:
-        ideal = Case("none" if threat == "none" else "honest seven alone", "mean")
+        ideal = Case("honest seven alone" if threat.startswith(runs.ATTACKS) else "none", "mean")
         gaps = np.subtract(accuracies(outcomes[Case(threat, "jury")]), accuracies(outcomes[ideal]))
         return f"{gaps.mean():+.2f} ({gaps.min():+.2f})"
 
@@ -75,7 +77,7 @@ def show(name: str, outcomes: Outcomes) -> None:
         return f"{mean(accuracies(found)):.1f}" if found else "-"
 
     threats = list(dict.fromkeys(case.threat for case in outcomes))
-    compared = [threat for threat in threats if threat.startswith((*runs.ATTACKS, "none"))]
+    compared = [threat for threat in threats if threat.startswith((*runs.ATTACKS, "none", "frame"))]
     show_table(
         f"{name}: final hold-out accuracy in %. The gap is the jury's to plain averaging of the "
         "honest trainers, as a mean (and at the worst seed)",
@@ -115,6 +117,8 @@ def main(
     first_seed: int = 100,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     rounds: Annotated[int, typer.Option(min=1)] = 10,
+    skew: Annotated[float, typer.Option(min=0.001, help="The labels' concentration.")] = 0.7,
+    first_round: Annotated[int, typer.Option(min=1, help="When the attacks begin.")] = 1,
 ) -> None:
     logging.getLogger("fedjury").setLevel(logging.ERROR)
     out.mkdir(parents=True, exist_ok=True)
@@ -122,7 +126,8 @@ def main(
     outcomes: dict[str, Outcomes] = {name: defaultdict(list) for name in data_sets}
     for seed, name, case in product(range(first_seed, first_seed + seeds), data_sets, runs.cases()):
         label = f"{name} {seed} {case.threat} {case.defence}"
-        summary = outcome(runs.scenario(case, data_sets[name], seed, rounds), out, label)
+        scenario = runs.scenario(case, data_sets[name], seed, rounds, skew, first_round)
+        summary = outcome(scenario, out, label)
         outcomes[name][case].append(summary)
         say(f"{label}: {summary.final_holdout:.1%}", stderr=True)
     for name in data_sets:

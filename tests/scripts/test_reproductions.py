@@ -1,13 +1,17 @@
 """The reproductions, cut down to seconds. Their full results are in docs/simulation.md."""
 
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from PIL import Image
 from sklearn.datasets import load_digits
 
 from fedjury.node.simulation.run import check
 from fedjury.node.simulation.trace import read_trace
+from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.reproductions import paper, trainer_runs, trainers
-from fedjury.scripts.reproductions.paper_runs import Setting
+from fedjury.scripts.reproductions.paper_runs import Setting, played
 from fedjury.scripts.reproductions.trainer_runs import Case
 
 
@@ -24,9 +28,12 @@ def test_the_papers_experiments_run_on_class_folders_and_draw_their_figures(tmp_
     assert "published CA" in capsys.readouterr().out
     assert all(Image.open(out / f"figure-{number}.png").width > 500 for number in (2, 3))
     first, second = (read_trace(out / f"experiment-{number}.trace") for number in (1, 2))
-    assert [played.model for played in first.rounds] == [played.model for played in second.rounds]
+    assert [round.model for round in first.rounds] == [round.model for round in second.rounds]
     assert set(second.rounds[1].measured) == {f"site-{number}" for number in range(15, 20)}
     assert not first.rounds[1].measured
+    assert played(setting, 2) == second
+    with pytest.raises(FedjuryError, match="other options"):
+        played(replace(setting, seed=1), 2)
 
 
 def test_every_case_of_harmful_trainers_is_a_sound_and_distinct_scenario():
