@@ -27,6 +27,8 @@ class Survey(Value, frozen=True, tag="survey"):
 
     job: Digest
     workload: WorkloadSpec
+    parent: Digest | None = None
+    """The job that this one retrains, whose site-local tensors it goes on from."""
 
 
 class Surveyed(Value, frozen=True):
@@ -121,6 +123,8 @@ class Assess(Value, frozen=True, tag="assess"):
     """Labelled data, all of which is used; by default, the examples this site never trained on."""
     since: tuple[Digest, ...] = ()
     """Roots of data versions whose examples are to be left out."""
+    jobs: tuple[Digest, ...] = ()
+    """Each model's job, if not `job`: a model belongs with its own job's site-local tensors."""
 
 
 class Measurement(Value, frozen=True):

@@ -62,7 +62,7 @@ def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
     data = site.read(workload, *site.paths(spec))
     network = site.network(workload)
     if weights:
-        load_weights(network, weights, len(workload.classes))
+        load_weights(network, weights, workload)
 
     rows = np.arange(min(len(data.y), workload.settings.batch_size))
     started = time.perf_counter()
@@ -73,7 +73,7 @@ def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
 
     counts = {name: int((data.y == index).sum()) for index, name in enumerate(workload.classes)}
     return Checked(
-        notes=_notes(workload, data, counts),
+        notes=(*workload.notes(site.path(spec.data), data.x), *_notes(workload, data, counts)),
         workload=spec,
         train_examples=len(data.train),
         test_examples=len(data.test),

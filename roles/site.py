@@ -77,8 +77,8 @@ class Site:
 
     def read(self, workload: Workload, *paths: Path) -> Dataset:
         settings, scratch = workload.settings, Path(self.setup.state)
-        sources = (workload.read(existing(path)) for path in paths)
-        examples = additions.merged(sources) if len(paths) > 1 else next(sources)
+        first, *more = map(existing, paths)
+        examples = additions.merged(workload.read, paths) if more else workload.read(first)
         return gather(examples, paths[0], scratch, settings.test_fraction, settings.final_fraction)
 
     def network(self, workload: Workload, seed: int = 0) -> Network:

@@ -1,5 +1,6 @@
 """A site's worker: it trains and tests on request, and holds the data but no keys."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -35,6 +36,7 @@ from fedjury.protocol.work import (
 )
 from fedjury.roles.adversary import Adversary, Turn
 from fedjury.roles.classifier import summary
+from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import split_hashes
@@ -151,7 +153,7 @@ class Worker:
             # Not the submitter's own local tensors: the starting model goes to every site.
             site.restore(network, request.start, None)
         if request.weights:
-            load_weights(network, Path(request.weights), len(workload.classes))
+            load_weights(network, Path(request.weights), workload)
         network.check_finite()
         model = site.models.put(network.view(network.layout))
         return Prepared(spec, model, network.layout.file_bytes)
@@ -159,6 +161,10 @@ class Worker:
     def _survey(self, request: Survey) -> Surveyed:
         loaded = self._load(request.workload, refresh=True)
         workload, data = loaded.workload, loaded.data
+        own = self._site.local(request.job)
+        inherited = self._site.local(request.parent).latest() if request.parent else None
+        if inherited and not own.latest():
+            own.save(0, inherited)
         classes = tuple(workload.classes)
         return Surveyed(len(data.train), len(data.test), classes, workload.wants_class_counts)
 
@@ -251,17 +257,25 @@ class Worker:
         workload = site.workload(spec)
         data = site.read(workload, *([Path(request.path)] if request.path else site.paths(spec)))
         contents = data.contents.tobytes()
-        seen = {content for root in request.since for content in site.versions.kept(root).hashes()}
-        fresh = np.array([content not in seen for content in split_hashes(contents)])
-        indexes = np.arange(len(fresh)) if request.path else np.concatenate([data.test, data.final])
-        indexes = indexes[fresh[indexes]]
+        indexes = (
+            np.arange(len(data.y)) if request.path else np.concatenate([data.test, data.final])
+        )
+        if request.since:
+            hashes = split_hashes(contents)
+            earlier = (Counter(site.versions.kept(root).hashes()) for root in request.since)
+            to_skip, fresh = repeated(Counter(hashes), earlier), np.ones(len(hashes), bool)
+            for index, content in enumerate(hashes):
+                fresh[index] = to_skip[content] <= 0
+                to_skip[content] -= 1
+            indexes = indexes[fresh[indexes]]
         group_sizes = np.unique_counts(data.groups[indexes]).counts
         independent = len(indexes) ** 2 / max(1, int(np.square(group_sizes).sum()))
 
         network, bench = site.network(workload), Bench(workload, data, indexes, site.device)
         measurements = []
-        for model in request.models:
-            site.restore(network, model, site.local(request.job).latest())
+        jobs = request.jobs or (request.job,) * len(request.models)
+        for model, job in zip(request.models, jobs, strict=True):
+            site.restore(network, model, site.local(job).latest())
             scores = bench.scores(network.module)
             sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
             measurements.append(Measurement(len(indexes), sums, squares, independent))

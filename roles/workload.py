@@ -83,6 +83,10 @@ class Workload(ABC):
         columns = outputs.reshape(len(outputs), -1).T.tolist()
         return {f"output {number}": column for number, column in enumerate(columns)}
 
+    def notes(self, path: Path, x: Array) -> Sequence[str]:
+        """What `fedjury check` should tell an operator about how the data was read."""
+        return ()
+
     def preprocessing(self) -> dict[str, Any]:
         """What `read` and `inputs` do to an example, for those who use an exported model."""
         return {}

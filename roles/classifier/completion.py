@@ -15,8 +15,8 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.classifier import reading
 from fedjury.roles.classifier.settings import MAX_CLASSES, ClassifierSettings
 from fedjury.roles.data import images
+from fedjury.roles.data.columns import choose_columns
 from fedjury.roles.data.examples import MAX_PROBLEMS
-from fedjury.roles.data.features import choose_columns
 from fedjury.roles.data.labels import distinct
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scaling import Moments
@@ -46,9 +46,10 @@ def sound(items: Iterable[T | Problem], path: Path) -> Iterable[T]:
         raise DataError(*problems)
 
 
-def _image_column(table: Table, taken: str, in_folder: bool) -> str:
+def _image_column(table: Table, settings: ClassifierSettings, in_folder: bool) -> str:
     rows = [row for row in itertools.islice(table.rows(), 20) if not row.ragged]
-    names = [name for name in table.columns if column_key(name) != column_key(taken)]
+    taken = set(map(column_key, (settings.label, *settings.ignore)))
+    names = [name for name in table.columns if column_key(name) not in taken]
     finder = images.Finder(table.path.parent)
 
     def named(column: str) -> int:
@@ -61,9 +62,14 @@ def _image_column(table: Table, taken: str, in_folder: bool) -> str:
     # Bare names are looked up only where images are to be expected: a table may lie anywhere.
     expected = in_folder or (table.path.parent / "images").is_dir()
     for count in (named, found) if expected else (named,):
-        best = max(names, key=count, default="")
-        if best and 2 * count(best) > len(rows):
-            return best
+        fitting = [name for name in names if 2 * count(name) > len(rows)]
+        if len(fitting) > 1:
+            raise FedjuryError(
+                f"both {quoted(fitting[0])} and {quoted(fitting[1])} in {table.path} could name "
+                'the images; set image = "COLUMN" in the job'
+            )
+        if fitting:
+            return fitting[0]
     return ""
 
 
@@ -79,20 +85,28 @@ def _with_columns(settings: ClassifierSettings, path: Path, listing: Path) -> Cl
     settings = replace(settings, label=label)
     if settings.image:
         return settings
-    if not settings.columns and (image := _image_column(table, label, path.is_dir())):
+    if not settings.columns and (image := _image_column(table, settings, path.is_dir())):
         return replace(settings, image=image)
-    if column_key(label) in map(column_key, settings.columns):
-        raise FedjuryError(f"the label {quoted(label)} is among `columns`; take it out of them")
     taken = (label, patient, *settings.ignore)
-    columns, found = choose_columns(table, settings.columns, taken, patient)
+    for name in (*settings.columns, *settings.categories):
+        if column_key(name) in map(column_key, taken):
+            raise FedjuryError(
+                f"{quoted(name)} is the label, the patient or ignored, so it is no input; "
+                "take it out of `columns` and `categories`"
+            )
+    if not settings.columns and max(len(settings.center), len(settings.spread)) > 1:
+        raise FedjuryError(
+            "a `center` or `spread` for each input needs their order; give `columns`"
+        )
+    columns, found = choose_columns(
+        table, settings.columns, (*taken, *settings.categories), patient
+    )
     columns += tuple(
         name for name in settings.categories if column_key(name) not in map(column_key, columns)
     )
     if not columns:
         raise FedjuryError(f"{listing} has no column of numbers or categories; name its `columns`")
-    listed = set(map(column_key, settings.categories))
-    inferred = {name: values for name, values in found.items() if column_key(name) not in listed}
-    return replace(settings, columns=columns, categories={**inferred, **settings.categories})
+    return replace(settings, columns=columns, categories={**found, **settings.categories})
 
 
 def _with_images(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
@@ -109,7 +123,7 @@ def _with_images(settings: ClassifierSettings, path: Path) -> ClassifierSettings
         size = (min(longest, DEFAULT_SIDE),) * 2
     channels = settings.channels or (3 if any(look.coloured for look in looks) else 1)
     deepest = max(look.bits for look in looks)
-    bits = next((depth for depth in (8, 10, 12, 14) if 0 < deepest <= depth), 16)
+    bits = next((depth for depth in (0, 8, 10, 12, 14) if deepest <= depth), 16)
     settings = replace(
         settings, shape=settings.shape or (channels, *size), bits=settings.bits or bits
     )

@@ -3,7 +3,6 @@
 import csv
 import itertools
 import math
-import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,15 +17,15 @@ from fedjury.roles.classifier import reading
 from fedjury.roles.classifier.completion import complete, sound
 from fedjury.roles.classifier.settings import ClassifierSettings
 from fedjury.roles.data.arrays import write_arrays
+from fedjury.roles.data.columns import names_patient
 from fedjury.roles.data.examples import Example, group_of
 from fedjury.roles.data.labels import label_key
 from fedjury.roles.data.numerals import readings
-from fedjury.roles.data.table import Table, column_key
+from fedjury.roles.data.table import Table
 
 HOLDOUT = 0.15
 MIN_PER_SITE = 10
 STEPS_PER_ROUND = 25
-_PATIENT = re.compile(r"(patient|subject|person|participant) ?(id|no|number)?")
 
 
 class Dealt(NamedTuple):
@@ -107,8 +106,8 @@ def split_for_demo(
     listing = reading.table_at(path, label or "")
     if listing and patient is None:
         columns = Table(listing, [label or "label"]).columns
-        patient = next((name for name in columns if _PATIENT.fullmatch(column_key(name))), None)
-    draft = ClassifierSettings(label=label or "", patient=(listing and patient) or False)
+        patient = next(filter(names_patient, columns), None)
+    draft = ClassifierSettings(label=label or "", patient=patient or False)
     settings = complete(draft, path)
 
     listed, groups = [], []

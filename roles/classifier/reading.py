@@ -7,19 +7,17 @@ from typing import TypeVar
 import numpy as np
 
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.tensors import Array
+from fedjury.roles.classifier import ranges
 from fedjury.roles.classifier.settings import ClassifierSettings
 from fedjury.roles.data import images, table
 from fedjury.roles.data.arrays import read_arrays
 from fedjury.roles.data.examples import Example
 from fedjury.roles.data.features import Features
-from fedjury.roles.data.folders import entries
-from fedjury.roles.data.labels import label_key
+from fedjury.roles.data.folders import entries, files_under
+from fedjury.roles.data.labels import is_unstated, label_key
 from fedjury.roles.data.problems import DataError, Problem, quoted
-from fedjury.roles.data.table import Row, Table
-
-FAR = 100
-"""Spreads from the center. If most examples lie further out, their units are not the job's."""
-SAMPLE = 200
+from fedjury.roles.data.table import Row, Table, column_key
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -69,12 +67,39 @@ def feature_map(settings: ClassifierSettings) -> Features:
     return Features(settings.columns, categories)
 
 
+def _labelled(settings: ClassifierSettings, label: str, where: str) -> str:
+    if is_unstated(label) and label_key(label) not in map(label_key, settings.class_names):
+        what = quoted(settings.label or "y")
+        raise DataError(Problem(where, f"its {what} is empty or unknown; fill it in or remove it"))
+    return label
+
+
 def _label_and_group(settings: ClassifierSettings, row: Row) -> tuple[str, str]:
-    patient = settings.patient_column
-    for column in filter(None, (settings.label, patient)):
-        if not row.text(column):
-            raise row.error(f"its {quoted(column)} is empty; fill it in or remove the line")
-    return row.text(settings.label), label_key(row.text(patient)) if patient else ""
+    label, patient = (
+        _labelled(settings, row.text(settings.label), row.where),
+        settings.patient_column,
+    )
+    if patient and is_unstated(row.text(patient)):
+        raise row.error(f"its {quoted(patient)} is empty or unknown; fill it in or remove it")
+    return label, label_key(row.text(patient)) if patient else ""
+
+
+def _check_needs_no_patient(settings: ClassifierSettings, path: Path) -> None:
+    if settings.patient_column:
+        raise FedjuryError(
+            f"the job keeps each {quoted(settings.patient_column)} together, but {path} has no "
+            "table to name them; give a label table with that column"
+        )
+
+
+def _arrays(
+    settings: ClassifierSettings, path: Path, labelled: bool
+) -> Iterator[Example | Problem]:
+    if settings.columns:
+        raise FedjuryError(
+            f"the job takes its inputs by column name, and {path} has none; give a table"
+        )
+    return read_arrays(path, labelled)
 
 
 def _open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str]) -> Table:
@@ -89,6 +114,7 @@ def _open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str])
 def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Picture | Problem]:
     listing = table_at(path, settings.label) if settings.image or not path.is_dir() else None
     if not listing:
+        _check_needs_no_patient(settings, path)
         return images.class_folders(path)
     finder = images.Finder(listing.parent)
 
@@ -107,13 +133,15 @@ def _decoded(
             f"the job's inputs are not images, which is all that {path} could give; "
             "give a table or an .npz file like the submitter's"
         )
-    return each(lambda picture: images.decode(picture, settings.shape, settings.bits or 16), found)
+    return each(lambda picture: images.decode(picture, settings.shape, settings.bits), found)
 
 
 def named_examples(settings: ClassifierSettings, path: Path) -> Iterator[Example | Problem]:
     """With their labels as written. Raises FedjuryError if the path as a whole is unfit."""
     if is_arrays(path):
-        return read_arrays(path)
+        arrays = _arrays(settings, path, labelled=True)
+        _check_needs_no_patient(settings, path)
+        return each(lambda e: e._replace(y=_labelled(settings, e.y, e.where)), arrays)
     if not settings.columns:
         return _decoded(settings, path, pictures(settings, path))
     features = feature_map(settings)
@@ -128,28 +156,9 @@ def named_examples(settings: ClassifierSettings, path: Path) -> Iterator[Example
 
 
 def _checked(
-    settings: ClassifierSettings, path: Path, found: Iterable[Example | Problem]
+    settings: ClassifierSettings, path: Path, found: Iterable[Example | Problem], singly: bool
 ) -> Iterator[Example | Problem]:
-    """Refuse inputs of another shape or, where that is plain, in other units."""
-    center, spread = np.array(settings.center), np.array(settings.spread)
-    far_features, seen = [], 0
-    for example in found:
-        if isinstance(example, Example) and example.x.shape != settings.shape:
-            text = f"its shape is {list(example.x.shape)}, not {list(settings.shape)} as in the job"
-            raise DataError(Problem(example.where, f"{text}; save it like the submitter's data"))
-        if isinstance(example, Example) and seen < SAMPLE:
-            seen += 1
-            far = np.abs(example.x - center) > FAR * spread
-            far_features += [int(far.argmax())] * bool(far.any())
-        yield example
-    if 2 * len(far_features) > max(seen, 4):
-        commonest = max(far_features, key=far_features.count)
-        what = quoted(feature_map(settings).names[commonest]) if settings.columns else "x"
-        yield Problem(
-            str(path),
-            f"most values of {what} lie far outside the job's range; convert them to the "
-            "submitter's units, or set `center` and `spread` in the job",
-        )
+    return ranges.checked(settings, feature_map(settings).names, path, found, singly)
 
 
 def examples(settings: ClassifierSettings, path: Path) -> Iterator[Example | Problem]:
@@ -164,17 +173,17 @@ def examples(settings: ClassifierSettings, path: Path) -> Iterator[Example | Pro
         text = f"its class {quoted(example.y)} is not among the job's ({known})"
         return Problem(example.where, f"{text}; mend it, or add it to `classes` in the job")
 
-    return each(indexed, _checked(settings, path, named_examples(settings, path)))
+    return each(indexed, _checked(settings, path, named_examples(settings, path), False))
 
 
 def unlabelled(settings: ClassifierSettings, path: Path) -> Iterator[Example | Problem]:
     """Inputs to predict from: an image, any folder of them, a table or an .npz file."""
     found: Iterator[Example | Problem]
     if is_arrays(path):
-        found = read_arrays(path, labelled=False)
+        found = _arrays(settings, path, labelled=False)
     elif settings.columns:
         features = feature_map(settings)
-        rows = Table(path, settings.columns)
+        rows = Table(table_at(path, settings.columns[0]) or path, settings.columns)
         patient = settings.patient_column if rows.has(settings.patient_column) else ""
 
         def example(row: Row) -> Example:
@@ -191,4 +200,24 @@ def unlabelled(settings: ClassifierSettings, path: Path) -> Iterator[Example | P
     else:
         files = images.images_under(path) if path.is_dir() else [path]
         found = _decoded(settings, path, map(images.Picture, files))
-    return _checked(settings, path, found)
+    return _checked(settings, path, found, True)
+
+
+def notes(settings: ClassifierSettings, path: Path, x: Array) -> Iterator[str]:
+    """What was used and what was not. `x` is what was read from the path."""
+    if settings.columns:
+        yield f"Inputs: {', '.join(settings.columns)}."
+        used = (*settings.columns, settings.label, settings.patient_column)
+        keys, header = (
+            set(map(column_key, used)),
+            Table(table_at(path, settings.label) or path, used[:-1]),
+        )
+        if unused := [name for name in header.columns if column_key(name) not in keys]:
+            yield f"Columns left out: {', '.join(unused)}."
+        names = np.array(feature_map(settings).names)
+        if len(empty := names[np.isnan(np.fmax.reduce(x))]):
+            yield f"Empty in every row at this site: {', '.join(empty)}."
+    elif settings.image and table_at(path, settings.label):
+        yield f"The column {settings.image} names the images."
+    elif path.is_dir() and (others := [f for f in files_under(path) if not images.is_image(f)]):
+        yield f"Passed over, as not named like images: {len(others)} files, such as {others[0]}."

@@ -83,6 +83,9 @@ class Classifier(Workload):
     def unlabelled(self, path: Path) -> Iterator[Example | Problem]:
         return reading.unlabelled(self.settings, path)
 
+    def notes(self, path: Path, x: Array) -> Sequence[str]:
+        return list(reading.notes(self.settings, path, x))
+
     def inputs(self, x: torch.Tensor) -> torch.Tensor:
         scaled = (x.float() - self._center.to(x.device)).div_(self._spread.to(x.device))
         return scaled.nan_to_num_(0.0).clamp_(-LIMIT, LIMIT)
@@ -139,10 +142,10 @@ class Classifier(Workload):
         }
         if settings.columns:
             steps["features"] = reading.feature_map(settings).names
-        elif settings.bits:
+        elif len(settings.shape) == 3:
             steps["image"] = (
-                "upright by EXIF, on white, grey or RGB from 0 to 255 "
-                f"(16-bit images are white at {2**settings.bits - 1}), "
+                "for files: upright by EXIF, on white, grey or RGB from 0 to 255 "
+                f"(16-bit images are white at {2 ** (settings.bits or 16) - 1}), "
                 "resized to the shape by Pillow's bilinear filter, channels first"
             )
         return steps

@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,9 @@ from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles import files
 from fedjury.roles.data.examples import Example, content_of
 from fedjury.roles.data.problems import Problem
+
+COARSE = 0.02
+"""A source with a larger share of look-alikes among its own examples has them by chance."""
 
 
 class _Listed(Value, frozen=True):
@@ -45,16 +48,34 @@ def added(state: Path, spec: WorkloadSpec, own: Path) -> list[Path]:
     return [path for path in paths if path.exists() and not path.is_relative_to(own.resolve())]
 
 
-def merged(sources: Iterable[Iterable[Example | Problem]]) -> Iterator[Example | Problem]:
-    """Each example as often as the source that holds it most often."""
-    earlier: Counter[bytes] = Counter()
-    for source in sources:
-        here: Counter[bytes] = Counter()
-        for example in source:
-            if isinstance(example, Example):
-                content = content_of(example)
-                here[content] += 1
-                if here[content] <= earlier[content]:
-                    continue
-            yield example
-        earlier |= here
+def repeated(now: Counter[bytes], earlier: Iterable[Counter[bytes]]) -> Counter[bytes]:
+    """Which of these contents are examples that an earlier source held, and how often.
+
+    In a table of coarse columns unrelated rows look alike. Leaving those out would keep mostly
+    the odd and the mislabelled ones, so there only a source that has grown repeats anything.
+    """
+
+    def coarse(contents: Counter[bytes]) -> bool:
+        return len(contents) < (1 - COARSE) * contents.total()
+
+    found: Counter[bytes] = Counter()
+    for then in earlier:
+        if then <= now or not (coarse(then) or coarse(now)):
+            found |= then & now
+    return found
+
+
+def merged(
+    read: Callable[[Path], Iterable[Example | Problem]], paths: Iterable[Path]
+) -> Iterator[Example | Problem]:
+    """The examples at all these paths, but for those that a path repeats from an earlier one."""
+    earlier: list[Counter[bytes]] = []
+    for path in paths:
+        now = Counter(content_of(e) for e in read(path) if isinstance(e, Example))
+        to_skip = repeated(now, earlier)
+        earlier.append(now)
+        for example in read(path):
+            if isinstance(example, Example) and to_skip[content := content_of(example)]:
+                to_skip[content] -= 1
+            else:
+                yield example

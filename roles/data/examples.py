@@ -133,13 +133,13 @@ def _side(example: Example, group: bytes, test_fraction: float, final_fraction: 
     return _FINAL if position * (test_fraction + final_fraction) < final_fraction else _TEST
 
 
-def _without_twins(side: Array, others: Array, inputs: Array) -> Array:
+def _without_twins(side: Array, others: Array, inputs: Array, coarse: bool) -> Array:
     """Leave out examples whose input also stands, under another group, on the other side.
 
     Moving them across would split a group, or move old examples when new ones arrive.
     """
     twins = np.isin(inputs[side], inputs[others])
-    return side if twins.sum() > COINCIDENCE * len(side) else side[~twins]
+    return side if coarse and twins.sum() > COINCIDENCE * len(side) else side[~twins]
 
 
 def gather(
@@ -151,6 +151,7 @@ def gather(
 ) -> Dataset:
     """Raises DataError."""
     problems: list[Problem] = []
+    coarse = True
     spools: list[_Spool] = []
     hashes, sides = bytearray(), bytearray()
     for number, example in enumerate(examples, 1):
@@ -164,6 +165,8 @@ def gather(
         if fault := spools[0].fault(x) or spools[1].fault(y):
             problems.append(Problem(example.where or f"{source}, example {number}", fault))
             continue
+        # Only rows of a table can be equal by chance.
+        coarse = coarse and x.ndim <= 1 and example.test is None
         spools[0].add(x)
         spools[1].add(y)
         input_hash = _input_hash(example)
@@ -186,6 +189,6 @@ def gather(
         contents=table[:, 1],
         groups=groups,
         train=train,
-        test=_without_twins(test, train, inputs),
-        final=_without_twins(final, np.concatenate([train, test]), inputs),
+        test=_without_twins(test, train, inputs, coarse),
+        final=_without_twins(final, np.concatenate([train, test]), inputs, coarse),
     )

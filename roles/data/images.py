@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterator
@@ -23,7 +24,7 @@ SUFFIXES = frozenset(
     {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".webp", ".gif"}
     | {".pgm", ".ppm", ".jp2"}
     # Not decoded, but listed so that they are reported and not passed over.
-    | {".dcm", ".dicom", ".heic", ".avif"}
+    | {".dcm", ".dicom", ".nii", ".heic", ".avif"}
 )
 MAX_FILE = 1 << 30
 SPLITS = {"train": False, "training": False} | dict.fromkeys(
@@ -54,13 +55,21 @@ def _classes(folder: Path, test: bool | None) -> Iterator[Picture | Problem]:
             yield Problem(str(entry), "it is in no class's folder; move it into one")
 
 
+def _is_test(name: str) -> bool | None:
+    """For "train", "seg_train", "Test set" and the like; None for other names."""
+    return next((SPLITS[w] for w in re.findall("[a-z]+", name.lower()) if w in SPLITS), None)
+
+
+def _has_classes(folder: Path) -> bool:
+    """If not, a folder named "train" is itself a class, as in CIFAR-100."""
+    return any(entry.is_dir() and any(images_under(entry)) for entry in entries(folder))
+
+
 def class_folders(folder: Path) -> Iterator[Picture | Problem]:
     """`folder/CLASS/...`, or `folder/train/CLASS/...` beside `test` or `val`."""
     filled = [entry for entry in entries(folder) if entry.is_dir() and any(images_under(entry))]
-    parts = {entry: SPLITS.get(entry.name.lower()) for entry in filled}
-    # A `train` that holds images itself is a class, as in CIFAR-100.
-    training = [entries(part) for part, test in parts.items() if test is False]
-    if not training or any(is_image(entry) for inside in training for entry in inside):
+    parts = {entry: _is_test(entry.name) for entry in filled}
+    if not any(test is False and _has_classes(part) for part, test in parts.items()):
         yield from _classes(folder, None)
     elif odd := next((part for part, test in parts.items() if test is None), None):
         yield Problem(str(odd), "it stands beside `train` but is not `test` or `val`; move it")
@@ -153,11 +162,18 @@ def look(path: Path) -> Look:
 def _eight_bits(image: Image.Image, bits: int, path: Path) -> Image.Image:
     # Pillow's own conversion clips deep images at 255, which leaves a scan all white.
     if _is_deep(image) or image.mode == "F":
-        pixels, white = np.asarray(image), 2**bits - 1 if _is_deep(image) else 1
+        pixels, white = np.asarray(image), 2 ** (bits or 16) - 1 if _is_deep(image) else 1
         if not 0 <= pixels.min() <= pixels.max() <= white:
             text = (
                 f"its pixels run from {pixels.min()} to {pixels.max()}, outside 0 to {white}; "
                 "rescale it, or for 16-bit images raise `bits` in the job"
+            )
+            raise DataError(Problem(str(path), text))
+        # With no `bits` in the job, all 16 are assumed, but only of an image that shows it.
+        if _is_deep(image) and 0 < pixels.max() <= white >> (4 if bits else 2):
+            text = (
+                f"its brightest pixel is {pixels.max()} where white is {white}, so it would be all "
+                "but black; set `bits` in the job to its depth, or rescale or remove it"
             )
             raise DataError(Problem(str(path), text))
         return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))

@@ -21,6 +21,11 @@ def label_key(label: str) -> str:
     return tidy(label).casefold().removesuffix(".")
 
 
+def is_unstated(label: str) -> bool:
+    """Unlike in a column of numbers, "none" and "-" are answers here."""
+    return label_key(label) in ("", "na", "n/a", "#n/a", "nan", "null", "?")
+
+
 def distinct(labels: Iterable[str]) -> tuple[str, ...]:
     """One spelling of each, numbers by value and then words: an order that tells no counts."""
     spellings: dict[str, str] = {}

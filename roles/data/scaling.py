@@ -6,6 +6,19 @@ from fedjury.protocol.tensors import Array
 
 LIMIT = 10.0
 """Scaled values are clipped to this many spreads from the center."""
+GROSS = 20
+"""An outlier lies this many times the usual range beyond it."""
+
+
+def _without_outliers(values: Array) -> Array:
+    """One 99999 that stands for "unknown" must not flatten its column at every site."""
+    ranked, known = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
+    tail, columns = np.where(known >= 10, 1 + known // 50, 0), np.arange(values.shape[1])
+    low, high = ranked[tail, columns], ranked[known - 1 - tail, columns]
+    # A sparse feature has nothing but its rare values.
+    room = np.where(high > low, GROSS * (high - low), np.inf)
+    gross = (values < low - room) | (values > high + room)
+    return np.where(gross, np.clip(values, low, high), values)
 
 
 class Moments:
@@ -24,6 +37,8 @@ class Moments:
 
     def _fold(self) -> None:
         values = np.concatenate(self._pending, dtype=np.float64)
+        if len(self._pending[0]) == 1:
+            values = _without_outliers(values)
         self._pending.clear()
         self._low = np.fmin(self._low, np.fmin.reduce(values))
         self._high = np.fmax(self._high, np.fmax.reduce(values))

@@ -1,15 +1,17 @@
 """Starting weights from a file on the submitter's machine."""
 
+import json
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.learning.network import Network
+from fedjury.roles.workload import Workload
 
 
 def _read(path: Path) -> Mapping[str, torch.Tensor]:
@@ -28,12 +30,35 @@ def _read(path: Path) -> Mapping[str, torch.Tensor]:
     )
 
 
-def load_weights(network: Network, path: Path, classes: int) -> None:
+def _check_export(path: Path, workload: Workload) -> None:
+    """An export of the right shapes may still be for other classes or columns."""
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() or {}
+    if "fedjury_export" not in metadata:
+        return
+    classes = json.loads(metadata["classes"])
+    features = json.loads(metadata["preprocessing"]).get("features")
+    other_classes = len(classes) == len(workload.classes) and classes != list(workload.classes)
+    if other_classes or features != workload.preprocessing().get("features"):
+        raise FedjuryError(
+            f"{path} was trained for other classes or columns, or in another order; "
+            "give the job its `classes`, `columns` and `categories`"
+        )
+
+
+def load_weights(network: Network, path: Path, workload: Workload) -> None:
     """A last layer for another number of classes stays as it is; all else must fit.
 
     Raises FedjuryError.
     """
     given, state = _read(path), network.module.state_dict()
+    if path.suffix.lower() == ".safetensors":
+        _check_export(path, workload)
+    if extra := [name for name in given if name not in state]:
+        raise FedjuryError(
+            f"the job's model has no tensor {extra[0]!r}, which {path} holds; "
+            "give weights of the job's model"
+        )
     for name, tied in network.ties.items():
         own = state[name]
         values = next((given[alias] for alias in tied if alias in given), None)
@@ -46,7 +71,7 @@ def load_weights(network: Network, path: Path, classes: int) -> None:
             values = values.sum(1, keepdim=True)
         if values.shape == own.shape:
             own.copy_(values)
-        elif own.shape != (classes, *values.shape[1:]):
+        elif own.shape != (len(workload.classes), *values.shape[1:]):
             raise FedjuryError(
                 f"{name!r} in {path} has the shape {list(values.shape)} instead of "
                 f"{list(own.shape)}; give weights of the job's model"

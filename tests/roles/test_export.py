@@ -79,3 +79,13 @@ def test_users_text_stays_text_in_a_spreadsheet():
         ["'=1+1.png", "", "", "'@x"],
         ["a", "-1", "-0.5", ""],
     ]
+
+
+def test_an_export_starts_only_a_job_with_its_classes_in_their_order(tmp_path):
+    paths, out = digit_files(tmp_path, 1), tmp_path / "model.safetensors"
+    sites = Sites(tmp_path, paths)
+    sites.run()
+    exported(sites, out)
+    assert Sites(tmp_path, paths, weights=str(out)).model == sites.model
+    with pytest.raises(FedjuryError, match="other classes or columns"):
+        Sites(tmp_path, paths, {"classes": list("9876543210")}, weights=str(out))

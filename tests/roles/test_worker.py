@@ -276,6 +276,41 @@ def test_assessing_leaves_out_what_was_seen(tmp_path, paths):
     assert own.sums == sites.workers[0].handle(sites.testing()).tallies[0].sums
 
 
+def test_look_alike_rows_of_a_coarse_table_are_new_examples(tmp_path):
+    random = np.random.default_rng(0)
+
+    def rows(name, count, before=None):
+        x = random.integers(0, 2, (count, 5))
+        arrays = {"x": x, "y": x[:, 0] ^ (random.random(count) < 0.08)}
+        if before:
+            arrays = {key: np.concatenate([np.load(before)[key], arrays[key]]) for key in "xy"}
+        np.savez(tmp_path / name, **arrays)
+        return tmp_path / name
+
+    sites = Sites(tmp_path, [rows("own.npz", 1000)])
+    since = (sites.run()[0].data.root,)
+    for path, new in (
+        (rows("other.npz", 900), 900),
+        (rows("grown.npz", 300, tmp_path / "own.npz"), 300),
+    ):
+        request = Assess(JOB, sites.spec, (sites.model,), str(path), since)
+        (window,) = sites.workers[0].handle(request).measurements
+        assert window.examples == new
+        assert window.sums[0] / new == pytest.approx(0.92, abs=0.05)
+        additions.add(Path(sites.setups[0].state), sites.spec, path)
+    assert sites.run()[0].data.examples == 1000 + 900 + 300
+
+
+def test_local_tensors_stay_with_their_model_and_pass_to_a_retraining(tmp_path, paths):
+    sites, child = Sites(tmp_path, paths[:1], {"local": ["head.*"]}), b"c" * 32
+    sites.run(2)
+    request = Assess(child, sites.spec, (sites.model,) * 2, jobs=(child, JOB))
+    stranger, own = sites.workers[0].handle(request).measurements
+    assert own.sums[1] < stranger.sums[1]
+    sites.workers[0].handle(Survey(child, sites.spec, parent=JOB))
+    assert sites.workers[0].handle(request).measurements == (own, own)
+
+
 def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, paths):
     sites, grown = Sites(tmp_path, paths[:1]), tmp_path / "grown.npz"
     before = sites.run()[0]
@@ -318,6 +353,9 @@ def test_starting_weights_keep_all_but_a_head_for_other_classes(tmp_path, paths,
         Sites(tmp_path, paths[:1], weights=str(file))
     with pytest.raises(FedjuryError, match=r"dense1.weight.*has the shape"):
         Sites(tmp_path, paths[:1], {"hidden": [32]}, weights=str(file))
+    save(sites.tensors() | {"dense2.bias": torch.rand(256)}, file)
+    with pytest.raises(FedjuryError, match=r"has no tensor 'dense2.bias'"):
+        Sites(tmp_path, paths[:1], weights=str(file))
     file.write_text("not weights")
     with pytest.raises(FedjuryError, match="not a plain set of tensors"):
         Sites(tmp_path, paths[:1], weights=str(file))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
 from fedjury.roles.classifier.completion import complete
@@ -101,3 +102,38 @@ def test_check_lists_each_bad_file(tmp_path):
     assert [problem.split(": ")[0] for problem in problems] == [
         str(folder / name) for name in ("cat/empty.jpg", "cat/scan.dcm", "dog/cut.png")
     ]
+
+
+def test_twelve_bit_scans_are_not_read_as_black_in_a_job_on_eight_bits(tmp_path):
+    scan = Picture(save_image(tmp_path / "a.png", GREY.astype(np.uint16) * 16))
+    for bits in (0, 16):
+        with pytest.raises(DataError, match="all but black"):
+            decode(scan, (1, 4, 6), bits)
+
+
+def test_a_split_is_not_taken_for_two_classes(tmp_path):
+    for name in ("seg_train/a/1.png", "seg_train/b/1.png", "Test set/a/1.png"):
+        save_image(tmp_path / name, GREY)
+    assert complete(ClassifierSettings(), tmp_path).classes == ("a", "b")
+    with pytest.raises(FedjuryError, match="has no table to name them"):
+        complete(ClassifierSettings(patient="who"), tmp_path)
+    save_image(tmp_path / "seg_train/overview.png", GREY)
+    with pytest.raises(DataError, match="in no class's folder"):
+        complete(ClassifierSettings(), tmp_path)
+
+
+def test_of_two_columns_that_could_name_the_images_neither_is_guessed(tmp_path):
+    for number in (1, 2):
+        save_image(tmp_path / f"images/{number}.png", GREY)
+    save_table(tmp_path / "l.csv", [["who", "scan", "label"], [1, 2, "a"], [2, 1, "b"]])
+    with pytest.raises(FedjuryError, match="both 'who' and 'scan'"):
+        complete(ClassifierSettings(patient="who"), tmp_path)
+
+
+def test_pixels_on_another_scale_are_refused(tmp_path):
+    for name, x in (("bytes", GREY), ("unit", GREY / 255)):
+        np.savez(tmp_path / f"{name}.npz", x=[x] * 6, y=[0, 1] * 3)
+    for job, site in (("bytes", "unit"), ("unit", "bytes")):
+        settings = complete(ClassifierSettings(), tmp_path / f"{job}.npz")
+        with pytest.raises(DataError, match="submitter's units"):
+            list(examples(settings, tmp_path / f"{site}.npz"))

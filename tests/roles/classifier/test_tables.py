@@ -5,7 +5,8 @@ from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
-from fedjury.roles.classifier.reading import examples
+from fedjury.roles.classifier.completion import complete
+from fedjury.roles.classifier.reading import examples, unlabelled
 from fedjury.roles.classifier.settings import ClassifierSettings
 from fedjury.roles.predict import predict
 from tests.roles.sites import JOB, Sites, save_table, setup_for
@@ -98,10 +99,11 @@ def test_check_lists_each_bad_row(tmp_path):
         assert problem.startswith(f"{tmp_path / 'b.csv'}, line {start}")
 
 
-def test_a_column_in_other_units_is_refused(tmp_path):
+@pytest.mark.parametrize("factor", [1000, 5])
+def test_a_column_in_other_units_is_refused(tmp_path, factor):
     rows = visits(1)
     for row in rows[1:]:
-        row[3] *= 1000
+        row[3] *= factor
     (problem,) = second_sites_problems(tmp_path, rows)
     assert "most values of 'marker' lie far outside" in problem
 
@@ -112,7 +114,61 @@ def test_check_describes_sound_data(tmp_path):
     setup = setup_for(tmp_path, save_table(tmp_path / "a.csv", rows))
     checked = check(setup, WorkloadSpec("classifier", "data", settings))
     ill = sum(row[6] == "ill" for row in rows)
-    assert (checked.problems, checked.notes) == ((), ("This site has no examples of: dead.",))
+    assert checked.problems == ()
+    assert checked.notes == (
+        "Inputs: marker, pressure, smoker.",
+        "Columns left out: row id, name.",
+        "This site has no examples of: dead.",
+    )
     assert checked.class_counts == {"ill": ill, "well": 300 - ill, "dead": 0}
     assert checked.train_examples + checked.test_examples == 300
     assert checked.parameters == 4 * 256 + 256 + 256 * 3 + 3
+
+
+def completed(tmp_path, name, value, **settings):
+    rows = [["x", name, "label"], *([n * 37 % 101, value(n), "ab"[n % 2]] for n in range(120))]
+    draft = ClassifierSettings(**{"patient": False} | settings)
+    return complete(draft, save_table(tmp_path / "t.csv", rows))
+
+
+@pytest.mark.parametrize("name", ["EncounterID", "case_no", "VisitDate", "patient-id", "Last name"])
+def test_identifiers_are_no_inputs(tmp_path, name):
+    assert completed(tmp_path, name, lambda n: n // 5).columns == ("x",)
+
+
+def test_a_rising_number_is_no_input_but_nitric_oxide_is(tmp_path):
+    assert completed(tmp_path, "NO", lambda n: 1000 + 3 * n).columns == ("x",)
+    assert completed(tmp_path, "NO", lambda n: n % 17).columns == ("NO", "x")
+
+
+@pytest.mark.parametrize(
+    ("value", "settings", "message"),
+    [
+        (lambda n: f"{50 + n / 10} kg", {}, "line 2: '50.0 kg'.*not a plain number"),
+        (lambda n: "<5" if n % 3 else n, {}, "line 3: '<5'.*not a plain number"),
+        (lambda n: "NA" if n else "P1", {"patient": "c"}, "line 3: its 'c' is empty or unknown"),
+        (lambda n: "?" if n == 9 else n % 2, {"label": "c"}, "line 11: its 'c' is empty"),
+        (lambda n: n % 7, {"categories": {"Label": ("a", "b")}}, "is the label"),
+        (lambda n: n % 7, {"center": (1.0, 2.0)}, "give `columns`"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, value, settings, message):
+    with pytest.raises(FedjuryError, match=message):
+        completed(tmp_path, "c", value, **settings)
+
+
+def test_one_sentinel_does_not_flatten_its_column(tmp_path):
+    assert completed(tmp_path, "age", lambda n: 99999 if n == 3 else 30 + n % 40).spread[0] == 16
+
+
+def test_arrays_cannot_stand_in_for_named_columns(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[[1, 2]], y=["a"])
+    with pytest.raises(FedjuryError, match="by column name"):
+        examples(completed(tmp_path, "c", lambda n: n % 7), tmp_path / "a.npz")
+
+
+def test_rows_that_are_empty_or_absurd_get_no_prediction(tmp_path):
+    settings = completed(tmp_path, "c", lambda n: n % 7)
+    rows = [["id", "x", "c"], [1, 50, 3], [2, 5e7, 3], [3, "", ""]]
+    found = unlabelled(settings, save_table(tmp_path / "new.csv", rows))
+    assert [type(item).__name__ for item in found] == ["Example", "Problem", "Problem"]

@@ -46,6 +46,11 @@ def test_patients_with_equal_coarse_values_are_still_tested_on(tmp_path):
     assert len(test) > 70
 
 
+def test_an_image_that_is_trained_on_is_never_tested_on(tmp_path):
+    rows = [Example([[n // 2]], 0, test=bool(n % 2)) for n in range(100)]
+    assert sides(tmp_path, rows)[1:] == [[], []]
+
+
 def test_examples_of_another_shape_are_named(tmp_path):
     with pytest.raises(DataError, match=r"example 2: it is int64\[3\] but"):
         sides(tmp_path, [Example([1, 2], 0), Example([1, 2, 3], 0)])
