@@ -16,13 +16,11 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
     if deployments.of(job.id):
         return
     rival = _rival(context, job, deployments.current(job.name))
-    tests = []
+    own = None
     if context.name in cohort(job) and job.workload.metrics:
-        # Each under its own job, which has that model's site-local tensors.
-        for owner, tested in ((job.id, model), *filter(None, [rival])):
-            request = Assess(owner, job.workload, (tested,))
-            tests.append(await context.workshop.ask(request, Assessed))
-    reason = _shortfall(context, job, last, [t.measurements[0] for t in tests]) if rival else ""
+        jobs, models = zip((job.id, model), *filter(None, [rival]), strict=True)
+        own = await context.workshop.ask(Assess(job.id, job.workload, models, jobs=jobs), Assessed)
+    reason = _shortfall(context, job, last, own.measurements if own else ()) if rival else ""
     deployments.save(
         Deployment(
             job.id,
@@ -30,8 +28,8 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
             model,
             "declined" if reason else "deployed",
             reason or "its job finished",
-            tests[0].measurements[0] if tests else None,
-            (tests[0].version,) if tests else (),
+            own.measurements[0] if own else None,
+            (own.version,) if own else (),
         )
     )
     if reason:
@@ -50,7 +48,7 @@ def _rival(context: Context, job: Job, current: Deployment | None) -> tuple[byte
     return job.id, job.model
 
 
-def _shortfall(context: Context, job: Job, last: Outcome, own: list[Measurement]) -> str:
+def _shortfall(context: Context, job: Job, last: Outcome, own: tuple[Measurement, ...]) -> str:
     """By this site's own examples, or, if it has too few, by the testers' pooled figures."""
     names = [metric.name for metric in job.workload.metrics]
     if not names:

@@ -80,7 +80,7 @@ class JobDriver:
         context, job = self._context, await self.open()
         check_job(job)
         if {"trainer", "tester"} & set(self.listing.roles[context.name]):
-            await context.workshop.ask(Survey(self.listing.id, job.workload), Surveyed)
+            await context.workshop.ask(Survey(self.listing.id, job.workload, job.parent), Surveyed)
         context.store.consent(self.listing.id)
         await context.flush()
         context.changed.beat()
