@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator
 from contextlib import (
     AbstractAsyncContextManager,
@@ -12,22 +11,21 @@ from contextlib import (
     closing,
     suppress,
 )
-from functools import partial
 
 from fedjury.contracts.wire import Transport
 from fedjury.node import plugins
 from fedjury.node.clock import Clock
 from fedjury.node.driver.context import Context
 from fedjury.node.home import BusyError, Home, Secret, load
-from fedjury.node.journal import Journal, PeerError
+from fedjury.node.journal import Journal
 from fedjury.node.net.detour import Detour
-from fedjury.node.net.peers import Caller, Peers
+from fedjury.node.net.peers import Peers
 from fedjury.node.net.session import Gossip
 from fedjury.node.net.sockets import Sockets
-from fedjury.node.net.wire import Request
 from fedjury.node.node import Node
 from fedjury.node.operator.commands import Command
 from fedjury.node.operator.control import serving
+from fedjury.node.operator.guests import Doorkeeper
 from fedjury.node.operator.operator import Operator
 from fedjury.node.operator.upkeep import Upkeep
 from fedjury.node.store import Store
@@ -43,10 +41,9 @@ from fedjury.roles.models import ModelStore
 
 
 @asynccontextmanager
-async def open_chain(home: Home) -> AsyncIterator[Transport]:
+async def open_chain(home: Home, authority: Signer) -> AsyncIterator[Transport]:
     from fedjury.contracts.embedded.host import EmbeddedChain  # Only the host needs the EVM.
 
-    authority = Signer(load(home.authority_file, Secret).secret)
     async with EmbeddedChain.open(home.chain, authority) as chain:
         yield chain.answer
 
@@ -82,8 +79,8 @@ async def open_operator(
             detour = Detour(peers, clock, host.name)
             way, peers.screen = detour.ask, detour.forward
         elif config.listen:
-            way = chain = await stack.enter_async_context(open_chain(home))
-            peers.screen = partial(_refuse_the_expired, registry)
+            authority = Signer(load(home.authority_file, Secret).secret)
+            way = chain = await stack.enter_async_context(open_chain(home, authority))
         else:
             raise FedjuryError(f"this site hosts the ledger; set `listen` in {home.config_file}")
         confirmations = config.confirmations if isinstance(config.confirmations, int) else None
@@ -92,6 +89,8 @@ async def open_operator(
                 home.mirror, membership.domain, identity.signer, way, confirmations=confirmations
             )
         )
+        if chain:
+            peers.screen = Doorkeeper(registry, ledger.mirror).screen
         peers.gossip = Gossip(ledger.head, ledger.compare)
         workshop = Workshop(ModelStore(home.models), clock, hand)
         context = Context(
@@ -104,14 +103,6 @@ async def open_operator(
         await stack.enter_async_context(running(node.run()))
         await node.following.wait()
         yield Operator(node, upkeep)
-
-
-async def _refuse_the_expired(registry: Registry, caller: Caller, request: Request) -> None:
-    """The registry would not let such a guest join. Nor may it go on reading the ledger."""
-    if caller.kind == "invitee":
-        for invite in registry.invitations.values():
-            if invite.certificate == caller.certificate and invite.expires <= time.time():
-                raise PeerError("the invitation has expired; ask for a new one")
 
 
 @asynccontextmanager

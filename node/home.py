@@ -50,6 +50,11 @@ class Home:
 
     def membership(self) -> Membership:
         if not self.membership_file.exists():
+            if self.identity_file.exists():
+                raise FedjuryError(
+                    f"{self.folder} has keys but no membership.json; restore that from the backup, "
+                    "or repeat the `fedjury init` or `fedjury join` that broke off"
+                )
             raise FedjuryError(
                 f"{self.folder} is no node's home; make one with `fedjury init` or `fedjury join`"
             )

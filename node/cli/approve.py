@@ -7,6 +7,7 @@ import typer
 
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.protocol.errors import FedjuryError
 
 
 def approve(
@@ -33,7 +34,11 @@ def approve(
         data = Home(folder).config().data.get(review.job.workload.data, "")
         show_terms(review.job, review.submitter, data)
     if not (show or review.consented):
-        if sys.stdin.isatty() and not (yes or as_json):
+        if sys.stdin.isatty() and not yes:
+            if as_json:
+                raise FedjuryError(
+                    "with --json, add --show to only read the job, or --yes to consent"
+                )
             typer.confirm("Let this job use this site's data?", abort=True, err=True)
         review = ask(folder, ApproveJob(review.id), Review)
     if as_json:

@@ -47,7 +47,9 @@ async def serving(
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError):
             async with asyncio.timeout(GREETING_SECONDS):
-                if not hmac.compare_digest(await reader.readexactly(32), secret):
+                if not hmac.compare_digest(
+                    await reader.readexactly(32), digest("operator", secret)
+                ):
                     return
             writer.write(digest("daemon", secret))
             writer.write(encode(await carry_out(await reader.read())))
@@ -91,7 +93,7 @@ async def command(home: Home, request: Command, kind: type[T]) -> T:
     except (FileNotFoundError, ConnectionError):
         raise stopped from None
     with closing(writer):
-        writer.write(door.secret)
+        writer.write(digest("operator", door.secret))
         try:
             # After a crash, some other program may have come to listen on that port.
             async with asyncio.timeout(GREETING_SECONDS):

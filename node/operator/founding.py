@@ -45,10 +45,11 @@ async def found(home: Home, name: str, config: Config, access: Access | None = N
             async with open_external(home) as way:
                 domain = await deploy(way, identity.signer, name, profile)
         else:
-            authority, host = os.urandom(32), Host(name, profile, 1)
-            save(home.authority_file, Secret(1, authority))
-            async with open_chain(home) as chain:
-                domain = await deploy(chain, Signer(authority), name, profile)
+            authority, host = Signer(os.urandom(32)), Host(name, profile, 1)
+            async with open_chain(home, authority) as chain:
+                domain = await deploy(chain, authority, name, profile)
+            # Saved this late, its presence marks a chain that must never be founded over.
+            save(home.authority_file, Secret(1, authority.secret))
         save(home.membership_file, Membership(1, name, domain, host))
 
 
@@ -90,6 +91,8 @@ def _furnished(home: Home, name: str, config: Config, access: Access | None) -> 
     check_name(name)
     config.check()
     home.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not any(home.folder.iterdir()):
+        home.folder.chmod(0o700)
     _check_vacant(home)
     with home.locked():
         _check_vacant(home)
@@ -105,6 +108,11 @@ def _furnished(home: Home, name: str, config: Config, access: Access | None) -> 
 def _check_vacant(home: Home) -> None:
     if home.membership_file.exists() or home.store.exists():
         raise FedjuryError(f"{home.folder} is already a node's home; choose another folder")
+    if home.authority_file.exists():
+        raise FedjuryError(
+            f"{home.folder} holds the key of a chain; restore its membership.json from the backup, "
+            "or choose another folder"
+        )
     if not home.identity_file.exists():
         for path in (home.config_file, home.models, home.chain, home.mirror):
             if path.exists():

@@ -21,6 +21,16 @@ from fedjury.protocol.sealing import job_key
 from fedjury.protocol.submission import check_job, submission
 from fedjury.protocol.work import Prepare, Prepared, Survey, Surveyed
 
+TRAINING = (
+    *("epochs", "batch_size", "optimizer", "learning_rate", "momentum", "weight_decay"),
+    *("proximal", "frozen", "balance", "class_counts"),
+)
+"""What a job may change of the one it starts from.
+
+Another setting would shift what the model's inputs and outputs mean, or test it on examples that
+it has trained on.
+"""
+
 
 class Jobs:
     """Every method raises FedjuryError."""
@@ -70,7 +80,11 @@ class Jobs:
             raise FedjuryError(f"job {draft.start} has no model here yet; let it finish a round")
         if job.workload.name != draft.workload:
             raise FedjuryError(f"job {draft.start} ran the workload {job.workload.name}; name that")
-        # The classes and scaling that were found for it belong to its model.
+        for name, value in draft.settings.items():
+            if name not in TRAINING and encode(value) != encode(job.workload.settings.get(name)):
+                raise FedjuryError(
+                    f"`{name}` belongs to the model of job {draft.start}; leave it out"
+                )
         spec = WorkloadSpec(draft.workload, draft.data, job.workload.settings | draft.settings)
         return Prepare(spec, draft.seed, start=last.record.model)
 

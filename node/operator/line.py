@@ -1,14 +1,16 @@
 """A command's use of the ledger. A daemon waits out an outage; a person is told of it."""
 
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
 
 from fedjury.contracts.mirror import Mirror
+from fedjury.contracts.wire import OutageError
 from fedjury.node.clock import Clock
 from fedjury.node.node import Node
 from fedjury.node.tasks import running
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Call, HistoryError, Ledger
+from fedjury.protocol.ledger import Call, Ledger
 
 T = TypeVar("T")
 
@@ -47,9 +49,7 @@ async def sync(ledger: Mirrored, clock: Clock) -> None:
     while True:
         try:
             return await ledger.sync()
-        except HistoryError:
-            raise
-        except FedjuryError:  # The client's own attempts keep its `trouble` up to date.
+        except OutageError:  # The client's own attempts keep its `trouble` up to date.
             await clock.sleep(0.5)
 
 
@@ -67,6 +67,13 @@ class Line:
             await self._bounded(sync(context.ledger, context.clock), remedy)
             await self._read_mirror()
         self._check()
+
+    def now(self) -> float:
+        """The ledger's time never goes back, so it may be ahead of this site's clock."""
+        ledger = self._context.ledger
+        if isinstance(ledger, Mirrored) and ledger.mirror.count:
+            return max(time.time(), ledger.mirror.entries(ledger.mirror.count - 1)[0].time)
+        return time.time()
 
     async def send(self, call: Call) -> None:
         """Raises FedjuryError."""

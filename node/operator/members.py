@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import time
 from typing import TYPE_CHECKING
 
 from fedjury.node.config import Host
@@ -39,8 +38,9 @@ class Members:
             raise FedjuryError(f"an invitation lasts more than 0 and at most {LONGEST_HOURS} hours")
         if name:
             check_name(name)
+        await self._line.catch_up()
         registry, seed = self._context.registry, os.urandom(32)
-        guest, expires = Identity.from_seed(seed), int(time.time() + hours * 3600)
+        guest, expires = Identity.from_seed(seed), int(self._line.now() + hours * 3600)
         await self.vote(Invite(guest.signer.address, guest.certificate, expires, name))
         host, url = self._node.host, ""
         if host:

@@ -10,12 +10,12 @@ from fedjury.node.config import Host
 from fedjury.node.history import open_records
 from fedjury.node.home import Home
 from fedjury.node.operator.commands import Status
+from fedjury.node.operator.guests import lapsed_invitations
 from fedjury.node.operator.motions import Ballot, ballot, moment, open_motions
 from fedjury.node.operator.status import read_status
 from fedjury.node.operator.tokens import Card
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Carried, Invite, Started
 from fedjury.protocol.registry import Member, Registry
 
 
@@ -45,14 +45,10 @@ def read_roll(folder: Path) -> Roll:
     """Raises FedjuryError."""
     home, now = Home(folder), time.time()
     status, host = asyncio.run(read_status(home)), home.membership().host
-    registry, lapsed, governed = Registry(home.membership().domain), set(), False
-    for entry in read_entries(home.mirror):
+    registry, entries = Registry(home.membership().domain), read_entries(home.mirror)
+    for entry in entries:
         registry.apply(entry)
-        match entry.event:
-            case Started() if not governed:  # The founder's own invitations lapse here.
-                lapsed, governed = set(registry.invitations), True
-            case Carried(Invite(address)):
-                lapsed.discard(address)
+    lapsed = lapsed_invitations(entries)
     return Roll(
         status.running,
         tuple(_line(member, status, host) for member in registry.members.values()),

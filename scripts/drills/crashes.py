@@ -56,6 +56,7 @@ def crashes(folder: Path, plan: Sequence[tuple[str, str]] = EVERY_CRASH) -> dict
                 expect(site.stop() == -signal.SIGKILL, f"{site.name} ended by itself")
             for site in victims:
                 kept = site.models(job) if round > 1 else []
+                expect(len(kept) >= round - 2, f"{site.name} has lost a committed round")
                 expect(kept == undisturbed[: len(kept)], f"{site.name} has other models")
                 site.start()
         expect(finish(sites, job, rounds) == undisturbed, "the crashes changed a model")

@@ -67,6 +67,8 @@ def partition(folder: Path) -> dict[str, object]:
         until(lambda: "ledger is unavailable" in south.fedjury("status"), "south to say why")
         stalled_at = north.rounds_done(job)
         expect(stalled_at < rounds, "the job ended before the second cut")
+        # At most a round that the ledger had committed before the cut can still end.
+        expect(south.rounds_done(job) <= stalled_at + 1, "rounds went on without the ledger")
         switch.mend(north)
         mended = time.monotonic()
         reach(south, job, stalled_at + 1)

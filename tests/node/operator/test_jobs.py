@@ -1,12 +1,15 @@
 import asyncio
+import io
 import math
 import os
 
 import numpy as np
 import pytest
+import typer
 from msgspec.structs import replace
 from safetensors.numpy import load_file, save_file
 
+from fedjury.node.cli.approve import approve
 from fedjury.node.cli.status import describe
 from fedjury.node.operator.commands import ApproveJob, CancelJob, Review, ReviewJob, SubmitJob
 from fedjury.node.operator.draft import read_draft
@@ -136,3 +139,25 @@ async def test_a_job_starts_from_local_weights_or_from_an_earlier_job(homes, tmp
         assert start.keys() == trained.keys()
         assert all((start[name] == trained[name] * factor).all() for name in trained)
         assert b"own.safetensors" not in encode(job) and os.fsencode(tmp_path) not in encode(job)
+    with pytest.raises(FedjuryError, match="`test_fraction` belongs to the model of job first"):
+        await homes.submit(start="first", settings={"epochs": 2, "test_fraction": 0.5})
+
+
+async def test_on_a_terminal_nothing_is_approved_unasked(homes, monkeypatch, capsys):
+    await homes.federate("b", consents=False)
+    job = await homes.submit()
+
+    async def answer(typed, **options):
+        terminal = io.StringIO(typed)
+        terminal.isatty = lambda: True
+        monkeypatch.setattr("sys.stdin", terminal)
+        await asyncio.to_thread(approve, homes["b"].folder, **options)
+        return homes.context("b").store.has_consent(job.id)
+
+    with pytest.raises(FedjuryError, match="--yes to consent"):
+        await answer("", as_json=True)
+    with pytest.raises(typer.Abort):
+        await answer("n\n")
+    assert job.id.hex() in capsys.readouterr().out
+    assert not await answer("", show=True)
+    assert await answer("y\n")

@@ -1,9 +1,12 @@
 import asyncio
+import shutil
 import time
+from functools import partial
 
 import pytest
 
 from fedjury.contracts.client.ledger import Client
+from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.node.operator import founding
 from fedjury.node.operator.commands import CastVote, MakeInvitation, SupportMotion
 from fedjury.node.operator.motions import Ballot
@@ -61,6 +64,16 @@ async def test_a_join_that_broke_off_can_be_repeated(homes, monkeypatch, landed)
     await eventually(lambda: "b" in members and members["b"].profile.endpoints == advertise)
 
 
+async def test_invitations_outlast_a_ledger_whose_clock_was_once_far_ahead(homes, monkeypatch):
+    ahead = partial(EmbeddedChain.open, clock=lambda: time.time() + 10**8)
+    with monkeypatch.context() as patch:
+        patch.setattr(EmbeddedChain, "open", ahead)
+        await founding.found(homes["a"], "a", homes.config())
+    await homes.start("a")
+    await homes.join("b", await homes.invite(hours=1))
+    assert homes["b"].membership().name == "b"
+
+
 async def test_a_taken_name_does_not_use_up_the_invitation(homes):
     await homes.federate()
     invitation = await homes.invite()
@@ -83,8 +96,14 @@ async def test_a_stopped_host_can_invite_but_a_newcomer_must_wait_for_it(homes, 
 async def test_nothing_in_the_folder_is_overwritten(homes):
     await founding.found(homes["a"], "a", homes.config())
     homes["b"].folder.mkdir()
+    shutil.copytree(homes["a"].folder, homes["c"].folder)
+    homes["c"].membership_file.unlink()
     homes["b"].config_file.write_text("mine")
-    for name, complaint in (("a", "already a node's home"), ("b", "is in the way")):
+    for name, complaint in (
+        ("a", "already a node's home"),
+        ("b", "is in the way"),
+        ("c", "restore its"),
+    ):
         before = homes[name].config_file.read_text()
         with pytest.raises(FedjuryError, match=complaint):
             await founding.found(homes[name], name, homes.config())
@@ -110,6 +129,7 @@ async def test_after_a_job_a_majority_admits_a_late_joiner_who_takes_part_in_the
     assert not (await roll(homes, "a")).invitations
     with pytest.raises(FedjuryError, match="lapsed"):
         await homes.join("x", kept_in_hand)
+    assert not homes["x"].mirror.exists()
 
     invitation = await homes.invite("b", name="d")
     with pytest.raises(FedjuryError, match="yet to vote"):
