@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -74,7 +75,7 @@ class ScoredRound:
     verdict: Verdict
     """Its `quality` is that of the round's `global` task."""
     notes: tuple[str, ...]
-    """What could not be used, and why."""
+    """What was not used in full, and why."""
 
 
 def read_reports(path: Path) -> Iterator[Result]:
@@ -115,6 +116,7 @@ def score(
     for round, by_tester in sorted(rounds.items()):
         evidence, notes = _evidence(round, by_tester)
         standing, verdict = rule.judge(standing, evidence)
+        notes += [f"{name}: {why}" for name, why in verdict.capped_testers.items()]
         scored.append(ScoredRound(verdict, tuple(notes)))
     return scored
 
@@ -158,37 +160,60 @@ def _complete(
     return keys, reports
 
 
+def _losses(reports: Mapping[str, list[Result]], notes: list[str]) -> dict[str, list[float]]:
+    """The usable reports' losses, or none. A minority must not be able to switch loss off."""
+    known = {
+        tester: [result.loss or 0.0 for result in report if result.has_loss]
+        for tester, report in reports.items()
+    }
+    lacking = [tester for tester, own in known.items() if len(own) < 0.8 * len(reports[tester])]
+    if 3 * len(lacking) >= len(reports):
+        if any(known.values()):
+            notes.append(f"loss is not used: {len(lacking)} of {len(reports)} testers lack it")
+        return {}
+    losses = {}
+    for tester, report in reports.items():
+        if tester in lacking:
+            notes.append(f"{tester} lacks the loss that the others give, so its report is left out")
+            continue
+        if len(known[tester]) < len(report):
+            notes.append(f"{tester} lacks some losses; its median loss stands in for them")
+        usual = statistics.median(known[tester])
+        losses[tester] = [(result.loss or 0.0) if result.has_loss else usual for result in report]
+    if any(own[0] > MOST_LOSS for own in losses.values()):
+        notes.append(f"losses over {MOST_LOSS} count as {MOST_LOSS}")
+    return losses
+
+
 def _evidence(
     round: int, by_tester: Mapping[str, Mapping[Key, Result]]
 ) -> tuple[Evidence, list[str]]:
     notes: list[str] = []
     keys, reports = _complete(round, by_tester, notes)
-    results = [result for report in reports.values() for result in report]
-    lossless = [result for result in results if not result.has_loss]
-    if 0 < len(lossless) < len(results):
-        first = lossless[0]
-        notes.append(f"loss is not used: {first.tester} has none for {_describe(first.key)}")
-    if not lossless and any((report[0].loss or 0) > MOST_LOSS for report in reports.values()):
-        notes.append(f"losses over {MOST_LOSS} count as {MOST_LOSS}")
+    if len(reports) < 3 or len(keys) < 4:
+        notes.append("there are too few testers or models to tell who lies")
+    losses = _losses(reports, notes)
+    if losses:
+        reports = {tester: reports[tester] for tester in losses}
 
-    def tally(result: Result) -> Tally:
-        examples, correct = int(result.examples), int(result.correct)
-        if lossless:
-            return Tally(examples, (correct,))
-        loss = min(result.loss or 0.0, MOST_LOSS)
-        return Tally(examples, (correct, int(loss * LOSS.scale * examples)))
+    def tallies(tester: str) -> Iterator[Tally]:
+        for place, result in enumerate(reports[tester]):
+            examples, sums = int(result.examples), [int(result.correct)]
+            if losses:
+                sums.append(int(min(losses[tester][place], MOST_LOSS) * LOSS.scale * examples))
+            yield Tally(examples, tuple(sums))
 
     trainers = sorted({name for kind, name in keys if kind in ("loo", "solo")})
     evidence = Evidence(
         round=round,
         seed=digest("score", round),
         roster=(),
-        metrics=(ACCURACY,) if lossless else (ACCURACY, LOSS),
+        metrics=(ACCURACY, LOSS) if losses else (ACCURACY,),
         candidates=tuple(Candidate(name, 1) for name in trainers),
         # A probe's true noise is unknown. Without any it would be taken for a copy of the average.
         tasks=tuple(
             Task(cast(TaskKind, kind), name, noise=float(kind == "probe")) for kind, name in keys
         ),
-        reports={tester: tuple(map(tally, report)) for tester, report in reports.items()},
+        reports={tester: tuple(tallies(tester)) for tester in reports},
     )
     return evidence, notes

@@ -7,6 +7,8 @@ from fedjury.protocol.evidence import Candidate
 from fedjury.protocol.job import Seat
 
 MEDIAN_MULTIPLE = 3
+INCREDIBLE = 1000
+"""A tester that claims this multiple of the median counts for a tenth of it, or lying would pay."""
 
 
 def capped(claims: Mapping[str, int], approved: Mapping[str, int], multiple: int) -> dict[str, int]:
@@ -14,6 +16,18 @@ def capped(claims: Mapping[str, int], approved: Mapping[str, int], multiple: int
     agreed = {name: min(claim, approved.get(name) or claim) for name, claim in claims.items()}
     limit = multiple * median_low([size for size in agreed.values() if size] or [0])
     return {name: size if approved.get(name) else min(size, limit) for name, size in agreed.items()}
+
+
+def tester_sizes(
+    claims: Mapping[str, int], roster: Sequence[Seat], multiple: int
+) -> dict[str, int]:
+    approved = {seat.member: seat.test_size for seat in roster}
+    sizes = capped(claims, approved, multiple)
+    usual = median_low(sizes.values())
+    for name, claim in claims.items():
+        if not approved.get(name) and claim > max(INCREDIBLE, multiple) * usual:
+            sizes[name] = max(usual // 10, 1)
+    return sizes
 
 
 def update_weights(
@@ -27,8 +41,8 @@ def update_weights(
 
 def cap_notices(claims: Mapping[str, int], counted: Mapping[str, int]) -> dict[str, str]:
     return {
-        name: f"{size:,} of its {claims[name]:,} examples count; "
-        "the members can approve a larger size in the job"
+        name: f"{size:,} of its {claims[name]:,} examples count, "
+        "since no larger size has been approved for it"
         for name, size in counted.items()
         if size < claims[name]
     }

@@ -7,8 +7,9 @@ is about the most that honest trainers show.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 
@@ -37,6 +38,8 @@ ACCOMPLICE = 1.0
 
 SOLE_HOLDERS_COST = 0.05
 """The accuracy that the other sites can be asked to give up for classes that they do not hold."""
+UNDERSERVED_COST = 0.015
+"""The same for a site that only says its data is unlike theirs."""
 OUTSIZED = "its update is many times as long as the others', and does worse"
 DISSENT = 3.0
 """One site's dissent counts up to this many times the usual difference between sites."""
@@ -64,19 +67,21 @@ class Hearing:
     def sole_holders(self) -> list[str]:
         """The trainers whose classes no other site holds. Only a first round can show this.
 
-        Such a site's update alone gets not one example right at any other site, and no other
-        update gets one right at its own. Nobody else can test what it teaches.
+        The other updates get next to nothing right at such a site, and its own does well there
+        only. At a site with flipped labels, some of the others' mistakes would be hits.
         """
         sheet, trainers = self.sheet, self.comparison.trainers
         if not self._alone() or not sheet.counts(0) or len(trainers) < 2:
             return []
         right = sheet.values(0)[:, self._alone()]
+        bar, elsewhere, _ = self._solo_results(0, excuse_short=False)
         found = []
         for column, trainer in enumerate(trainers):
             if trainer in sheet.testers:
                 row = sheet.testers.index(trainer)
-                elsewhere = np.count_nonzero(right[:, column]) + np.count_nonzero(right[row]) - 2
-                if right[row, column] > 0.5 and elsewhere == 0:
+                hits = mean(np.delete(right[row], column))
+                only_its_own = right[row, column] > 0.5 and hits <= (1 - bar[column]) / 100
+                if only_its_own and elsewhere[column] <= bar[column] / 4:
                     found.append(trainer)
         return found
 
@@ -88,8 +93,7 @@ class Hearing:
         if not self._alone():
             return []
         shortfalls = self._shortfall(0, *self._solo_results(0, excuse_short=False))
-        pairs = zip(self.comparison.trainers, shortfalls, strict=True)
-        return [name for name, shortfall in pairs if shortfall < 0.35]
+        return list(compress(self.comparison.trainers, shortfalls < 0.5))
 
     def underserved(self) -> list[str]:
         """The trainers that say the model fails on their data, and that their update mends it."""
@@ -104,14 +108,16 @@ class Hearing:
         return [
             name
             for name, alone in zip(self.comparison.trainers, self._alone(), strict=True)
-            if name in rows and rows[name][model] > 1.5 * max(usual, rows[name][alone])
+            if name in rows and rows[name][model] > max(1.25 * usual, rows[name][alone])
         ]
 
-    def lenient_signs(self) -> list[tuple[str, Floats]]:
+    def lenient_signs(self, sole_holders: Container[str]) -> list[tuple[str, Floats]]:
         """The signs that can be read without knowing whether the update teaches the truth."""
         merits = self.sheet.merits(0)
-        net = self.comparison.gains(merits) + self._progress(merits, 0.0)
-        cost = np.minimum(-self._by_others(net) / SOLE_HOLDERS_COST, NOT_AT_ONCE)
+        sole = np.array([name in sole_holders for name in self.comparison.trainers])
+        net = self.comparison.gains(merits) + self._progress(merits, 0.0) * sole
+        cost = -self._by_others(net, 1 / self.sheet.metrics[0].scale)
+        cost = np.minimum(cost / np.where(sole, SOLE_HOLDERS_COST, UNDERSERVED_COST), NOT_AT_ONCE)
         return [
             (OUTSIZED, self._outsize() / OUTSIZE),
             ("its data may be unusual, but its update costs the other sites too much", cost),

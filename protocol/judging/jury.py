@@ -95,7 +95,7 @@ class Jury(Value, frozen=True):
         # A site's word that its data is unusual counts only if the others have borne it out.
         unusual = {*memory.sole_holders, *set(memory.credible).intersection(hearing.underserved())}
         if unusual:
-            lenient = reputation.strongest(trainers, hearing.lenient_signs())
+            lenient = reputation.strongest(trainers, hearing.lenient_signs(memory.sole_holders))
             for name in unusual.intersection(trainers):
                 findings[name] = min(findings[name], lenient[name], key=attrgetter("strength"))
         findings = {
@@ -130,7 +130,8 @@ def _weigh_testers(
     silences = reputation.count_silences(memory.silences, sheet.testers, evidence.withheld)
     silent = [name for name, count in silences.items() if count >= reputation.SILENCES_OUT]
     excluded = dict(sorted((dict.fromkeys(silent, reputation.SILENT) | liars).items()))
-    reputations = {name: 1 - suspicion / reputation.OUT for name, suspicion in suspicions.items()}
+    # Honest sites are often a little suspect, and that must not tilt the pooled figures.
+    reputations = {name: min(2 - 2 * s / reputation.OUT, 1.0) for name, s in suspicions.items()}
     return replace(
         memory,
         sizes=memory.sizes | sheet.sizes_by_name(),

@@ -76,10 +76,10 @@ def _fenced(departures: Floats, fence: Floats) -> Floats:
 def estimate(sheet: Sheet, metric: int, pool: Pool, column: int) -> Estimate:
     """A task's figure, with a 95% interval for its value on these testers' distribution.
 
-    The interval is that of the unfenced mean, stretched to hold the fenced one: a site beyond
-    the fence may be telling the truth.
+    The interval is that of the mean by size alone, stretched to hold the pooled figure: a suspect,
+    or a site beyond the fence, may be telling the truth.
     """
-    top, shares = sheet.top(metric), pool.shares[:, column]
+    top, shares = sheet.top(metric), sheet.counted[:, column] / total(sheet.counted[:, column])
     values, examples = sheet.values(metric)[:, column], sheet.claimed[:, column]
     plain = min(float(total(shares * values)), top)
     # Exact for a count; for another metric, the most that its bounds allow.

@@ -9,7 +9,7 @@ import numpy as np
 from fedjury.protocol.evidence import Evidence, Task, TaskKind
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.arithmetic import Flags, Floats
-from fedjury.protocol.judging.caps import capped
+from fedjury.protocol.judging.caps import tester_sizes
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ def tabulate(evidence: Evidence, cap: int | None) -> Sheet:
     counted = claimed
     if cap is not None and reports:
         claims = {name: int(row.max()) for name, row in zip(reports, claimed, strict=True)}
-        sizes = capped(claims, {seat.member: seat.test_size for seat in evidence.roster}, cap)
+        sizes = tester_sizes(claims, evidence.roster, cap)
         counted = np.minimum(claimed, np.array(list(sizes.values()), dtype=np.float64)[:, None])
     return Sheet(tuple(reports), evidence.tasks, evidence.metrics, claimed, counted, sums)
 

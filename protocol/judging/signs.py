@@ -117,12 +117,21 @@ def flatness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     values = sheet.values(metric)
     level = median(values, axis=1)
     moves = np.abs(values - level[:, None]) * sheet.claimed * sheet.metrics[metric].scale
-    # Among like models, small moves come from the same few borderline examples.
+    # A loss may have been rounded, so only plain moves are expected of it.
+    least = 0.5 if sheet.counts(metric) else 0.02 * sheet.claimed * sheet.metrics[metric].scale
     like = np.array([task.kind in ("loo", "with") for task in sheet.tasks])
-    telling = total(np.where(like & (moves < 2.5), 0.25, 1.0) * (moves >= 0.5), axis=1)
-    # A small site, or one that gets nearly all wrong or all right, has less that can move.
+    # Among like models, small moves come from the same few borderline examples.
+    telling = np.where(like & (moves < 2.5), 0.25, 1.0) * (moves >= least)
+    # A small site, or one that gets nearly all wrong or all right, has less that can move. But a
+    # few examples on either side are room enough for the large moves between unlike models.
     room = sheet.sizes * level * (sheet.top(metric) - level)
-    expected = median(telling[peers]) * np.minimum(1, np.sqrt(room / (median(room[peers]) + 1e-12)))
+    usual = float(median(room[peers])) + 1e-12
+    expected = _nothing(sheet)
+    far = ~like & (np.abs(values - level[:, None]) > sheet.top(metric) / 20)
+    for kind, enough in ((~far, usual), (far, min(usual, 8.0))):
+        expected += median(total((telling * kind)[peers], 1)) * np.minimum(
+            1, np.sqrt(room / enough)
+        )
     return np.asarray(expected / ((moves >= 0.5).sum(axis=1) + 1) / FLATNESS)
 
 
@@ -168,20 +177,31 @@ def upside_down(sheet: Sheet, peers: Flags, swing: float) -> Floats:
 
 def lattice(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     """Counts that are all a smaller test set's, scaled up."""
-    nats = _nothing(sheet)
-    for row, examples in enumerate(sheet.claimed):
-        claim = examples.max()
-        nats[row] = _lattice_nats(np.unique(sheet.sums[metric, row, examples == claim]), claim)
+    claims = sheet.claimed.max(axis=1)
+    fits = [
+        _best_fit(np.unique(sums[examples == claim]), claim)
+        for sums, examples, claim in zip(sheet.sums[metric], sheet.claimed, claims, strict=True)
+    ]
+    nats, samples = np.array(fits).T
     # If most testers' counts are coarse, some common tool has rounded them.
-    return _nothing(sheet) if typical(nats[peers]) > 0 else nats / LATTICE_NATS
+    if typical(nats[peers]) > 0:
+        return _nothing(sheet)
+    # Reports from another system may have been worked back from a rounded accuracy.
+    if not sheet.columns("base"):
+        for digits in (100, 1000):
+            large = peers & (claims >= 3 * digits)
+            others_do_not = large.sum() >= 3 and median(nats[large]) == 0
+            a_tenth = (claims // 10 == digits) & others_do_not
+            nats = np.where((samples == digits) & ~a_tenth, 0.0, nats)
+    return np.asarray(nats / LATTICE_NATS)
 
 
-def _lattice_nats(counts: Floats, claim: float) -> float:
-    """Minus the log of the chance that honest counts fit some smaller set so well."""
+def _best_fit(counts: Floats, claim: float) -> tuple[float, float]:
+    """Minus the log of the chance that honest counts fit a smaller set so well, and its size."""
     counts = counts[(counts > 0) & (counts < claim)]
     if len(counts) < 2 or np.diff(counts).min() < 2:
-        return 0.0
-    best = 0.0
+        return 0.0, 0.0
+    best = 0.0, 0.0
     # Scaled counts may have been rounded to nearest, or down, which lets twice as many fit.
     for offset, fits in ((0.0, 1), (0.5, 2)):
         samples = np.arange(1.0, min(claim // 3, LARGEST_SAMPLE) + 1)
@@ -192,7 +212,7 @@ def _lattice_nats(counts: Floats, claim: float) -> float:
                 break
         else:
             spacing, tries = log(np.array([min(claim / samples[0] / fits, 10), samples[0]]))
-            best = max(best, float((len(counts) - 1) * spacing - tries / 2))
+            best = max(best, (float((len(counts) - 1) * spacing - tries / 2), float(samples[0])))
     return best
 
 
@@ -243,4 +263,7 @@ def staleness(sheet: Sheet, peers: Flags, last: Mapping[str, float]) -> Floats:
         magnitude(values - median(values[peers])),
     )
     grain = 0.5 / sheet.metrics[0].scale / sheet.sizes
-    return np.sqrt(now / (magnitude(values - before) + grain) / STALENESS)
+    then = magnitude(values - before)
+    # Where the models all do alike, a site that lags a round behind is close to them by chance.
+    copied = then < magnitude(centred(before[None])) / 4
+    return np.asarray(np.minimum(np.sqrt(now / (then + grain) / STALENESS), NOT_AT_ONCE) * copied)

@@ -38,16 +38,17 @@ def caught(trials: Iterable[Trial]) -> str:
 
 
 def accused(trials: Iterable[Trial]) -> str:
-    return percent(flag for trial in trials for flag in trial.accused[-1])
+    return percent(flag for trial in trials for flag in np.any(trial.accused, axis=0))
 
 
 def _slices(trials: Sequence[Trial]) -> Iterator[tuple[str, list[Trial]]]:
-    """By one factor at a time. Juries of three appear in their own row only."""
-    full = [trial for trial in trials if trial.testers != 3]
+    """By one factor at a time. Juries of 3 and of 190 appear in their own rows only."""
+    full = [trial for trial in trials if trial.testers not in (3, 190)]
     for data in dict.fromkeys(trial.data for trial in full):
         yield data, [trial for trial in full if trial.data == data]
     for skew in SKEWS:
         yield f"skew {skew}", [trial for trial in full if trial.skew == skew]
+    yield "skew 0.1, 5 testers", [t for t in trials if (t.skew, t.testers) == (0.1, 5)]
     for count in sorted({trial.testers for trial in trials}):
         yield f"{count} testers", [trial for trial in trials if trial.testers == count]
 
@@ -109,11 +110,13 @@ def nobody_lies(recordings: Sequence[Recording], rng: np.random.Generator) -> It
 
 
 def other_systems(recordings: Sequence[Recording], rng: np.random.Generator) -> Iterator[str]:
-    attacks = ("noise", "noise-0.05", "constant", "random", "inverted", "tenth")
+    attacks = ("noise", "noise-0.05", "constant", "constant-0.9", "random", "inverted", "tenth")
 
     def row(name: str, laid: Sequence[Recording], judge: Judge) -> list[object]:
-        columns = [run_trials(laid, ATTACKS[lie], rng, (10, 20), judge=judge) for lie in attacks]
-        return [name, *map(caught, columns), accused(t for column in columns for t in column)]
+        columns = [run_trials(laid, ATTACKS[lie], rng, (10,), judge=judge) for lie in attacks]
+        calm = run_trials(laid, None, rng, (5, 10), rounds=6, judge=judge)
+        every = [trial for column in columns for trial in column]
+        return [name, *map(caught, columns), accused(every), accused(calm)]
 
     def rows() -> Iterator[list[object]]:
         for layout in LAYOUTS[1:]:
@@ -122,8 +125,8 @@ def other_systems(recordings: Sequence[Recording], rng: np.random.Generator) -> 
         for judge in (PublishedJudge(), PublishedJudge(delta="learned")):
             yield row(f"{layout}, published ({judge.delta})", laid, judge)
 
-    header = ["reports", *attacks, "honest out"]
-    yield from table("With less data: % out after round 3, at 10 and 20 sites", header, rows())
+    header = ["reports", *attacks, "honest out", "the same with no liar"]
+    yield from table("With less data: % out after round 3, at 10 sites", header, rows())
 
 
 THREATS = (

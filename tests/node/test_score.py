@@ -107,3 +107,38 @@ def test_a_mistake_is_named(tmp_path, rows, complaint):
     (tmp_path / "reports.csv").write_text(f"{HEADER}\n{rows}\n")
     with pytest.raises(FedjuryError, match=complaint):
         score(tmp_path / "reports.csv")
+
+
+def test_one_tester_cannot_switch_the_loss_off():
+    def blank(result):
+        return result.tester == "s0" or (result.tester, result.kind) == ("s1", "global")
+
+    last = score(replace(r, loss=None) if blank(r) else r for r in RESULTS)[-1]
+    assert "loss" in last.verdict.quality and "s1" in last.verdict.site_quality
+    assert [note[:13] for note in last.notes] == ["s0 lacks the ", "s1 lacks some"]
+
+
+def test_counts_worked_back_from_a_rounded_accuracy_accuse_nobody():
+    large = [
+        replace(r, examples=20_000, correct=100 * r.correct + 20 * (len(r.task) + r.correct % 3))
+        if r.tester == "s0"
+        else r
+        for r in RESULTS
+    ]
+    assert list(score(large)[-1].verdict.excluded_testers) == ["s2"]
+
+
+def test_a_site_that_lags_one_round_behind_is_not_taken_for_a_copier():
+    rows = [
+        Result(round, site, task, kind, 500, 200 + 50 * (round - (site == "s0")) + n % 3)
+        for round in (1, 2, 3, 4)
+        for site in SITES
+        for n, (kind, task) in enumerate([("global", ""), *(("loo", f"u{k}") for k in range(9))])
+    ]
+    rows = [replace(r, correct=r.correct + int(r.tester[1]) * (r.task == "u1")) for r in rows]
+    assert not any(scored.verdict.excluded_testers for scored in score(rows))
+
+
+def test_it_says_when_there_is_too_little_to_judge():
+    [note] = score(r for r in RESULTS if r.kind == "global" and r.tester != "s2")[0].notes
+    assert "too few" in note

@@ -100,10 +100,10 @@ def test_sizes_are_capped_by_the_job_or_the_median_and_the_site_is_told():
     verdict = Court(roster=roster).hear(sizes={"s0": 10**9, "s1": 4000}, lies={"s3": vast})
     assert [verdict.weights[name] for name in SITES[:4]] == [300, 4000, 60, 100]
     assert list(verdict.capped_trainers) == ["s0", "s2"]
-    assert verdict.capped_testers["s3"].startswith("600 of its 1,000,000,000 examples count")
+    assert verdict.capped_testers["s3"].startswith("20 of its 1,000,000,000 examples count")
 
 
-def test_no_lie_about_the_published_figure_moves_it_two_points():
+def test_among_like_sites_no_lie_about_the_published_figure_moves_it_two_points():
     truth = Court().hear().quality["accuracy"].value
     for correct in range(0, 201, 10):
 
@@ -128,6 +128,16 @@ def test_poisoners_never_reach_the_model_and_return_when_they_stop():
 def test_a_trainers_own_report_neither_saves_nor_sinks_it():
     lies = {"s6": about("s6", 200, 0), "s0": about("s0", 0, 200 * 8192)}
     assert list(Court().hear(poisoners=["s6"], lies=lies).held_out_trainers) == ["s6"]
+
+
+def test_a_trainer_that_turns_bad_cannot_plead_unusual_data():
+    def plea(report, tasks):
+        return (Tally(200, (20, 200 * 4000)), *about("s6", 200, 0)(report, tasks)[1:])
+
+    court = Court()
+    court.hear()
+    verdicts = [court.hear(poisoners=["s6"], lies={"s6": plea}) for _ in range(2)]
+    assert list(verdicts[-1].held_out_trainers) == ["s6"]
 
 
 def test_colluders_neither_shield_a_poisoner_nor_frame_an_honest_trainer():
