@@ -92,6 +92,10 @@ def roughness(sheet: Sheet, peers: Flags, metric: int) -> Floats:
     rough = _relative(
         magnitude(_residuals(level[:, near], scale, peers), SPARED), floor, scale, peers
     )
+    if sheet.counts(metric):
+        # One borderline example changing sides is no scatter, however still the peers are.
+        moved_examples = magnitude(centred(values[:, near]), SPARED) * sheet.sizes
+        rough *= np.clip(moved_examples - 1, 0, 1)
     # The fewer the trainers, the less alike the averages, and the less is known of the scatter.
     doubt = 1 + (6 + 60 / len(near)) / len(near)
     if len(far) < LEAST_TASKS:

@@ -142,3 +142,14 @@ def test_a_site_that_lags_one_round_behind_is_not_taken_for_a_copier():
 def test_it_says_when_there_is_too_little_to_judge():
     [note] = score(r for r in RESULTS if r.kind == "global" and r.tester != "s2")[0].notes
     assert "too few" in note
+
+
+def test_one_borderline_example_at_a_small_site_is_not_noise():
+    tasks = [("global", ""), *((kind, f"u{n}") for kind in ("loo", "solo") for n in range(18))]
+    rows = [
+        Result(round, site, task, kind, 25, n % 2 if (site, kind) == ("s0", "loo") else 0)
+        for round in (1, 2, 3, 4)
+        for site in SITES
+        for n, (kind, task) in enumerate(tasks)
+    ]
+    assert score(rows)[-1].verdict.excluded_testers == {}
