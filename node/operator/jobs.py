@@ -59,7 +59,7 @@ class Jobs:
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
         if context.name in (*job.members("trainer"), *job.members("tester")):
-            await context.workshop.ask(Survey(job.id, job.workload), Surveyed)
+            await context.workshop.ask(Survey(job.id, job.workload, job.parent), Surveyed)
         key = job_key(context.identity.sealing, registry.domain, job.id, registry.removals)
         context.store.save_key(job.id, key)
         context.store.hold(job.id, job.model, "global", 0)
