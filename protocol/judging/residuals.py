@@ -143,4 +143,6 @@ def unexplained_by_loss(sheet: Sheet, peers: Flags) -> Floats:
     by_peers = _relative(rest, floor, scale, peers) / np.maximum(unusual, 1)
     excused = ACCURACY_PER_NAT * movement
     by_itself = rest / np.sqrt(excused * excused + floor * floor)
-    return np.asarray(np.minimum(by_peers, by_itself) / (0.75 + 5 / len(near)))
+    # A class on the edge of being learnt flips with little change in loss, but not at random.
+    at_random = np.minimum(2 * _unmirrored(sheet, peers, sheet.values(0)), 1)
+    return np.asarray(np.minimum(by_peers, by_itself) * at_random / (0.75 + 5 / len(near)))

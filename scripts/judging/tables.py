@@ -162,9 +162,9 @@ def _job(setting: Setting, skew: float, threat: str, seed: int) -> tuple[float, 
     ours = judged(setting, holdings, seed, ROUNDS, conducts, liars)
     plain = averaged(setting, holdings, seed, ROUNDS, conducts)
     alone = averaged(setting, holdings, seed, ROUNDS, conducts, bad) if bad else plain
-    out = np.mean([name in ours.verdicts[2].held_out_trainers for name in bad] or [np.nan])
+    out = len(set(bad) & set(ours.verdicts[2].held_out_trainers)) / len(bad) if bad else np.nan
     wronged = {name for verdict in ours.verdicts for name in verdict.held_out_trainers} - set(bad)
-    return 100 * (ours.accuracy - alone), 100 * (plain - alone), 100 * float(out), len(wronged)
+    return 100 * (ours.accuracy - alone), 100 * (plain - alone), 100 * out, len(wronged)
 
 
 def harmful_trainers(setting: Setting, seeds: Sequence[int]) -> Iterator[str]:
