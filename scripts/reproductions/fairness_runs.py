@@ -9,6 +9,7 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from fedjury.node.cli.output import say
 from fedjury.node.config import Config, Consent
 from fedjury.node.demo.daemons import LOOK_SECONDS, open_daemons
 from fedjury.node.harness import Site, in_memory
@@ -128,6 +129,10 @@ def play(images: Path, setting: Setting, seed: int, balance: bool, folder: Path)
     draft = Draft(rounds=setting.rounds, settings=settings, seed=seed, weights=weights)
     federate = _with_daemons if setting.daemons else _in_process
     history, models = asyncio.run(federate(data, draft, folder))
+
+    for verdict in (past.verdict for past in history.rounds):
+        for site, why in (*verdict.held_out_trainers.items(), *verdict.excluded_testers.items()):
+            say(f"Round {verdict.round}, {site}: {why}", stderr=True)
 
     job = history.job
     spec = replace(job.workload, settings=job.workload.settings | {"test_fraction": 1})
