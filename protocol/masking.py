@@ -48,13 +48,11 @@ def cohort(job: Job) -> tuple[str, ...]:
 
 
 def class_names(job: Job) -> tuple[str, ...]:
-    classes = job.workload.settings.get("classes")
-    return tuple(map(str, classes)) if isinstance(classes, list | tuple) else ()
+    return job.workload.classes
 
 
 def needs_class_counts(job: Job) -> bool:
-    settings = job.workload.settings
-    return bool(settings.get("balance") and not settings.get("class_counts"))
+    return job.workload.wants_class_counts
 
 
 def check_keys(keys: Mapping[str, bytes]) -> None:

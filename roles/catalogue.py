@@ -60,7 +60,8 @@ def for_job(workloads: Mapping[str, str], spec: WorkloadSpec) -> Workload:
     kind, fingerprint = find(workloads, spec.name)
     if fingerprint == spec.fingerprint:
         workload = configure(kind, spec.settings)
-        if tuple(workload.metrics) == spec.metrics:
+        declared = (tuple(workload.metrics), tuple(workload.classes), workload.wants_class_counts)
+        if declared == (spec.metrics, spec.classes, spec.wants_class_counts):
             return workload
     raise FedjuryError(
         f"this site's workload {spec.name!r} differs from the job's; "

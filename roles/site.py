@@ -57,13 +57,19 @@ class Site:
         completed = catalogue.configure(kind, spec.settings).complete(self.path(spec.data))
         fields = msgspec.structs.asdict(completed)
         settings = msgspec.to_builtins({k: v for k, v in fields.items() if v is not None})
-        metrics = tuple(catalogue.configure(kind, settings).metrics)
+        workload = catalogue.configure(kind, settings)
+        whole = WorkloadSpec(
+            spec.name,
+            spec.data,
+            settings,
+            tuple(workload.metrics),
+            fingerprint,
+            classes=tuple(workload.classes),
+            wants_class_counts=workload.wants_class_counts,
+        )
         try:
             # Checked here, as the other sites will check it.
-            return decode(
-                WorkloadSpec,
-                encode(WorkloadSpec(spec.name, spec.data, settings, metrics, fingerprint)),
-            )
+            return decode(WorkloadSpec, encode(whole))
         except InvalidError as error:
             raise FedjuryError(f"mend the workload's metrics or settings: {error}") from None
 

@@ -48,7 +48,7 @@ def _measures(runs: list[Run]) -> dict[str, Array]:
 
 def draw(path: Path, arms: dict[str, list[Run]]) -> None:
     with figure(path, 10, 7) as page:
-        top, bottom = page.subfigures(2)
+        top, bottom = page.subfigures(2, squeeze=False)[:, 0]
         curves, matrices = top.subplots(1, 3), bottom.subplots(1, len(arms), squeeze=False)[0]
         for (arm, runs), matrix in zip(arms.items(), matrices, strict=True):
             for axes, (name, values) in zip(curves, _measures(runs).items(), strict=True):
