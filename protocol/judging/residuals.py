@@ -25,6 +25,8 @@ ROUGH = 0.38
 ROUGH_WITHOUT_EXCUSES = 1.5
 
 LEAST_TASKS = 4
+LEAST_TASKS_FOR_A_FIT = 6
+"""With fewer, a site's loss can stand still by chance, above all where it is weighted by class."""
 SPARED = 0.2
 """The share of tasks on which a site may stand out freely, such as those about its own update."""
 ACCURACY_PER_NAT = 0.25
@@ -130,7 +132,7 @@ def unexplained_by_loss(sheet: Sheet, peers: Flags) -> Floats:
     """Scatter in accuracy over like models that the site's own loss does not account for."""
     near, _ = near_and_far(sheet, peers)
     loss = sheet.named("loss")
-    if loss is None or not sheet.counts(0) or len(near) < LEAST_TASKS:
+    if loss is None or not sheet.counts(0) or len(near) < LEAST_TASKS_FOR_A_FIT:
         return np.zeros(len(sheet.testers))
     scale, floor = sampling_scale(sheet, peers), _floor(sheet, 0)
     accuracies, losses = centred(sheet.values(0)[:, near]), centred(sheet.values(loss)[:, near])

@@ -108,7 +108,7 @@ def test_admission_takes_a_majority_once_a_job_has_started():
 def test_the_founder_cannot_keep_invitations_to_pack_the_jury():
     site = Federation("ab")
     site.vote("a", invite("c"))
-    assert site.do("b", submit("job", "b")) == [Started(JOB)]
+    assert site.do("a", submit("job", "a")) == [Started(JOB)]
     site.refuses(guest("c"), Join("c", profile("c")), "lapsed")
     assert site.vote("ab", invite("c")) == [False, True]
     site.do(guest("c"), Join("c", profile("c")))
