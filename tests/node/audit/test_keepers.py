@@ -29,12 +29,12 @@ ME = "site-1"
 Kept = namedtuple("Kept", "model keepers")
 
 
-def pruned_at_me(history):
+def pruned_at(me, history):
     return {
         (round.round, trainer): Kept(source.model, round.record.keepers_of(trainer))
         for round in history.rounds
         for trainer, source in round.record.sources.items()
-        if ME not in (trainer, *round.record.keepers_of(trainer))
+        if me not in (trainer, *round.record.keepers_of(trainer))
     }
 
 
@@ -42,8 +42,10 @@ async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
     async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
         for node in federation.nodes.values():
             node.context.spare_bytes = 0
-        pruned = pruned_at_me(await run_to_the_end(federation, rounds=3, settings=SETTINGS))
-        home = tmp_path / ME
+        history = await run_to_the_end(federation, rounds=3, settings=SETTINGS)
+        # Who signs first is a race. The witness that was too late for a close keeps nothing of it.
+        [me] = set(federation.names) - set(history.rounds[0].close.signers)
+        pruned, home = pruned_at(me, history), tmp_path / me
 
         alone = await audit(home, OFFLINE, data=False)
         assert sorted(named(alone)) == sorted(("missing", "update", *place) for place in pruned)
@@ -52,7 +54,7 @@ async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
             assert set(finding.answerable) == {finding.member, *source.keepers}
 
         through_daemon = await audit(home, Options(), data=False)
-        await federation.stop(ME)
+        await federation.stop(me)
         by_itself = await audit(home, Options(), data=False)
         for result in (through_daemon, by_itself):
             assert result.passed
