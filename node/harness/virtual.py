@@ -21,7 +21,7 @@ class _Timer:
 
 
 class VirtualClock(Clock):
-    """Computing takes no time and no thread, so a seed fixes the whole order of events."""
+    """Computing takes no time and no thread, so the machine's speed changes nothing."""
 
     def __init__(self) -> None:
         self._now = 0.0

@@ -36,7 +36,7 @@ class Closing(Settling):
         tests = board.site.name in self.terms.testers
         assignments = (yield from self._assignments()) if tests or self.is_witness else {}
         if tests:
-            for assignment in set(assignments.values()):
+            for assignment in dict.fromkeys(assignments.values()):
                 yield from self._test(assignment)
         if self.is_witness:
             yield from self._witness(assignments)
@@ -185,7 +185,7 @@ class Closing(Settling):
         )
         earlier = (letter.message for letter in board.mine(Assignment))
         assignment = max((*earlier, Assignment(offers)), key=lambda a: len(a.offers))
-        yield from board.publish(assignment, {*self.terms.testers, *self.terms.listing.witnesses})
+        yield from board.publish(assignment, (*self.terms.testers, *self.terms.listing.witnesses))
         if may_close and self._await_commitments(assignment).settled_at is not None:
             commitments = self._commitments(assignment)
             yield from self.propose(

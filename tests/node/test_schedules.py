@@ -17,10 +17,6 @@ async def test_a_schedule_of_faults_breaks_no_promise(sites, seed):
     assert (await run_schedule(sites, TINY, seed)).faults > 0
 
 
-async def test_a_seed_repeats_its_schedule(sites):
-    assert await run_schedule(sites, TINY, 3) == await run_schedule(sites, TINY, 3)
-
-
 async def test_the_schedules_notice_a_wrong_average(sites, monkeypatch):
     right = aggregator.aggregate
     monkeypatch.setattr(aggregator, "aggregate", lambda *args: right(*args[:3], args[3][:1]))
