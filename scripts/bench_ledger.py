@@ -83,6 +83,7 @@ async def measure(anvil: str | None, tries: int, interval: int = 5) -> dict[str,
                 guest = Signer(os.urandom(32))
                 await host.send(Vote(Invite(guest.address, os.urandom(300), 2**40)))
                 await join(way, domain, guest, member.name, member.profile)
+            await open_jobs(host, founder.name, 1)  # The first job must include the founder.
         clients = {
             test: await stack.enter_async_context(Client.open(folder / test, domain, key, way))
             for test, (key, _) in keys.items()
