@@ -13,8 +13,9 @@ import aiohttp
 
 from fedjury.protocol.keys import Signer
 
-# In the order of their turns: block 1 is for the higher address.
-VALIDATORS = sorted((Signer(bytes([n]) * 32) for n in (1, 2)), key=lambda s: s.address)[::-1]
+VALIDATORS = [Signer(bytes([n]) * 32) for n in (1, 2)]
+PATIENCE = Path(__file__).resolve().with_name("clique_patience.mjs")
+START_SECONDS = 120
 FORKS = "homestead eip150 eip155 eip158 byzantium constantinople petersburg istanbul berlin london"
 
 
@@ -37,26 +38,16 @@ def write_genesis(folder, funded):
 
 
 class Validator:
-    def __init__(self, client, folder, index):
+    def __init__(self, client, folder, index, *options):
         self.port, self.rpc_port = 30303 + index, 8545 + index
-        self.log = folder / f"validator-{index}.log"
-        self.process = None
         secret = folder / f"key-{index}"
         secret.write_text(VALIDATORS[index].secret.hex())
-        self.command = [client, f"--gethGenesis={folder / 'clique.json'}", f"--unlock={secret}"]
-        self.command += [f"--dataDir={folder / str(index)}", f"--port={self.port}"]
-        self.command += ["--rpc", "--rpcAddr=127.0.0.1", f"--rpcPort={self.rpc_port}"]
-        self.command += ["--saveReceipts", "--logFile=false", "--discDns=false", "--discV4=false"]
-
-    def start(self, *options):
-        if self.process:
-            self.process.kill()
-            self.process.wait()
-        with self.log.open("a") as log:
-            self.logged = log.tell()
-            self.process = subprocess.Popen(
-                [*self.command, *options], stdin=subprocess.DEVNULL, stdout=log, stderr=log
-            )
+        command = ["node", "--import", PATIENCE.as_uri(), client, "--mine", f"--unlock={secret}"]
+        command += [f"--gethGenesis={folder / 'clique.json'}", f"--dataDir={folder / str(index)}"]
+        command += [f"--port={self.port}", "--discDns=false", "--discV4=false", *options]
+        command += ["--rpc", "--rpcAddr=127.0.0.1", f"--rpcPort={self.rpc_port}"]
+        command += ["--saveReceipts", "--logFile=false"]
+        subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL, stdout=sys.stderr)
 
     async def ask_until(self, method, *params, accept=bool):
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
@@ -73,25 +64,9 @@ class Validator:
     async def reached(self, height):
         await self.ask_until("eth_blockNumber", accept=lambda number: int(number, 16) >= height)
 
-    async def know(self, peer):
-        info = await peer.ask_until("admin_nodeInfo", accept=lambda info: info.get("id"))
-        self.command.append(f"--bootnodes=enode://{info['id']}@127.0.0.1:{peer.port}")
-
-    async def catch_up_and_mine(self):
-        """If each sealed a block 1 before they met, each would wait for the other for ever.
-
-        And one that seals before it has run the last block stops with an uncaught error.
-        """
-        self.start()
-        await self.reached(1)
-        await self.ask_until("eth_getBalance", "0x" + bytes(20).hex(), "latest")
-        self.start("--mine")
-
-    async def keep_running(self):
-        while True:
-            if b"Uncaught error" in self.log.read_bytes()[self.logged :]:  # on a busy machine
-                await self.catch_up_and_mine()
-            await asyncio.sleep(0.5)
+    async def enode(self):
+        info = await self.ask_until("admin_nodeInfo", accept=lambda info: info.get("id"))
+        return f"enode://{info['id']}@127.0.0.1:{self.port}"
 
 
 async def copy(reader, writer):
@@ -114,16 +89,12 @@ async def main(client, folder, funded, *handles):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     folder = Path(folder)
     write_genesis(folder, funded)
-    first, second = validators = [Validator(client, folder, index) for index in range(2)]
-    first.start("--mine")
-    await second.know(first)
-    await second.catch_up_and_mine()
-    await first.know(second)
+    async with asyncio.timeout(START_SECONDS):
+        first = Validator(client, folder, 0)
+        second = Validator(client, folder, 1, f"--bootnodes={await first.enode()}")
+        await first.reached(2)  # each has taken a block from the other
     async with asyncio.TaskGroup() as tasks:
-        for validator in validators:
-            tasks.create_task(validator.keep_running())
-        for validator, handle in zip(validators, handles, strict=True):
-            await validator.reached(3)  # neither may seal two in a row, so they have met
+        for validator, handle in zip((first, second), handles, strict=True):
             door = socket.socket(fileno=int(handle))
             server = await asyncio.start_server(partial(relay, validator.rpc_port), sock=door)
             tasks.create_task(server.serve_forever())

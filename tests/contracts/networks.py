@@ -60,5 +60,5 @@ def clique(folder, funded):
         command += [sys.executable, str(Path(__file__).with_name("clique_network.py"))]
         command += [client, str(folder), funded.hex(), *map(str, handles)]
         process = stack.enter_context(running(command, pass_fds=handles))
-        assert process.stdout.readline() == "ready\n"
+        assert process.stdout.readline() == "ready\n", "the validators did not start; see stderr"
         yield [f"http://127.0.0.1:{door.getsockname()[1]}" for door in doors]
