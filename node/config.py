@@ -62,6 +62,9 @@ class Config(Value, frozen=True, kw_only=True):
             )
         if self.proxy and not _is_proxy(self.proxy):
             raise FedjuryError("the proxy is not a URL like http://host:3128; write it so")
+        for alias, path in self.data.items():
+            if not path.strip():
+                raise FedjuryError(f"the data {alias!r} has an empty path; give one, or remove it")
         for job in self.consent.jobs:
             if len(job) != 64 or job.lower().strip("0123456789abcdef"):
                 raise FedjuryError(f"consent takes a job's whole id, of 64 hex digits, not {job!r}")

@@ -107,6 +107,14 @@ def test_a_mistake_gives_one_sentence(fedjury, tmp_path, line, complaint):
     assert not Home(tmp_path / "new").membership_file.exists()
 
 
+@pytest.mark.parametrize("path", ["", " "])
+def test_an_empty_data_path_is_refused_by_its_alias(tmp_path, path):
+    home = Home(tmp_path)
+    home.config_file.write_text(f'format = 1\n[data]\nmain = "."\nscans = "{path}"')
+    with pytest.raises(FedjuryError, match=r"node\.toml, the data 'scans' has an empty path"):
+        home.config()
+
+
 @pytest.mark.parametrize(
     ("addresses", "listen", "expected"),
     [
