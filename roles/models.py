@@ -1,10 +1,10 @@
-"""A site's models: files named by their SHA-256, shared by the daemon and its worker."""
+"""A site's models: files named by their BLAKE3 hash, shared by the daemon and its worker."""
 
-import hashlib
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from blake3 import blake3
 
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.tensors import (
@@ -17,6 +17,17 @@ from fedjury.protocol.tensors import (
     serialise,
 )
 from fedjury.roles import files
+
+Hasher = blake3
+"""A site hashes every update and global model, and SHA-256 would take five times as long."""
+
+
+def hash_file(path: Path) -> Hasher:
+    hasher = Hasher()
+    with path.open("rb") as file:
+        while chunk := file.read(2**18):
+            hasher.update(chunk)
+    return hasher
 
 
 class ModelFile:
@@ -46,7 +57,7 @@ class ModelFile:
 
 def digest_of(model: Model) -> bytes:
     """The name that a model would have in a store."""
-    hasher = hashlib.sha256()
+    hasher = Hasher()
     for chunk in serialise(model):
         hasher.update(chunk)
     return hasher.digest()
@@ -70,7 +81,7 @@ class ModelStore:
 
     def put(self, model: Model) -> bytes:
         """Store a model and return its hash. Raises FedjuryError if the disk is full."""
-        hasher = hashlib.sha256()
+        hasher = Hasher()
 
         def hashed() -> Iterator[bytes | memoryview]:
             for chunk in serialise(model):

@@ -6,7 +6,6 @@ even when a true one turns up, but the audit can then go on.
 
 import asyncio
 import errno
-import hashlib
 import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
@@ -25,6 +24,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope, Letter, Message, read
 from fedjury.protocol.registry import Listing
 from fedjury.protocol.sealing import fingerprint, key_needed, unwrap
+from fedjury.roles.models import Hasher, hash_file
 
 State = Literal["sound", "missing", "altered"]
 
@@ -178,9 +178,8 @@ class Exhibits:
             if not source.is_file():
                 return "missing"
             _link(source.resolve(), target)
-            with target.open("rb") as file:
-                if hashlib.file_digest(file, "sha256").digest() == model:
-                    return "sound"
+            if hash_file(target).digest() == model:
+                return "sound"
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise  # The shelf's trouble, not the file's.
@@ -203,7 +202,7 @@ class Exhibits:
 
     async def _pull(self, holder: str, model: bytes, size: int, part: Path) -> bool:
         assert self._case.courier
-        hasher = hashlib.sha256()
+        hasher = Hasher()
         with part.open("wb") as file:
             for offset in range(0, size, CHUNK_BYTES):
                 errand = GetChunk(self._job, model, offset, min(CHUNK_BYTES, size - offset))

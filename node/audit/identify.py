@@ -18,6 +18,7 @@ from fedjury.node.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import Listing
+from fedjury.roles.models import hash_file
 
 _HASH = re.compile(r"(?:0x)?([0-9a-f]{4,64})")
 
@@ -84,8 +85,7 @@ def _only(found: list[Origin]) -> Origin:
 
 
 async def _by_content(case: Case, origins: list[Origin], path: Path) -> Origin:
-    with path.open("rb") as file:
-        hashed = (await asyncio.to_thread(hashlib.file_digest, file, "sha256")).digest()
+    hashed = (await asyncio.to_thread(hash_file, path)).digest()
     if found := [origin for origin in origins if origin.model == hashed]:
         return _only(found)
     metadata, models = _metadata(path), [origin for origin in origins if not origin.trainer]

@@ -1,6 +1,5 @@
 """Which model an operator means: the deployed one, unless a job is named by its id."""
 
-import hashlib
 from dataclasses import dataclass
 
 from fedjury.node.deployment.deployments import Deployment, Deployments
@@ -11,7 +10,7 @@ from fedjury.node.store import Outcome
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain
-from fedjury.roles.models import ModelStore
+from fedjury.roles.models import ModelStore, hash_file
 
 
 @dataclass(frozen=True)
@@ -32,11 +31,10 @@ class Choice:
         """Raise FedjuryError unless the model's files still have the hashes on the ledger."""
         models = ModelStore(home.models)
         for model in filter(models.has, {self.model, self.job.model}):
-            with models.path(model).open("rb") as file:
-                if hashlib.file_digest(file, "sha256").digest() != model:
-                    raise FedjuryError(
-                        f"{models.path(model)} has been altered; copy it from another site's home"
-                    )
+            if hash_file(models.path(model)).digest() != model:
+                raise FedjuryError(
+                    f"{models.path(model)} has been altered; copy it from another site's home"
+                )
 
 
 def choose(home: Home, selector: str = "") -> Choice:

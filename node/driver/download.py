@@ -1,7 +1,6 @@
 """Pulling a model from its holders, in chunks, onto the disk."""
 
 import asyncio
-import hashlib
 from collections import deque
 from collections.abc import Coroutine, Sequence
 from functools import partial
@@ -11,6 +10,7 @@ from typing import Any
 from fedjury.node.driver.context import Context
 from fedjury.node.journal import PeerError
 from fedjury.node.net.wire import CHUNK_BYTES, GetChunk
+from fedjury.roles.models import Hasher, hash_file
 
 WINDOW = 4
 """Chunks asked for and not yet written."""
@@ -24,16 +24,14 @@ class _Part:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.hash = hashlib.sha256()
+        self.hash = Hasher()
         self.size = 0
 
     def resume(self) -> None:
         self.path.parent.mkdir(exist_ok=True)
         self.path.touch()
-        if self.path.stat().st_size != self.size:
-            with self.path.open("rb") as file:
-                self.hash = hashlib.file_digest(file, "sha256")
-                self.size = file.tell()
+        if (size := self.path.stat().st_size) != self.size:
+            self.hash, self.size = hash_file(self.path), size
 
     def append(self, chunk: bytes) -> None:
         with self.path.open("ab") as file:

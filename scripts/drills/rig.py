@@ -1,7 +1,6 @@
 """Sites whose daemons are processes of their own, and what the drills ask of them."""
 
 import asyncio
-import hashlib
 import os
 import subprocess
 import sys
@@ -28,7 +27,7 @@ from fedjury.node.store import Store
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary
-from fedjury.roles.models import ModelStore
+from fedjury.roles.models import ModelStore, hash_file
 
 T = TypeVar("T")
 
@@ -148,7 +147,7 @@ class Site:
         models = [round.record.model for round in self.history(job).rounds]
         for model in models:
             file = ModelStore(self.home.models).path(model)
-            is_whole = file.exists() and hashlib.sha256(file.read_bytes()).digest() == model
+            is_whole = file.exists() and hash_file(file).digest() == model
             expect(is_whole, f"{self.name} has lost the committed model {model.hex()}")
         return models
 

@@ -1,11 +1,11 @@
 """Models on their way between nodes."""
 
 import asyncio
-import hashlib
 import random
 from types import SimpleNamespace
 
 import pytest
+from blake3 import blake3
 
 from fedjury.node.clock import Clock
 from fedjury.node.driver.download import Download
@@ -17,7 +17,7 @@ from fedjury.roles.models import ModelStore
 from tests.node.sites import QUICK
 
 CONTENT = random.Random(0).randbytes(12 * 2**20)
-NAME = hashlib.sha256(CONTENT).digest()
+NAME = blake3(CONTENT).digest()
 
 
 def plant(federation, site, job, content):

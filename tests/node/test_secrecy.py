@@ -1,9 +1,9 @@
 """What the ledger and the peers give away, on real sockets and the durable chain."""
 
 import asyncio
-import hashlib
 
 import pytest
+from blake3 import blake3
 
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.node.harness import in_memory, over_sockets
@@ -50,7 +50,7 @@ def test_every_node_holds_the_model_and_verdict_that_the_registry_seals(finished
                 sealed = settled.settle.sealed
                 record = opened(store, registry, settled.entry, "record", Record, sealed)
                 held = (home.models / f"{record.model.hex()}.safetensors").read_bytes()
-                assert hashlib.sha256(held).digest() == record.model == outcome.record.model
+                assert blake3(held).digest() == record.model == outcome.record.model
                 standing = outcome.following.standing
                 assert record.verdict == digest("verdict", outcome.verdict, standing)
             views.append(store.outcomes(job.id))

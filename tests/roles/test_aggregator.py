@@ -1,10 +1,10 @@
-import hashlib
 import subprocess
 import sys
 import tracemalloc
 
 import numpy as np
 import pytest
+from blake3 import blake3
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Rule
@@ -31,7 +31,7 @@ def test_a_good_update_gives_its_step(models):
     update = put(models, weight=("F32", [3, -4], "parameter"), count=("I64", [99], "buffer"))
     inspection = inspect(models, put(models), update)
     assert (inspection.refusal, inspection.step) == ("", 5.0)
-    assert hashlib.sha256(models.path(update).read_bytes()).digest() == update
+    assert blake3(models.path(update).read_bytes()).digest() == update
     assert update_bytes(models, put(models)) == models.path(update).stat().st_size
 
 
