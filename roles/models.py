@@ -1,6 +1,7 @@
 """A site's models: files named by their BLAKE3 hash, shared by the daemon and its worker."""
 
 from collections.abc import Iterator
+from io import FileIO
 from pathlib import Path
 
 import numpy as np
@@ -37,7 +38,7 @@ class ModelFile:
     """
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path = str(path)
         with path.open("rb") as file:
             prefix = file.read(8)
             self.layout = parse_header(prefix + file.read(header_bytes(prefix) - 8))
@@ -48,9 +49,9 @@ class ModelFile:
     def read(self, tensor: Tensor, start: int, stop: int) -> Array:
         values = np.empty(stop - start, STORAGE[tensor.dtype])
         offset = len(self.layout.header) + self.layout.spans[tensor.name][0]
-        with open(self._path, "rb", buffering=0) as file:
+        with FileIO(self._path) as file:
             file.seek(offset + start * values.itemsize)
-            if file.readinto(values.data.cast("B")) != values.nbytes:
+            if file.readinto(values.data) != values.nbytes:
                 raise FedjuryError(f"{self._path} was cut short while in use; check the disk")
         return values
 

@@ -10,8 +10,16 @@ from functools import partial
 from fedjury.node.clock import Clock, Pulse, Timer
 from fedjury.node.journal import Journal, PeerError, explain
 from fedjury.node.net.link import Link
-from fedjury.node.net.wire import Ask, AskLedger, Beat, Deliver, Reply, Request, read_frame
-from fedjury.protocol.codec import encode
+from fedjury.node.net.wire import (
+    Ask,
+    AskLedger,
+    Beat,
+    Deliver,
+    Reply,
+    Request,
+    read_frame,
+    write_frame,
+)
 from fedjury.protocol.errors import FedjuryError, InvalidError
 
 BEAT_SECONDS = 1.0
@@ -109,7 +117,7 @@ class Session:
                 if self._ended.is_set():
                     raise ConnectionError
                 self._waiting[name] = asyncio.get_running_loop().create_future()
-                await self._link.send(encode(Ask(name, request)))
+                await self._link.send(write_frame(Ask(name, request)))
                 reply = await self._waiting[name]
         except TimeoutError:
             raise PeerError(f"no answer in {seconds:.0f} s") from None
@@ -134,7 +142,7 @@ class Session:
 
     async def _beat(self) -> None:
         while True:
-            await self._link.send(encode(Beat(self._gossip.head())))
+            await self._link.send(write_frame(Beat(self._gossip.head())))
             await self._clock.sleep(BEAT_SECONDS)
 
     async def _read(self) -> None:
@@ -169,7 +177,7 @@ class Session:
 
     async def _reply(self, ask: Ask, size: int) -> None:
         async with self._turn(ask.request):
-            await self._link.send(encode(await self._reply_to(ask)))
+            await self._link.send(write_frame(await self._reply_to(ask)))
         self._unanswered -= 1
         self._unanswered_bytes -= size
         self._answered.beat()

@@ -73,6 +73,11 @@ Frame = Ask | Reply | Beat
 _FRAMES: msgspec.msgpack.Decoder[Frame] = msgspec.msgpack.Decoder(Frame)
 
 
+def write_frame(frame: Frame) -> bytes:
+    """Frames are not signed, so they can skip the one encoding, which copies a chunk twice."""
+    return msgspec.msgpack.encode(frame)
+
+
 def read_frame(data: bytes) -> Frame:
     """Raises InvalidError.
 
