@@ -42,6 +42,8 @@ class Retention:
         if self._listing.state == "cancelled" and done >= self._listing.committed_rounds:
             self._sort(done + 1, None)
         self._fit(budget)
+        if last:
+            self._set_aside(done, last.following.base)
 
     def drop_leftovers(self) -> None:
         """Remove what abandoned downloads and work left. Call it only between the job's rounds."""
@@ -72,6 +74,11 @@ class Retention:
                 self._store.hold(job, model, "spare", round)
             else:
                 self._release(job, model, round, "update")
+
+    def _set_aside(self, round: int, next_base: bytes) -> None:
+        held, job = self._store.held, self._listing.id
+        for model in {*held(job, round, "update"), *held(job, round - 1, "global")} - {next_base}:
+            self._models.set_aside(model)
 
     def _own_updates(self, round: int) -> set[bytes]:
         """Also one that came too late to be assigned, since the site's provenance names it."""

@@ -110,12 +110,14 @@ def distance(base: Model, update: Model, check: bool = False) -> float:
 
 def _float_mean(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
     # One block for both: two would be handed back to the system, and faulted in, for each chunk.
-    total, term = np.zeros((2, stop - start))
+    total, later = np.empty((2, stop - start))
     with np.errstate(over="ignore"):
-        for model, weight in parts:
-            values = _values(model, tensor, start, stop)
-            np.multiply(values, float(weight), out=term, dtype=np.float64)
-            total += term
+        for index, (model, weight) in enumerate(parts):
+            term = later if index else total
+            term[:] = values = _values(model, tensor, start, stop)
+            term *= float(weight)
+            if index:
+                total += term
     total /= float(sum(weight for _, weight in parts))
     # Only a constant can be so large that the sum overflows, since moves are limited.
     return np.where(np.isfinite(total), total, values) if tensor.kind == "buffer" else total

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedjury.protocol.errors import FedjuryError
@@ -45,6 +45,13 @@ def move(source: Path, target: Path, durable: bool) -> None:
     source.replace(target)
     if durable and os.name == "posix":
         _sync(target.parent, os.O_RDONLY)
+
+
+def uncache(path: Path) -> None:
+    """Let the system reuse the memory in which it holds a copy of this file."""
+    if hasattr(os, "posix_fadvise"):
+        with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def write(path: Path, chunks: Iterable[bytes | memoryview], durable: bool = True) -> None:

@@ -102,6 +102,11 @@ class ModelStore:
                 f"model {digest.hex()[:12]} is not in {self.folder}; restore it from another member"
             ) from None
 
+    def set_aside(self, digest: bytes) -> None:
+        """For a file that is kept but seldom read, so that the cache does not grow by the round."""
+        if self._durable:  # Else it would first have to be written out.
+            files.uncache(self.path(digest))
+
     def sweep(self) -> None:
         """Remove what a crash left half written. Call it only while nothing is writing."""
         for path in self.folder.glob(f"*{files.PARTIAL}"):
