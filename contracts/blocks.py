@@ -4,6 +4,7 @@ The authority deploys the registry with its first transaction, and the chain's i
 the registry's address. So a Domain alone says whose seal to expect.
 """
 
+from functools import lru_cache
 from typing import NamedTuple, Self
 
 from fedjury.contracts.ethereum import (
@@ -81,11 +82,11 @@ class Header(NamedTuple):
 
     @property
     def encoded(self) -> bytes:
-        return pack(*self)
+        return _encoded(self)
 
     @property
     def hash(self) -> bytes:
-        return keccak(self.encoded)
+        return _hash(self)
 
     @property
     def unsealed(self) -> bytes:
@@ -103,6 +104,17 @@ class Header(NamedTuple):
         if int.from_bytes(seal[32:64]) > HALF_ORDER or domain_of(address) != domain:
             raise InvalidError("it is not sealed by the chain's authority")
         return address
+
+
+# A member meets each header several times: sealed, as expected, and as the next one's parent.
+@lru_cache(maxsize=16)
+def _encoded(header: Header) -> bytes:
+    return pack(*header)
+
+
+@lru_cache(maxsize=16)
+def _hash(header: Header) -> bytes:
+    return keccak(header.encoded)
 
 
 def genesis(authority: bytes) -> Header:

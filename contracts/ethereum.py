@@ -1,6 +1,7 @@
 """Ethereum's own formats, as far as the registry needs them: transactions, logs and tries."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple, Self, cast
 
 from Crypto.Hash import keccak as _keccak
@@ -47,6 +48,7 @@ def unpack(data: bytes, count: int) -> list[bytes]:
     return items
 
 
+@lru_cache(maxsize=16)
 def contract_address(deployer: bytes, nonce: int) -> bytes:
     return keccak(pack(deployer, nonce))[12:]
 
@@ -64,8 +66,13 @@ class Log(NamedTuple):
 
 
 def bloom(registry: bytes, logs: Sequence[Log]) -> bytes:
+    return _bloom(registry, *(log.topic for log in logs))
+
+
+@lru_cache(maxsize=64)
+def _bloom(*items: bytes) -> bytes:
     bits = 0
-    for hashed in map(keccak, (registry, *(log.topic for log in logs))):
+    for hashed in map(keccak, items):
         for start in (0, 2, 4):
             bits |= 1 << (int.from_bytes(hashed[start : start + 2]) & 2047)
     return bits.to_bytes(256)

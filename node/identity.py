@@ -1,6 +1,7 @@
 """A member's private keys."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Literal
 
 from fedjury.protocol.codec import Digest, Value, digest
@@ -9,7 +10,7 @@ from fedjury.protocol.ledger import Profile
 from fedjury.protocol.sealing import exchange_key
 
 
-class Identity(Value, frozen=True):
+class Identity(Value, frozen=True, dict=True):
     format: Literal[1]
     signing: Digest
     tls: Digest
@@ -30,11 +31,13 @@ class Identity(Value, frozen=True):
         )
         return cls(1, signing, tls, certificates.issue(tls), exchange, sealing)
 
-    @property
+    @cached_property
     def signer(self) -> Signer:
         return Signer(self.signing)
 
+    @cached_property
+    def _exchange_key(self) -> bytes:
+        return exchange_key(self.exchange)
+
     def profile(self, endpoints: Sequence[str]) -> Profile:
-        return Profile(
-            self.signer.address, self.certificate, exchange_key(self.exchange), tuple(endpoints)
-        )
+        return Profile(self.signer.address, self.certificate, self._exchange_key, tuple(endpoints))

@@ -9,7 +9,12 @@ from fedjury.protocol.errors import InvalidError
 
 
 def _address(key: coincurve.PublicKey) -> bytes:
-    return keccak.new(digest_bits=256, data=key.format(compressed=False)[1:]).digest()[12:]
+    return _address_of_point(key.format(compressed=False)[1:])
+
+
+@lru_cache(maxsize=4096)
+def _address_of_point(point: bytes) -> bytes:
+    return keccak.new(digest_bits=256, data=point).digest()[12:]
 
 
 class Signer:
