@@ -3,7 +3,7 @@
 import importlib
 import math
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import nn
@@ -21,6 +21,38 @@ class MaxPool2d(nn.MaxPool2d):
         return torch.maximum(rows[..., :-1:2], rows[..., 1::2])
 
 
+class LeNet(nn.Sequential):
+    """Its layers are too narrow to fill a CPU's vectors, so several models are tested as one."""
+
+    PIXELS = 25_000
+    """So many at a time keep the activations of eight models in the processor's cache."""
+
+    def side_by_side(self, states: Mapping[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        layers = list(self.named_children())
+        flatten = [type(layer) for _, layer in layers].index(nn.Flatten)
+        count = len(states["head.bias"])
+
+        def features(x: torch.Tensor) -> torch.Tensor:
+            # The models share the first layer's input; after it, each has its own channels.
+            x, groups = x.clone(memory_format=torch.channels_last), 1
+            for name, layer in layers[:flatten]:
+                if isinstance(layer, nn.Conv2d):
+                    weight, bias = (states[f"{name}.{k}"].flatten(0, 1) for k in ("weight", "bias"))
+                    x, groups = torch.conv2d(x, weight, bias, 1, layer.padding, 1, groups), count
+                else:
+                    x = layer(x)
+            return x.reshape(len(x), count, -1)
+
+        parts = torch.split(x, max(1, self.PIXELS // math.prod(x.shape[2:])))
+        x = torch.cat([features(part) for part in parts]).transpose(0, 1)
+        for name, layer in layers[flatten + 1 :]:
+            if isinstance(layer, nn.Linear):
+                x = torch.baddbmm(states[f"{name}.bias"][:, None], x, states[f"{name}.weight"].mT)
+            else:
+                x = layer(x)
+        return x
+
+
 def _dense(features: int, widths: Sequence[int], classes: int) -> dict[str, nn.Module]:
     layers: dict[str, nn.Module] = {"flatten": nn.Flatten()}
     for number, width in enumerate(widths, 1):
@@ -34,8 +66,8 @@ def mlp(shape: Sequence[int], hidden: Sequence[int], classes: int) -> nn.Sequent
     return nn.Sequential(OrderedDict(_dense(math.prod(shape), hidden, classes)))
 
 
-def cnn(shape: Sequence[int], classes: int) -> nn.Sequential:
-    """LeNet: two convolutions and three dense layers."""
+def cnn(shape: Sequence[int], classes: int) -> LeNet:
+    """Two convolutions and three dense layers."""
     if len(shape) != 3 or min(shape[1:]) < 4:
         raise FedjuryError(
             f'the model "cnn" needs images, not inputs of the shape {list(shape)}; choose "mlp"'
@@ -50,9 +82,7 @@ def cnn(shape: Sequence[int], classes: int) -> nn.Sequential:
         layers[f"conv{number}_relu"] = nn.ReLU()
         channels = filters
         height, width = ((side + 2 * padding - 4) // 2 for side in (height, width))
-    return nn.Sequential(
-        OrderedDict(layers | _dense(channels * height * width, (120, 84), classes))
-    )
+    return LeNet(OrderedDict(layers | _dense(channels * height * width, (120, 84), classes)))
 
 
 def from_timm(name: str, shape: Sequence[int], classes: int) -> nn.Module:

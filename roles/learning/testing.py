@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,10 +20,19 @@ KEEP = 256 << 20
 BATCH_ELEMENTS = 1 << 18
 """Inputs of this size keep a small network's activations in the processor's cache."""
 MAX_TOGETHER, TOGETHER_BYTES = 16, 64 << 20
+TOGETHER_ON_CPU = 8
 
 _log = logging.getLogger(__name__)
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+
+
+@runtime_checkable
+class Stackable(Protocol):
+    """A module that knows a faster way than `torch.vmap` to run as several models."""
+
+    def side_by_side(self, states: Mapping[str, torch.Tensor], x: torch.Tensor) -> torch.Tensor:
+        """The outputs, and each tensor of `states`, have one more first axis: the model."""
 
 
 def make_batch(workload: Workload, x: Array, y: Array, device: torch.device) -> Batch:
@@ -106,12 +115,23 @@ class Bench:
         stacked = {name: torch.stack([state[name] for state in states]) for name in states[0]}
         module.eval()
 
-        def forward(inputs: torch.Tensor) -> torch.Tensor:
+        def side_by_side(inputs: torch.Tensor) -> torch.Tensor:
+            assert isinstance(module, Stackable)
+            state = module.state_dict()  # For the tensors that no model changes.
+            frozen = {name: v.expand(len(states), *v.shape) for name, v in state.items()}
+            outputs = module.side_by_side(frozen | stacked, inputs)
+            # A kernel may multiply a neighbour's values by zero, which infinity survives as NaN.
+            if not outputs.isfinite().all():
+                raise ValueError("an output is not finite")
+            return outputs
+
+        def mapped(inputs: torch.Tensor) -> torch.Tensor:
             every = torch.vmap(lambda state: torch.func.functional_call(module, state, (inputs,)))
             if not isinstance(outputs := every(stacked), torch.Tensor):
                 raise ValueError("its output is not one tensor")
             return outputs
 
+        forward = side_by_side if isinstance(module, Stackable) else mapped
         batches = [
             [self._measure(own, y) for own in outputs] for outputs, y in self.outputs(forward)
         ]
@@ -123,17 +143,18 @@ def _tally(scores: Array) -> Tally:
 
 
 def group_size(network: Network) -> int:
-    """How many models to test in one pass. A small one alone leaves a GPU idle; not so a CPU."""
+    """How many models to test in one pass. A small one alone leaves a GPU idle."""
+    most = MAX_TOGETHER
     if network.device.type == "cpu":
-        return 1
-    return max(1, min(MAX_TOGETHER, TOGETHER_BYTES // max(1, network.layout.data_bytes)))
+        most = TOGETHER_ON_CPU if isinstance(network.module, Stackable) else 1
+    return max(1, min(most, TOGETHER_BYTES // max(1, network.layout.data_bytes)))
 
 
 def tally_each(bench: Bench, network: Network, loads: Sequence[Callable[[], None]]) -> list[Tally]:
     """Test the models that these functions load into the network."""
     size = group_size(network)
     tallies: list[Tally] = []
-    while size > 1 and len(tallies) < len(loads):
+    while min(size, len(loads) - len(tallies)) > 1:
         states = []
         for load in loads[len(tallies) :][:size]:
             load()

@@ -116,18 +116,17 @@ def test_task_models_are_the_means_they_name_even_beside_a_huge_update(
 
 
 @pytest.mark.parametrize("kind", ["cnn", "awkward", "branching"])
-def test_models_tested_together_as_on_a_gpu_get_the_same_tallies(
-    tmp_path, monkeypatch, caplog, kind
-):
+def test_models_tested_together_get_the_same_tallies(tmp_path, monkeypatch, caplog, kind):
     x, y = digits()
     np.savez(
         tmp_path / "a.npz", x=x[:300].reshape(-1, 8, 8) if kind == "cnn" else x[:300], y=y[:300]
     )
     own = None if kind == "cnn" else f"{awkward.__file__}:{kind.title()}"
-    settings = {"local": ["head.bias"]} if own else {"model": "cnn"}
+    settings = {"local": ["head.bias"]} if own else {"model": "cnn", "frozen": ["conv2.*"]}
     sites = Sites(tmp_path, [tmp_path / "a.npz"], settings, own)
     sites.run()
     request = sites.testing([Task("probe", noise=n / 5, noise_key=b"k") for n in range(5)])
+    monkeypatch.setattr(testing, "group_size", lambda network: 1)
     alone = sites.workers[0].handle(request).tallies
     monkeypatch.setattr(testing, "group_size", lambda network: 3)
     with caplog.at_level(logging.INFO):
@@ -135,6 +134,17 @@ def test_models_tested_together_as_on_a_gpu_get_the_same_tallies(
     assert ("one by one" in caplog.text) == (kind == "branching")
     assert len({tally.sums for tally in alone}) == 5
     assert np.allclose([t.sums for t in together], [t.sums for t in alone], atol=3)
+
+
+def test_a_model_that_overflows_spoils_none_that_is_tested_beside_it(tmp_path):
+    x, y = digits()
+    np.savez(tmp_path / "a.npz", x=x[:300].reshape(-1, 8, 8), y=y[:300])
+    sites = Sites(tmp_path, [tmp_path / "a.npz"], {"model": "cnn"})
+    sites.run()
+    sound, wild = (Task("probe", noise=noise, noise_key=b"k") for noise in (0.0, 1e38))
+    beside, broken = sites.workers[0].handle(sites.testing([sound, wild])).tallies
+    assert (beside,) == sites.workers[0].handle(sites.testing([sound])).tallies
+    assert broken.sums[0] == 0 < beside.sums[0]
 
 
 def test_a_tally_is_what_plain_torch_measures(tmp_path):

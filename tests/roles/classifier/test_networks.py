@@ -23,6 +23,14 @@ def test_the_cnn_fits_any_image(shape):
     assert networks.cnn(shape, 7)(torch.zeros(2, *shape)).shape == (2, 7)
 
 
+@pytest.mark.parametrize("shape", [(1, 4, 4), (1, 28, 28), (3, 33, 64), (1, 170, 170)])
+def test_cnns_side_by_side_give_what_each_gives_alone(shape):
+    models, x = [networks.cnn(shape, 7) for _ in range(3)], torch.randn(13, *shape)
+    states = {k: torch.stack([m.state_dict()[k] for m in models]) for k in models[0].state_dict()}
+    alone = torch.stack([model(x) for model in models])
+    assert torch.allclose(models[0].side_by_side(states, x), alone, atol=1e-5)
+
+
 @pytest.mark.skipif(HAS_TIMM, reason="timm is installed")
 def test_without_timm_the_remedy_is_named():
     with pytest.raises(FedjuryError, match="pip install"):
