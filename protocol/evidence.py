@@ -36,11 +36,19 @@ class Task(Value, frozen=True):
     """Test on at most this many examples, the same for every task; 0 for all."""
 
 
+LEVELLED = Metric("levelled-loss", 2**20, 2**17, False)
+
+
 class Tally(Value, frozen=True, array_like=True):
     """One tester's result on one task: a sum for each of the workload's metrics, in order."""
 
     examples: Count
     sums: Annotated[tuple[Count, ...], Meta(max_length=16)]
+    levelled: Annotated[int, Meta(ge=0, le=LEVELLED.ceiling)] = 0
+    """A classifier's mean loss once its lean to some classes is taken out; 0 if there is none.
+
+    It is evidence on updates only, and is not pooled.
+    """
 
 
 class Evidence(Value, frozen=True, kw_only=True):
@@ -60,6 +68,8 @@ class Evidence(Value, frozen=True, kw_only=True):
     """By tester, one tally for each task."""
     withheld: tuple[str, ...] = ()
     """Testers that committed to a report and did not reveal a valid one."""
+    classes: Count = 0
+    """How many, if the workload is a classifier."""
 
 
 class Standing(Value, frozen=True):

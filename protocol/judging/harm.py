@@ -24,6 +24,7 @@ from fedjury.protocol.judging.arithmetic import (
     typical,
     unforged,
 )
+from fedjury.protocol.judging.lessons import MISLEADS, Lessons
 from fedjury.protocol.judging.plan import OUTSIZE
 from fedjury.protocol.judging.reputation import NOT_AT_ONCE
 from fedjury.protocol.judging.sheet import Comparison, Sheet
@@ -41,6 +42,10 @@ SOLE_HOLDERS_COST = 0.05
 UNDERSERVED_COST = 0.015
 """The same for a site that only says its data is unlike theirs."""
 OUTSIZED = "its update is many times as long as the others', and does worse"
+ASTRAY = "alone, its update does far worse at the other sites than the rest"
+GOES_BACKWARDS = "its update takes the model backwards at the other sites"
+PROBATION = 2.0
+"""Signs against a held-out trainer count this much more."""
 DISSENT = 3.0
 """One site's dissent counts up to this many times the usual difference between sites."""
 
@@ -55,13 +60,20 @@ class Hearing:
     """Each update's length as a multiple of the usual one."""
     swing: float
     """How far a guessing model's accuracy swings at a site: large where sites hold few classes."""
+    lessons: Lessons | None
 
-    def signs(self) -> list[tuple[str, Floats]]:
+    def signs(self, first: bool, held: Container[str]) -> list[tuple[str, Floats]]:
         """Each sign's wording, and its strength for each trainer."""
+        outsize, astray, lessons = (OUTSIZED, self._outsize()), self._astray(), self.lessons
+        if lessons is None:
+            return [outsize, (ASTRAY, astray), (GOES_BACKWARDS, self._backwards())]
+        # A held-out trainer's harm fades as the model settles, so it returns only once it helps.
+        unmended = np.array([name in held for name in self.comparison.trainers])
+        unmended &= lessons.setback > 0
         return [
-            (OUTSIZED, self._outsize()),
-            ("alone, its update does far worse at the other sites than the rest", self._astray()),
-            ("its update takes the model backwards at the other sites", self._backwards()),
+            outsize,
+            (MISLEADS, np.maximum(lessons.strength(first), unmended / PROBATION)),
+            (ASTRAY, np.minimum(astray * lessons.unhelpful(), NOT_AT_ONCE)),
         ]
 
     def sole_holders(self) -> list[str]:
@@ -86,14 +98,15 @@ class Hearing:
         return found
 
     def credible(self) -> list[str]:
-        """The trainers whose update alone does about as well at the other sites as the rest.
+        """The trainers whose update alone teaches the other sites, or does as well as the rest.
 
         From an untrained model only true labels can do that.
         """
         if not self._alone():
             return []
         shortfalls = self._shortfall(0, *self._solo_results(0, excuse_short=False))
-        return list(compress(self.comparison.trainers, shortfalls < 0.5))
+        sound = shortfalls < 0.5 if self.lessons is None else self.lessons.alone > 0
+        return list(compress(self.comparison.trainers, sound))
 
     def underserved(self) -> list[str]:
         """The trainers that say the model fails on their data, and that their update mends it."""
@@ -154,18 +167,12 @@ class Hearing:
 
     def _backwards(self) -> Floats:
         """A flipped sign: the first small step towards the update already raises the loss."""
-        sheet, alone = self.sheet, self._alone()
+        sheet = self.sheet
         average = sheet.first("global")
         if average is None or sheet.counts(sheet.finest):
             return np.zeros(len(self.comparison.trainers))
         merits = sheet.merits(sheet.finest)
-        slopes = self._gains()
-        if alone:
-            # Going too far is not going the wrong way. Fit a parabola through the average without
-            # the update, with it, and the update alone, and take its slope at the start.
-            shares = np.minimum(self.comparison.shares, 0.5)
-            fall = merits[:, self.comparison.excluding] - merits[:, alone]
-            slopes = (slopes + shares * fall) / (1 - shares)
+        slopes = self.comparison.slopes(merits, self._alone())
         usual = typical(mean(np.abs(slopes), axis=1))
         unit = usual + 0.1 * np.abs(median(merits[:, average])) + 1e-9
         # An update that merely learns less dilutes the others, by up to what the round gains.

@@ -15,7 +15,8 @@ from fedjury.protocol.judging import contributions, pooling, reputation
 from fedjury.protocol.judging.agreement import rank_agreement
 from fedjury.protocol.judging.arithmetic import Floats, median
 from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, cap_notices, update_weights
-from fedjury.protocol.judging.harm import Hearing
+from fedjury.protocol.judging.harm import PROBATION, Hearing
+from fedjury.protocol.judging.lessons import lessons
 from fedjury.protocol.judging.memory import Memory, label, recall
 from fedjury.protocol.judging.plan import Multiple, next_probe_noise, strides, unchanged
 from fedjury.protocol.judging.reputation import Finding
@@ -24,8 +25,6 @@ from fedjury.protocol.judging.signs import signs, swings
 from fedjury.protocol.rules import register
 
 LEAST_JURY = 3
-PROBATION = 2.0
-"""Signs against a held-out trainer count this much more: its harm fades as the model settles."""
 UNCHANGED = "it returned the model unchanged"
 UNTESTED = "no tester in good standing reported on its update"
 
@@ -61,7 +60,8 @@ class Jury(Value, frozen=True):
             lone_tester = trusted.testers if len(trusted.testers) == 1 else ()
             comparison = compare(trusted, but={*lone_tester, *passed_over})
             lengths = strides(evidence.candidates, weights)
-            hearing = Hearing(trusted, comparison, lengths, memory.swing)
+            taught = lessons(trusted, comparison, evidence.classes)
+            hearing = Hearing(trusted, comparison, lengths, memory.swing, taught)
             memory, held = self._weigh_trainers(memory, held, hearing)
         else:
             passed_over = dict.fromkeys(weights, UNTESTED)
@@ -91,7 +91,7 @@ class Jury(Value, frozen=True):
         if not memory.consensus:
             sole_holders, credible = tuple(hearing.sole_holders()), tuple(hearing.credible())
             memory = replace(memory, sole_holders=sole_holders, credible=credible)
-        findings = reputation.strongest(trainers, hearing.signs())
+        findings = reputation.strongest(trainers, hearing.signs(not memory.consensus, held))
         # A site's word that its data is unusual counts only if the others have borne it out.
         unusual = {*memory.sole_holders, *set(memory.credible).intersection(hearing.underserved())}
         if unusual:

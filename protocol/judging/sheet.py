@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedjury.protocol.evidence import Evidence, Task, TaskKind
+from fedjury.protocol.evidence import LEVELLED, Evidence, Task, TaskKind
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.arithmetic import Flags, Floats
 from fedjury.protocol.judging.caps import tester_sizes
@@ -24,6 +24,8 @@ class Sheet:
     """The same after caps."""
     sums: Floats
     """By metric, tester and task."""
+    levelled: Floats
+    """The levelled loss, by tester and task."""
 
     def values(self, metric: int) -> Floats:
         """The reported means, in the metric's own unit."""
@@ -75,6 +77,7 @@ class Sheet:
             claimed=self.claimed[keep],
             counted=self.counted[keep],
             sums=self.sums[:, keep],
+            levelled=self.levelled[keep],
         )
 
     def without(self, names: Container[str]) -> "Sheet":
@@ -93,12 +96,13 @@ def tabulate(evidence: Evidence, cap: int | None) -> Sheet:
     claimed = np.array([tally.examples for tally in tallies], dtype=np.float64).reshape(shape)
     sums = np.array([tally.sums for tally in tallies], dtype=np.float64)
     sums = sums.reshape((*shape, len(evidence.metrics))).transpose(2, 0, 1)
+    levelled = np.array([tally.levelled for tally in tallies]).reshape(shape) / LEVELLED.scale
     counted = claimed
     if cap is not None and reports:
         claims = {name: int(row.max()) for name, row in zip(reports, claimed, strict=True)}
         sizes = tester_sizes(claims, evidence.roster, cap)
         counted = np.minimum(claimed, np.array(list(sizes.values()), dtype=np.float64)[:, None])
-    return Sheet(tuple(reports), evidence.tasks, evidence.metrics, claimed, counted, sums)
+    return Sheet(tuple(reports), evidence.tasks, evidence.metrics, claimed, counted, sums, levelled)
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,19 @@ class Comparison:
     def gains(self, merits: Floats) -> Floats:
         """By tester and trainer."""
         return merits[:, self.including] - merits[:, self.excluding]
+
+    def slopes(self, merits: Floats, alone: list[int]) -> Floats:
+        """The gain from the first small step towards each update, per unit of its weight.
+
+        Going too far is not going the wrong way. So a parabola is fitted through the average
+        without the update, with it, and the update `alone`, where those columns are given.
+        """
+        slopes = self.gains(merits) / self.shares
+        if not alone:
+            return slopes
+        shares = np.minimum(self.shares, 0.5)
+        fall = merits[:, self.excluding] - merits[:, alone]
+        return np.asarray((slopes + shares * fall) / (1 - shares))
 
 
 def compare(sheet: Sheet, but: Container[str] = ()) -> Comparison:

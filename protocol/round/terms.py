@@ -174,6 +174,7 @@ class Terms:
             seed=self.seed,
             roster=self.job.roster,
             metrics=self.job.workload.metrics,
+            classes=len(self.job.workload.classes),
             candidates=self.candidates(close.assignment, letters),
             refused={o.trainer: o.inspection.refusal for o in offers if o.inspection.refusal},
             tasks=tasks,

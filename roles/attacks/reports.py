@@ -1,11 +1,13 @@
 """Ways for a tester to lie, as pure functions of what it knows."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedjury.protocol.evidence import Tally, Task, Verdict
+from fedjury.protocol.evidence import LEVELLED, Tally, Task, Verdict
 from fedjury.protocol.job import Metric
 
 Means = NDArray[np.float64]
@@ -31,6 +33,9 @@ class Scene:
         examples = np.array([[max(tally.examples, 1)] for tally in self.tallies])
         return np.asarray(sums / examples / [metric.scale for metric in self.metrics])
 
+    def levelled(self) -> Means:
+        return np.array([tally.levelled / LEVELLED.scale for tally in self.tallies])
+
     def better(self) -> Means:
         return np.array([1.0 if metric.higher_is_better else -1.0 for metric in self.metrics])
 
@@ -53,6 +58,11 @@ class Attack:
     def means(self, scene: Scene, rng: np.random.Generator) -> Means:
         return scene.truth()
 
+    def levelled(self, scene: Scene, means: Means) -> Means:
+        """By task. Unless overridden, the levelled loss moves as far as the reported loss does."""
+        loss = [metric.name == "loss" for metric in scene.metrics]
+        return np.asarray(scene.levelled() + (means - scene.truth()) @ loss)
+
     def examples(self, tested: int) -> int:
         return round(tested / self.effort)
 
@@ -63,7 +73,8 @@ class Attack:
         means = np.clip(self.means(scene, rng), 0, scene.tops())
         sums = np.rint(means * [metric.scale for metric in scene.metrics] * np.c_[claims])
         rows = sums.astype(np.int64).tolist()
-        return tuple(Tally(claim, tuple(row)) for claim, row in zip(claims, rows, strict=True))
+        levelled = np.clip(self.levelled(scene, means) * LEVELLED.scale, 0, LEVELLED.ceiling)
+        return tuple(map(Tally, claims, map(tuple, rows), map(round, levelled.tolist())))
 
 
 @dataclass(frozen=True)
@@ -229,45 +240,56 @@ class OnAndOff(Attack):
         return self.lie.means(scene, rng) if lying else scene.truth()
 
 
+class Slant(Attack, ABC):
+    """Report that some trainers' updates each add a gain to the average."""
+
+    @abstractmethod
+    def aim(self, scene: Scene) -> tuple[Container[str], float]:
+        """The trainers, and the gain."""
+
+    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+        return self._slanted(scene, scene.truth() * scene.better()) * scene.better()
+
+    def levelled(self, scene: Scene, means: Means) -> Means:
+        return -self._slanted(scene, -scene.levelled())
+
+    def _slanted(self, scene: Scene, merits: Means) -> Means:
+        trainers, gain = self.aim(scene)
+        average = merits[scene.average()].copy()
+        solos = merits[[task.kind == "solo" for task in scene.tasks]]
+        for place, task in enumerate(scene.tasks):
+            if task.subject not in trainers:
+                continue
+            if task.kind == "loo":
+                merits[place] = average - gain
+            elif task.kind == "with":
+                merits[place] = average + gain
+            elif task.kind == "solo":
+                merits[place] = (solos.max(axis=0) if gain > 0 else solos.min(axis=0)) + gain
+        return merits
+
+
 @dataclass(frozen=True)
-class Shield(Attack):
+class Shield(Slant):
     """Make the coalition's updates look as good as the best, and lie about nothing else."""
 
     amount: float = 0.1
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
-        return _slanted(scene, scene.coalition, self.amount)
+    def aim(self, scene: Scene) -> tuple[Container[str], float]:
+        return scene.coalition, self.amount
 
 
 @dataclass(frozen=True)
-class Frame(Attack):
+class Frame(Slant):
     """Make one honest update look harmful: the victim's, or the first outside the coalition."""
 
     amount: float = 0.1
     victim: str = ""
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def aim(self, scene: Scene) -> tuple[Container[str], float]:
         trainers = [task.subject for task in scene.tasks if task.kind == "solo"]
         honest = [name for name in trainers if name not in scene.coalition]
-        victims = [self.victim] if self.victim else honest[:1]
-        return _slanted(scene, frozenset(victims), -self.amount)
-
-
-def _slanted(scene: Scene, trainers: frozenset[str], gain: float) -> Means:
-    """Report that these trainers' updates each add `gain` to the average."""
-    merits = scene.truth() * scene.better()
-    average = merits[scene.average()].copy()
-    solos = merits[[task.kind == "solo" for task in scene.tasks]]
-    for place, task in enumerate(scene.tasks):
-        if task.subject not in trainers:
-            continue
-        if task.kind == "loo":
-            merits[place] = average - gain
-        elif task.kind == "with":
-            merits[place] = average + gain
-        elif task.kind == "solo":
-            merits[place] = (solos.max(axis=0) if gain > 0 else solos.min(axis=0)) + gain
-    return merits * scene.better()
+        return [self.victim] if self.victim else honest[:1], -self.amount
 
 
 ATTACKS: dict[str, Attack] = {

@@ -13,6 +13,7 @@ from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.learning.network import Network
+from fedjury.roles.levelling import EXAMPLES, levelled_loss
 from fedjury.roles.workload import Workload
 
 KEEP = 256 << 20
@@ -79,31 +80,17 @@ class Bench:
                 outputs = forward(inputs.clone())
             yield outputs, y
 
-    def _measure(self, outputs: Any, y: torch.Tensor) -> torch.Tensor:
-        measured = self._workload.measure(outputs, y)
-        if [values.shape for values in measured] != [(len(y),)] * len(self._workload.metrics):
-            raise FedjuryError(
-                "the workload's measure() must return, for each of its metrics, "
-                "a tensor with one value per example"
-            )
-        return torch.stack([values.detach().float() for values in measured])
-
-    def _fixed(self, batches: Sequence[torch.Tensor]) -> Array:
-        metrics = self._workload.metrics
-        measured = torch.cat(list(batches), 1).cpu() if batches else torch.zeros(len(metrics), 0)
-        scores = measured.numpy().astype(np.float64)
-        for row, metric in zip(scores, metrics, strict=True):
-            worst = 0 if metric.higher_is_better else metric.ceiling
-            fixed = np.clip(np.rint(row * metric.scale), 0, metric.ceiling)
-            row[:] = np.where(np.isfinite(row), fixed, worst)
-        return scores.astype(np.int64)
+    def _marked(self, module: torch.nn.Module) -> "_Marks":
+        marks = _Marks(self._workload)
+        for outputs, y in self.outputs(module):
+            marks.add(outputs, y)
+        return marks
 
     def scores(self, module: torch.nn.Module) -> Array:
-        """Integers within the metrics' bounds: a row for each metric, a column for each example."""
-        return self._fixed([self._measure(*batch) for batch in self.outputs(module)])
+        return self._marked(module).scores()
 
     def tally(self, module: torch.nn.Module) -> Tally:
-        return _tally(self.scores(module))
+        return self._marked(module).tally()
 
     def tally_together(
         self, module: torch.nn.Module, states: Sequence[Mapping[str, torch.Tensor]]
@@ -132,14 +119,49 @@ class Bench:
             return outputs
 
         forward = side_by_side if isinstance(module, Stackable) else mapped
-        batches = [
-            [self._measure(own, y) for own in outputs] for outputs, y in self.outputs(forward)
-        ]
-        return [_tally(self._fixed([batch[k] for batch in batches])) for k in range(len(states))]
+        marks = [_Marks(self._workload) for _ in states]
+        for outputs, y in self.outputs(forward):
+            for own_marks, own in zip(marks, outputs, strict=True):
+                own_marks.add(own, y)
+        return [own_marks.tally() for own_marks in marks]
 
 
-def _tally(scores: Array) -> Tally:
-    return Tally(scores.shape[1], tuple(scores.sum(axis=1).tolist()))
+class _Marks:
+    """One model's results, gathered batch by batch."""
+
+    def __init__(self, workload: Workload) -> None:
+        self._workload = workload
+        self._measured = [torch.zeros(len(workload.metrics), 0)]
+        self._answers: list[Batch] = []
+
+    def add(self, outputs: Any, y: torch.Tensor) -> None:
+        workload, classes = self._workload, len(self._workload.classes)
+        logits = classes and getattr(outputs, "shape", ()) == (len(y), classes)
+        if logits and y.ndim == 1 and sum(len(seen) for _, seen in self._answers) < EXAMPLES:
+            self._answers.append((outputs.to("cpu", torch.float32, copy=True), y.cpu()))
+        measured = workload.measure(outputs, y)
+        if [values.shape for values in measured] != [(len(y),)] * len(workload.metrics):
+            raise FedjuryError(
+                "the workload's measure() must return, for each of its metrics, "
+                "a tensor with one value per example"
+            )
+        self._measured.append(torch.stack([values.detach().float() for values in measured]))
+
+    def scores(self) -> Array:
+        """Integers within the metrics' bounds: a row for each metric, a column for each example."""
+        scores = torch.cat([batch.cpu() for batch in self._measured], 1).numpy().astype(np.float64)
+        for row, metric in zip(scores, self._workload.metrics, strict=True):
+            worst = 0 if metric.higher_is_better else metric.ceiling
+            fixed = np.clip(np.rint(row * metric.scale), 0, metric.ceiling)
+            row[:] = np.where(np.isfinite(row), fixed, worst)
+        return scores.astype(np.int64)
+
+    def tally(self) -> Tally:
+        scores, levelled = self.scores(), 0
+        if self._answers:
+            logits, y = (torch.cat(batches) for batches in zip(*self._answers, strict=True))
+            levelled = levelled_loss(logits.numpy(), y.long().numpy())
+        return Tally(scores.shape[1], tuple(scores.sum(axis=1).tolist()), levelled)
 
 
 def group_size(network: Network) -> int:

@@ -4,11 +4,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import Candidate, Tally, Task
+from fedjury.roles.levelling import levelled_loss
 from fedjury.scripts.judging.corpus import Corpus, Features, Labels
-from fedjury.scripts.judging.network import Network
+from fedjury.scripts.judging.network import Network, scores
 
 Results = NDArray[np.uint16]
 """By test example, task and metric."""
@@ -79,6 +81,10 @@ class Federation:
             order = rng.choice(held, len(order), p=rarity / rarity.sum())
         if conduct == "label-flip":
             labels = corpus.classes - 1 - labels
+        if conduct == "one-label":
+            labels = np.zeros_like(labels)
+        if conduct == "random-labels":
+            labels = rng.integers(corpus.classes, size=len(labels))
         step = self.network.train(self.model, corpus.train, labels, order, self.setting.rate)
         step -= self.model
         if conduct == "noise":
@@ -92,16 +98,30 @@ class Federation:
         shares = np.array(list(weights.values()), dtype=np.float32) / sum(weights.values())
         return np.asarray(shares @ np.stack([self.updates[name] for name in weights]))
 
-    def test(self, tasks: Sequence[Task], examples: Labels | slice = slice(None)) -> Results:
-        corpus = self.setting.corpus
-        features, labels = corpus.test[examples], corpus.test_labels[examples]
-        results = []
-        for task in tasks:
-            model = self.average(task.weights)
-            if task.noise:
-                model = self.network.perturb(model, task.noise, task.noise_key)
-            results.append(self.network.scores(model, features, labels))
-        return np.stack(results, axis=1)
+    def logits(self, task: Task, examples: Labels | slice) -> Features:
+        model = self.average(task.weights)
+        if task.noise:
+            model = self.network.perturb(model, task.noise, task.noise_key)
+        return self.network.logits(model, self.setting.corpus.test[examples])
+
+    def test(self, tasks: Sequence[Task]) -> Results:
+        labels = self.setting.corpus.test_labels
+        return np.stack([scores(self.logits(task, slice(None)), labels) for task in tasks], axis=1)
+
+    def reports(self, tasks: Sequence[Task], drawn: Sequence[Labels]) -> list[tuple[Tally, ...]]:
+        """What honest testers with these examples report, with the levelled loss."""
+        examples, cuts = np.concatenate(drawn), np.cumsum([len(own) for own in drawn])[:-1]
+        labels = self.setting.corpus.test_labels[examples]
+        logits = np.stack([self.logits(task, examples) for task in tasks])
+        results = np.stack([scores(own, labels) for own in logits], axis=1)
+        sites = np.split(results, cuts), np.split(logits, cuts, axis=2), np.split(labels, cuts)
+        return [
+            tuple(
+                tally if task.kind == "probe" else replace(tally, levelled=levelled_loss(z.T, y))
+                for task, tally, z in zip(tasks, tallies(own, tasks), outputs, strict=True)
+            )
+            for own, outputs, y in zip(*sites, strict=True)
+        ]
 
     def accuracy(self) -> float:
         return float(self.test([Task("base")])[:, 0, 0].mean())

@@ -15,6 +15,15 @@ BATCH = 32
 Scores = NDArray[np.uint16]
 
 
+def scores(logits: Features, labels: Labels) -> Scores:
+    """Each example's part of each of `METRICS`."""
+    logits = logits - logits.max(axis=0)
+    own = logits[labels, np.arange(len(labels))]
+    loss = np.log(np.exp(np.maximum(logits, -30)).sum(axis=0)) - own
+    loss = np.minimum(np.nan_to_num(loss, nan=np.inf), METRICS[1].ceiling / METRICS[1].scale)
+    return np.stack([own == 0, np.rint(loss * METRICS[1].scale)], axis=1).astype(np.uint16)
+
+
 class Network(ABC):
     def __init__(self, *layers: tuple[int, ...]) -> None:
         """Each layer is the shape of its weights, outputs first. Each has a bias too."""
@@ -49,15 +58,6 @@ class Network(ABC):
         for tensor in self.tensors(probe):
             tensor += noise * np.sqrt(np.mean(tensor**2)) * rng.standard_normal(tensor.shape)
         return probe
-
-    def scores(self, model: Features, features: Features, labels: Labels) -> Scores:
-        """Each example's part of each of `METRICS`."""
-        logits = self.logits(model, features)
-        logits -= logits.max(axis=0)
-        own = logits[labels, np.arange(len(labels))]
-        loss = np.log(np.exp(np.maximum(logits, -30)).sum(axis=0)) - own
-        loss = np.minimum(np.nan_to_num(loss, nan=np.inf), METRICS[1].ceiling / METRICS[1].scale)
-        return np.stack([own == 0, np.rint(loss * METRICS[1].scale)], axis=1).astype(np.uint16)
 
 
 class Perceptron(Network):

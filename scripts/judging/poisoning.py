@@ -10,7 +10,7 @@ from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.roles.attacks.reports import Attack, Scene
 from fedjury.scripts.judging.corpus import Labels
-from fedjury.scripts.judging.federation import Federation, Setting, draw_examples, site, tallies
+from fedjury.scripts.judging.federation import Federation, Setting, draw_examples, site
 from fedjury.scripts.judging.network import METRICS
 
 
@@ -38,8 +38,7 @@ def judged(
     for round in range(1, rounds + 1):
         candidates = federation.train(round, conduct)
         tasks = JuryPlanner().plan(standing, candidates, (), rng.bytes(32))
-        results = np.split(federation.test(tasks, np.concatenate(drawn)), np.cumsum(sizes)[:-1])
-        reports = {site(number): tallies(own, tasks) for number, own in enumerate(results)}
+        reports = {site(n): report for n, report in enumerate(federation.reports(tasks, drawn))}
         for name, attack in liars.items():
             scene = Scene(round, METRICS, tasks, reports[name], coalition=frozenset(liars))
             reports[name] = attack(scene, rng)
@@ -48,6 +47,7 @@ def judged(
             seed=b"",
             roster=(),
             metrics=METRICS,
+            classes=setting.corpus.classes,
             candidates=candidates,
             tasks=tasks,
             reports=reports,

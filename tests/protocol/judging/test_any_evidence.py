@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import decode, encode
-from fedjury.protocol.evidence import Candidate, Evidence, Standing, Tally, Verdict
+from fedjury.protocol.evidence import LEVELLED, Candidate, Evidence, Standing, Tally, Verdict
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.memory import recall
@@ -37,7 +37,8 @@ def report(chance, tasks, metrics):
         sums = [
             (0, top, chance.choice((0, top)), chance.randint(0, top))[min(style, 3)] for top in tops
         ]
-        return Tally(examples, tuple(sums))
+        levelled = chance.choice((0, 1, chance.randint(0, LEVELLED.ceiling), LEVELLED.ceiling))
+        return Tally(examples, tuple(sums), levelled * (style > 0))
 
     return tuple(tally() for _ in tasks)
 
@@ -67,6 +68,7 @@ def test_every_verdict_is_finite_encodable_and_blind_to_order(seed, metrics, pla
             candidates=candidates,
             tasks=tasks,
             reports=reports,
+            classes=(0, 1, 2, 10, 2**53)[seed % 5],
         )
         backwards = replace(evidence, reports=dict(reversed(reports.items())))
         outcome = judge.judge(standing, evidence)
