@@ -67,9 +67,8 @@ class Hearing:
         outsize, astray, lessons = (OUTSIZED, self._outsize()), self._astray(), self.lessons
         if lessons is None:
             return [outsize, (ASTRAY, astray), (GOES_BACKWARDS, self._backwards())]
-        # A held-out trainer's harm fades as the model settles, so it returns only once it helps.
         unmended = np.array([name in held for name in self.comparison.trainers])
-        unmended &= lessons.setback > 0
+        unmended &= lessons.unmended()
         return [
             outsize,
             (MISLEADS, np.maximum(lessons.strength(first), unmended / PROBATION)),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedjury.protocol.judging.arithmetic import Floats, mean, median
+from fedjury.protocol.judging.arithmetic import Flags, Floats, mean, median
 from fedjury.protocol.judging.reputation import NOT_AT_ONCE
 from fedjury.protocol.judging.sheet import Comparison, Sheet
 
@@ -18,6 +18,7 @@ from fedjury.protocol.judging.sheet import Comparison, Sheet
 FIRST_SETBACK = 0.04
 LATER_SETBACK = 0.17
 UNLEARNING = 0.15
+EXCESS = 0.12
 
 MISLEADS = "its update makes the model worse at telling the other sites' classes apart"
 
@@ -32,6 +33,8 @@ class Lessons:
     """The gain from the committed model to the update alone."""
     damage: Floats
     """The share of the update's effect on the loss that is worse discrimination, not a lean."""
+    excess: Floats
+    """The loss that the update alone adds, past what the others' excuse, as a share of the loss."""
     chance: float
     """With few classes, all sites see the same accidents, so their agreement proves less."""
     heard: int
@@ -52,7 +55,13 @@ class Lessons:
         if first and self.untrained:
             return np.asarray(setback / FIRST_SETBACK)
         unlearning = (self.damage - self.chance / 2) * np.clip(-self.alone / 3, 0, 1) / UNLEARNING
-        return np.asarray(np.clip(np.maximum(setback / LATER_SETBACK, unlearning), 0, NOT_AT_ONCE))
+        strength = np.minimum(np.maximum(setback / LATER_SETBACK, unlearning), self.excess / EXCESS)
+        return np.asarray(np.clip(strength, 0, NOT_AT_ONCE))
+
+    def unmended(self) -> Flags:
+        """A held-out trainer's harm fades as the model settles, so little of it keeps one out."""
+        harmful = (self.excess > EXCESS / 4) | (self.slope < -0.25)
+        return np.asarray(harmful & (self.setback > 0))
 
     def unhelpful(self) -> Floats:
         """From 0 to 1, as the update teaches the other sites nothing, in small doses or whole."""
@@ -86,10 +95,19 @@ def lessons(sheet: Sheet, comparison: Comparison, classes: int) -> Lessons | Non
         slope=by_others((slopes + progress) / unit(slopes)),
         alone=by_others(gains / unit(gains)),
         damage=-by_others(gains / (np.abs(gains) + np.abs(leans) + 0.001)),
+        excess=_excess(by_others(-gains / (sheet.levelled[:, [base]] + 0.1))),
         chance=chance,
         heard=len(sheet.testers) - 1,
         untrained=sheet.counts(0) and right < min(3 * chance, chance + 0.15),
     )
+
+
+def _excess(rises: Floats) -> Floats:
+    """Once a model has settled, every update alone overfits, and some twice as far as usual."""
+    if len(rises) < 2:
+        return rises
+    usual = np.array([median(np.delete(rises, n)) for n in range(len(rises))])
+    return np.asarray(rises - np.maximum(usual, 2 * usual))
 
 
 def _majority(results: Floats) -> float:
