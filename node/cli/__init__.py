@@ -1,5 +1,7 @@
 """The `fedjury` command. Each command imports what is heavy only when it runs."""
 
+import atexit
+import gc
 import importlib
 import io
 import sys
@@ -44,6 +46,7 @@ COMMANDS: dict[str, str] = {
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # Else Python's last collections take an eighth of a short command.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app = typer.Typer(
