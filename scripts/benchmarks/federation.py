@@ -132,3 +132,8 @@ def check_work(history: JobHistory, case: Case) -> None:
         len(r.verdict.site_quality) == case.sites for r in history.rounds
     ):
         raise FedjuryError("a site did not test in every round")
+    if case.jury and not all(
+        len(r.verdict.contributions) == len(r.verdict.agreement) == case.sites
+        for r in history.rounds
+    ):
+        raise FedjuryError("a round did not test every update and score every tester")
