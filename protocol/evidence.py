@@ -70,6 +70,8 @@ class Evidence(Value, frozen=True, kw_only=True):
     """Testers that committed to a report and did not reveal a valid one."""
     classes: Count = 0
     """How many, if the workload is a classifier."""
+    personalised: bool = False
+    """Whether each site completes a model with tensors of its own, which change as it trains."""
 
 
 class Standing(Value, frozen=True):

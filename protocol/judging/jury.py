@@ -15,6 +15,7 @@ from fedjury.protocol.judging import contributions, pooling, reputation
 from fedjury.protocol.judging.agreement import rank_agreement
 from fedjury.protocol.judging.arithmetic import Floats, median
 from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, cap_notices, update_weights
+from fedjury.protocol.judging.contradictions import results_for
 from fedjury.protocol.judging.harm import PROBATION, Hearing
 from fedjury.protocol.judging.lessons import lessons
 from fedjury.protocol.judging.memory import Memory, label, recall
@@ -79,6 +80,8 @@ class Jury(Value, frozen=True):
                 consensus=dict(zip(map(label, sheet.tasks), pooled, strict=True)),
                 probe_noise=next_probe_noise(memory.probe_noise, sheet.tasks, pooled),
             )
+        results = {} if evidence.personalised else results_for(sheet, verdict.weights)
+        memory = replace(memory, results=results)
         return Standing(excluded, dict(sorted(held.items())), memory.pack()), verdict
 
     def _weigh_trainers(

@@ -50,11 +50,13 @@ class Lessons:
         # A site that holds one class leans far, and blurs the others a little as it does.
         setback = np.maximum(self.setback, 0) * np.clip(self.damage / (0.03 + self.chance), 0, 1)
         # As the model settles, honest updates alone stop improving it too.
-        settled = min(max(1 - float(median(self.alone)) / 0.35, 0.0), 1.0)
+        usual = float(median(self.alone))
+        settled = min(max(1 - usual / 0.35, 0.0), 1.0)
         setback *= math.sqrt(min(self.heard / 9, 1)) / (1 + 2 * settled) / (1 + self.chance)
         if first and self.untrained:
             return np.asarray(setback / FIRST_SETBACK)
-        unlearning = (self.damage - self.chance / 2) * np.clip(-self.alone / 3, 0, 1) / UNLEARNING
+        fall = min(1.5 * usual - 0.75, 0) - self.alone
+        unlearning = (self.damage - self.chance / 2) * np.clip(fall / 3, 0, 1) / UNLEARNING
         strength = np.minimum(np.maximum(setback / LATER_SETBACK, unlearning), self.excess / EXCESS)
         return np.asarray(np.clip(strength, 0, NOT_AT_ONCE))
 

@@ -22,6 +22,7 @@ from fedjury.protocol.judging.arithmetic import (
     total,
     typical,
 )
+from fedjury.protocol.judging.contradictions import recanted, surplus, too_little_loss
 from fedjury.protocol.judging.memory import Memory, label
 from fedjury.protocol.judging.plan import RUINOUS
 from fedjury.protocol.judging.reputation import NOT_AT_ONCE
@@ -64,6 +65,12 @@ def signs(sheet: Sheet, peers: Flags, memory: Memory) -> Iterator[tuple[str, Flo
         np.sqrt(unexplained_by_loss(sheet, peers)),
     )
     yield "it repeats the last round's pooled results", staleness(sheet, peers, last)
+    yield (
+        "its result for the committed model is not what it reported a round ago",
+        recanted(sheet, peers, memory.results),
+    )
+    yield "its accuracy is higher than its loss allows", surplus(sheet, peers)
+    yield "its accuracy is lower than its loss allows", too_little_loss(sheet, peers)
 
 
 def _nothing(sheet: Sheet) -> Floats:

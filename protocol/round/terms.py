@@ -175,6 +175,7 @@ class Terms:
             roster=self.job.roster,
             metrics=self.job.workload.metrics,
             classes=len(self.job.workload.classes),
+            personalised=bool(self.job.workload.settings.get("local")),
             candidates=self.candidates(close.assignment, letters),
             refused={o.trainer: o.inspection.refusal for o in offers if o.inspection.refusal},
             tasks=tasks,

@@ -17,7 +17,7 @@ from fedjury.scripts.judging.replay import Recording, record
 
 T = TypeVar("T")
 
-PARTS = ("blatant", "honest", "attacks", "less-data", "trainers")
+PARTS = ("blatant", "honest", "attacks", "less-data", "trainers", "long")
 ROUNDS = {"digits": 20, "two classes": 20, "Fashion-MNIST": 10}
 
 
@@ -77,6 +77,10 @@ def main(
         yield from tables.harmful_trainers(every[0], range(seed, seed + 5))
         yield from tables.harmful_trainers(every[1], range(seed, seed + 2))
 
+    def long() -> Iterator[str]:
+        jobs = [replace(every[0], trainers=count) for count in (3, 5, 10)]
+        yield from tables.long_jobs([*jobs, *every[1:3]], range(seed, seed + 3))
+
     def rng() -> np.random.Generator:
         return np.random.default_rng(seed)
 
@@ -86,6 +90,7 @@ def main(
         "attacks": lambda: tables.every_attack(recordings("jury"), rng()),
         "less-data": lambda: tables.other_systems(recordings(None), rng()),
         "trainers": trainers,
+        "long": long,
     }
     if unknown := set(part or ()) - set(parts):
         raise typer.BadParameter(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")

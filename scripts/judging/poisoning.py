@@ -28,15 +28,16 @@ def judged(
     rounds: int,
     conduct: Mapping[str, str],
     liars: Mapping[str, Attack],
+    start: int = 1,
 ) -> Outcome:
-    """Every site trains and tests, under the default rules."""
+    """Every site trains and tests, under the default rules. Conduct begins in round `start`."""
     federation = Federation(setting, holdings, seed)
     rng = np.random.default_rng(seed)
     sizes = [min(max(len(held) // 4, 25), 300) for held in holdings]
     drawn = draw_examples(setting.corpus.test_labels, federation.mixes, sizes, rng)
     standing, verdicts = Standing(), []
     for round in range(1, rounds + 1):
-        candidates = federation.train(round, conduct)
+        candidates = federation.train(round, conduct if round >= start else {})
         tasks = JuryPlanner().plan(standing, candidates, (), rng.bytes(32))
         reports = {site(n): report for n, report in enumerate(federation.reports(tasks, drawn))}
         for name, attack in liars.items():
@@ -65,11 +66,12 @@ def averaged(
     rounds: int,
     conduct: Mapping[str, str],
     absent: Sequence[str] = (),
+    start: int = 1,
 ) -> float:
     """The final accuracy of plain averaging, without the `absent` sites."""
     federation = Federation(setting, holdings, seed)
     for round in range(1, rounds + 1):
-        candidates = federation.train(round, conduct)
+        candidates = federation.train(round, conduct if round >= start else {})
         weights = {c.trainer: c.examples for c in candidates if c.trainer not in absent}
         federation.model = federation.average(weights)
     return federation.accuracy()

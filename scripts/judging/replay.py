@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
+from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, update_weights
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.protocol.rules import Judge
 from fedjury.roles.attacks.reports import Attack, Scene
@@ -70,7 +71,7 @@ def record(setting: Setting, skew: float, seed: int, rounds: int) -> Recording:
     recorded = []
     for number in range(1, rounds + 1):
         candidates = federation.train(number, {})
-        weights = {candidate.trainer: candidate.examples for candidate in candidates}
+        weights = update_weights(candidates, (), MEDIAN_MULTIPLE)
         tasks = JuryPlanner().plan(Standing(), candidates, (), f"{seed} {number}".encode())
         tasks += tuple(
             Task(

@@ -18,6 +18,9 @@ SKEWS = (0.1, 0.3, 0.7)
 BLATANT = ("noise", "constant", "random")
 JURIES = (5, 10, 20, 190)
 ROUNDS = 8
+LATE = 4
+LONG = 30
+LONG_SKEWS = (0.1, 0.7, 5.0, 50.0)
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> Iterator[str]:
@@ -134,6 +137,10 @@ THREATS = (
     "sign-flip",
     "scale",
     "sign-flip-scale",
+    "late label-flip",
+    "late sign-flip",
+    "random-labels",
+    "one-label",
     "noise",
     "unchanged",
     "inflated-size",
@@ -155,14 +162,16 @@ def _job(setting: Setting, skew: float, threat: str, seed: int) -> tuple[float, 
     if threat.startswith("sole"):
         holdings = sole_holder(holdings, labels, nothing_else=threat.endswith("else"))
     chosen = [site(n) for n in rng.choice(len(holdings), 3 * len(holdings) // 10, replace=False)]
-    conduct, _, lie = threat.partition(" + ")
+    start = LATE if threat.startswith("late") else 1
+    conduct, _, lie = threat.removeprefix("late ").partition(" + ")
     conducts = dict.fromkeys(chosen, conduct)
     bad = [] if conduct.startswith(("honest", "balanced", "sole")) else chosen
     liars = dict.fromkeys(chosen, ATTACKS[lie]) if lie else {}
-    ours = judged(setting, holdings, seed, ROUNDS, conducts, liars)
-    plain = averaged(setting, holdings, seed, ROUNDS, conducts)
+    ours = judged(setting, holdings, seed, ROUNDS, conducts, liars, start)
+    plain = averaged(setting, holdings, seed, ROUNDS, conducts, start=start)
     alone = averaged(setting, holdings, seed, ROUNDS, conducts, bad) if bad else plain
-    out = len(set(bad) & set(ours.verdicts[2].held_out_trainers)) / len(bad) if bad else np.nan
+    third = ours.verdicts[start + 1].held_out_trainers
+    out = len(set(bad) & set(third)) / len(bad) if bad else np.nan
     wronged = {name for verdict in ours.verdicts for name in verdict.held_out_trainers} - set(bad)
     return 100 * (ours.accuracy - alone), 100 * (plain - alone), 100 * out, len(wronged)
 
@@ -180,3 +189,21 @@ def harmful_trainers(setting: Setting, seeds: Sequence[int]) -> Iterator[str]:
     rows = ([threat, *(cells[threat, skew] for skew in SKEWS)] for threat in THREATS)
     title = f"Harmful trainers: {setting.name}, {setting.trainers} sites, {len(seeds)} seeds"
     yield from table(title, ["", *(f"skew {skew}" for skew in SKEWS)], rows)
+
+
+def long_jobs(settings: Sequence[Setting], seeds: Sequence[int]) -> Iterator[str]:
+    def cell(setting: Setting, skew: float) -> str:
+        labels, testers, updates = setting.corpus.train_labels, [], []
+        for seed in seeds:
+            holdings = split(labels, setting.trainers, skew, np.random.default_rng(seed))
+            for verdict in judged(setting, holdings, seed, LONG, {}, {}).verdicts:
+                testers += [name in verdict.excluded_testers for name in verdict.reputation]
+                updates += [site(n) in verdict.held_out_trainers for n in range(len(holdings))]
+        return f"{percent(testers)}, {percent(updates)}"
+
+    rows = (
+        [f"{setting.name}, {setting.trainers} sites", *(cell(setting, s) for s in LONG_SKEWS)]
+        for setting in settings
+    )
+    title = f"Honest jobs of {LONG} rounds: % of reports, then of updates, left out"
+    yield from table(title, ["", *(f"skew {skew:g}" for skew in LONG_SKEWS)], rows)

@@ -19,6 +19,7 @@ from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
 from fedjury.roles.learning import recipes, testing
 from fedjury.roles.learning.optimizers import SGD, Adam
+from fedjury.roles.levelling import levelled_loss
 from fedjury.roles.site import Site
 from fedjury.roles.worker import TaskCache, Worker
 from tests.roles import awkward
@@ -158,6 +159,8 @@ def test_a_tally_is_what_plain_torch_measures(tmp_path):
     loss = torch.nn.functional.cross_entropy(logits, torch.tensor(y[300:400]))
     assert sites.quality(0) == (logits.argmax(1).numpy() == y[300:400]).mean()
     assert sites.quality(1) == pytest.approx(loss.item(), abs=2e-4)
+    (tally,) = sites.workers[0].handle(sites.testing()).tallies
+    assert tally.levelled == pytest.approx(levelled_loss(logits.numpy(), y[300:400]), abs=20)
 
 
 def test_probes_run_from_harmless_to_ruinous(tmp_path, paths):

@@ -37,6 +37,7 @@ def trials(recording, attack, layout="jury", **options):
             for attack in (
                 *("noise", "noise-0.05", "careful-noise", "constant", "random", "inverted"),
                 *("tenth", "replay", "billion", "honest-on-probes", "on-and-off"),
+                *("inflated", "inflated-base", "guess"),
             )
         ),
         *(("foreign", attack) for attack in ("noise", "constant", "random", "inverted", "tenth")),
@@ -86,3 +87,27 @@ def test_a_site_that_alone_holds_a_class_is_not_held_out(digits, nothing_else):
 def test_class_balanced_sampling_is_not_punished(digits):
     outcome = judged(digits, holdings(digits, 0.3), 2, 10, {"s000": "balanced"}, {})
     assert not any(verdict.held_out_trainers for verdict in outcome.verdicts)
+
+
+@pytest.mark.parametrize("conduct", ["label-flip", "sign-flip"])
+def test_flippers_are_found_where_sites_hold_few_classes(digits, conduct):
+    held, bad = holdings(digits, 0.3), dict.fromkeys(["s001", "s004"], conduct)
+    outcome = judged(digits, held, 2, 10, bad, {})
+    assert list(outcome.verdicts[-1].held_out_trainers) == list(bad)
+    assert outcome.accuracy > averaged(digits, held, 2, 10, {}, list(bad)) - 0.02
+
+
+def test_a_trainer_that_turns_late_is_found_in_its_second_round(digits):
+    outcome = judged(digits, holdings(digits, 0.7), 2, 7, {"s001": "label-flip"}, {}, start=6)
+    assert not any(verdict.held_out_trainers for verdict in outcome.verdicts[:5])
+    assert list(outcome.verdicts[6].held_out_trainers) == ["s001"]
+
+
+def test_updates_that_overfit_a_settled_model_are_not_held_out(digits):
+    """All sites have like data and some wrong labels, which every update alone learns by heart."""
+    rng, labels = np.random.default_rng(0), digits.corpus.train_labels
+    wrong = rng.random(len(labels)) < 0.15
+    labels = np.where(wrong, (labels + rng.integers(1, 10, len(labels))) % 10, labels)
+    noisy = replace(digits, corpus=replace(digits.corpus, train_labels=labels), epochs=30, rate=0.3)
+    held = split(labels, 5, 50, np.random.default_rng(2))
+    assert not any(v.held_out_trainers for v in judged(noisy, held, 2, 15, {}, {}).verdicts)
