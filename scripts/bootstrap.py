@@ -2,6 +2,7 @@
 
     python3 scripts/bootstrap.py demo [OPTIONS]    or any other fedjury command
     python3 scripts/bootstrap.py test [OPTIONS]    the tests, with pytest's options
+    python3 scripts/bootstrap.py bench [OPTIONS]   the benchmark
     python3 scripts/bootstrap.py lint              ruff and mypy
 
 It needs nothing but Python.
@@ -63,7 +64,7 @@ def main() -> None:
         for tool in (("ruff", "check"), ("ruff", "format", "--check"), ("mypy",)):
             run(PYTHON, "-m", *tool)
         return
-    if task == "test":
+    if task in ("test", "bench"):
         install("test")
         if npm := shutil.which("npm"):
             lock = (ROOT / "package-lock.json").read_text()
@@ -76,10 +77,14 @@ def main() -> None:
                 "--no-audit",
                 "--no-fund",
             )
-        os.chdir(ROOT)
-        arguments = ["-m", "pytest", *options]
     else:
         install()
+    if task == "test":
+        os.chdir(ROOT)
+        arguments = ["-m", "pytest", *options]
+    elif task == "bench":
+        arguments = ["-P", str(ROOT / "scripts/bench.py"), *options]
+    else:
         arguments = ["-P", "-m", "fedjury.node", task, *options]
     os.execv(PYTHON, [str(PYTHON), *arguments])
 
