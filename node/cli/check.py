@@ -44,8 +44,6 @@ def check(
         return
     if found.class_counts:
         show_table("Classes at this site", ("class", "examples"), found.class_counts.items())
-    if found.workload and (columns := found.workload.settings.get("columns")):
-        say(f"Input columns: {', '.join(columns)}")
     final = f", {found.final_examples} for the final figure" if found.final_examples else ""
     say(f"{found.train_examples} examples to train on, {found.test_examples} to test on{final}.")
     say(
