@@ -108,3 +108,7 @@ class Membership(Value, frozen=True):
     domain: Domain
     host: Host | None
     """None on an external ledger."""
+
+    @property
+    def host_name(self) -> str:
+        return self.host.name if self.host else ""

@@ -70,8 +70,8 @@ def _largest_settlement(job: Job) -> int:
     )
 
 
-def tolerance(job: Job) -> str:
-    """What the job survives, in plain words."""
+def tolerance(job: Job, host: str) -> str:
+    """What the job survives, in plain words. `host` has the ledger, unless that is external."""
     witnesses, trainers = len(job.members("witness")), len(job.members("trainer"))
     testers = len(job.members("tester")) if job.testing else 0
     down = min(
@@ -79,10 +79,11 @@ def tolerance(job: Job) -> str:
         len(job.members("aggregator")) - 1,
         *((count - 1) // 2 for count in (trainers, testers) if count),
     )
+    but = f", except for {host}, which hosts the ledger" if host else ""
     pace = (
-        f"Rounds go on with any {_sites(down)} down."
+        f"Rounds go on with any {_sites(down)} down{but}."
         if down
-        else ("Rounds may pause while any one site is down.")
+        else "Rounds may pause while any one site is down."
     )
     dishonest = (min(witnesses, trainers, testers or witnesses) - 1) // 3
     if not job.testing:

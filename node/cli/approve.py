@@ -31,8 +31,7 @@ def approve(
 
     review = ask(folder, ReviewJob(job), Review)
     if not as_json:
-        data = Home(folder).config().data.get(review.job.workload.data, "")
-        show_terms(review.job, review.submitter, data)
+        show_terms(review.job, review.submitter, Home(folder))
     if not (show or review.consented):
         if sys.stdin.isatty() and not yes:
             if as_json:

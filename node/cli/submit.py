@@ -32,9 +32,10 @@ def submit(
     status = asyncio.run(read_status(home))
     others = [seat.member for seat in job.roster if seat.member != status.member]
     if as_json:
-        show_json({"id": job.id, "job": job, "tolerates": tolerance(job), "to_approve": others})
+        tolerates = tolerance(job, home.membership().host_name)
+        show_json({"id": job.id, "job": job, "tolerates": tolerates, "to_approve": others})
     else:
-        show_terms(job, status.member, home.config().data.get(job.workload.data, ""))
+        show_terms(job, status.member, home)
         say("Submitted.")
         if others:
             say(f"At {listed(others)}, run: fedjury approve DIR --job {job.id.hex()[:16]}")

@@ -3,14 +3,15 @@
 import json
 
 from fedjury.node.cli.output import say, show_table
+from fedjury.node.home import Home
 from fedjury.node.text import listed
 from fedjury.protocol.job import Job
 from fedjury.protocol.submission import tolerance
 
 
-def show_terms(job: Job, submitter: str, data: str) -> None:
-    """`data` is what the job's alias stands for at this site."""
+def show_terms(job: Job, submitter: str, home: Home) -> None:
     workload, rules = job.workload, job.rules
+    data = home.config().data.get(workload.data, "")
     say(f"Job {job.name}, from {submitter}")
     facts = {
         "id": job.id.hex(),
@@ -33,7 +34,7 @@ def show_terms(job: Job, submitter: str, data: str) -> None:
     show_table("", ("site", "roles"), ((seat.member, ", ".join(seat.roles)) for seat in job.roster))
     readers = dict.fromkeys((*job.members("witness"), *job.members("tester")))
     say(f"Examples stay at their sites. Each site's updates go to {listed(readers, 50)}.")
-    say(tolerance(job))
+    say(tolerance(job, home.membership().host_name))
 
 
 def _settings(settings: dict[str, object]) -> str:

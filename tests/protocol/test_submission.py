@@ -1,0 +1,34 @@
+"""What a job's sites are told that it survives."""
+
+import pytest
+
+from fedjury.protocol.job import Job, Rule, Rules, Seat, WorkloadSpec
+from fedjury.protocol.submission import tolerance
+
+
+def job_of(sites):
+    roles = ("trainer", "tester", "aggregator", "witness")
+    return Job(
+        format=1,
+        name="job",
+        nonce=b"",
+        roster=tuple(Seat(f"site-{number}", roles) for number in range(sites)),
+        workload=WorkloadSpec("classifier", "main", {}),
+        rules=Rules(*[Rule("any", 1)] * 4),
+        model=bytes(32),
+        model_bytes=0,
+        rounds=1,
+        seed=0,
+    )
+
+
+@pytest.mark.parametrize(
+    ("sites", "host", "pace"),
+    [
+        (2, "site-0", "Rounds may pause while any one site is down."),
+        (3, "", "Rounds go on with any one site down."),
+        (5, "site-0", "Rounds go on with any 2 sites down, except for site-0, which hosts the"),
+    ],
+)
+def test_rounds_outlast_a_minority_of_sites_but_not_the_ledgers_host(sites, host, pace):
+    assert tolerance(job_of(sites), host).startswith(pace)
