@@ -19,6 +19,8 @@ FIRST_SETBACK = 0.04
 LATER_SETBACK = 0.17
 UNLEARNING = 0.15
 EXCESS = 0.12
+FIRST_WRECK = 0.12
+LATER_WRECK = 1.0
 
 MISLEADS = "its update makes the model worse at telling the other sites' classes apart"
 
@@ -53,12 +55,14 @@ class Lessons:
         usual = float(median(self.alone))
         settled = min(max(1 - usual / 0.35, 0.0), 1.0)
         setback *= math.sqrt(min(self.heard / 9, 1)) / (1 + 2 * settled) / (1 + self.chance)
+        # A small dose of wrong labels can soften the average and seem to help. Alone it does not.
+        wreck = np.maximum(self.excess, 0) * np.maximum(self.damage, 0)
         if first and self.untrained:
-            return np.asarray(setback / FIRST_SETBACK)
+            return np.maximum(setback / FIRST_SETBACK, wreck / FIRST_WRECK)
         fall = min(1.5 * usual - 0.75, 0) - self.alone
         unlearning = (self.damage - self.chance / 2) * np.clip(fall / 3, 0, 1) / UNLEARNING
         strength = np.minimum(np.maximum(setback / LATER_SETBACK, unlearning), self.excess / EXCESS)
-        return np.asarray(np.clip(strength, 0, NOT_AT_ONCE))
+        return np.maximum(np.minimum(strength, NOT_AT_ONCE), wreck / LATER_WRECK)
 
     def unmended(self) -> Flags:
         """A held-out trainer's harm fades as the model settles, so little of it keeps one out."""

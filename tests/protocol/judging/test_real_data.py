@@ -97,7 +97,13 @@ def test_flippers_are_found_where_sites_hold_few_classes(digits, conduct):
     assert outcome.accuracy > averaged(digits, held, 2, 10, {}, list(bad)) - 0.02
 
 
-def test_a_trainer_that_turns_late_is_found_in_its_second_round(digits):
+def test_flipped_labels_never_enter_where_one_round_learns_nearly_all(digits):
+    eager = replace(digits, epochs=30)
+    outcome = judged(eager, holdings(digits, 5.0), 2, 1, {"s001": "label-flip"}, {})
+    assert list(outcome.verdicts[0].held_out_trainers) == ["s001"]
+
+
+def test_a_trainer_that_turns_late_is_found_by_its_second_round(digits):
     outcome = judged(digits, holdings(digits, 0.7), 2, 7, {"s001": "label-flip"}, {}, start=6)
     assert not any(verdict.held_out_trainers for verdict in outcome.verdicts[:5])
     assert list(outcome.verdicts[6].held_out_trainers) == ["s001"]
