@@ -9,6 +9,8 @@ from fedjury.scripts.benchmarks.rig import Rig
 from fedjury.scripts.benchmarks.runs import MB, Case, Side
 
 HUGE = 2_200 * MB
+LENET_ROUNDS = 6
+"""In a quick run too, as the median of fewer swings by more than testing costs."""
 
 
 def large_case(rig: Rig) -> Case:
@@ -20,7 +22,7 @@ def small_case(rig: Rig) -> Case:
 
 
 def jury_case(rig: Rig) -> Case:
-    return Case(3, rig.sizes.rounds, examples=rig.sizes.examples, jury=True)
+    return Case(3, LENET_ROUNDS, examples=rig.sizes.examples, jury=True)
 
 
 def large(rig: Rig) -> Iterator[Measure]:
@@ -33,7 +35,8 @@ def large(rig: Rig) -> Iterator[Measure]:
 
 
 def crowd(rig: Rig) -> Iterator[Measure]:
-    yield _memory(rig, replace(large_case(rig), sites=10, rounds=1 if rig.quick else 2))
+    sites, rounds = (rig.sizes.most_sites, 1) if rig.quick else (10, 2)
+    yield _memory(rig, replace(large_case(rig), sites=sites, rounds=rounds))
 
 
 def small(rig: Rig) -> Iterator[Measure]:
@@ -51,8 +54,8 @@ def lenet(rig: Rig) -> Iterator[Measure]:
     yield _against(rig, plain, "Flower, fastest", 1.0)
     yield _time(rig, jury)
     yield _against(rig, jury, "Flower, fastest", 1.5)
-    yield _against(rig, jury, "Flower, current", 0.25)
     if not rig.quick:
+        yield _against(rig, jury, "Flower, current", 0.25)
         yield _against(rig, plain, "Flower, fastest, tuned")
         yield _against(rig, jury, "Flower, fastest, tuned")
 

@@ -50,7 +50,7 @@ def test_what_is_absent_has_no_figure_and_says_why(tmp_path):
     absent = ["--anvil", tmp_path / "none", "--fashion", tmp_path, "--flower-python", "none"]
     command = [sys.executable, BENCH, "--quick", "--json", "--only", "anvil", "lenet", *absent]
     rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
-    assert len(rows) == 9
+    assert len(rows) == 8
     assert {(row["value"], row["met"]) for row in rows} == {(None, None)}
     assert all("--anvil" in row["note"] for row in rows[:4])
     assert all(row["note"] for row in rows)
