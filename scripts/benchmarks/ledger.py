@@ -20,7 +20,7 @@ READ = Target("under", 1)
 
 def embedded(rig: Rig) -> Iterator[Measure]:
     def run() -> Times:
-        from fedjury.scripts.bench_ledger import measure
+        from fedjury.scripts.benchmarks.uploads import measure
 
         return asyncio.run(measure(None, rig.sizes.tries))
 
@@ -52,7 +52,7 @@ async def _on_anvils(rig: Rig) -> Times:
     """A try mostly waits for a block, so the tries are shared out over chains that run at once."""
     if not (program := shutil.which(rig.anvil)):
         raise AbsentError("anvil is absent; run `npm ci`, or name it with --anvil")
-    from fedjury.scripts.bench_ledger import measure
+    from fedjury.scripts.benchmarks.uploads import measure
 
     names = [f"anvil-{number}" for number in range(rig.sizes.anvils)]
     with rig.folder() as folder, open_nodes(Path(folder), environment(1)) as nodes:

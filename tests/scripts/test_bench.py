@@ -19,6 +19,7 @@ from fedjury.scripts.benchmarks.results import Figure, Measure, Target, markdown
 from fedjury.scripts.benchmarks.runs import MB, Case, Run
 from fedjury.scripts.benchmarks.scaling import expected_bytes
 from fedjury.scripts.benchmarks.tester import check_agreement
+from fedjury.scripts.benchmarks.uploads import measure
 from tests.programs import require
 
 BENCH = Path(__file__).parents[2] / "scripts/bench.py"
@@ -117,3 +118,7 @@ def test_loops_that_find_other_results_are_not_compared():
     check_agreement(tasks, 1000, {"ours": [700, 100], "plain": [701, 300]})
     with pytest.raises(FedjuryError, match="disagree on a global task"):
         check_agreement(tasks, 1000, {"ours": [700, 100], "plain": [650, 100]})
+
+
+async def test_the_four_ledger_tests_run_on_the_embedded_chain():
+    assert [len(times) for times in (await measure(None, tries=2)).values()] == [2, 2, 2, 2]

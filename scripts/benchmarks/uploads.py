@@ -1,11 +1,8 @@
 """Time the four ledger tests of Lo et al.: one upload, three in series, three at once, a read."""
 
-import argparse
 import asyncio
-import json
 import os
 import random
-import statistics
 import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack
@@ -102,23 +99,3 @@ async def measure(anvil: str | None, tries: int, interval: int = 5) -> dict[str,
             times = [await run for run in runs]
         reads = time_reads(clients["one upload"], "one upload", tries)
         return dict(zip(TESTS, times, strict=True)) | {"a read": reads}
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--anvil", metavar="URL", help="use a fresh anvil, with 5 s blocks")
-    parser.add_argument("--tries", type=int, default=100)
-    options = parser.parse_args()
-    results = asyncio.run(measure(options.anvil, options.tries))
-    summary = {
-        test: {
-            "mean_ms": round(1000 * statistics.mean(times), 2),
-            "max_ms": round(1000 * max(times), 2),
-        }
-        for test, times in results.items()
-    }
-    print(json.dumps(summary, indent=2))
-
-
-if __name__ == "__main__":
-    main()
