@@ -17,7 +17,7 @@ from fedjury.scripts.judging.replay import Recording, record
 
 T = TypeVar("T")
 
-PARTS = ("blatant", "honest", "attacks", "less-data", "trainers", "long")
+PARTS = ("blatant", "honest", "coverage", "attacks", "less-data", "trainers", "long")
 ROUNDS = {"digits": 20, "two classes": 20, "Fashion-MNIST": 10}
 
 
@@ -87,6 +87,7 @@ def main(
     parts: dict[str, Callable[[], Iterator[str]]] = {
         "blatant": lambda: tables.blatant_liars(recordings("jury"), rng()),
         "honest": lambda: tables.nobody_lies(recordings("jury"), rng()),
+        "coverage": lambda: tables.coverage(recordings("jury"), rng()),
         "attacks": lambda: tables.every_attack(recordings("jury"), rng()),
         "less-data": lambda: tables.other_systems(recordings(None), rng()),
         "trainers": trainers,

@@ -1,6 +1,7 @@
 """The tables of docs/judging-results.md. Each function yields lines of Markdown."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -96,8 +97,7 @@ def nobody_lies(recordings: Sequence[Recording], rng: np.random.Generator) -> It
         held = sum(sum(t.held_out) for t in trials) / sum(
             t.trainers * len(t.held_out) for t in trials
         )
-        covered = percent(flag for trial in trials for flag in trial.covered)
-        return [name, len(trials), f"{100 * max(out):.2f}", f"{100 * held:.2f}", covered]
+        return [name, len(trials), f"{100 * max(out):.2f}", f"{100 * held:.2f}"]
 
     longest = max(len(recording.rounds) for recording in recordings)
     trials = run_trials(recordings, None, rng, tuple(PANELS)[:-1], 2, longest)
@@ -105,11 +105,23 @@ def nobody_lies(recordings: Sequence[Recording], rng: np.random.Generator) -> It
     rows = [row(name, part) for name, part in _slices(trials)]
     odd = run_odd_site(recordings, rng, 3)
     header = ["", "panels", "testers out in the worst round, %", "updates held out, %"]
-    yield from table(
-        "Nobody lies", [*header, "interval covers, %"], [*rows, row("one odd site", odd)]
-    )
+    yield from table("Nobody lies", header, [*rows, row("one odd site", odd)])
     out = percent(flags[-1] for trial in odd for flags in trial.accused)
     yield f"\nThe odd site itself was out in {out}% of rounds."
+
+
+def coverage(recordings: Sequence[Recording], rng: np.random.Generator) -> Iterator[str]:
+    """One panel's errors persist from round to round, so each panel judges the last one only."""
+
+    def cell(testers: int, skew: float) -> str:
+        last = [replace(r, rounds=r.rounds[-1:]) for r in recordings if r.skew == skew]
+        repeats = 120 // PANELS[testers][1]
+        trials = run_trials(last * repeats, None, rng, (testers,))
+        return percent(flag for trial in trials for flag in trial.covered)
+
+    rows = ([f"{count} testers", *(cell(count, skew) for skew in SKEWS)] for count in PANELS)
+    title = "How often the 95% interval covers, in %"
+    yield from table(title, ["", *(f"skew {skew}" for skew in SKEWS)], rows)
 
 
 def other_systems(recordings: Sequence[Recording], rng: np.random.Generator) -> Iterator[str]:
