@@ -70,8 +70,13 @@ class Evidence(Value, frozen=True, kw_only=True):
     """Testers that committed to a report and did not reveal a valid one."""
     classes: Count = 0
     """How many, if the workload is a classifier."""
-    personalised: bool = False
-    """Whether each site completes a model with tensors of its own, which change as it trains."""
+    cross_entropy: bool = False
+    """Whether the metric named loss is known to be the plain cross-entropy."""
+    data: dict[str, bytes] = {}
+    """By tester: a mark that changes when its data does.
+
+    None, unless the committed model is the very average that was tested in the last round.
+    """
 
 
 class Standing(Value, frozen=True):

@@ -51,6 +51,8 @@ class Report(Value, frozen=True, tag="report"):
     assignment: Digest
     tallies: tuple[Tally, ...]
     salt: Digest
+    data: Annotated[bytes, Meta(max_length=16)] = b""
+    """A salted mark that changes when the tester's data does."""
 
 
 class Commitment(Value, frozen=True, tag="commitment"):

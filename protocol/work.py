@@ -90,6 +90,8 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
 class Evaluated(Value, frozen=True):
     tallies: tuple[Tally, ...]
     """One for each task, or none at a site with too few test examples to report."""
+    data: bytes = b""
+    """For `Report.data`."""
 
 
 class CountClasses(Value, frozen=True, tag="count-classes"):

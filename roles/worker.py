@@ -231,7 +231,8 @@ class Worker:
             loads = [partial(load, key[1], distinct[key]) for key in alike]
             found = tally_each(loaded.bench(indexes[:count]), network, loads)
             tallies.update(zip(alike, found, strict=True))
-        return Evaluated(tuple(tallies[key] for key in keys))
+        mark = digest("tested", site.setup.salt, request.job, loaded.data.contents.tobytes())
+        return Evaluated(tuple(tallies[key] for key in keys), mark[:16])
 
     def _classifier(self, spec: WorkloadSpec) -> _Loaded:
         loaded = self._load(spec)

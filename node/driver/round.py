@@ -237,12 +237,12 @@ class RoundDriver:
             tasks,
             terms.last,
         )
-        tallies = (await context.workshop.ask(request, Evaluated)).tallies
-        if tallies:
+        evaluated = await context.workshop.ask(request, Evaluated)
+        if tallies := evaluated.tallies:
             testing = Testing(tasks, terms.job.workload.metrics, self._last_verdict)
             tallies = context.adversary.report(self._turn, testing, tallies)
         salt = digest("salt", context.identity.sealing, terms.seed, assignment.id)
-        await self._say(Report(assignment.id, tallies, salt))
+        await self._say(Report(assignment.id, tallies, salt, evaluated.data))
 
     async def _judge(self, reports: Reports) -> None:
         board = self.board

@@ -12,8 +12,8 @@ from fedjury.protocol.judging.plan import RUINOUS
 from fedjury.protocol.judging.reputation import NOT_AT_ONCE
 from fedjury.protocol.judging.sheet import Sheet
 
-Results = dict[str, tuple[float, ...]]
-"""By tester: the number of examples, then the mean of each metric."""
+Results = dict[str, tuple[bytes, tuple[float, ...]]]
+"""By tester: its data's mark, and the mean of each metric."""
 
 LEAST_LOSS = 0.693
 """A wrong answer gives the true class a half at most, so its cross-entropy is at least log 2."""
@@ -21,37 +21,35 @@ SURPLUS = 0.005
 """Honest sites show a fifth of this at most; measured with the rig."""
 
 
-def results_for(sheet: Sheet, weights: Mapping[str, int]) -> Results:
+def results_for(sheet: Sheet, weights: Mapping[str, int], data: Mapping[str, bytes]) -> Results:
     """What the testers said of this average of the updates, if it was one of the tasks."""
     for column, task in enumerate(sheet.tasks):
         if task.weights == weights and not (task.noise or task.examples):
-            return dict(
-                zip(sheet.testers, map(tuple, _results(sheet, column).tolist()), strict=True)
-            )
+            rows = zip(sheet.testers, _means(sheet, column).tolist(), strict=True)
+            return {name: (data[name], tuple(means)) for name, means in rows if name in data}
     return {}
 
 
-def _results(sheet: Sheet, column: int) -> Floats:
-    means = (sheet.values(metric)[:, column] for metric in range(len(sheet.metrics)))
-    return np.stack([sheet.claimed[:, column], *means], axis=1)
+def _means(sheet: Sheet, column: int) -> Floats:
+    return np.stack([sheet.values(n)[:, column] for n in range(len(sheet.metrics))], axis=1)
 
 
-def recanted(sheet: Sheet, peers: Flags, before: Results) -> Floats:
+def recanted(sheet: Sheet, peers: Flags, before: Results, data: Mapping[str, bytes]) -> Floats:
     """Each tester reported on the committed model a round ago too, as that round's average."""
-    base, known = sheet.first("base"), np.array([name in before for name in sheet.testers])
+    said = {name: means for name, (mark, means) in before.items() if data.get(name) == mark}
+    base, known = sheet.first("base"), np.array([name in said for name in sheet.testers])
     if base is None or not known.any():
         return np.zeros(len(sheet.testers))
-    now = _results(sheet, base)
-    then = np.array([before.get(name, own) for name, own in zip(sheet.testers, now, strict=True)])
+    now = _means(sheet, base)
+    then = np.array([said.get(name, own) for name, own in zip(sheet.testers, now, strict=True)])
     tops = np.array([sheet.top(metric) for metric in range(len(sheet.metrics))])
-    gaps = (np.abs(now - then)[:, 1:] / tops).max(axis=1)
-    # A server-side optimiser commits another model than the average, and some tests are random.
-    repeating = (gaps < 1e-5) & known & peers
-    if repeating.sum() < 2 or 2 * repeating.sum() <= (known & peers).sum():
+    gaps = (np.abs(now - then) / tops).max(axis=1)
+    # Some workloads test at random. A site that gets all right or all wrong cannot show that.
+    telling = known & peers & ((now > 0) & (now < tops)).all(axis=1)
+    repeating = int((telling & (gaps < 1e-5)).sum())
+    if repeating < 2 or 2 * repeating <= telling.sum():
         return np.zeros(len(sheet.testers))
-    # A site that has gained or lost examples may move by their share.
-    gaps -= 1 - np.minimum(now[:, 0], then[:, 0]) / np.maximum(now[:, 0], then[:, 0])
-    return np.asarray(np.clip(gaps / (2 / sheet.sizes + 0.002), 0, NOT_AT_ONCE))
+    return np.asarray(np.minimum(gaps / (2 / sheet.sizes + 0.002), NOT_AT_ONCE))
 
 
 def _accuracy_and_loss(sheet: Sheet) -> tuple[Floats, Floats, float] | None:

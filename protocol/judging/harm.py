@@ -64,13 +64,16 @@ class Hearing:
 
     def signs(self, first: bool, held: Container[str]) -> list[tuple[str, Floats]]:
         """Each sign's wording, and its strength for each trainer."""
-        outsize, astray, lessons = (OUTSIZED, self._outsize()), self._astray(), self.lessons
+        outsize, astray, lessons = self._outsize(), self._astray(), self.lessons
         if lessons is None:
-            return [outsize, (ASTRAY, astray), (GOES_BACKWARDS, self._backwards())]
+            return [(OUTSIZED, outsize), (ASTRAY, astray), (GOES_BACKWARDS, self._backwards())]
+        if first and lessons.untrained:
+            # All have as much to learn, so a long update that points backwards has no excuse.
+            outsize *= np.clip(1 - lessons.slope, 1, 3)
         unmended = np.array([name in held for name in self.comparison.trainers])
         unmended &= lessons.unmended()
         return [
-            outsize,
+            (OUTSIZED, outsize),
             (MISLEADS, np.maximum(lessons.strength(first), unmended / PROBATION)),
             (ASTRAY, np.minimum(astray * lessons.unhelpful(), NOT_AT_ONCE)),
         ]

@@ -80,8 +80,7 @@ class Jury(Value, frozen=True):
                 consensus=dict(zip(map(label, sheet.tasks), pooled, strict=True)),
                 probe_noise=next_probe_noise(memory.probe_noise, sheet.tasks, pooled),
             )
-        results = {} if evidence.personalised else results_for(sheet, verdict.weights)
-        memory = replace(memory, results=results)
+        memory = replace(memory, results=results_for(sheet, verdict.weights, evidence.data))
         return Standing(excluded, dict(sorted(held.items())), memory.pack()), verdict
 
     def _weigh_trainers(
@@ -126,7 +125,7 @@ def _weigh_testers(
         # Most peers are honest, so a sign that most of them show says nothing about this workload.
         telling = [
             (reason, strengths * (median(strengths[peers]) <= 1))
-            for reason, strengths in signs(sheet, peers, memory)
+            for reason, strengths in signs(sheet, peers, memory, evidence)
         ]
         findings = reputation.strongest(sheet.testers, telling)
     suspicions, liars = reputation.weigh(memory.suspicions, memory.liars, findings)

@@ -58,11 +58,11 @@ class Lessons:
         # A small dose of wrong labels can soften the average and seem to help. Alone it does not.
         wreck = np.maximum(self.excess, 0) * np.maximum(self.damage, 0)
         if first and self.untrained:
-            return np.maximum(setback / FIRST_SETBACK, wreck / FIRST_WRECK)
+            return np.asarray(np.maximum(setback / FIRST_SETBACK, wreck / FIRST_WRECK))
         fall = min(1.5 * usual - 0.75, 0) - self.alone
         unlearning = (self.damage - self.chance / 2) * np.clip(fall / 3, 0, 1) / UNLEARNING
         strength = np.minimum(np.maximum(setback / LATER_SETBACK, unlearning), self.excess / EXCESS)
-        return np.maximum(np.minimum(strength, NOT_AT_ONCE), wreck / LATER_WRECK)
+        return np.asarray(np.maximum(np.minimum(strength, NOT_AT_ONCE), wreck / LATER_WRECK))
 
     def unmended(self) -> Flags:
         """A held-out trainer's harm fades as the model settles, so little of it keeps one out."""
@@ -75,12 +75,14 @@ class Lessons:
 
 
 def lessons(sheet: Sheet, comparison: Comparison, classes: int) -> Lessons | None:
-    """None without a levelled and a plain loss, each update alone, and three testers."""
+    """None without three testers, each update alone, a loss, and a levelled one from most."""
     solos, base, average = sheet.subjects("solo"), sheet.first("base"), sheet.first("global")
     trainers, merits, loss = comparison.trainers, 0.0 - sheet.levelled, sheet.named("loss")
     if base is None or average is None or loss is None or not set(trainers) <= set(solos):
         return None
-    if len(sheet.testers) < 3 or not classes or not trainers or not merits.any():
+    # A site that holds one class reports none, and a few reports must not switch other signs off.
+    reporting = int(merits.any(axis=1).sum())
+    if len(merits) < 3 or 2 * reporting <= len(merits) or not classes or not trainers:
         return None
     alone = [solos[name] for name in trainers]
     slopes, gains = comparison.slopes(merits, alone), merits[:, alone] - merits[:, [base]]
@@ -101,7 +103,7 @@ def lessons(sheet: Sheet, comparison: Comparison, classes: int) -> Lessons | Non
         slope=by_others((slopes + progress) / unit(slopes)),
         alone=by_others(gains / unit(gains)),
         damage=-by_others(gains / (np.abs(gains) + np.abs(leans) + 0.001)),
-        excess=_excess(by_others(-gains / (sheet.levelled[:, [base]] + 0.1))),
+        excess=_excess(-by_others(gains / (sheet.levelled[:, [base]] + 0.1))),
         chance=chance,
         heard=len(sheet.testers) - 1,
         untrained=sheet.counts(0) and right < min(3 * chance, chance + 0.15),
@@ -118,5 +120,5 @@ def _excess(rises: Floats) -> Floats:
 
 def _majority(results: Floats) -> float:
     """The mean, with the third at either end pulled in. Of two, the kinder."""
-    ordered, third = np.sort(results), max(len(results) // 3, 1)
+    ordered, third = np.sort(results), max((len(results) + 1) // 3, 1)
     return float(mean(np.maximum(np.minimum(results, ordered[-third - 1]), ordered[third]))) + 0.0

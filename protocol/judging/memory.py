@@ -31,8 +31,8 @@ class Memory(Value, frozen=True):
     """How far a guessing model's accuracy has lately swung at a typical site."""
     consensus: dict[str, float] = {}
     """The last pooled results in the first metric, by `label`."""
-    results: dict[str, tuple[float, ...]] = {}
-    """Each tester's examples and means for the average that the last verdict chose."""
+    results: dict[str, tuple[bytes, tuple[float, ...]]] = {}
+    """By tester: its data's mark, and its means for the average that the last verdict chose."""
 
     def pack(self) -> bytes:
         return encode(self)

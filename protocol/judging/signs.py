@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from fedjury.protocol.evidence import Evidence
 from fedjury.protocol.judging.agreement import agreement_shortfall
 from fedjury.protocol.judging.arithmetic import (
     Flags,
@@ -39,7 +40,9 @@ LARGEST_SAMPLE = 4000
 """The search for a smaller, hidden test set stops here."""
 
 
-def signs(sheet: Sheet, peers: Flags, memory: Memory) -> Iterator[tuple[str, Floats]]:
+def signs(
+    sheet: Sheet, peers: Flags, memory: Memory, evidence: Evidence
+) -> Iterator[tuple[str, Floats]]:
     """Yield each sign's wording and its strength for every tester."""
     last = memory.consensus
     for number, metric in enumerate(sheet.metrics):
@@ -67,9 +70,10 @@ def signs(sheet: Sheet, peers: Flags, memory: Memory) -> Iterator[tuple[str, Flo
     yield "it repeats the last round's pooled results", staleness(sheet, peers, last)
     yield (
         "its result for the committed model is not what it reported a round ago",
-        recanted(sheet, peers, memory.results),
+        recanted(sheet, peers, memory.results, evidence.data),
     )
-    yield "its accuracy is higher than its loss allows", surplus(sheet, peers)
+    if evidence.cross_entropy:
+        yield "its accuracy is higher than its loss allows", surplus(sheet, peers)
     yield "its accuracy is lower than its loss allows", too_little_loss(sheet, peers)
 
 

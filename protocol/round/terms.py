@@ -160,22 +160,24 @@ class Terms:
         """Gather what the judge weighs. Raises InvalidError."""
         tasks = self.tasks(close.assignment, letters)
         promises = self.promises(close, letters)
-        revealed = {}
+        revealed, data = {}, {}
         for tester, name in reports.items():
             report = named(letters, name, tester, Report)
             if promises.get(tester) != commitment_to(letters[name]):
                 raise InvalidError(f"{tester}'s report is not the one that it committed to")
             if not self.is_sound(report, len(tasks)):
                 raise InvalidError(f"{tester}'s report is out of bounds")
-            revealed[tester] = report.tallies
-        offers = close.assignment.offers
+            revealed[tester], data[tester] = report.tallies, report.data
+        offers, workload = close.assignment.offers, self.job.workload
+        retested = self.job.rules.average.name == "mean" and not workload.settings.get("local")
         return Evidence(
             round=self.round,
             seed=self.seed,
             roster=self.job.roster,
-            metrics=self.job.workload.metrics,
-            classes=len(self.job.workload.classes),
-            personalised=bool(self.job.workload.settings.get("local")),
+            metrics=workload.metrics,
+            classes=len(workload.classes),
+            cross_entropy=workload.name == "classifier" and not workload.settings.get("balance"),
+            data=data if retested and not self.last else {},
             candidates=self.candidates(close.assignment, letters),
             refused={o.trainer: o.inspection.refusal for o in offers if o.inspection.refusal},
             tasks=tasks,

@@ -52,6 +52,8 @@ def judged(
             candidates=candidates,
             tasks=tasks,
             reports=reports,
+            cross_entropy=True,
+            data=dict.fromkeys(reports, b""),
         )
         standing, verdict = Jury().judge(standing, evidence)
         federation.model = federation.average(verdict.weights)

@@ -136,6 +136,8 @@ def replay(
             candidates=round.candidates,
             tasks=round.tasks,
             reports=reports,
+            cross_entropy=True,
+            data=dict.fromkeys(reports, b""),
         )
         standing, verdict = judge.judge(standing, evidence)
         last_tasks = round.tasks

@@ -46,7 +46,7 @@ class Court:
 
     def __init__(self, sites=SITES, judge=None, roster=()):
         self.sites, self.judge, self.roster = sites, judge or Jury(), roster
-        self.standing, self.round = Standing(), 0
+        self.standing, self.round, self.data = Standing(), 0, {}
 
     def hear(self, poisoners=(), lies=None, absent=(), withheld=(), steps=None, sizes=None):
         """`lies` maps a tester to a function of (its true report, the tasks)."""
@@ -69,6 +69,7 @@ class Court:
             tasks=tasks,
             reports=reports,
             withheld=tuple(withheld),
+            data=dict(self.data),
         )
         self.standing, verdict = self.judge.judge(self.standing, self.evidence)
         return verdict

@@ -69,6 +69,8 @@ def test_every_verdict_is_finite_encodable_and_blind_to_order(seed, metrics, pla
             tasks=tasks,
             reports=reports,
             classes=(0, 1, 2, 10, 2**53)[seed % 5],
+            cross_entropy=True,
+            data=dict.fromkeys(reports, b""),
         )
         backwards = replace(evidence, reports=dict(reversed(reports.items())))
         outcome = judge.judge(standing, evidence)

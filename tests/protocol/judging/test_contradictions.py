@@ -1,62 +1,48 @@
 """Testers that contradict themselves, and honest ones that could seem to."""
 
 import numpy as np
-import pytest
-from msgspec.structs import replace
 
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.judging.contradictions import too_little_loss
-from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.sheet import tabulate
 from tests.protocol.judging.court import SITES, Court, honest
 
 RECANTED = "its result for the committed model is not what it reported a round ago"
 
 
-def recalling(court, shift=0, added=0):
+def recalling(court, name, shift):
     """Report for the committed model what was reported for the last round's average."""
 
-    def report_of(name):
-        def report(true, tasks):
-            right, loss = court.evidence.reports[name][1].sums
-            return (Tally(200 + added, (right + shift, loss)), *true[1:])
+    def report(true, tasks):
+        right, loss = court.evidence.reports[name][1].sums
+        return (Tally(200, (right + shift, loss)), *true[1:])
 
-        return report
-
-    return report_of
+    return report
 
 
-def three_rounds(court, **odd):
-    court.hear()
-    for _ in range(2):
-        lies = {name: recalling(court)(name) for name in SITES}
-        verdict = court.hear(lies=lies | {"s2": recalling(court, **odd)("s2")})
+def three_rounds(shifts, marks=(b"a", b"a", b"a")):
+    court = Court()
+    for mark in marks:
+        court.data = dict.fromkeys(SITES, b"a") | {"s2": mark}
+        lies = {name: recalling(court, name, shifts.get(name, 0)) for name in SITES}
+        verdict = court.hear(lies=lies if court.round else {})
     return verdict
 
 
 def test_a_tester_that_takes_back_its_result_is_out_the_second_time():
-    assert three_rounds(Court(), shift=10).excluded_testers == {"s2": RECANTED}
+    assert three_rounds({"s2": 10}).excluded_testers == {"s2": RECANTED}
 
 
-@pytest.mark.parametrize("odd", [{"shift": 1}, {"shift": 10, "added": 10}])
-def test_a_borderline_example_or_new_data_is_no_contradiction(odd):
-    assert three_rounds(Court(), **odd).reputation["s2"] == 1
+def test_a_borderline_example_is_no_contradiction():
+    assert three_rounds({"s2": 1}).reputation["s2"] == 1
 
 
-def test_tensors_of_a_sites_own_are_no_contradiction():
-    class Personalised:
-        def judge(self, standing, evidence):
-            return Jury().judge(standing, replace(evidence, personalised=True))
-
-    assert three_rounds(Court(judge=Personalised()), shift=10).reputation["s2"] == 1
+def test_other_data_is_no_contradiction():
+    assert three_rounds({"s2": 10}, (b"a", b"b", b"c")).reputation["s2"] == 1
 
 
-def test_nobody_is_doubted_if_the_committed_model_is_not_the_average():
-    court = Court()
-    for _ in range(3):
-        verdict = court.hear()
-    assert court.evidence.reports["s2"][0] != court.evidence.reports["s2"][1]
-    assert set(verdict.reputation.values()) == {1}
+def test_nobody_is_doubted_where_few_results_repeat():
+    assert three_rounds(dict.fromkeys(SITES, 1) | {"s2": 10}).reputation["s2"] == 1
 
 
 def lightly(report, tasks):

@@ -231,7 +231,7 @@ def test_the_published_judge_leaves_out_totals_under_its_threshold():
 @pytest.mark.parametrize(
     ("judge", "expected"),
     [
-        (Jury(), "b1c0ec5dde25614a"),
+        (Jury(), "f191ac833a821a12"),
         (PublishedJudge(), "69a9476909ba6e18"),
         (PublishedJudge(delta="learned"), "a4c5eea59646ab00"),
     ],

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fedjury.roles.attacks.reports import ATTACKS
+from fedjury.roles.attacks.reports import ATTACKS, Attack
 from fedjury.scripts.judging import corpus
 from fedjury.scripts.judging.federation import Setting, sole_holder, split
 from fedjury.scripts.judging.network import Perceptron
@@ -117,3 +117,29 @@ def test_updates_that_overfit_a_settled_model_are_not_held_out(digits):
     noisy = replace(digits, corpus=replace(digits.corpus, train_labels=labels), epochs=30, rate=0.3)
     held = split(labels, 5, 50, np.random.default_rng(2))
     assert not any(v.held_out_trainers for v in judged(noisy, held, 2, 15, {}, {}).verdicts)
+
+
+class Slander(Attack):
+    def levelled(self, scene, means):
+        aimed = [task.subject == "s000" and task.kind == "solo" for task in scene.tasks]
+        return scene.levelled() + 8 * np.array(aimed)
+
+
+@pytest.mark.parametrize(("sites", "liars"), [(3, ["s001"]), (6, ["s001", "s002"])])
+def test_a_third_of_the_testers_cannot_frame_a_trainer_by_the_levelled_loss(digits, sites, liars):
+    held = split(digits.corpus.train_labels, sites, 50, np.random.default_rng(2))
+    outcome = judged(replace(digits, epochs=15), held, 2, 12, {}, dict.fromkeys(liars, Slander()))
+    assert not any(verdict.held_out_trainers for verdict in outcome.verdicts)
+
+
+def test_one_levelled_loss_does_not_switch_the_other_signs_off(digits):
+    class Only(Attack):
+        def __init__(self, value):
+            self.value = value
+
+        def levelled(self, scene, means):
+            return np.full(len(means), self.value)
+
+    lies = {f"s{n:03}": Only(float(n == 1)) for n in range(8)}
+    outcome = judged(digits, holdings(digits, 2.0), 2, 3, {"s001": "label-flip"}, lies)
+    assert list(outcome.verdicts[-1].held_out_trainers) == ["s001"]
