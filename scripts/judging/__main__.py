@@ -54,7 +54,7 @@ def main(
     folder: Annotated[Path, typer.Argument(help="Your own folder for recorded training runs.")],
     cifar: Annotated[Path | None, typer.Option(help="CIFAR-100 as train/ and test/.")] = None,
     fashion: Path = Path("/usr/share/datasets/fashion-mnist"),
-    seed: Annotated[int, typer.Option(help="The rules were tuned on seeds under 200.")] = 200,
+    seed: Annotated[int, typer.Option(help="The rules were tuned on seeds under 400.")] = 400,
     part: Annotated[list[str] | None, typer.Option(help=f"Only: {', '.join(PARTS)}.")] = None,
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
