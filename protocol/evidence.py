@@ -75,7 +75,7 @@ class Evidence(Value, frozen=True, kw_only=True):
     data: dict[str, bytes] = {}
     """By tester: a mark that changes when its data does.
 
-    None, unless the committed model is the very average that was tested in the last round.
+    Empty, unless the committed model is the very average that was tested in the last round.
     """
 
 
