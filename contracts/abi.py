@@ -82,7 +82,7 @@ def _pack_roster(roster: Roster) -> bytes:
     return b"".join(packed)
 
 
-def _seats(packed: bytes) -> Iterator[tuple[str, tuple[Role, ...]]]:
+def _participants(packed: bytes) -> Iterator[tuple[str, tuple[Role, ...]]]:
     if len(packed) > MAX_CALL:
         raise ValueError("the roster is too long")
     start = 0
@@ -171,7 +171,7 @@ _CALLS: dict[str, Callable[..., Call]] = {
     "grant": lambda *fields: Vote(Grant(*fields)),
     "join": lambda name, *profile: Join(name, _profile(*profile)),
     "change": lambda *profile: Change(_profile(*profile)),
-    "submit": lambda job, roster, sealed: Submit(job, tuple(_seats(roster)), sealed),
+    "submit": lambda job, roster, sealed: Submit(job, tuple(_participants(roster)), sealed),
     "approve": Approve,
     "provenance": Provenance,
     "settle": _settle,

@@ -12,8 +12,8 @@ import tomli_w
 
 from fedjury.contracts.ethereum import pack
 from fedjury.contracts.wire import BFT_MIX_HASH, to_hex
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.keys import Signer
 
 P2P_PORT = 30303
 RPC_PORT = 8545

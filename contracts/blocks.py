@@ -19,8 +19,8 @@ from fedjury.contracts.ethereum import (
     unpack,
 )
 from fedjury.protocol.codec import Count, Digest, Value
+from fedjury.protocol.crypto.keys import Signer, recover
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.keys import Signer, recover
 from fedjury.protocol.ledger import Domain
 
 VANITY = b"fedjury chain 1".ljust(32, b"\0")

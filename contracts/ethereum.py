@@ -8,8 +8,8 @@ from Crypto.Hash import keccak as _keccak
 from rlp.codec import consume_length_prefix, length_prefix
 from rlp.exceptions import RLPException
 
+from fedjury.protocol.crypto.keys import Signer, recover
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.keys import Signer, recover
 
 HALF_ORDER = 0x7FFFFFFFFFFFFFFFFFFFFFFFFFFFFFFF5D576E7357A4501DDFE92F46681B20A0
 

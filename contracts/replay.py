@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from fedjury.protocol.codec import digest
+from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
-from fedjury.protocol.keys import recover
 from fedjury.protocol.ledger import (
     Approve,
     Cancel,
@@ -32,8 +32,8 @@ from fedjury.protocol.ledger import (
     Started,
     Submit,
     Vote,
+    endorsement_digest,
     quorum,
-    settlement_digest,
 )
 
 
@@ -57,7 +57,7 @@ def by_call(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
 @dataclass
 class _Job:
     submitter: str
-    seats: dict[str, tuple[Role, ...]]
+    participants: dict[str, tuple[Role, ...]]
     awaited: set[str]
     round: int = 0
     closed: bool = False
@@ -167,7 +167,7 @@ class Replay:
         if isinstance(motion, Cancel | Grant):
             job = self._job(motion.job, unfinished=isinstance(motion, Cancel))
             alone = isinstance(motion, Cancel) and voter == job.submitter
-            voters = {voter} if alone else voters & job.seats.keys()
+            voters = {voter} if alone else voters & job.participants.keys()
         elif not self._governed:
             voters = {self._founder}
         _require(voter in voters, "it has a vote by a site that has none")
@@ -210,20 +210,20 @@ class Replay:
         return self._jobs[job]
 
     def _submit(self, author: str, call: Submit) -> Started | None:
-        seats = dict(call.roster)
+        participants = dict(call.roster)
         leaders = [member for member, roles in call.roster if "aggregator" in roles]
         _require(call.job not in self._jobs, "it submits a job twice")
         _require(
-            len(seats) == len(call.roster)
-            and seats.keys() <= self.profiles.keys()
-            and any("trainer" in roles for roles in seats.values())
+            len(participants) == len(call.roster)
+            and participants.keys() <= self.profiles.keys()
+            and any("trainer" in roles for roles in participants.values())
             and leaders
-            and all("witness" in seats[leader] for leader in leaders),
+            and all("witness" in participants[leader] for leader in leaders),
             "it has a roster that cannot work",
         )
-        _require(self._governed or self._founder in seats, "its job leaves out the founder")
-        self._jobs[call.job] = _Job(author, seats, set(seats))
-        return self._approve(author, call.job) if author in seats else None
+        _require(self._governed or self._founder in participants, "its job leaves out the founder")
+        self._jobs[call.job] = _Job(author, participants, set(participants))
+        return self._approve(author, call.job) if author in participants else None
 
     def _approve(self, author: str, job_id: bytes) -> Started | None:
         job = self._job(job_id, unfinished=True)
@@ -239,7 +239,7 @@ class Replay:
         job = self._job(call.job, unfinished=False)
         recorded = job.recorded.get(author, 0)
         _require(
-            "trainer" in job.seats.get(author, ())
+            "trainer" in job.participants.get(author, ())
             and 1 <= call.round <= job.round
             and not recorded >> call.round & 1,
             "it has a trainer's record out of place",
@@ -249,20 +249,20 @@ class Replay:
     def _post(self, author: str, call: Post) -> None:
         job = self._job(call.job, unfinished=False)
         _require(
-            author in job.seats and job.round and (author, call.topic) not in job.posted,
+            author in job.participants and job.round and (author, call.topic) not in job.posted,
             "it has a post out of place",
         )
         job.posted.add((author, call.topic))
 
     def _check_quorum(self, author: str, call: Settle) -> None:
-        seats = self._job(call.job, unfinished=True).seats
-        named = {member for member, roles in seats.items() if "witness" in roles}
+        participants = self._job(call.job, unfinished=True).participants
+        named = {member for member, roles in participants.items() if "witness" in roles}
         remaining = named & self.profiles.keys()
         _require(
             quorum(len(named), len(remaining)) <= len(call.signatures) <= len(remaining),
             "it settles a round without a quorum",
         )
-        signed = settlement_digest(
+        signed = endorsement_digest(
             self._domain, call.job, call.round, call.stage, call.last, author, call.sealed
         )
         signers = {self.acting.get(recover(signed, signature)) for signature in call.signatures}
@@ -274,7 +274,7 @@ class Replay:
     def _settle(self, author: str, call: Settle) -> None:
         job = self._job(call.job, unfinished=True)
         _require(
-            "aggregator" in job.seats.get(author, ())
+            "aggregator" in job.participants.get(author, ())
             and call.round == job.round > 0
             and job.closed == (call.stage == "record"),
             "it settles a round out of turn",

@@ -13,28 +13,28 @@ from contextlib import (
 )
 
 from fedjury.contracts.wire import Transport
-from fedjury.node import plugins
-from fedjury.node.clock import Clock
+from fedjury.node.admin.commands import Command
+from fedjury.node.admin.control import serving
+from fedjury.node.admin.invitees import InviteeFilter
+from fedjury.node.admin.operator import Operator
+from fedjury.node.admin.profile_sync import ProfileSync
+from fedjury.node.config.home import BusyError, Home, Secret, load
+from fedjury.node.driver.compute import Compute, Executor
 from fedjury.node.driver.context import Context
-from fedjury.node.home import BusyError, Home, Secret, load
-from fedjury.node.journal import Journal
-from fedjury.node.net.detour import Detour
-from fedjury.node.net.peers import Peers
-from fedjury.node.net.session import Gossip
-from fedjury.node.net.sockets import Sockets
-from fedjury.node.node import Node
-from fedjury.node.operator.commands import Command
-from fedjury.node.operator.control import serving
-from fedjury.node.operator.guests import Doorkeeper
-from fedjury.node.operator.operator import Operator
-from fedjury.node.operator.upkeep import Upkeep
-from fedjury.node.store import Store
-from fedjury.node.tasks import running
-from fedjury.node.worker.frames import Start
-from fedjury.node.worker.process import WorkerProcess
-from fedjury.node.worker.workshop import Hand, Workshop
+from fedjury.node.driver.node import Node
+from fedjury.node.executors.frames import Start
+from fedjury.node.executors.local import WorkerProcess
+from fedjury.node.runtime import plugins
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.runtime.diagnostics import Diagnostics
+from fedjury.node.runtime.tasks import running
+from fedjury.node.store.database import Store
+from fedjury.node.transport.ledger_relay import LedgerRelay
+from fedjury.node.transport.peers import Peers
+from fedjury.node.transport.session import Gossip
+from fedjury.node.transport.sockets import Sockets
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.registry import Registry
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.models import ModelStore
@@ -58,7 +58,7 @@ def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:
 
 @asynccontextmanager
 async def open_operator(
-    home: Home, hand: Hand, adversary: Adversary, works: bool = True
+    home: Home, executor: Executor, adversary: Adversary, works: bool = True
 ) -> AsyncIterator[Operator]:
     """Run a node for the length of the block. The caller holds the home's lock."""
     # Not at the top, so that the worker can load torch while the daemon loads web3.
@@ -67,17 +67,17 @@ async def open_operator(
     membership, config, identity = home.membership(), home.config(), home.identity()
     plugins.load_rules(map(home.locate_code, config.rules))
     name, host, clock = membership.name, membership.host, Clock()
-    journal, registry = Journal(name, clock), Registry(membership.domain)
+    diagnostics, registry = Diagnostics(name, clock), Registry(membership.domain)
     sockets = Sockets(identity, home.keys, config.listen, config.proxy)
-    peers = Peers(sockets, clock, journal)
+    peers = Peers(sockets, clock, diagnostics)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(Store(home.store)))
         chain = None
         if host is None:
             way = await stack.enter_async_context(open_external(home))
         elif host.name != name:
-            detour = Detour(peers, clock, host.name)
-            way, peers.screen = detour.ask, detour.forward
+            relay = LedgerRelay(peers, clock, host.name)
+            way, peers.screen = relay.ask, relay.forward
         elif config.listen:
             authority = Signer(load(home.authority_file, Secret).secret)
             way = chain = await stack.enter_async_context(open_chain(home, authority))
@@ -90,26 +90,26 @@ async def open_operator(
             )
         )
         if chain:
-            peers.screen = Doorkeeper(registry, ledger.mirror).screen
+            peers.screen = InviteeFilter(registry, ledger.mirror).screen
         peers.gossip = Gossip(ledger.head, ledger.compare)
-        workshop = Workshop(ModelStore(home.models), clock, hand)
+        compute = Compute(ModelStore(home.models), clock, executor)
         context = Context(
-            name, identity, clock, journal, store, workshop, peers, ledger, registry, adversary
+            name, identity, clock, diagnostics, store, compute, peers, ledger, registry, adversary
         )
         context.spare_bytes = config.spare_updates_mib << 20
         node = Node(context, config.consent, host, chain, works)
-        upkeep = Upkeep(home, node, sockets, ledger)
-        await stack.enter_async_context(running(upkeep.run()))
+        profile_sync = ProfileSync(home, node, sockets, ledger)
+        await stack.enter_async_context(running(profile_sync.run()))
         await stack.enter_async_context(running(node.run()))
         await node.following.wait()
-        yield Operator(node, upkeep)
+        yield Operator(node, profile_sync)
 
 
 @asynccontextmanager
 async def open_node(
-    home: Home, hand: Hand, adversary: Adversary, works: bool = True
+    home: Home, executor: Executor, adversary: Adversary, works: bool = True
 ) -> AsyncIterator[Node]:
-    async with open_operator(home, hand, adversary, works) as operator:
+    async with open_operator(home, executor, adversary, works) as operator:
         yield operator.node
 
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fedjury.protocol.codec import Count, Name, Value
-from fedjury.protocol.job import Metric, Seat
+from fedjury.protocol.job import Metric, Participant
 
 
 class Candidate(Value, frozen=True):
@@ -56,7 +56,7 @@ class Evidence(Value, frozen=True, kw_only=True):
 
     round: int
     seed: bytes
-    roster: tuple[Seat, ...]
+    roster: tuple[Participant, ...]
     metrics: tuple[Metric, ...]
     candidates: tuple[Candidate, ...]
     """In member order; none in the test-only round that ends a job."""

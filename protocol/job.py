@@ -7,12 +7,12 @@ from msgspec import Meta
 from fedjury.protocol.codec import Count, Digest, Name, Value, digest
 
 JOB_FORMAT = 1
-MAX_SEATS = 2000
+MAX_PARTICIPANTS = 2000
 
 Role = Literal["trainer", "tester", "aggregator", "witness"]
 
 
-class Seat(Value, frozen=True):
+class Participant(Value, frozen=True):
     """A member's place in a job. Every aggregator is a witness too."""
 
     member: Name
@@ -67,7 +67,7 @@ class Job(Value, frozen=True, kw_only=True):
     name: Name
     nonce: bytes
     """Keeps the id, which the ledger shows, from confirming a guess at the job."""
-    roster: Annotated[tuple[Seat, ...], Meta(min_length=1, max_length=MAX_SEATS)]
+    roster: Annotated[tuple[Participant, ...], Meta(min_length=1, max_length=MAX_PARTICIPANTS)]
     """Its order is the member order in which models are summed."""
     workload: WorkloadSpec
     rules: Rules
@@ -97,4 +97,4 @@ class Job(Value, frozen=True, kw_only=True):
         return digest("job", self)
 
     def members(self, role: Role) -> tuple[str, ...]:
-        return tuple(seat.member for seat in self.roster if role in seat.roles)
+        return tuple(participant.member for participant in self.roster if role in participant.roles)

@@ -163,7 +163,7 @@ class Entry(Value, frozen=True):
     transaction: Digest
 
 
-def settlement_digest(
+def endorsement_digest(
     domain: Domain, job: bytes, round: int, stage: Stage, last: bool, author: str, sealed: bytes
 ) -> bytes:
     """What a witness signs. The contract computes the same."""

@@ -4,13 +4,13 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Generic, Literal, TypeVar, cast
 
-from msgspec import Meta
+from msgspec import Meta, field
 
 from fedjury.protocol.codec import Count, Digest, Name, Signature, Value, decode, digest, encode
+from fedjury.protocol.crypto.keys import Signer, recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.evidence import Tally
-from fedjury.protocol.job import MAX_SEATS, Role
-from fedjury.protocol.keys import Signer, recover
+from fedjury.protocol.job import MAX_PARTICIPANTS, Role
 from fedjury.protocol.ledger import Domain, Stage
 from fedjury.protocol.work import DataVersion, Epoch, Inspection
 
@@ -28,16 +28,16 @@ class Update(Value, frozen=True, tag="update"):
     epochs: tuple[Epoch, ...]
 
 
-class Offer(Value, frozen=True):
+class AssignedUpdate(Value, frozen=True):
     trainer: Name
-    letter: Digest
+    message_id: Digest = field(name="letter")  # The key that signed messages have for it.
     inspection: Inspection
 
 
 class Assignment(Value, frozen=True, tag="assignment"):
     """The updates to test, in member order. The tasks follow from them by the job's rules."""
 
-    offers: Annotated[tuple[Offer, ...], Meta(max_length=MAX_SEATS)]
+    offers: Annotated[tuple[AssignedUpdate, ...], Meta(max_length=MAX_PARTICIPANTS)]
 
     @property
     def id(self) -> bytes:
@@ -92,11 +92,11 @@ AUTHOR_ROLE: dict[type, Role] = {
 class Close(Value, frozen=True):
     assignment: Assignment
     commitments: dict[Name, Digest]
-    """Each tester's letter."""
+    """Each tester's message."""
 
     @property
-    def letters(self) -> tuple[bytes, ...]:
-        return (*(offer.letter for offer in self.assignment.offers), *self.commitments.values())
+    def messages(self) -> tuple[bytes, ...]:
+        return (*(offer.message_id for offer in self.assignment.offers), *self.commitments.values())
 
 
 class Source(Value, frozen=True):
@@ -113,7 +113,7 @@ class Record(Value, frozen=True):
     model_bytes: Count
     sources: dict[Name, Source]
     reports: dict[Name, Digest]
-    """Each tester's letter."""
+    """Each tester's message."""
     verdict: Digest
     """Covers the verdict, with its credits, and the standing that the next round starts from."""
     keepers: tuple[Name, ...] = ()
@@ -126,7 +126,7 @@ class Record(Value, frozen=True):
         return tuple(order[: self.copies])
 
 
-class Trail(Value, frozen=True):
+class EpochLog(Value, frozen=True):
     """What a trainer's provenance entry seals beside the data version."""
 
     model: Digest
@@ -145,7 +145,7 @@ class Envelope(Value, frozen=True):
 
 
 @dataclass(frozen=True, eq=False)
-class Letter(Generic[M_co]):
+class SignedMessage(Generic[M_co]):
     """An opened envelope. Whether `signer` is the author's is for the reader to check."""
 
     id: bytes
@@ -161,37 +161,37 @@ class Letter(Generic[M_co]):
         return hash(self.id)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Letter) and other.id == self.id
+        return isinstance(other, SignedMessage) and other.id == self.id
 
 
 def sign(
     domain: Domain, signer: Signer, author: str, job: bytes, round: int, message: M
-) -> Letter[M]:
+) -> SignedMessage[M]:
     body = encode(message)
     name = digest("message", domain, job, round, author, body)
     envelope = Envelope(1, author, job, round, body, signer.sign(name))
-    return Letter(name, signer.address, message, envelope)
+    return SignedMessage(name, signer.address, message, envelope)
 
 
-def read(domain: Domain, envelope: Envelope) -> Letter[Message]:
+def read(domain: Domain, envelope: Envelope) -> SignedMessage[Message]:
     """Raises InvalidError."""
-    # In-process nodes read the same small letters. Large ones would fill the cache.
+    # In-process nodes read the same small messages. Large ones would fill the cache.
     return (_read_small if len(envelope.body) < 4096 else _read)(domain, envelope)
 
 
-def _read(domain: Domain, envelope: Envelope) -> Letter[Message]:
+def _read(domain: Domain, envelope: Envelope) -> SignedMessage[Message]:
     name = digest("message", domain, envelope.job, envelope.round, envelope.author, envelope.body)
     message = decode(cast(type[Message], Message), envelope.body)
     if encode(message) != envelope.body:
         raise InvalidError("the message is not in its one encoding")  # It could be padded.
-    return Letter(name, recover(name, envelope.signature), message, envelope)
+    return SignedMessage(name, recover(name, envelope.signature), message, envelope)
 
 
 _read_small = lru_cache(maxsize=1024)(_read)
 
 
-def commitment_to(report: Letter[Message]) -> bytes:
-    """A letter's id covers its author, round and salt. Hashed again, it cannot be asked for."""
+def commitment_to(report: SignedMessage[Message]) -> bytes:
+    """A message's id covers its author, round and salt. Hashed again, it cannot be asked for."""
     return digest("commitment", report.id)
 
 

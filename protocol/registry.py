@@ -3,9 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
-from fedjury.protocol.keys import recover
 from fedjury.protocol.ledger import (
     Approve,
     Cancel,
@@ -27,8 +27,8 @@ from fedjury.protocol.ledger import (
     Started,
     Submit,
     Vote,
+    endorsement_digest,
     quorum,
-    settlement_digest,
 )
 
 JobState = Literal["proposed", "running", "finished", "cancelled"]
@@ -53,7 +53,7 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Settlement:
+class QuorumCertificate:
     entry: Entry
     settle: Settle
     signers: tuple[str, ...]
@@ -61,7 +61,7 @@ class Settlement:
 
 
 @dataclass
-class Listing:
+class JobEntry:
     """A job, as far as the ledger shows it to anyone."""
 
     entry: Entry
@@ -69,7 +69,7 @@ class Listing:
     approvals: set[str]
     state: JobState = "proposed"
     started_at: int = 0
-    settlements: dict[tuple[int, Stage], Settlement] = field(default_factory=dict)
+    quorum_certificates: dict[tuple[int, Stage], QuorumCertificate] = field(default_factory=dict)
     provenance: dict[tuple[str, int], Entry] = field(default_factory=dict)
     """By trainer and round."""
     posts: dict[tuple[str, int], bytes] = field(default_factory=dict)
@@ -84,10 +84,12 @@ class Listing:
 
     @property
     def committed_rounds(self) -> int:
-        return len(self.settlements) // 2
+        return len(self.quorum_certificates) // 2
 
     def opened_at(self, round: int) -> int:
-        return self.settlements[round - 1, "record"].position if round > 1 else self.started_at
+        return (
+            self.quorum_certificates[round - 1, "record"].position if round > 1 else self.started_at
+        )
 
 
 class Registry:
@@ -102,13 +104,13 @@ class Registry:
         """Carried and not yet used, by address."""
         self.motions: dict[Motion, set[str]] = {}
         """Undecided, with their voters."""
-        self.jobs: dict[bytes, Listing] = {}
+        self.jobs: dict[bytes, JobEntry] = {}
 
     def is_member(self, name: str) -> bool:
         return name in self.members and self.members[name].removed_at is None
 
-    def quorum(self, listing: Listing) -> int:
-        return quorum(len(listing.witnesses), sum(map(self.is_member, listing.witnesses)))
+    def quorum(self, job_entry: JobEntry) -> int:
+        return quorum(len(job_entry.witnesses), sum(map(self.is_member, job_entry.witnesses)))
 
     def apply(self, entry: Entry) -> None:
         """Raises HistoryError for an entry that the contract cannot have taken."""
@@ -141,7 +143,7 @@ class Registry:
             case Submit(job) as submit:
                 if job in self.jobs:
                     raise self._forged(entry, "rewrites a job")
-                self.jobs[job] = Listing(entry, submit, {entry.author})
+                self.jobs[job] = JobEntry(entry, submit, {entry.author})
             case Approve(job):
                 self.jobs[job].approvals.add(entry.author)
             case Started(job):
@@ -167,12 +169,12 @@ class Registry:
                 self.jobs[job].grants.append(motion)
 
     def _settle(self, entry: Entry, settle: Settle) -> None:
-        listing = self.jobs[settle.job]
-        stage = "record" if len(listing.settlements) % 2 else "close"
-        due = ("running", listing.committed_rounds + 1, stage)
-        if (listing.state, settle.round, settle.stage) != due:
+        job_entry = self.jobs[settle.job]
+        stage = "record" if len(job_entry.quorum_certificates) % 2 else "close"
+        due = ("running", job_entry.committed_rounds + 1, stage)
+        if (job_entry.state, settle.round, settle.stage) != due:
             raise self._forged(entry, f"settles round {settle.round} out of order")
-        signed = settlement_digest(
+        signed = endorsement_digest(
             self.domain,
             settle.job,
             settle.round,
@@ -187,16 +189,16 @@ class Registry:
             raise self._forged(entry, "has a malformed signature") from None
         signers = tuple(
             name
-            for name in listing.witnesses
+            for name in job_entry.witnesses
             if self.is_member(name) and self.members[name].profile.address in addresses
         )
-        if len(signers) < self.quorum(listing):
+        if len(signers) < self.quorum(job_entry):
             raise self._forged(entry, f"settles round {settle.round} without a quorum")
-        listing.settlements[settle.round, settle.stage] = Settlement(
+        job_entry.quorum_certificates[settle.round, settle.stage] = QuorumCertificate(
             entry, settle, signers, self.position
         )
         if settle.last and settle.stage == "record":
-            listing.state = "finished"
+            job_entry.state = "finished"
 
     def _forged(self, entry: Entry, fault: str) -> HistoryError:
         return HistoryError(

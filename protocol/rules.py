@@ -12,7 +12,7 @@ import msgspec
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
-from fedjury.protocol.job import Rule, Seat
+from fedjury.protocol.job import Participant, Rule
 
 Kind = Literal["recruit", "plan", "judge", "average"]
 R = TypeVar("R", bound=type)
@@ -30,7 +30,7 @@ class Planner(Protocol):
         self,
         standing: Standing,
         candidates: Sequence[Candidate],
-        roster: Sequence[Seat],
+        roster: Sequence[Participant],
         seed: bytes,
     ) -> tuple[Task, ...]:
         """List the models to test. There are no candidates in the last round."""
@@ -41,7 +41,7 @@ class Judge(Protocol):
         """Weigh one round's evidence."""
 
 
-_BUILT_IN = ("fedjury.protocol.judging", "fedjury.protocol.averaging")
+_BUILT_IN = ("fedjury.protocol.judging", "fedjury.protocol.aggregation.averaging")
 _TABLE: dict[tuple[Kind, str, int], type] = {}
 
 

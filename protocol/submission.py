@@ -1,12 +1,12 @@
 """A job on its way to and from the ledger, and what makes one fit to run."""
 
+from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
-from fedjury.protocol.masking import SMALLEST_COHORT, cohort, needs_class_counts
-from fedjury.protocol.registry import Listing
+from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, needs_class_counts
+from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.rules import resolve
-from fedjury.protocol.sealing import Place, seal, unseal
 
 MAX_MODEL_BYTES = 64 * 2**30
 MAX_SEALED_BYTES = 256 * 2**10
@@ -15,16 +15,20 @@ MAX_REFUSAL = 120
 
 
 def submission(domain: Domain, job: Job, submitter: str, key: bytes) -> Submit:
-    roster = tuple((seat.member, seat.roles) for seat in job.roster)
-    return Submit(job.id, roster, seal(key, Place(domain, job.id, 0, submitter, "job"), job))
+    roster = tuple((participant.member, participant.roles) for participant in job.roster)
+    return Submit(
+        job.id, roster, seal(key, AssociatedData(domain, job.id, 0, submitter, "job"), job)
+    )
 
 
-def open_job(domain: Domain, listing: Listing, key: bytes) -> Job:
+def open_job(domain: Domain, job_entry: JobEntry, key: bytes) -> Job:
     """Raises InvalidError."""
-    place = Place(domain, listing.id, 0, listing.submitter, "job")
-    job = unseal(key, place, Job, listing.submit.sealed)
-    sealed = [(seat.member, set(seat.roles)) for seat in job.roster]
-    if job.id != listing.id or sealed != [(m, set(roles)) for m, roles in listing.roles.items()]:
+    place = AssociatedData(domain, job_entry.id, 0, job_entry.submitter, "job")
+    job = unseal(key, place, Job, job_entry.submit.sealed)
+    sealed = [(participant.member, set(participant.roles)) for participant in job.roster]
+    if job.id != job_entry.id or sealed != [
+        (m, set(roles)) for m, roles in job_entry.roles.items()
+    ]:
         raise InvalidError("the sealed job is not the one that the ledger lists")
     return job
 
@@ -63,9 +67,9 @@ def _largest_settlement(job: Job) -> int:
     """A bound on a close or a record, with a third of the updates refused at full length."""
     beside_name = {"trainer": 150 + 4 * MAX_REFUSAL // 3, "tester": 40, "witness": 4}
     return 1024 + sum(
-        len(seat.member.encode()) + beside_name[role]
-        for seat in job.roster
-        for role in seat.roles
+        len(participant.member.encode()) + beside_name[role]
+        for participant in job.roster
+        for role in participant.roles
         if role in beside_name
     )
 

@@ -22,7 +22,7 @@ class Prepared(Value, frozen=True):
     model_bytes: Count
 
 
-class Survey(Value, frozen=True, tag="survey"):
+class CheckData(Value, frozen=True, tag="survey"):
     """Check that this site runs the job's workload, and read its data for the job."""
 
     job: Digest
@@ -31,7 +31,7 @@ class Survey(Value, frozen=True, tag="survey"):
     """The job that this one retrains, whose site-local tensors it goes on from."""
 
 
-class Surveyed(Value, frozen=True):
+class DataChecked(Value, frozen=True):
     train_examples: Count
     test_examples: Count
     classes: tuple[str, ...] = ()
@@ -152,5 +152,5 @@ class Inspection(Value, frozen=True):
     step: float = 0.0
 
 
-Request = Prepare | Survey | Train | Evaluate | CountClasses | Summarise | Assess
-Answer = Prepared | Surveyed | Trained | Evaluated | Counted | Assessed
+Request = Prepare | CheckData | Train | Evaluate | CountClasses | Summarise | Assess
+Answer = Prepared | DataChecked | Trained | Evaluated | Counted | Assessed

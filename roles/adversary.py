@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from fedjury.protocol.evidence import Tally, Task, Verdict
     from fedjury.protocol.job import Metric
-    from fedjury.protocol.messages import Letter, Message, Record
+    from fedjury.protocol.messages import Message, Record, SignedMessage
 
 
 @dataclass
@@ -85,7 +85,7 @@ class Adversary:
         """The record to propose, and to endorse, for the round."""
         return record
 
-    def heeds(self, turn: Turn, letter: Letter[Message]) -> bool:
+    def heeds(self, turn: Turn, signed: SignedMessage[Message]) -> bool:
         """Whether to take notice of a message that a peer sent unasked."""
         return True
 

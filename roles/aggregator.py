@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedjury.protocol.averaging import Averager, check_layout, distance
+from fedjury.protocol.aggregation.averaging import Averager, check_layout, distance
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Rule
 from fedjury.protocol.rules import resolve

@@ -12,12 +12,12 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
-from fedjury.roles.learning.testing import Bench
+from fedjury.roles.learning.testing import Evaluator
 from fedjury.roles.learning.training import train
 from fedjury.roles.learning.weights import load_weights
 from fedjury.roles.setup import Setup
-from fedjury.roles.site import Site
 from fedjury.roles.workload import Workload
+from fedjury.roles.workspace import Workspace
 
 
 class Checked(Value, frozen=True, omit_defaults=False):
@@ -56,7 +56,7 @@ def _notes(workload: Workload, data: Dataset, counts: dict[str, int]) -> tuple[s
     return tuple(notes)
 
 
-def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
+def _run(site: Workspace, spec: WorkloadSpec, weights: Path | None) -> Checked:
     spec = spec if spec.fingerprint else site.complete(spec)
     workload = site.workload(spec)
     data = site.read(workload, *site.paths(spec))
@@ -69,7 +69,7 @@ def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
     next(train(workload, network, dataclasses.replace(data, train=rows), data.y[rows], 0), None)
     seconds = time.perf_counter() - started
     network.check_finite()
-    Bench(workload, data, rows, site.device).tally(network.module)
+    Evaluator(workload, data, rows, site.device).tally(network.module)
 
     counts = {name: int((data.y == index).sum()) for index, name in enumerate(workload.classes)}
     return Checked(
@@ -89,7 +89,7 @@ def _run(site: Site, spec: WorkloadSpec, weights: Path | None) -> Checked:
 def check(setup: Setup, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
     """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
     try:
-        return _run(Site(setup), spec, weights)
+        return _run(Workspace(setup), spec, weights)
     except DataError as error:
         cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
         return Checked(tuple(map(str, error.problems)), cut)

@@ -26,9 +26,9 @@ def export(
     # Imported here, so that reading an export's origin needs no torch.
     from safetensors.torch import save
 
-    from fedjury.roles.site import Site
+    from fedjury.roles.workspace import Workspace
 
-    site = Site(setup)
+    site = Workspace(setup)
     workload = site.workload(spec)
     network = site.network(workload)
     site.restore(network, model, site.local(job).latest())

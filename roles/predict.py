@@ -13,8 +13,8 @@ import torch
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.setup import Setup
-from fedjury.roles.site import Site, existing
 from fedjury.roles.workload import Example, Problem
+from fedjury.roles.workspace import Workspace, existing
 
 Prediction = dict[str, str | float]
 """Keys: "input", "patient" if it is known, the workload's columns, and "problem"."""
@@ -29,7 +29,7 @@ def predict(
 
     Raises FedjuryError.
     """
-    site = Site(setup)
+    site = Workspace(setup)
     workload = site.workload(spec)
     network = site.network(workload)
     site.restore(network, model, site.local(job).latest())

@@ -18,8 +18,10 @@ from fedjury.protocol.work import (
     Answer,
     Assess,
     Assessed,
+    CheckData,
     CountClasses,
     Counted,
+    DataChecked,
     DataVersion,
     Epoch,
     Evaluate,
@@ -29,13 +31,10 @@ from fedjury.protocol.work import (
     Prepared,
     Request,
     Summarise,
-    Survey,
-    Surveyed,
     Train,
     Trained,
 )
 from fedjury.roles.adversary import Adversary, Turn
-from fedjury.roles.classifier import summary
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.data.folders import stamp
@@ -43,13 +42,14 @@ from fedjury.roles.data.versions import split_hashes
 from fedjury.roles.learning.network import Network
 from fedjury.roles.learning.published import published
 from fedjury.roles.learning.recipes import Recipes, TaskCache, held
-from fedjury.roles.learning.testing import Bench, tally_each
+from fedjury.roles.learning.testing import Evaluator, tally_each
 from fedjury.roles.learning.training import train
 from fedjury.roles.learning.weights import load_weights
 from fedjury.roles.models import digest_of
 from fedjury.roles.setup import Setup
-from fedjury.roles.site import Site, seed_from
 from fedjury.roles.workload import Workload
+from fedjury.roles.workloads.classifier import summary
+from fedjury.roles.workspace import Workspace, seed_from
 
 __all__ = ["Setup", "TaskCache", "Worker"]
 
@@ -69,10 +69,10 @@ class _Loaded:
         classes = len(self.workload.classes)
         return tuple(np.bincount(self.data.y, minlength=classes).tolist()) if classes else ()
 
-    def bench(self, indexes: Array) -> Bench:
+    def evaluator(self, indexes: Array) -> Evaluator:
         # With its own counts: pooled ones cannot be checked, so they must not sway a verdict.
         workload = self.workload.with_class_counts(self.class_counts())
-        return Bench(workload, self.data, indexes, self.network.device)
+        return Evaluator(workload, self.data, indexes, self.network.device)
 
     def reportable(self, final: bool = False) -> Array:
         """The examples to test on: none, if they are so few that a report would expose them."""
@@ -89,7 +89,7 @@ class Worker:
     def __init__(
         self, setup: Setup, adversary: Adversary | None = None, cache: TaskCache | None = None
     ) -> None:
-        self._site = Site(setup)
+        self._site = Workspace(setup)
         self._adversary = adversary or Adversary()
         self._cache = cache
         self._loaded: _Loaded | None = None
@@ -97,7 +97,7 @@ class Worker:
     @overload
     def handle(self, request: Prepare) -> Prepared: ...
     @overload
-    def handle(self, request: Survey) -> Surveyed: ...
+    def handle(self, request: CheckData) -> DataChecked: ...
     @overload
     def handle(self, request: Train) -> Trained: ...
     @overload
@@ -114,7 +114,7 @@ class Worker:
         match request:
             case Prepare():
                 return self._prepare(request)
-            case Survey():
+            case CheckData():
                 return self._survey(request)
             case Train():
                 return self._train(request)
@@ -158,7 +158,7 @@ class Worker:
         model = site.models.put(network.view(network.layout))
         return Prepared(spec, model, network.layout.file_bytes)
 
-    def _survey(self, request: Survey) -> Surveyed:
+    def _survey(self, request: CheckData) -> DataChecked:
         loaded = self._load(request.workload, refresh=True)
         workload, data = loaded.workload, loaded.data
         own = self._site.local(request.job)
@@ -166,7 +166,7 @@ class Worker:
         if inherited and not own.latest():
             own.save(0, inherited)
         classes = tuple(workload.classes)
-        return Surveyed(len(data.train), len(data.test), classes, workload.wants_class_counts)
+        return DataChecked(len(data.train), len(data.test), classes, workload.wants_class_counts)
 
     def _train(self, request: Train) -> Trained:
         site, loaded = self._site, self._load(request.workload, refresh=True)
@@ -176,10 +176,13 @@ class Worker:
         layout = site.restore(network, request.base, local.latest(request.round - 1))
 
         labels = self._adversary.training_labels(turn, data.y[data.train], len(workload.classes))
-        bench = loaded.bench(loaded.reportable())
+        evaluator = loaded.evaluator(loaded.reportable())
         seed = seed_from(request.seed, turn.member, turn.round)
         epochs = tuple(
-            Epoch(digest_of(network.view(layout)), bench.tally(network.module) if bench else None)
+            Epoch(
+                digest_of(network.view(layout)),
+                evaluator.tally(network.module) if evaluator else None,
+            )
             for _ in train(workload, network, data, labels, seed)
         )
         if own := network.of_kind("local"):
@@ -229,7 +232,7 @@ class Worker:
         for count in sorted({count for count, _ in distinct}):
             alike = [key for key in distinct if key[0] == count]
             loads = [partial(load, key[1], distinct[key]) for key in alike]
-            found = tally_each(loaded.bench(indexes[:count]), network, loads)
+            found = tally_each(loaded.evaluator(indexes[:count]), network, loads)
             tallies.update(zip(alike, found, strict=True))
         mark = digest("tested", site.setup.salt, request.job, loaded.data.contents.tobytes())
         return Evaluated(tuple(tallies[key] for key in keys), mark[:16])
@@ -246,9 +249,9 @@ class Worker:
     def _summarise(self, request: Summarise) -> Counted:
         site, loaded = self._site, self._classifier(request.workload)
         site.restore(loaded.network, request.model, site.local(request.job).latest())
-        bench = loaded.bench(loaded.reportable(final=True))
+        evaluator = loaded.evaluator(loaded.reportable(final=True))
         counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
-        for outputs, y in bench.outputs(loaded.network.module):
+        for outputs, y in evaluator.outputs(loaded.network.module):
             counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())
         return Counted(tuple(counts.tolist()))
 
@@ -272,12 +275,12 @@ class Worker:
         group_sizes = np.unique_counts(data.groups[indexes]).counts
         independent = len(indexes) ** 2 / max(1, int(np.square(group_sizes).sum()))
 
-        network, bench = site.network(workload), Bench(workload, data, indexes, site.device)
+        network, evaluator = site.network(workload), Evaluator(workload, data, indexes, site.device)
         measurements = []
         jobs = request.jobs or (request.job,) * len(request.models)
         for model, job in zip(request.models, jobs, strict=True):
             site.restore(network, model, site.local(job).latest())
-            scores = bench.scores(network.module)
+            scores = evaluator.scores(network.module)
             sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
             measurements.append(Measurement(len(indexes), sums, squares, independent))
         return Assessed(tuple(measurements), site.versions.record(spec, contents).root)

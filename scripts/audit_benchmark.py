@@ -26,16 +26,16 @@ from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.contracts.ethereum import Transaction
 from fedjury.contracts.wire import to_hex
-from fedjury.node.audit.case import read_ledger
-from fedjury.node.config import Config, Host, Membership
+from fedjury.node.audit.session import read_ledger
+from fedjury.node.config.home import Home, Secret, save
+from fedjury.node.config.identity import Identity
+from fedjury.node.config.settings import Config, Host, Membership
 from fedjury.node.driver.context import Context
 from fedjury.node.harness import Site, in_memory
-from fedjury.node.home import Home, Secret, save
-from fedjury.node.identity import Identity
-from fedjury.node.store import Store
+from fedjury.node.store.database import Store
 from fedjury.protocol.codec import digest
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.job import Job
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import (
     Approve,
     Call,
@@ -92,8 +92,8 @@ def write_store(home: Home, site: Context, job: Job) -> None:
         for key in site.store.keys(name).values():
             store.save_key(name, key)
         for outcome in site.store.outcomes(name):
-            for envelope in site.store.letters(name, outcome.verdict.round):
-                store.save_letter(read(site.registry.domain, envelope))
+            for envelope in site.store.messages(name, outcome.verdict.round):
+                store.save_message(read(site.registry.domain, envelope))
             store.save_outcome(name, outcome, ())
 
 

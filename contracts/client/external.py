@@ -9,17 +9,17 @@ import msgspec
 from msgspec.structs import replace
 
 from fedjury.contracts import abi
+from fedjury.contracts.client.fees import BlockSummary, block_at
 from fedjury.contracts.client.outbox import Outbox
 from fedjury.contracts.client.route import OUTAGES, Route, describe
 from fedjury.contracts.client.rpc import Rpc, TooLongError
-from fedjury.contracts.client.terms import BlockSummary, block_at
 from fedjury.contracts.ethereum import Log
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.replay import by_call
 from fedjury.contracts.wire import Hash, Quantity, RpcError, from_hex, to_hex
 from fedjury.protocol.codec import Value, decode, encode
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Call, Entry, HistoryError
 
 POLL = 0.25

@@ -5,14 +5,14 @@ from contextlib import suppress
 
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, domain_of
+from fedjury.contracts.client.fees import block_at, broadcast, gas_price, try_call
 from fedjury.contracts.client.outbox import OFFER_AGAIN
 from fedjury.contracts.client.route import OUTAGES
 from fedjury.contracts.client.rpc import Rpc
-from fedjury.contracts.client.terms import block_at, broadcast, gas_price, try_call
 from fedjury.contracts.ethereum import Transaction, contract_address
 from fedjury.contracts.wire import REVERTED, RpcError, to_hex
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Domain, Join
 
 DEPLOYMENT_GAS = 6_000_000

@@ -30,8 +30,8 @@ from fedjury.contracts.wire import (
     to_hex,
 )
 from fedjury.protocol.codec import Value, decode, encode
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Call, HistoryError
 
 

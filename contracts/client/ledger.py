@@ -23,8 +23,8 @@ from fedjury.contracts.client.route import OUTAGES, Route, describe
 from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import OutageError, Transport
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Call, Domain, Entry, Join, Profile
 
 Way = Transport | str

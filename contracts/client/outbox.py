@@ -10,12 +10,12 @@ import re
 from dataclasses import dataclass
 
 from fedjury.contracts import abi
+from fedjury.contracts.client.fees import BlockSummary, broadcast, gas_price, try_call
 from fedjury.contracts.client.rpc import Rpc
-from fedjury.contracts.client.terms import BlockSummary, broadcast, gas_price, try_call
 from fedjury.contracts.ethereum import Transaction, keccak
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import to_hex
-from fedjury.protocol.keys import Signer
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Call, Change, Invite, Join, RefusedError, Settle, Submit, Vote
 
 MAX_IN_FLIGHT = 4

@@ -9,7 +9,7 @@ from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.database import StorageError
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import RpcError
-from fedjury.protocol.keys import Signer
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Call
 
 OUTAGES = (ConnectionError, RpcError, StorageError)

@@ -18,8 +18,8 @@ from fedjury.contracts.ethereum import Transaction, keccak, pack
 from fedjury.contracts.history import authentic, last_header, store_block, stored_header
 from fedjury.contracts.wire import REJECTED, REVERTED, WRONG_NONCE, RpcError
 from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import HistoryError
 
 SCHEMA = """

@@ -24,8 +24,8 @@ from fedjury.contracts.wire import (
     RpcError,
     to_hex,
 )
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.keys import Signer
 
 Run = Callable[[Callable[[], Any]], Awaitable[Any]]
 Short = Annotated[str, msgspec.Meta(max_length=100)]

@@ -8,7 +8,7 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, domain_of
 from fedjury.contracts.embedded.evm import Outcome, execute
 from fedjury.protocol.codec import encode
-from fedjury.protocol.keys import Signer
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Call, Entry, Join, Profile
 
 MEMO_BYTES = 32 * 2**20

@@ -20,8 +20,8 @@ from fedjury.contracts.wire import (
     to_hex,
 )
 from fedjury.protocol.codec import decode
+from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.keys import recover
 
 # What one member may add to everyone's disk: at once, and then each second.
 BURST_BYTES = 256 * 2**20

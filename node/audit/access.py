@@ -9,19 +9,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from fedjury.node.config import Host
-from fedjury.node.history import open_records
-from fedjury.node.home import Home, load, save
-from fedjury.node.identity import Identity
-from fedjury.node.net import certificates
-from fedjury.node.operator.commands import CastVote
-from fedjury.node.operator.motions import Ballot
-from fedjury.node.operator.reach import carry_out
-from fedjury.node.operator.selection import select_job
+from fedjury.node.admin.commands import CastVote
+from fedjury.node.admin.dispatch import carry_out
+from fedjury.node.admin.motions import Ballot
+from fedjury.node.admin.selection import select_job
+from fedjury.node.config.home import Home, load, save
+from fedjury.node.config.identity import Identity
+from fedjury.node.config.settings import Host
+from fedjury.node.store.history import open_records
+from fedjury.node.transport import certificates
 from fedjury.protocol.codec import Digest, Name, Value, decode, digest, encode
+from fedjury.protocol.crypto.sealing import exchange_key
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Domain, Grant
-from fedjury.protocol.sealing import exchange_key
 
 T = TypeVar("T")
 
@@ -100,14 +100,14 @@ async def grant(home: Home, request: Request, selector: str) -> tuple[Ballot, Pa
     """Vote to let the auditor read a job. Raises FedjuryError."""
     membership = home.membership()
     with open_records(home) as (store, registry):
-        listing = select_job(registry, store, membership.name, selector)
+        job_entry = select_job(registry, store, membership.name, selector)
     if request.name in registry.members:
         raise FedjuryError(f"{request.name} is a member's name; the auditor must choose another")
     if not certificates.is_sound(request.certificate):
         raise FedjuryError("the request's certificate is unfit; ask for one by `fedjury auditor`")
-    motion = Grant(listing.id, request.name, request.certificate, request.exchange)
+    motion = Grant(job_entry.id, request.name, request.certificate, request.exchange)
     ballot = await carry_out(home, CastVote(motion), Ballot)
     host = membership.host
     if host and host.position <= registry.position:
         host = Host(host.name, registry.members[host.name].profile, registry.position)
-    return ballot, Pass(1, membership.domain, listing.id, host)
+    return ballot, Pass(1, membership.domain, job_entry.id, host)

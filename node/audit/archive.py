@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from fedjury.node import store
 from fedjury.node.audit.tables import Tables, blob
-from fedjury.node.home import Home
+from fedjury.node.config.home import Home
+from fedjury.node.store import database
 
 
 class Archive:
@@ -12,7 +12,7 @@ class Archive:
         """Raises FedjuryError."""
         self.files = Home(folder)
         """A bundle names its ledger, store and models as a home does."""
-        self.tables = Tables(self.files.store, store.FORMAT)
+        self.tables = Tables(self.files.store, database.FORMAT)
         self.finished: dict[bytes, int] = {}
         """The last round of each job that the store claimed to have when it was opened."""
         for job, round in self.tables.rows("outcomes", "job, round"):
@@ -30,7 +30,7 @@ class Archive:
         rows = self.tables.rows("keys", "fingerprint, key", job=job)
         return {blob(fingerprint): blob(key) for fingerprint, key in rows}
 
-    def letters(self, job: bytes, round: int) -> dict[bytes, bytes]:
+    def messages(self, job: bytes, round: int) -> dict[bytes, bytes]:
         rows = self.tables.rows("letters", "id, envelope", job=job, round=round)
         return {blob(name): blob(envelope) for name, envelope in rows}
 

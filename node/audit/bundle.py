@@ -1,4 +1,4 @@
-"""An evidence bundle: a folder with the ledger and one job's keys, letters and models."""
+"""An evidence bundle: a folder with the ledger and one job's keys, messages and models."""
 
 import shutil
 import sqlite3
@@ -8,8 +8,8 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal
 
-from fedjury.node.home import Home, load, save
-from fedjury.node.store import Store
+from fedjury.node.config.home import Home, load, save
+from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain

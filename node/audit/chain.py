@@ -35,9 +35,11 @@ class Chain:
 
     def last_block(self, job: bytes) -> int:
         """The number of the last block that bears on a job's rounds."""
-        listing = self.registry.jobs[job]
-        settled = (settlement.entry for settlement in listing.settlements.values())
-        return max(entry.block for entry in (listing.entry, *settled, *listing.provenance.values()))
+        job_entry = self.registry.jobs[job]
+        settled = (settlement.entry for settlement in job_entry.quorum_certificates.values())
+        return max(
+            entry.block for entry in (job_entry.entry, *settled, *job_entry.provenance.values())
+        )
 
 
 @dataclass(frozen=True)

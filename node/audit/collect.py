@@ -5,24 +5,24 @@ from functools import partial
 from pathlib import Path
 
 from fedjury.contracts.wire import Transport
-from fedjury.node import plugins
 from fedjury.node.audit.access import Auditor, Pass, auditor_file
 from fedjury.node.audit.archive import Archive
 from fedjury.node.audit.bundle import Bundle, is_bundle, new_bundle
-from fedjury.node.audit.case import (
+from fedjury.node.audit.findings import Findings
+from fedjury.node.audit.jobs import Audit, Tell, audit_job, conclude
+from fedjury.node.audit.peer_client import Links, PeerClient, open_links
+from fedjury.node.audit.session import (
     BUNDLE,
-    Case,
+    AuditSession,
     Options,
     check_ledger,
-    open_case,
-    open_shelf,
+    open_scratch,
+    open_session,
     profiles,
     read_ledger,
 )
-from fedjury.node.audit.courier import Courier, Links, open_links
-from fedjury.node.audit.findings import Findings
-from fedjury.node.audit.jobs import Audit, Tell, audit_job, conclude
-from fedjury.node.home import load
+from fedjury.node.config.home import load
+from fedjury.node.runtime import plugins
 from fedjury.protocol.errors import FedjuryError
 
 
@@ -35,10 +35,10 @@ async def collect_as_member(
     if auditor_file(folder).exists():
         raise FedjuryError("an auditor needs the --pass that `fedjury grant` printed; give it")
     with new_bundle(out) as bundle:
-        async with open_case(folder, options, bundle) as case:
-            job = await audit_job(case, case.latest(selector), [], tell)
-        bundle.finish(case.registry.domain, job.id)
-    return conclude(case, [job])
+        async with open_session(folder, options, bundle) as session:
+            job = await audit_job(session, session.latest(selector), [], tell)
+        bundle.finish(session.registry.domain, job.id)
+    return conclude(session, [job])
 
 
 async def collect_as_auditor(
@@ -55,22 +55,30 @@ async def collect_as_auditor(
             await _mirror_ledger(bundle, links, permit, options.ledger)
             mirror = bundle.files.mirror
             chain = await check_ledger(mirror, permit.domain, BUNDLE, findings, options.ledger)
-            listing = chain.registry.jobs.get(permit.job)
-            if not (listing and any(g.certificate == identity.certificate for g in listing.grants)):
+            job_entry = chain.registry.jobs.get(permit.job)
+            if not (
+                job_entry and any(g.certificate == identity.certificate for g in job_entry.grants)
+            ):
                 raise FedjuryError(
                     "a majority of the job's sites have not granted this auditor that job; "
                     "ask them to run `fedjury grant`"
                 )
             links.profiles = profiles(chain.registry)
             staging = bundle.files.folder
-            with closing(Archive(staging)) as archive, open_shelf(staging) as shelf:
-                courier = Courier(links.ask, identity.exchange)
-                case = Case(
-                    chain, archive, findings, shelf, [listing], courier=courier, bundle=bundle
+            with closing(Archive(staging)) as archive, open_scratch(staging) as scratch:
+                peer_client = PeerClient(links.ask, identity.exchange)
+                session = AuditSession(
+                    chain,
+                    archive,
+                    findings,
+                    scratch,
+                    [job_entry],
+                    peer_client=peer_client,
+                    bundle=bundle,
                 )
-                job = await audit_job(case, listing, [], tell)
+                job = await audit_job(session, job_entry, [], tell)
         bundle.finish(permit.domain, job.id)
-    return conclude(case, [job])
+    return conclude(session, [job])
 
 
 async def _mirror_ledger(bundle: Bundle, links: Links, permit: Pass, url: str) -> None:

@@ -11,13 +11,13 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from fedjury.node.audit.case import Case, Options, open_case
-from fedjury.node.audit.exhibits import Exhibits
 from fedjury.node.audit.findings import Artifact, Finding, Kind
 from fedjury.node.audit.rounds import read_job, read_records
-from fedjury.node.text import listed
-from fedjury.protocol import merkle
+from fedjury.node.audit.session import AuditSession, Options, open_session
+from fedjury.node.audit.verified_store import VerifiedStore
+from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Count, Digest, Name, Value
+from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Record
@@ -72,10 +72,10 @@ class Comparison(Value, frozen=True, omit_defaults=False):
 
 def _read(job: Job, workloads: Mapping[str, str], path: Path) -> Iterator[tuple[bytes, str]]:
     """Each example's content and place, as the job's workload reads them. Raises FedjuryError."""
-    from fedjury.roles import catalogue  # These import torch.
     from fedjury.roles.data.examples import Example, content_of
     from fedjury.roles.data.problems import DataError
-    from fedjury.roles.site import existing
+    from fedjury.roles.workloads import catalogue  # These import torch.
+    from fedjury.roles.workspace import existing
 
     examples = catalogue.for_job(workloads, job.workload).read(existing(path))
     for number, example in enumerate(examples, 1):
@@ -100,10 +100,10 @@ def _own_path(setup: Setup, job: Job) -> Path:
     return Path(setup.data[alias])
 
 
-def _setup(case: Case) -> Setup:
-    if case.home is None:
+def _setup(session: AuditSession) -> Setup:
+    if session.home is None:
         raise FedjuryError("a bundle holds no site's data; give that site's home")
-    return case.home.worker_setup()
+    return session.home.worker_setup()
 
 
 def _contents(setup: Setup, version: DataVersion) -> list[bytes]:
@@ -113,62 +113,64 @@ def _contents(setup: Setup, version: DataVersion) -> list[bytes]:
     return versions.kept(version.root).hashes()
 
 
-async def check_own_data(case: Case, own: list[OwnVersion], examples: bool) -> None:
+async def check_own_data(session: AuditSession, own: list[OwnVersion], examples: bool) -> None:
     """Data may change between rounds, and the ledger then shows it. So the examples at hand are
     held only to the newest version of each alias; the others need only stay provable.
     """
-    setup, ordered = _setup(case), sorted(own, key=lambda used: used.block)
+    setup, ordered = _setup(session), sorted(own, key=lambda used: used.block)
     lists: dict[bytes, list[bytes] | None] = {}
     for used in ordered:
         if used.version.root not in lists:
-            lists[used.version.root] = await asyncio.to_thread(_check_list, case, setup, used)
+            lists[used.version.root] = await asyncio.to_thread(_check_list, session, setup, used)
     for used in {used.job.workload.data: used for used in ordered}.values() if examples else ():
-        await asyncio.to_thread(_check_examples, case, setup, used, lists[used.version.root])
+        await asyncio.to_thread(_check_examples, session, setup, used, lists[used.version.root])
 
 
-def _check_list(case: Case, setup: Setup, used: OwnVersion) -> list[bytes] | None:
+def _check_list(session: AuditSession, setup: Setup, used: OwnVersion) -> list[bytes] | None:
     root = used.version.root.hex()
     try:
         contents = _contents(setup, used.version)
     except FedjuryError as error:
         if Path(setup.state, "versions", root).exists():
-            _find(case, used, "altered", "data version", root, str(error))
+            _find(session, used, "altered", "data version", root, str(error))
         else:
-            _find(case, used, "missing", "data version", root, "its list of examples is gone")
+            _find(session, used, "missing", "data version", root, "its list of examples is gone")
         return None
     if len(contents) != used.version.examples:
         detail = f"it has {len(contents)} examples, not {used.version.examples} as was entered"
-        _find(case, used, "false", "data version", root, detail)
+        _find(session, used, "false", "data version", root, detail)
     return contents
 
 
-def _check_examples(case: Case, setup: Setup, used: OwnVersion, then: list[bytes] | None) -> None:
+def _check_examples(
+    session: AuditSession, setup: Setup, used: OwnVersion, then: list[bytes] | None
+) -> None:
     job, root = used.job, used.version.root.hex()[:12]
     path = setup.data.get(job.workload.data)
     if not (path and Path(path).exists()):
         detail = f"the data of version {root} is no longer there"
-        _find(case, used, "missing", "example", path or job.workload.data, detail)
+        _find(session, used, "missing", "example", path or job.workload.data, detail)
         return
-    from fedjury.roles import catalogue  # It imports torch.
+    from fedjury.roles.workloads import catalogue  # It imports torch.
 
-    catalogue.for_job(case.workloads, job.workload)  # If that fails, the data is not at fault.
+    catalogue.for_job(session.workloads, job.workload)  # If that fails, the data is not at fault.
     try:
-        now = list(_read(job, case.workloads, Path(path)))
+        now = list(_read(job, session.workloads, Path(path)))
     except FedjuryError as error:
-        _find(case, used, "altered", "example", path, f"it can no longer be read: {error}")
+        _find(session, used, "altered", "example", path, f"it can no longer be read: {error}")
         return
     if then is None:
         if _root(setup, job, now) != used.version.root:
-            case.findings.skip(job.id, used.round, f"which examples differ from version {root}")
+            session.findings.skip(job.id, used.round, f"which examples differ from version {root}")
         return
     new, gone = _differences(then, now)
     if gone and new:
         detail = f"{gone} of version {root} gone, and {len(new)} new: {listed(new, 3)}"
-        _find(case, used, "altered", "example", new[0], detail)
+        _find(session, used, "altered", "example", new[0], detail)
     elif gone:
-        _find(case, used, "missing", "example", path, f"{gone} of version {root} gone")
+        _find(session, used, "missing", "example", path, f"{gone} of version {root} gone")
     elif new:
-        case.findings.notes.append(f"{path} has all of version {root}, and {len(new)} more")
+        session.findings.notes.append(f"{path} has all of version {root}, and {len(new)} more")
 
 
 def _root(setup: Setup, job: Job, examples: list[tuple[bytes, str]]) -> bytes:
@@ -189,31 +191,31 @@ def _differences(then: list[bytes], now: list[tuple[bytes, str]]) -> tuple[list[
 
 
 def _find(
-    case: Case, used: OwnVersion, kind: Kind, artifact: Artifact, name: str, detail: str
+    session: AuditSession, used: OwnVersion, kind: Kind, artifact: Artifact, name: str, detail: str
 ) -> None:
-    case.findings.add(
+    session.findings.add(
         Finding(
             kind=kind,
             artifact=artifact,
             name=name,
             job=used.job.id,
             round=used.round,
-            member=case.member,
-            answerable=(case.member,),
+            member=session.member,
+            answerable=(session.member,),
             detail=detail,
         )
     )
 
 
-async def _witnessed(case: Case, selector: str) -> tuple[Job, dict[int, Record]]:
+async def _witnessed(session: AuditSession, selector: str) -> tuple[Job, dict[int, Record]]:
     """A job and all its records, on evidence that is beyond doubt. Raises FedjuryError."""
-    listing = case.latest(selector)
-    exhibits = Exhibits(case, listing)
+    job_entry = session.latest(selector)
+    verified = VerifiedStore(session, job_entry)
     job, records = (
-        await read_job(case, listing, exhibits),
-        await read_records(case, listing, exhibits),
+        await read_job(session, job_entry, verified),
+        await read_records(session, job_entry, verified),
     )
-    if job is None or case.findings.exit_code:
+    if job is None or session.findings.exit_code:
         raise FedjuryError("the ledger or its keys are not in order; `fedjury audit` says why")
     return job, records
 
@@ -233,12 +235,12 @@ async def prove(
     folder: Path, options: Options, selector: str, examples: Path, round: int | None
 ) -> ExampleProof:
     """By default for the latest round whose version has them all. Raises FedjuryError."""
-    async with open_case(folder, options) as case:
-        setup = _setup(case)
-        job, records = await _witnessed(case, selector)
+    async with open_session(folder, options) as session:
+        setup = _setup(session)
+        job, records = await _witnessed(session, selector)
     asked = {n: record for n, record in records.items() if round in (None, n)}
-    used = _rounds_by_version(asked, case.member)
-    wanted = _read_few(job, case.workloads, examples)
+    used = _rounds_by_version(asked, session.member)
+    wanted = _read_few(job, session.workloads, examples)
     versions, absent = Versions(Path(setup.state), setup.salt), list[str]()
     for version, rounds in sorted(used.items(), key=lambda item: -item[1][-1]):
         had = set(_contents(setup, version))
@@ -247,7 +249,7 @@ async def prove(
             continue
         proofs = ((content, versions.prove(version.root, content)) for content in dict(wanted))
         inclusions = tuple(Inclusion(content, proof) for content, proof in proofs if proof)
-        return ExampleProof(1, job.id, case.member, rounds[-1], inclusions)
+        return ExampleProof(1, job.id, session.member, rounds[-1], inclusions)
     raise FedjuryError(
         f"{absent[0]} was not in this site's data; give it exactly as it was, with its label"
     )
@@ -257,8 +259,8 @@ async def verify(
     folder: Path, options: Options, proof: ExampleProof, examples: Path
 ) -> Verification:
     """Raises FedjuryError."""
-    async with open_case(folder, options) as case:
-        job, records = await _witnessed(case, proof.job.hex())
+    async with open_session(folder, options) as session:
+        job, records = await _witnessed(session, proof.job.hex())
     source = records[proof.round].sources.get(proof.member) if proof.round in records else None
     if source is None:
         raise FedjuryError(
@@ -266,7 +268,7 @@ async def verify(
         )
     paths = {inclusion.content: inclusion.proof for inclusion in proof.examples}
     version, proved, unproved = source.data, list[str](), list[str]()
-    for content, where in _read_few(job, case.workloads, examples):
+    for content, where in _read_few(job, session.workloads, examples):
         path = paths.get(content)
         holds = path and merkle.verify(version.root, version.examples, content, path)
         (proved if holds else unproved).append(where)
@@ -277,11 +279,11 @@ async def verify(
 
 async def changes(folder: Path, options: Options, selector: str) -> list[Comparison]:
     """The site's data as it is now, against each version that a job used. Raises FedjuryError."""
-    async with open_case(folder, options) as case:
-        setup = _setup(case)
-        job, records = await _witnessed(case, selector)
-    used = _rounds_by_version(records, case.member)
-    now = list(_read(job, case.workloads, _own_path(setup, job)))
+    async with open_session(folder, options) as session:
+        setup = _setup(session)
+        job, records = await _witnessed(session, selector)
+    used = _rounds_by_version(records, session.member)
+    now = list(_read(job, session.workloads, _own_path(setup, job)))
     comparisons = []
     for version, rounds in used.items():
         new, gone = _differences(_contents(setup, version), now)

@@ -9,15 +9,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedjury.node.audit.case import Case
-from fedjury.node.audit.exhibits import Exhibits, Want
+from fedjury.node.admin.selection import short
 from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.rounds import read_job, read_records
-from fedjury.node.operator.selection import short
-from fedjury.node.text import listed
+from fedjury.node.audit.session import AuditSession
+from fedjury.node.audit.verified_store import Reference, VerifiedStore
+from fedjury.node.runtime.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
-from fedjury.protocol.registry import Listing
+from fedjury.protocol.registry import JobEntry
 from fedjury.roles.models import hash_file
 
 _HASH = re.compile(r"(?:0x)?([0-9a-f]{4,64})")
@@ -27,7 +27,7 @@ _HASH = re.compile(r"(?:0x)?([0-9a-f]{4,64})")
 class Origin:
     """Where a model first appears in a job. Round 0 is the job's start."""
 
-    listing: Listing
+    job_entry: JobEntry
     job: Job
     round: int
     model: bytes
@@ -39,18 +39,18 @@ class Origin:
     """An exported file's tensors that stay at one site, and so are on no ledger."""
 
 
-async def identify(case: Case, selector: str, model: str) -> Origin:
+async def identify(session: AuditSession, selector: str, model: str) -> Origin:
     """With no `model`, the latest job's latest. Raises FedjuryError."""
     # The search also looks at other jobs, whose troubles are not this model's.
-    case = replace(case, findings=Findings())
-    listings = case.choose(selector) if model else [case.latest(selector)]
-    origins = [origin for listing in listings for origin in await _origins(case, listing)]
+    session = replace(session, findings=Findings())
+    job_entries = session.choose(selector) if model else [session.latest(selector)]
+    origins = [origin for job_entry in job_entries for origin in await _origins(session, job_entry)]
     if not origins:
         raise FedjuryError("no job that has started opens here; `fedjury audit` says why")
     if not model:
         return max((x for x in origins if not x.trainer), key=lambda origin: origin.round)
     if Path(model).is_file():
-        return await _by_content(case, origins, Path(model))
+        return await _by_content(session, origins, Path(model))
     if not (match := _HASH.fullmatch(model.strip().lower())):
         raise FedjuryError(f"{model} is neither a file nor 4 or more digits of a hash; check it")
     if found := [origin for origin in origins if origin.model.hex().startswith(match[1])]:
@@ -58,15 +58,15 @@ async def identify(case: Case, selector: str, model: str) -> Origin:
     raise FedjuryError(f"no model of the jobs here has the hash {match[1]}; check the hash and DIR")
 
 
-async def _origins(case: Case, listing: Listing) -> list[Origin]:
-    exhibits = Exhibits(case, listing)
-    if (job := await read_job(case, listing, exhibits)) is None:
+async def _origins(session: AuditSession, job_entry: JobEntry) -> list[Origin]:
+    verified = VerifiedStore(session, job_entry)
+    if (job := await read_job(session, job_entry, verified)) is None:
         return []
-    records = (await read_records(case, listing, exhibits)).items()
-    origins = [Origin(listing, job, 0, job.model, job.model_bytes)]
-    origins += (Origin(listing, job, n, r.model, r.model_bytes) for n, r in records)
+    records = (await read_records(session, job_entry, verified)).items()
+    origins = [Origin(job_entry, job, 0, job.model, job.model_bytes)]
+    origins += (Origin(job_entry, job, n, r.model, r.model_bytes) for n, r in records)
     origins += (
-        Origin(listing, job, round, source.model, None, trainer)
+        Origin(job_entry, job, round, source.model, None, trainer)
         for round, record in records
         for trainer, source in record.sources.items()
     )
@@ -79,30 +79,30 @@ def _only(found: list[Origin]) -> Origin:
     # A job that starts from a model did not make it.
     made = [origin for origin in found if origin.round] or found
     if len(made) > 1:
-        jobs = listed(short(origin.listing.id) for origin in made)
+        jobs = listed(short(origin.job_entry.id) for origin in made)
         raise FedjuryError(f"the jobs {jobs} each made this model; choose one with --job")
     return made[0]
 
 
-async def _by_content(case: Case, origins: list[Origin], path: Path) -> Origin:
+async def _by_content(session: AuditSession, origins: list[Origin], path: Path) -> Origin:
     hashed = (await asyncio.to_thread(hash_file, path)).digest()
     if found := [origin for origin in origins if origin.model == hashed]:
         return _only(found)
     metadata, models = _metadata(path), [origin for origin in origins if not origin.trainer]
     if "fedjury_export" in metadata:
-        origin = _claimed(case, models, path)
-        if fault := await _difference(case, origin, path):
+        origin = _claimed(session, models, path)
+        if fault := await _difference(session, origin, path):
             raise FedjuryError(
                 f"{path} claims to be model {origin.model.hex()[:12]}, but its tensor {fault!r} "
                 "differs; do not use it, and export the model again"
             )
     else:
-        found = [origin for origin in models if not await _difference(case, origin, path)]
+        found = [origin for origin in models if not await _difference(session, origin, path)]
         if not found:
             raise FedjuryError(f"{path} is none of the models of the jobs here; check it and DIR")
         origin = _only([x for x in found if x.model == found[0].model])
-    _check_the_rest(path, metadata, origin.job, case.workloads)
-    start = case.shelf.open(origin.job.model).layout
+    _check_the_rest(path, metadata, origin.job, session.workloads)
+    start = session.scratch.open(origin.job.model).layout
     return replace(origin, unverifiable=tuple(t.name for t in start if t.kind == "local"))
 
 
@@ -116,14 +116,14 @@ def _metadata(path: Path) -> dict[str, str]:
         raise FedjuryError(f"{path} is no whole safetensors file; give a model's") from None
 
 
-def _claimed(case: Case, models: list[Origin], path: Path) -> Origin:
+def _claimed(session: AuditSession, models: list[Origin], path: Path) -> Origin:
     from fedjury.roles.export import read_origin
 
-    claim, domain = read_origin(path), case.registry.domain
+    claim, domain = read_origin(path), session.registry.domain
     if (claim.get("chain_id"), claim.get("registry")) != (domain.chain_id, domain.registry.hex()):
         raise FedjuryError(f"{path} says it is from another federation; trace it in that one")
     for origin in models:
-        if (origin.listing.id.hex(), origin.model.hex()) == (claim["job"], claim["model"]):
+        if (origin.job_entry.id.hex(), origin.model.hex()) == (claim["job"], claim["model"]):
             return origin
     raise FedjuryError(
         f"{path} claims to be model {claim['model'][:12]} of job {claim['job'][:12]}, "
@@ -131,22 +131,22 @@ def _claimed(case: Case, models: list[Origin], path: Path) -> Origin:
     )
 
 
-async def _difference(case: Case, origin: Origin, path: Path) -> str | None:
+async def _difference(session: AuditSession, origin: Origin, path: Path) -> str | None:
     """The first tensor in which the file differs from a model. Raises FedjuryError."""
     from fedjury.roles.export import altered_tensor
 
-    exhibits, job = Exhibits(case, origin.listing), origin.job
-    exhibits.clear_shelf(but=[job.model])
+    verified, job = VerifiedStore(session, origin.job_entry), origin.job
+    verified.clear_scratch(but=[job.model])
     for model, size, round in (
         (job.model, job.model_bytes, 0),
         (origin.model, origin.size, origin.round),
     ):
-        if not await exhibits.model(Want("global model", model, round, ""), size):
+        if not await verified.model(Reference("global model", model, round, ""), size):
             raise FedjuryError(
                 f"model {model.hex()[:12]} is lost or altered here, so {path} cannot be compared "
                 "with it; `fedjury audit` says more"
             )
-    return await asyncio.to_thread(altered_tensor, path, case.shelf, origin.model)
+    return await asyncio.to_thread(altered_tensor, path, session.scratch, origin.model)
 
 
 def _check_the_rest(
@@ -155,7 +155,7 @@ def _check_the_rest(
     """True weights answer falsely under swapped classes, or beside a false copy of a tied one."""
     from safetensors import safe_open
 
-    from fedjury.roles import catalogue
+    from fedjury.roles.workloads import catalogue
 
     workload = catalogue.for_job(workloads, job.workload)
     due: dict[str, Any] = {

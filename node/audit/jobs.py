@@ -3,20 +3,22 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from fedjury.node.audit.case import Case, Options, open_case
+from msgspec import field
+
 from fedjury.node.audit.data import OwnVersion, check_own_data
-from fedjury.node.audit.exhibits import Exhibits, Want
 from fedjury.node.audit.figures import check_figures
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.models import Models
 from fedjury.node.audit.provenance import Provenances
 from fedjury.node.audit.rounds import Rounds, read_job
-from fedjury.node.store import Fault
+from fedjury.node.audit.session import AuditSession, Options, open_session
+from fedjury.node.audit.verified_store import Reference, VerifiedStore
+from fedjury.node.store.database import Fault
 from fedjury.protocol.codec import Value, decode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Domain
 from fedjury.protocol.messages import slot
-from fedjury.protocol.registry import Listing
+from fedjury.protocol.registry import JobEntry
 
 Tell = Callable[[str], object]
 """Is told how far the audit has come."""
@@ -33,7 +35,7 @@ class JobAudit(Value, frozen=True, kw_only=True, omit_defaults=False):
     verdicts: int = 0
     global_models: int = 0
     updates: int = 0
-    letters: int = 0
+    messages: int = field(default=0, name="letters")
     provenance: int = 0
     model: bytes | None = None
     """The last committed one."""
@@ -57,22 +59,22 @@ async def audit(
     folder: Path, options: Options, job: str = "", data: bool = True, tell: Tell = len
 ) -> Audit:
     """With `data`, a home's own examples are read as well. Raises FedjuryError."""
-    async with open_case(folder, options) as case:
+    async with open_session(folder, options) as session:
         own: list[OwnVersion] = []
-        jobs = [await audit_job(case, listing, own, tell) for listing in case.choose(job)]
+        jobs = [await audit_job(session, job_entry, own, tell) for job_entry in session.choose(job)]
         if own:
             tell("reading this site's data")
-            await check_own_data(case, own, examples=data)
-    return conclude(case, jobs)
+            await check_own_data(session, own, examples=data)
+    return conclude(session, jobs)
 
 
-def conclude(case: Case, jobs: list[JobAudit]) -> Audit:
-    findings = case.findings
+def conclude(session: AuditSession, jobs: list[JobAudit]) -> Audit:
+    findings = session.findings
     return Audit(
         passed=not findings.exit_code,
         exit_code=findings.exit_code,
-        domain=case.registry.domain,
-        entries=len(case.chain.entries),
+        domain=session.registry.domain,
+        entries=len(session.chain.entries),
         jobs=tuple(jobs),
         findings=tuple(sorted(findings.found, key=lambda f: (f.job or b"", f.round or 0))),
         unchecked=tuple(findings.unchecked),
@@ -80,73 +82,77 @@ def conclude(case: Case, jobs: list[JobAudit]) -> Audit:
     )
 
 
-async def audit_job(case: Case, listing: Listing, own: list[OwnVersion], tell: Tell) -> JobAudit:
+async def audit_job(
+    session: AuditSession, job_entry: JobEntry, own: list[OwnVersion], tell: Tell
+) -> JobAudit:
     """Add the site's own data versions to `own`."""
-    exhibits, block = Exhibits(case, listing), case.chain.last_block(listing.id)
-    models, provenances = Models(case, exhibits), Provenances(case, listing, exhibits)
-    verdicts, letters, model = 0, 0, None
-    if job := await read_job(case, listing, exhibits):
-        exhibits.clear_shelf()
-        await exhibits.model(Want("global model", job.model, 0, listing.submitter), job.model_bytes)
+    verified, block = VerifiedStore(session, job_entry), session.chain.last_block(job_entry.id)
+    models, provenances = Models(session, verified), Provenances(session, job_entry, verified)
+    verdicts, messages, model = 0, 0, None
+    if job := await read_job(session, job_entry, verified):
+        verified.clear_scratch()
+        await verified.model(
+            Reference("global model", job.model, 0, job_entry.submitter), job.model_bytes
+        )
         await provenances.open_all()
         model = job.model
-        async for round in Rounds(case, listing, job, exhibits):
-            tell(f"job {job.name}: round {round.number} of {listing.committed_rounds}")
+        async for round in Rounds(session, job_entry, job, verified):
+            tell(f"job {job.name}: round {round.number} of {job_entry.committed_rounds}")
             await models.check(round)
             provenances.check(round)
             verdicts += round.recomputed
-            letters += len(round.letters)
+            messages += len(round.messages)
             model = round.record.model if round.record else None
         for (trainer, number), opened in provenances.opened.items():
-            if trainer == case.member:
-                entry = listing.provenance[trainer, number]
+            if trainer == session.member:
+                entry = job_entry.provenance[trainer, number]
                 own.append(OwnVersion(job, number, entry.block, opened.data))
-                if not case.bundle:
-                    await _check_own_update(exhibits, trainer, number, opened.trail.model)
-        await check_figures(case, listing, job, exhibits)
-    _check_faults(case, listing, exhibits)
+                if not session.bundle:
+                    await _check_own_update(verified, trainer, number, opened.epoch_log.model)
+        await check_figures(session, job_entry, job, verified)
+    _check_faults(session, job_entry, verified)
     return JobAudit(
-        id=listing.id,
+        id=job_entry.id,
         name=job.name if job else "",
-        state=listing.state,
-        rounds=listing.committed_rounds,
+        state=job_entry.state,
+        rounds=job_entry.committed_rounds,
         verdicts=verdicts,
         global_models=models.rebuilt,
         updates=models.updates,
-        letters=letters,
+        messages=messages,
         provenance=len(provenances.opened),
         model=model,
         block=block,
-        block_hash=case.chain.hashes.get(block),
+        block_hash=session.chain.hashes.get(block),
     )
 
 
-async def _check_own_update(exhibits: Exhibits, member: str, round: int, model: bytes) -> None:
+async def _check_own_update(verified: VerifiedStore, member: str, round: int, model: bytes) -> None:
     """A site keeps even an update that came too late for its round."""
-    if model not in exhibits.sought:
-        await exhibits.model(Want("update", model, round, member, ()), None, needed=False)
-        exhibits.clear_shelf()
+    if model not in verified.sought:
+        await verified.model(Reference("update", model, round, member, ()), None, needed=False)
+        verified.clear_scratch()
 
 
-def _check_faults(case: Case, listing: Listing, exhibits: Exhibits) -> None:
+def _check_faults(session: AuditSession, job_entry: JobEntry, verified: VerifiedStore) -> None:
     """What the node caught while it ran. The rounds went on without it, so it is only a note."""
-    for stored in case.archive.faults(listing.id):
+    for stored in session.archive.faults(job_entry.id):
         try:
             fault = decode(Fault, stored)
-            proof = [exhibits.signed(envelope) for envelope in fault.proof]
+            proof = [verified.signed(envelope) for envelope in fault.proof]
             places = {(x.author, x.envelope.job, x.envelope.round) for x in proof}
-            if places != {(fault.member, listing.id, fault.round)}:
+            if places != {(fault.member, job_entry.id, fault.round)}:
                 raise InvalidError("its letters are not the accused's")
         except InvalidError as error:
-            want = Want("proof of a fault", b"", 0, "")
-            exhibits.find("altered", want, (case.holder,), str(error))
+            reference = Reference("proof of a fault", b"", 0, "")
+            verified.find("altered", reference, (session.holder,), str(error))
             continue
-        if case.bundle:
-            case.bundle.store.save_fault(listing.id, fault)
+        if session.bundle:
+            session.bundle.store.save_fault(job_entry.id, fault)
         conflict = len(set(proof)) > 1 and len({slot(x.message) for x in proof}) == 1
-        case.findings.notes.append(
+        session.findings.notes.append(
             f"round {fault.round}: {fault.member} signed two conflicting messages"
             if conflict
-            else f"round {fault.round}: {case.holder} keeps a letter that {fault.member} signed, "
-            f"and says of it: {fault.reason}"
+            else f"round {fault.round}: {session.holder} keeps a message that {fault.member} "
+            f"signed, and says of it: {fault.reason}"
         )

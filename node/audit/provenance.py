@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
-from fedjury.node.audit.case import Case
-from fedjury.node.audit.exhibits import Exhibits, Want
 from fedjury.node.audit.rounds import Round
+from fedjury.node.audit.session import AuditSession
+from fedjury.node.audit.verified_store import Reference, VerifiedStore
+from fedjury.protocol.crypto.sealing import AssociatedData, unseal
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Entry, Provenance
-from fedjury.protocol.messages import Trail, Update
-from fedjury.protocol.registry import Listing
-from fedjury.protocol.sealing import Place, unseal
+from fedjury.protocol.messages import EpochLog, Update
+from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.work import DataVersion
 
 T = TypeVar("T")
@@ -19,36 +19,40 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Opened:
     data: DataVersion
-    trail: Trail
+    epoch_log: EpochLog
 
 
 class Provenances:
     def __init__(
-        self, case: Case, listing: Listing, exhibits: Exhibits, needed: bool = True
+        self,
+        session: AuditSession,
+        job_entry: JobEntry,
+        verified: VerifiedStore,
+        needed: bool = True,
     ) -> None:
         """Without `needed`, an entry whose key this store never had just stays sealed."""
         self.opened: dict[tuple[str, int], Opened] = {}
         """By trainer and round."""
-        self._case = case
-        self._listing = listing
-        self._exhibits = exhibits
+        self._session = session
+        self._job_entry = job_entry
+        self._verified = verified
         self._needed = needed
 
     async def open_all(self) -> None:
-        for (trainer, round), entry in self._listing.provenance.items():
+        for (trainer, round), entry in self._job_entry.provenance.items():
             assert isinstance(entry.event, Provenance)
-            if entry.block in self._case.chain.unsealed:
+            if entry.block in self._session.chain.unsealed:
                 continue
             try:
                 data = await self._open(entry, round, "data", DataVersion, entry.event.data)
-                trail = await self._open(entry, round, "model", Trail, entry.event.model)
+                epoch_log = await self._open(entry, round, "model", EpochLog, entry.event.model)
             except InvalidError as error:
                 self._accuse(trainer, round, str(error))
                 continue
-            if data and trail:
-                self.opened[trainer, round] = Opened(data, trail)
+            if data and epoch_log:
+                self.opened[trainer, round] = Opened(data, epoch_log)
             elif self._needed:
-                self._case.findings.skip(self._listing.id, round, f"{trainer}'s provenance")
+                self._session.findings.skip(self._job_entry.id, round, f"{trainer}'s provenance")
 
     async def _open(
         self,
@@ -58,22 +62,26 @@ class Provenances:
         kind: type[T],
         sealed: bytes,
     ) -> T | None:
-        key = await self._exhibits.key(sealed, round, entry.author, self._needed)
-        place = Place(self._case.registry.domain, self._listing.id, round, entry.author, field)
+        key = await self._verified.key(sealed, round, entry.author, self._needed)
+        place = AssociatedData(
+            self._session.registry.domain, self._job_entry.id, round, entry.author, field
+        )
         return unseal(key, place, kind, sealed) if key else None
 
     def check(self, round: Round) -> None:
         for trainer, update in round.updates.items():
-            if (trainer, round.number) not in self._listing.provenance:
+            if (trainer, round.number) not in self._job_entry.provenance:
                 self._miss(trainer, round.number)
             elif opened := self.opened.get((trainer, round.number)):
                 self._compare(trainer, round.number, opened, update)
             if update.examples > update.data.examples:
                 assert round.close
-                name = next(o.letter for o in round.close.assignment.offers if o.trainer == trainer)
-                self._exhibits.find(
+                name = next(
+                    o.message_id for o in round.close.assignment.offers if o.trainer == trainer
+                )
+                self._verified.find(
                     "false",
-                    Want("update letter", name, round.number, trainer),
+                    Reference("update letter", name, round.number, trainer),
                     (trainer,),
                     f"it claims {update.examples} training examples "
                     f"from a data version of {update.data.examples}",
@@ -81,26 +89,26 @@ class Provenances:
 
     def _compare(self, trainer: str, round: int, opened: Opened, update: Update) -> None:
         pairs = {
-            "model": (opened.trail.model, update.model),
+            "model": (opened.epoch_log.model, update.model),
             "data version": (opened.data, update.data),
-            "epochs": (opened.trail.epochs, update.epochs),
+            "epochs": (opened.epoch_log.epochs, update.epochs),
         }
         if differing := [what for what, (entered, signed) in pairs.items() if entered != signed]:
             detail = f"it differs from the update that {trainer} signed in: {', '.join(differing)}"
             self._accuse(trainer, round, detail)
 
     def _miss(self, trainer: str, round: int) -> None:
-        listing = self._listing
+        job_entry = self._job_entry
         # Entries are written off the round's path, so the newest may be on their way.
-        awaited = self._case.running or listing.state == "running"
-        if self._case.chain.whole and not (awaited and round == listing.committed_rounds):
+        awaited = self._session.running or job_entry.state == "running"
+        if self._session.chain.whole and not (awaited and round == job_entry.committed_rounds):
             detail = f"{trainer}'s update was assigned, but it has entered none in the registry"
-            self._exhibits.find(
-                "missing", Want("provenance", b"", round, trainer), (trainer,), detail
+            self._verified.find(
+                "missing", Reference("provenance", b"", round, trainer), (trainer,), detail
             )
 
     def _accuse(self, trainer: str, round: int, detail: str) -> None:
-        transaction = self._listing.provenance[trainer, round].transaction
-        self._exhibits.find(
-            "false", Want("provenance", transaction, round, trainer), (trainer,), detail
+        transaction = self._job_entry.provenance[trainer, round].transaction
+        self._verified.find(
+            "false", Reference("provenance", transaction, round, trainer), (trainer,), detail
         )

@@ -1,4 +1,4 @@
-"""Plays a job's committed rounds again, through the same `Terms` as its witnesses did.
+"""Plays a job's committed rounds again, through the same `RoundContext` as its witnesses did.
 
 Two threads run through a job: the model, and the standing that each verdict leaves. The ledger's
 record pins both in every round, so a round that cannot be recomputed costs only its own check: the
@@ -12,18 +12,18 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from fedjury.node.audit.case import Case
-from fedjury.node.audit.exhibits import Exhibits, Want
 from fedjury.node.audit.findings import Artifact
-from fedjury.node.store import Outcome
+from fedjury.node.audit.session import AuditSession
+from fedjury.node.audit.verified_store import Reference, VerifiedStore
+from fedjury.node.store.database import Outcome
 from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.crypto.sealing import AssociatedData, unseal
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.evidence import Standing, Task, Verdict
 from fedjury.protocol.job import Job
-from fedjury.protocol.messages import Assignment, Close, Letter, Message, Record, Update
-from fedjury.protocol.registry import Listing, Settlement
-from fedjury.protocol.round.terms import Judgement, Opening, Terms
-from fedjury.protocol.sealing import Place, unseal
+from fedjury.protocol.messages import Assignment, Close, Message, Record, SignedMessage, Update
+from fedjury.protocol.registry import JobEntry, QuorumCertificate
+from fedjury.protocol.round.context import Judgement, RoundContext, RoundStart
 from fedjury.protocol.submission import check_job, open_job
 
 T = TypeVar("T")
@@ -33,15 +33,15 @@ T = TypeVar("T")
 class Round:
     """What is established of a committed round. What could not be is None or left out."""
 
-    terms: Terms
-    closed: Settlement
-    committed: Settlement
+    context: RoundContext
+    closed: QuorumCertificate
+    committed: QuorumCertificate
     base: bytes | None
     close: Close | None = None
     record: Record | None = None
     claimed: Record | None = None
     """The store's word for a record that does not open: good only for finding files to check."""
-    letters: dict[bytes, Letter[Message]] = field(default_factory=dict)
+    messages: dict[bytes, SignedMessage[Message]] = field(default_factory=dict)
     updates: dict[str, Update] = field(default_factory=dict)
     """Those assigned, as their trainers signed them."""
     tasks: tuple[Task, ...] = ()
@@ -50,97 +50,109 @@ class Round:
 
     @property
     def number(self) -> int:
-        return self.terms.round
+        return self.context.round
 
 
-def blame(exhibits: Exhibits, by: Settlement, artifact: Artifact, detail: str) -> None:
+def blame(verified: VerifiedStore, by: QuorumCertificate, artifact: Artifact, detail: str) -> None:
     """Name an aggregator, and the witnesses who signed for it."""
-    want = Want(artifact, by.entry.transaction, by.settle.round, by.entry.author)
-    exhibits.find("false", want, (by.entry.author, *by.signers), detail)
+    reference = Reference(artifact, by.entry.transaction, by.settle.round, by.entry.author)
+    verified.find("false", reference, (by.entry.author, *by.signers), detail)
 
 
 async def open_settlement(
-    case: Case, exhibits: Exhibits, settled: Settlement, kind: type[T]
+    session: AuditSession, verified: VerifiedStore, settled: QuorumCertificate, kind: type[T]
 ) -> T | None:
     settle, author = settled.settle, settled.entry.author
-    key = await exhibits.key(settle.sealed, settle.round, author)
+    key = await verified.key(settle.sealed, settle.round, author)
     if key is None:
         return None
-    place = Place(case.registry.domain, settle.job, settle.round, author, settle.stage)
+    place = AssociatedData(session.registry.domain, settle.job, settle.round, author, settle.stage)
     try:
         return unseal(key, place, kind, settle.sealed)
     except InvalidError as error:
-        blame(exhibits, settled, settle.stage, str(error))
+        blame(verified, settled, settle.stage, str(error))
         return None
 
 
-async def read_records(case: Case, listing: Listing, exhibits: Exhibits) -> dict[int, Record]:
+async def read_records(
+    session: AuditSession, job_entry: JobEntry, verified: VerifiedStore
+) -> dict[int, Record]:
     """Those that open, by round, as their witnesses signed them."""
     records = {}
-    for (round, stage), settled in listing.settlements.items():
-        if stage == "record" and (record := await open_settlement(case, exhibits, settled, Record)):
+    for (round, stage), settled in job_entry.quorum_certificates.items():
+        if stage == "record" and (
+            record := await open_settlement(session, verified, settled, Record)
+        ):
             records[round] = record
     return records
 
 
-async def read_job(case: Case, listing: Listing, exhibits: Exhibits) -> Job | None:
-    want = Want("job", listing.id, 0, listing.submitter)
-    key = await exhibits.key(listing.submit.sealed, 0, listing.submitter)
+async def read_job(
+    session: AuditSession, job_entry: JobEntry, verified: VerifiedStore
+) -> Job | None:
+    reference = Reference("job", job_entry.id, 0, job_entry.submitter)
+    key = await verified.key(job_entry.submit.sealed, 0, job_entry.submitter)
     job = None
-    if key and listing.entry.block not in case.chain.unsealed:
+    if key and job_entry.entry.block not in session.chain.unsealed:
         try:
-            job = open_job(case.registry.domain, listing, key)
+            job = open_job(session.registry.domain, job_entry, key)
         except InvalidError as error:
-            exhibits.find("false", want, (listing.submitter,), str(error))
-    if (stored := case.archive.job(listing.id)) is not None:
+            verified.find("false", reference, (job_entry.submitter,), str(error))
+    if (stored := session.archive.job(job_entry.id)) is not None:
         kept = _decoded(Job, stored)
-        if kept and kept.id == listing.id:
+        if kept and kept.id == job_entry.id:
             job = job or kept  # Its id, which the ledger shows, is its hash.
         else:
-            exhibits.find("altered", want, (case.holder,), "the stored copy has another hash")
+            verified.find(
+                "altered", reference, (session.holder,), "the stored copy has another hash"
+            )
     if job is None:
-        case.findings.skip(listing.id, None, "the whole job, which does not open")
+        session.findings.skip(job_entry.id, None, "the whole job, which does not open")
         return None
-    if case.bundle:
-        case.bundle.store.save_job(job)
+    if session.bundle:
+        session.bundle.store.save_job(job)
     return job
 
 
 class Rounds:
-    def __init__(self, case: Case, listing: Listing, job: Job, exhibits: Exhibits) -> None:
+    def __init__(
+        self, session: AuditSession, job_entry: JobEntry, job: Job, verified: VerifiedStore
+    ) -> None:
         """Raises FedjuryError if the job's rules are not installed."""
         check_job(job)
-        self._case = case
-        self._listing = listing
+        self._session = session
+        self._job_entry = job_entry
         self._job = job
-        self._exhibits = exhibits
-        self._opening = Opening.first(job)
+        self._verified = verified
+        self._opening = RoundStart.first(job)
         self._base: bytes | None = job.model
         self._standing_known = True
         self._unbroken = True
         """Whether every close and verdict so far is known, and so all of the opening."""
 
     async def __aiter__(self) -> AsyncIterator[Round]:
-        for number in range(1, self._listing.committed_rounds + 1):
+        for number in range(1, self._job_entry.committed_rounds + 1):
             yield await self._play(number)
 
     async def _play(self, number: int) -> Round:
-        case, listing = self._case, self._listing
-        closed, committed = (listing.settlements[number, stage] for stage in ("close", "record"))
+        session, job_entry = self._session, self._job_entry
+        closed, committed = (
+            job_entry.quorum_certificates[number, stage] for stage in ("close", "record")
+        )
         if not self._unbroken:
             # Rounds without a better loss can no longer be counted, so take the ledger's word.
             stale = self._job.patience * committed.settle.last
             self._opening = replace(self._opening, stale_rounds=stale)
-        terms = Terms(case.registry, listing, self._job, self._opening)
-        round = Round(terms, closed, committed, self._base)
-        round.close = await open_settlement(case, self._exhibits, closed, Close)
-        round.record = await open_settlement(case, self._exhibits, committed, Record)
+        context = RoundContext(session.registry, job_entry, self._job, self._opening)
+        round = Round(context, closed, committed, self._base)
+        round.close = await open_settlement(session, self._verified, closed, Close)
+        round.record = await open_settlement(session, self._verified, committed, Record)
         await self._gather(round)
-        if committed.settle.last != terms.last:
+        if committed.settle.last != context.last:
             when = "before" if committed.settle.last else "after"
-            blame(self._exhibits, committed, "record", f"it ends the job {when} the rules do")
+            blame(self._verified, committed, "record", f"it ends the job {when} the rules do")
 
-        stored = case.archive.outcome(listing.id, number)
+        stored = session.archive.outcome(job_entry.id, number)
         outcome = _decoded(Outcome, stored) if stored is not None else None
         judgement = await asyncio.to_thread(self._judge, round)
         round.recomputed = judgement is not None
@@ -155,64 +167,64 @@ class Rounds:
 
     async def _gather(self, round: Round) -> None:
         close, record = round.close, round.record
-        offers = {o.trainer: o.letter for o in close.assignment.offers} if close else {}
+        offers = {o.trainer: o.message_id for o in close.assignment.offers} if close else {}
         named: dict[Artifact, dict[str, bytes]] = {
             "update letter": offers,
             "commitment": close.commitments if close else {},
             "report": record.reports if record else {},
         }
-        wants = {
-            name: Want(artifact, name, round.number, author)
+        references = {
+            name: Reference(artifact, name, round.number, author)
             for artifact, names in named.items()
             for author, name in names.items()
         }
-        round.letters = await self._exhibits.letters(round.number, wants)
-        for name in wants.keys() & round.letters.keys():
+        round.messages = await self._verified.messages(round.number, references)
+        for name in references.keys() & round.messages.keys():
             try:
-                round.terms.check(round.letters[name])
+                round.context.check(round.messages[name])
             except InvalidError as error:
-                by = round.committed if wants[name].artifact == "report" else round.closed
-                blame(self._exhibits, by, by.settle.stage, f"it names a false letter: {error}")
-                del round.letters[name]
+                by = round.committed if references[name].artifact == "report" else round.closed
+                blame(self._verified, by, by.settle.stage, f"it names a false letter: {error}")
+                del round.messages[name]
         for trainer, name in offers.items():
-            letter = round.letters.get(name)
-            if letter and letter.author == trainer and isinstance(letter.message, Update):
-                round.updates[trainer] = letter.message
+            signed = round.messages.get(name)
+            if signed and signed.author == trainer and isinstance(signed.message, Update):
+                round.updates[trainer] = signed.message
 
     def _judge(self, round: Round) -> Judgement | None:
         """The round's own verdict, if it can be recomputed and is the one that was recorded."""
-        terms, close, record, letters = round.terms, round.close, round.record, round.letters
-        skip, job = self._case.findings.skip, self._listing.id
-        if not (self._standing_known and close and letters.keys() >= set(close.letters)):
+        context, close, record, messages = round.context, round.close, round.record, round.messages
+        skip, job = self._session.findings.skip, self._job_entry.id
+        if not (self._standing_known and close and messages.keys() >= set(close.messages)):
             skip(job, round.number, "the recruitment and the verdict")
             return None
         try:
-            terms.promises(close, letters)
-            round.tasks = terms.tasks(close.assignment, letters)
-            terms.updates(close.assignment, letters)
+            context.promises(close, messages)
+            round.tasks = context.tasks(close.assignment, messages)
+            context.updates(close.assignment, messages)
         except InvalidError as error:
-            blame(self._exhibits, round.closed, "close", str(error))
+            blame(self._verified, round.closed, "close", str(error))
             return None
-        if not (record and letters.keys() >= set(record.reports.values())):
+        if not (record and messages.keys() >= set(record.reports.values())):
             skip(job, round.number, "the verdict")
             return None
         try:
-            judgement = terms.judge(close, record.reports, letters)
+            judgement = context.judge(close, record.reports, messages)
         except InvalidError as error:
-            blame(self._exhibits, round.committed, "record", str(error))
+            blame(self._verified, round.committed, "record", str(error))
             return None
         if judgement.id != record.verdict:
-            blame(self._exhibits, round.committed, "verdict", "the reports give another verdict")
+            blame(self._verified, round.committed, "verdict", "the reports give another verdict")
             return None
-        due = terms.record(
-            close, record.reports, letters, judgement, record.model, record.model_bytes
+        due = context.record(
+            close, record.reports, messages, judgement, record.model, record.model_bytes
         )
         for trainer in sorted({*due.sources, *record.sources}):
             if due.sources.get(trainer) != record.sources.get(trainer):
                 detail = f"it misstates {trainer}'s update, data version or weight"
-                blame(self._exhibits, round.committed, "record", detail)
+                blame(self._verified, round.committed, "record", detail)
         if due.keepers != record.keepers:
-            blame(self._exhibits, round.committed, "record", "it names the wrong keepers")
+            blame(self._verified, round.committed, "record", "it names the wrong keepers")
         return judgement
 
     def _advance(self, round: Round, judgement: Judgement | None) -> None:
@@ -223,31 +235,31 @@ class Rounds:
         if record and judgement:
             round.verdict = judgement.verdict
             close = round.close or Close(Assignment(()), {})
-            self._opening = round.terms.following(close, record, judgement)
+            self._opening = round.context.following(close, record, judgement)
         else:
-            self._opening = Opening(round.number + 1, self._base or bytes(32), 0, Standing())
+            self._opening = RoundStart(round.number + 1, self._base or bytes(32), 0, Standing())
 
     def _check_outcome(self, round: Round, stored: bytes | None, outcome: Outcome | None) -> None:
         """The dashboard and the export believe the store's own account of a round."""
-        case, record, author = self._case, round.record, round.committed.entry.author
-        want = Want("record", round.committed.entry.transaction, round.number, author)
-        if record and round.verdict and case.bundle:
+        session, record, author = self._session, round.record, round.committed.entry.author
+        reference = Reference("record", round.committed.entry.transaction, round.number, author)
+        if record and round.verdict and session.bundle:
             true = Outcome(record, round.verdict, self._opening)
-            case.bundle.store.save_outcome(self._listing.id, true, ())
+            session.bundle.store.save_outcome(self._job_entry.id, true, ())
         if stored is None:
-            if case.member and case.owes(self._listing.id, round.number):
+            if session.member and session.owes(self._job_entry.id, round.number):
                 detail = "this site has not saved the round; its daemon would catch up"
-                self._exhibits.find("missing", want, (case.holder,), detail)
+                self._verified.find("missing", reference, (session.holder,), detail)
         elif outcome is None or (record and outcome.record != record):
             detail = "the stored copy is not the one that the ledger seals"
-            self._exhibits.find("altered", want, (case.holder,), detail)
+            self._verified.find("altered", reference, (session.holder,), detail)
         elif record:
             kept = Judgement(outcome.following.standing, outcome.verdict, ())
             drifted = self._unbroken and encode(outcome.following) != encode(self._opening)
             if kept.id != record.verdict or drifted:
                 detail = "the stored copy is not the one that the round's record pins"
-                want = Want("verdict", record.verdict, round.number, author)
-                self._exhibits.find("altered", want, (case.holder,), detail)
+                reference = Reference("verdict", record.verdict, round.number, author)
+                self._verified.find("altered", reference, (session.holder,), detail)
 
 
 def _decoded(kind: type[T], stored: bytes) -> T | None:

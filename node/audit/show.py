@@ -8,7 +8,7 @@ from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.jobs import Audit
 from fedjury.node.audit.trace import Dossier, MemberTrace, Metrics, Trace, UpdateTrace
 from fedjury.node.cli.output import say, show_table
-from fedjury.node.text import listed
+from fedjury.node.runtime.text import listed
 from fedjury.protocol.work import DataVersion
 
 NONE = "-"
@@ -68,7 +68,7 @@ def show_audit(audit: Audit) -> None:
             "models were recomputed bit for bit."
         )
         say(
-            f"    Checked {job.updates} updates, {job.letters} signed letters and "
+            f"    Checked {job.updates} updates, {job.messages} signed letters and "
             f"{job.provenance} provenance entries."
         )
         if job.block_hash:
@@ -223,7 +223,7 @@ def _show_dossier(dossier: Dossier, member: MemberTrace) -> None:
 def _show_evidence(update: UpdateTrace) -> None:
     say(f"First held out in round {update.round}: {update.held_out}")
     say(f"    the update {update.model.hex()}")
-    say(f"    signed by {update.trainer} in letter {short(update.letter)}")
+    say(f"    signed by {update.trainer} in letter {short(update.message_id)}")
     if update.provenance:
         say(f"    entered in transaction {update.provenance.hash.hex()}")
     say(f"    kept by {listed(update.keepers)}")

@@ -3,20 +3,22 @@
 import statistics
 from pathlib import Path
 
-from fedjury.node.audit.case import Case, Options, open_case
-from fedjury.node.audit.exhibits import Exhibits
+from msgspec import field
+
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.identify import Origin, identify
 from fedjury.node.audit.provenance import Provenances
 from fedjury.node.audit.rounds import Round, Rounds
-from fedjury.node.text import listed
+from fedjury.node.audit.session import AuditSession, Options, open_session
+from fedjury.node.audit.verified_store import VerifiedStore
+from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Estimate, Tally, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Entry, Provenance
 from fedjury.protocol.messages import Report, Source
-from fedjury.protocol.registry import Settlement
+from fedjury.protocol.registry import QuorumCertificate
 from fedjury.protocol.work import DataVersion
 
 Metrics = dict[str, float]
@@ -50,7 +52,7 @@ class UpdateTrace(Value, frozen=True, kw_only=True, omit_defaults=False):
     round: int
     trainer: str
     model: bytes
-    letter: bytes | None
+    message_id: bytes | None = field(name="letter")
     weight: int
     share: float
     held_out: str | None
@@ -131,19 +133,19 @@ async def trace(
     folder: Path, options: Options, model: str = "", job: str = "", member: str = ""
 ) -> Trace:
     """Verdicts are recomputed; the updates' files are left to the audit. Raises FedjuryError."""
-    async with open_case(folder, options) as case:
-        origin = await identify(case, job, model)
-        listing, member = origin.listing, member or origin.trainer
-        if member and member not in listing.roles:
+    async with open_session(folder, options) as session:
+        origin = await identify(session, job, model)
+        job_entry, member = origin.job_entry, member or origin.trainer
+        if member and member not in job_entry.roles:
             raise FedjuryError(
-                f"{member} is not in this job; its sites are {listed(listing.roles)}"
+                f"{member} is not in this job; its sites are {listed(job_entry.roles)}"
             )
-        exhibits = Exhibits(case, listing)
-        provenances = Provenances(case, listing, exhibits, needed=False)
+        verified = VerifiedStore(session, job_entry)
+        provenances = Provenances(session, job_entry, verified, needed=False)
         await provenances.open_all()
         updates, testers = list[UpdateTrace](), list[TesterTrace]()
         base, quality = None, dict[str, Estimate]()
-        async for round in Rounds(case, listing, origin.job, exhibits):
+        async for round in Rounds(session, job_entry, origin.job, verified):
             provenances.check(round)
             updates += _updates(round, member)
             testers += _testers(round)
@@ -151,7 +153,7 @@ async def trace(
                 base = round.base
             elif round.number == origin.round + 1 and round.verdict:
                 quality = round.verdict.quality
-    settled = {s: x for (n, s), x in listing.settlements.items() if n == origin.round}
+    settled = {s: x for (n, s), x in job_entry.quorum_certificates.items() if n == origin.round}
     dossier = Dossier(
         member,
         tuple(update for update in updates if update.trainer == member),
@@ -159,7 +161,7 @@ async def trace(
     )
     return Trace(
         model=origin.model,
-        job=listing.id,
+        job=job_entry.id,
         name=origin.job.name,
         round=origin.round,
         trainer=origin.trainer or None,
@@ -167,15 +169,15 @@ async def trace(
         start=origin.job.model,
         base=base,
         quality=quality,
-        transactions={"submit": _transaction(listing.entry)}
+        transactions={"submit": _transaction(job_entry.entry)}
         | {stage: _settled(settlement) for stage, settlement in settled.items()},
         updates=tuple(update for update in updates if update.round == origin.round),
         testers=tuple(tester for tester in testers if tester.round == origin.round),
-        members=_members(case, origin, provenances, updates, testers),
+        members=_members(session, origin, provenances, updates, testers),
         dossier=dossier if member else None,
-        findings=tuple(case.findings.found),
-        unchecked=tuple(case.findings.unchecked),
-        exit_code=case.findings.exit_code,
+        findings=tuple(session.findings.found),
+        unchecked=tuple(session.findings.unchecked),
+        exit_code=session.findings.exit_code,
     )
 
 
@@ -183,7 +185,7 @@ def _transaction(entry: Entry, witnesses: tuple[str, ...] = ()) -> Transaction:
     return Transaction(entry.author, entry.block, entry.time, entry.transaction, witnesses)
 
 
-def _settled(settlement: Settlement) -> Transaction:
+def _settled(settlement: QuorumCertificate) -> Transaction:
     return _transaction(settlement.entry, settlement.signers)
 
 
@@ -215,7 +217,7 @@ def _updates(round: Round, member: str) -> list[UpdateTrace]:
             alone,
             solos.get(trainer) if trainer == member else None,
         )
-        for trainer in round.terms.job.members("trainer")
+        for trainer in round.context.job.members("trainer")
         if trainer in sources
     ]
 
@@ -228,15 +230,15 @@ def _update(
     alone: dict[str, Metrics],
     solo: int | None,
 ) -> UpdateTrace:
-    job, verdict, update = round.terms.job, _verdict(round), round.updates.get(trainer)
+    job, verdict, update = round.context.job, _verdict(round), round.updates.get(trainer)
     offers = round.close.assignment.offers if round.close else ()
     others = [metrics for other, metrics in alone.items() if other != trainer]
-    entry = round.terms.listing.provenance.get((trainer, round.number))
+    entry = round.context.job_entry.provenance.get((trainer, round.number))
     return UpdateTrace(
         round=round.number,
         trainer=trainer,
         model=source.model,
-        letter=next((offer.letter for offer in offers if offer.trainer == trainer), None),
+        message_id=next((offer.message_id for offer in offers if offer.trainer == trainer), None),
         weight=source.weight,
         share=source.weight / total if total else 0.0,
         held_out=verdict.held_out_trainers.get(trainer),
@@ -261,10 +263,10 @@ def _testimony(round: Round, task: int) -> tuple[Testimony, ...]:
         return ()
     said, excluded = [], _verdict(round).excluded_testers
     for tester, name in round.record.reports.items():
-        report = round.letters[name].message
+        report = round.messages[name].message
         assert isinstance(report, Report)
         tally = report.tallies[task]
-        metrics = _metrics(round.terms.job, tally)
+        metrics = _metrics(round.context.job, tally)
         said.append(Testimony(tester, name, tally.examples, metrics, tester in excluded))
     return tuple(said)
 
@@ -284,24 +286,24 @@ def _testers(round: Round) -> list[TesterTrace]:
             verdict.agreement.get(tester),
             verdict.excluded_testers.get(tester),
         )
-        for tester in round.terms.job.members("tester")
+        for tester in round.context.job.members("tester")
         if tester in involved
     ]
 
 
 def _members(
-    case: Case,
+    session: AuditSession,
     origin: Origin,
     provenances: Provenances,
     updates: list[UpdateTrace],
     testers: list[TesterTrace],
 ) -> tuple[MemberTrace, ...]:
-    lists: dict[str, list[RegistryItem]] = {member: [] for member in origin.listing.roles}
-    for entry in case.chain.entries:
+    lists: dict[str, list[RegistryItem]] = {member: [] for member in origin.job_entry.roles}
+    for entry in session.chain.entries:
         if isinstance(call := entry.event, Provenance) and entry.author in lists:
-            ours = call.job == origin.listing.id
+            ours = call.job == origin.job_entry.id
             opened = provenances.opened.get((entry.author, call.round)) if ours else None
-            data, model = (opened.data, opened.trail.model) if opened else (None, None)
+            data, model = (opened.data, opened.epoch_log.model) if opened else (None, None)
             items = lists[entry.author]
             items.append(
                 RegistryItem(len(items), call.job, call.round, _transaction(entry), data, model)

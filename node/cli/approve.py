@@ -23,11 +23,11 @@ def approve(
     as_json: AsJson = False,
 ) -> None:
     """Show a proposed job, and consent to exactly that one."""
-    from fedjury.node.cli.terms import show_terms
-    from fedjury.node.home import Home
-    from fedjury.node.operator.commands import ApproveJob, Review, ReviewJob
-    from fedjury.node.operator.reach import ask
-    from fedjury.node.text import listed
+    from fedjury.node.admin.commands import ApproveJob, Review, ReviewJob
+    from fedjury.node.admin.dispatch import ask
+    from fedjury.node.cli.job_summary import show_terms
+    from fedjury.node.config.home import Home
+    from fedjury.node.runtime.text import listed
 
     review = ask(folder, ReviewJob(job), Review)
     if not as_json:

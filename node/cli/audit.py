@@ -80,7 +80,7 @@ def block(
     as_json: AsJson = False,
 ) -> None:
     """Print a block's hash from this site's ledger, for an auditor to check a bundle against."""
-    from fedjury.node.audit.case import block_hash
+    from fedjury.node.audit.session import block_hash
 
     number, name = block_hash(folder, number)
     if as_json:

@@ -17,9 +17,9 @@ def cancel(
     as_json: AsJson = False,
 ) -> None:
     """Stop a job: at once if this site submitted it, otherwise by a majority of its sites."""
-    from fedjury.node.operator.commands import CancelJob
-    from fedjury.node.operator.motions import Ballot
-    from fedjury.node.operator.reach import ask
+    from fedjury.node.admin.commands import CancelJob
+    from fedjury.node.admin.dispatch import ask
+    from fedjury.node.admin.motions import Ballot
 
     ballot = ask(folder, CancelJob(job), Ballot)
     if as_json:

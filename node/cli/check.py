@@ -12,7 +12,7 @@ from fedjury.node.cli.output import AsJson, say, show_json, show_table
 from fedjury.protocol.errors import FedjuryError
 
 if TYPE_CHECKING:
-    from fedjury.node.home import Home
+    from fedjury.node.config.home import Home
     from fedjury.protocol.job import WorkloadSpec
 
 
@@ -26,7 +26,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Read this site's data for a job and train one step, with nobody else involved."""
-    from fedjury.node.home import Home
+    from fedjury.node.config.home import Home
 
     home = Home(folder)
     home.membership()
@@ -62,8 +62,8 @@ def check(
 def _drafted(home: Home, path: Path) -> tuple[WorkloadSpec, Path | None]:
     from msgspec.structs import replace
 
-    from fedjury.node import plugins
-    from fedjury.node.operator.draft import DEFAULT_RULES, read_draft
+    from fedjury.node.admin.draft import DEFAULT_RULES, read_draft
+    from fedjury.node.runtime import plugins
     from fedjury.protocol.rules import resolve
 
     draft = read_draft(path)
@@ -76,9 +76,9 @@ def _drafted(home: Home, path: Path) -> tuple[WorkloadSpec, Path | None]:
 
 
 def _submitted(home: Home, selector: str) -> WorkloadSpec:
-    from fedjury.node.history import job_history, open_records
-    from fedjury.node.operator.selection import select_job
+    from fedjury.node.admin.selection import select_job
+    from fedjury.node.store.history import job_history, open_records
 
     with open_records(home) as (store, registry):
-        listing = select_job(registry, store, home.membership().name, selector)
-        return job_history(store, listing).job.workload
+        job_entry = select_job(registry, store, home.membership().name, selector)
+        return job_history(store, job_entry).job.workload

@@ -56,7 +56,7 @@ def demo(
         tell("starting")
         from fedjury.node.demo import result
         from fedjury.node.demo.federation import run_demo
-        from fedjury.node.tasks import run_until_stopped
+        from fedjury.node.runtime.tasks import run_until_stopped
 
         outcome = run_until_stopped(run_demo(plan, tell))
     if outcome is None:

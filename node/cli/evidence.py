@@ -10,11 +10,11 @@ import typer
 from rich.text import Text
 
 from fedjury.node.cli.output import console, say
-from fedjury.node.text import printable
+from fedjury.node.runtime.text import printable
 from fedjury.protocol.errors import FedjuryError
 
 if TYPE_CHECKING:
-    from fedjury.node.audit.case import Options
+    from fedjury.node.audit.session import Options
 
 T = TypeVar("T")
 
@@ -44,7 +44,7 @@ def options(
     workloads: list[str] | None = None,
 ) -> "Options":
     """Raises FedjuryError."""
-    from fedjury.node.audit.case import Options
+    from fedjury.node.audit.session import Options
 
     digits = block.strip().lower().removeprefix("0x")
     if block and not re.fullmatch("[0-9a-f]{64}", digits):
@@ -58,7 +58,7 @@ def options(
 
 def finish(work: Coroutine[Any, Any, T]) -> T:
     """An interrupted check tidies up, and never looks like one that passed."""
-    from fedjury.node.tasks import run_until_stopped
+    from fedjury.node.runtime.tasks import run_until_stopped
 
     result = run_until_stopped(work)
     if result is None:

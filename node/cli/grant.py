@@ -36,7 +36,7 @@ def grant(
 ) -> None:
     """Vote to give an outside auditor one job's keys, updates and reports. A majority decides."""
     from fedjury.node.audit import access
-    from fedjury.node.home import Home
+    from fedjury.node.config.home import Home
 
     asked = access.from_token(access.Request, request)
     ballot, permit = evidence.finish(access.grant(Home(folder), asked, job))

@@ -29,8 +29,8 @@ def init(
     import asyncio
     import socket
 
-    from fedjury.node.home import Home
-    from fedjury.node.operator.founding import found
+    from fedjury.node.admin.founding import found
+    from fedjury.node.config.home import Home
 
     addresses = address or [socket.gethostname()]
     config = site.configure(addresses, listen, data or [], workloads or [], proxy)

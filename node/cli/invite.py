@@ -15,13 +15,13 @@ def invite(
     as_json: AsJson = False,
 ) -> None:
     """Print a token that lets one site join, once."""
-    from fedjury.node.history import open_records
-    from fedjury.node.home import Home
-    from fedjury.node.identity import Identity
-    from fedjury.node.operator.commands import MakeInvitation
-    from fedjury.node.operator.invitation import Invitation
-    from fedjury.node.operator.motions import ballot, invitation_for, moment
-    from fedjury.node.operator.reach import ask
+    from fedjury.node.admin.commands import MakeInvitation
+    from fedjury.node.admin.dispatch import ask
+    from fedjury.node.admin.invitation import Invitation
+    from fedjury.node.admin.motions import ballot, invitation_for, moment
+    from fedjury.node.config.home import Home
+    from fedjury.node.config.identity import Identity
+    from fedjury.node.store.history import open_records
 
     token = ask(folder, MakeInvitation(name, hours), str)
     guest = Identity.from_seed(Invitation.from_token(token).seed)

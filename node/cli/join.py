@@ -31,10 +31,10 @@ def join(
     """Join a federation by invitation. If it breaks off, run it again."""
     import asyncio
 
-    from fedjury.node.config import Access
-    from fedjury.node.home import Home
-    from fedjury.node.operator import founding
-    from fedjury.node.operator.invitation import Invitation
+    from fedjury.node.admin import founding
+    from fedjury.node.admin.invitation import Invitation
+    from fedjury.node.config.home import Home
+    from fedjury.node.config.settings import Access
 
     invitation = Invitation.from_token(token)
     config = site.configure(address or [], listen, data or [], workloads or [], proxy)

@@ -24,11 +24,11 @@ def members(
     as_json: AsJson = False,
 ) -> None:
     """List the members and the open motions; vote; replace this site's keys."""
-    from fedjury.node.operator import commands
-    from fedjury.node.operator.motions import Ballot
-    from fedjury.node.operator.reach import ask
-    from fedjury.node.operator.roll import own_card
-    from fedjury.node.operator.tokens import Card
+    from fedjury.node.admin import commands
+    from fedjury.node.admin.dispatch import ask
+    from fedjury.node.admin.member_list import own_card
+    from fedjury.node.admin.motions import Ballot
+    from fedjury.node.admin.tokens import Card
     from fedjury.protocol.ledger import Remove
 
     if sum(map(bool, (vote, remove, new_keys, card, meet))) > 1:
@@ -57,7 +57,7 @@ def members(
 
 
 def _list(folder: Path, as_json: bool) -> None:
-    from fedjury.node.operator.roll import read_roll
+    from fedjury.node.admin.member_list import read_roll
 
     roll = read_roll(folder)
     if as_json:

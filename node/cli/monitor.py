@@ -13,7 +13,7 @@ from fedjury.node.cli.using import ModelSelector
 from fedjury.protocol.errors import FedjuryError
 
 if TYPE_CHECKING:
-    from fedjury.node.deployment.watching import Look
+    from fedjury.node.deployment.monitoring import MonitorResult
 
 
 def monitor(
@@ -36,11 +36,11 @@ def monitor(
     """Test the deployed model on new data, and ask for retraining if it has got worse."""
     import asyncio
 
+    from fedjury.node.config.home import Home
     from fedjury.node.daemon import open_worker
-    from fedjury.node.deployment.choice import choose
-    from fedjury.node.deployment.watching import look
-    from fedjury.node.home import Home
-    from fedjury.node.tasks import run_until_stopped
+    from fedjury.node.deployment.monitoring import look
+    from fedjury.node.deployment.selection import choose
+    from fedjury.node.runtime.tasks import run_until_stopped
 
     home = Home(folder)
     choose(home, job)
@@ -69,7 +69,7 @@ def monitor(
     return run_until_stopped(watch())
 
 
-def _show(found: Look) -> None:
+def _show(found: MonitorResult) -> None:
     if comparison := found.comparison:
         say(
             f"On {found.examples} new examples the {found.metric} is {comparison.now:.3f}; when "

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import msgspec
 import typer
 
-from fedjury.node.text import printable
+from fedjury.node.runtime.text import printable
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -34,7 +34,7 @@ def prove(
 ) -> None:
     """Prove that an example was in this site's data for a round, revealing no other."""
     from fedjury.node.audit import data
-    from fedjury.node.home import save
+    from fedjury.node.config.home import save
 
     if out.exists():
         raise FedjuryError(f"{out} exists; choose another name")
@@ -63,7 +63,7 @@ def verify(
     from fedjury.node.audit import data
     from fedjury.node.audit.findings import EXIT_ALTERED
     from fedjury.node.audit.show import short, version
-    from fedjury.node.home import load
+    from fedjury.node.config.home import load
 
     if proof.stat().st_size > MAX_PROOF_BYTES:
         raise FedjuryError(f"{proof} is too large for a proof; give the proof before the example")

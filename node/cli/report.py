@@ -17,8 +17,8 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write a job's dashboard as one HTML file that needs nothing else."""
+    from fedjury.node.config.home import Home
     from fedjury.node.dashboard.report import write_report
-    from fedjury.node.home import Home
 
     if out.exists() and not _is_report(out):
         raise FedjuryError(f"{out} exists and is not an earlier report; give a new file name")

@@ -17,11 +17,11 @@ def run(
     """Run this site's daemon until it is stopped."""
     import logging
 
+    from fedjury.node.config.home import Home
     from fedjury.node.daemon import serve
-    from fedjury.node.home import Home
-    from fedjury.node.journal import explain
-    from fedjury.node.logs import log_to_stderr
-    from fedjury.node.tasks import run_until_stopped
+    from fedjury.node.runtime.diagnostics import explain
+    from fedjury.node.runtime.logs import log_to_stderr
+    from fedjury.node.runtime.tasks import run_until_stopped
 
     log_to_stderr(as_json)
     try:

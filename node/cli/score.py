@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
-from fedjury.node.text import listed
+from fedjury.node.runtime.text import listed
 
 if TYPE_CHECKING:
     from fedjury.node.score import ScoredRound

@@ -26,11 +26,11 @@ def simulate(
     """Run a scenario on in-process nodes, and compare the verdicts with what it planted."""
     from msgspec.structs import replace
 
+    from fedjury.node.runtime.tasks import run_until_stopped
     from fedjury.node.simulation.replay import judge_named
     from fedjury.node.simulation.results import Results, check_unused
     from fedjury.node.simulation.scenario import read_scenario
     from fedjury.node.simulation.summary import progress_line
-    from fedjury.node.tasks import run_until_stopped
 
     scenario = read_scenario(file)
     scenario = scenario if seed is None else replace(scenario, seed=seed)
@@ -84,7 +84,7 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Judge a simulation's reports again by other rules, without training."""
-    from fedjury.node.plugins import load_rules
+    from fedjury.node.runtime.plugins import load_rules
     from fedjury.node.simulation.replay import judge_named
     from fedjury.node.simulation.results import Results, check_unused
     from fedjury.node.simulation.trace import read_trace

@@ -9,7 +9,7 @@ from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
 
 if TYPE_CHECKING:
-    from fedjury.node.operator.commands import JobStatus, Status
+    from fedjury.node.admin.commands import JobStatus, Status
 
 MOST_LINES = 8
 """Of one kind; --json has them all."""
@@ -19,8 +19,8 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
     """Say what this site is doing, what it waits for, and from whom."""
     import asyncio
 
-    from fedjury.node.home import Home
-    from fedjury.node.operator.status import read_status
+    from fedjury.node.admin.status import read_status
+    from fedjury.node.config.home import Home
 
     state = asyncio.run(read_status(Home(folder)))
     if as_json:
@@ -31,7 +31,7 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
 
 
 def describe(state: Status, folder: str) -> Iterator[str]:
-    from fedjury.node.text import listed
+    from fedjury.node.runtime.text import listed
 
     if state.running:
         yield f"{state.member} is running, linked to {listed(state.linked) or 'nobody'}."

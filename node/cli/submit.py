@@ -17,20 +17,22 @@ def submit(
     """Propose a job. It starts when every site in it has approved."""
     import asyncio
 
-    from fedjury.node.cli.terms import show_terms
-    from fedjury.node.home import Home
-    from fedjury.node.operator.commands import SubmitJob
-    from fedjury.node.operator.draft import read_draft
-    from fedjury.node.operator.reach import ask
-    from fedjury.node.operator.status import read_status
-    from fedjury.node.text import listed
+    from fedjury.node.admin.commands import SubmitJob
+    from fedjury.node.admin.dispatch import ask
+    from fedjury.node.admin.draft import read_draft
+    from fedjury.node.admin.status import read_status
+    from fedjury.node.cli.job_summary import show_terms
+    from fedjury.node.config.home import Home
+    from fedjury.node.runtime.text import listed
     from fedjury.protocol.job import Job
     from fedjury.protocol.submission import tolerance
 
     home = Home(folder)
     job = ask(folder, SubmitJob(read_draft(file)), Job)
     status = asyncio.run(read_status(home))
-    others = [seat.member for seat in job.roster if seat.member != status.member]
+    others = [
+        participant.member for participant in job.roster if participant.member != status.member
+    ]
     if as_json:
         tolerates = tolerance(job, home.membership().host_name)
         show_json({"id": job.id, "job": job, "tolerates": tolerates, "to_approve": others})

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fedjury.node.store import Outcome, Store
+from fedjury.node.store.database import Outcome, Store
 from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Job
-from fedjury.protocol.registry import Listing, Settlement
+from fedjury.protocol.registry import JobEntry, QuorumCertificate
 
 Standing = Literal["counted", "out", "idle"]
 
@@ -62,7 +62,7 @@ class Conduct:
 class Round:
     number: int
     model: bytes
-    commit: Settlement
+    commit: QuorumCertificate
     updates_used: int
     updates: int
     reports_used: int
@@ -76,20 +76,20 @@ class Round:
 
 
 class Course:
-    def __init__(self, job: Job, listing: Listing) -> None:
+    def __init__(self, job: Job, job_entry: JobEntry) -> None:
         self.job = job
-        self.listing = listing
+        self.job_entry = job_entry
         self.rounds: list[Round] = []
         self.trainers = {name: Conduct(name) for name in job.members("trainer")}
         self.testers = {name: Conduct(name) for name in job.members("tester") if job.testing}
-        self.credits = dict.fromkeys(listing.roles, 0)
+        self.credits = dict.fromkeys(job_entry.roles, 0)
         self.own_figures: dict[str, dict[str, float]] = {}
         """By tester and metric: what each last reported of the shared model."""
         self.reputation: dict[str, float] = {}
 
     def catch_up(self, store: Store, rounds: int) -> None:
         for number in range(len(self.rounds) + 1, rounds + 1):
-            outcome = store.outcome(self.listing.id, number)
+            outcome = store.outcome(self.job_entry.id, number)
             if outcome is None:
                 return
             self._add(number, outcome)
@@ -117,7 +117,7 @@ class Course:
         round = Round(
             number,
             record.model,
-            self.listing.settlements[number, "record"],
+            self.job_entry.quorum_certificates[number, "record"],
             updates_used=sum(map(bool, verdict.weights.values())),
             updates=len(record.sources),
             reports_used=len(record.reports.keys() - verdict.excluded_testers.keys()),

@@ -84,7 +84,7 @@ class _Gauges(Collector):
             "When the ledger took a job's latest round.",
             ("job_id",),
             [
-                ((id,), job.listing.settlements[job.rounds_done, "record"].entry.time)
+                ((id,), job.job_entry.quorum_certificates[job.rounds_done, "record"].entry.time)
                 for id, job in jobs
                 if job.rounds_done
             ],

@@ -9,15 +9,15 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
+from fedjury.node.config.home import Home
 from fedjury.node.dashboard import assets, charts, entries, wording
 from fedjury.node.dashboard.classes import Classes
 from fedjury.node.dashboard.course import Conduct, Course, Spell
 from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot
 from fedjury.node.deployment.deployments import Deployments
-from fedjury.node.history import final_figures
-from fedjury.node.home import Home
-from fedjury.node.store import Outcome, Store
-from fedjury.node.text import printable
+from fedjury.node.runtime.text import printable
+from fedjury.node.store.database import Outcome, Store
+from fedjury.node.store.history import final_figures
 
 LEDGER_PAGE = 50
 REPORT_ENTRIES = 300
@@ -54,10 +54,10 @@ class Pages:
     def report(self, snapshot: Snapshot, job: JobSnapshot) -> str:
         facts = self._facts(snapshot, job)
         if course := facts["course"]:
-            fitting = max(2, REPORT_ROWS // len(job.listing.roles))
+            fitting = max(2, REPORT_ROWS // len(job.job_entry.roles))
             facts["outcomes"] = self._outcomes(course, (r.number for r in course.rounds[-fitting:]))
         facts["lines"], facts["line_count"] = entries.of_job(
-            self._home.mirror, job.listing.id, REPORT_ENTRIES, _names(snapshot)
+            self._home.mirror, job.job_entry.id, REPORT_ENTRIES, _names(snapshot)
         )
         template = _templates().get_template("report.html")
         return template.render(
@@ -76,9 +76,9 @@ class Pages:
                 "trainers": _ranked(course.trainers.values()),
                 "testers": _ranked(course.testers.values()),
                 "incidents": _incidents(course),
-                "faults": self._store.faults(job.listing.id)[::-1],
+                "faults": self._store.faults(job.job_entry.id)[::-1],
                 "classes": self._classes(job),
-                "deployment": Deployments(self._store).of(job.listing.id),
+                "deployment": Deployments(self._store).of(job.job_entry.id),
                 "in_use": Deployments(self._store).current(course.job.name),
             }
         return facts
@@ -87,20 +87,20 @@ class Pages:
         if job.job is None:
             return None
         if job.id not in self._courses:
-            self._courses[job.id] = Course(job.job, job.listing)
+            self._courses[job.id] = Course(job.job, job.job_entry)
         self._courses[job.id].catch_up(self._store, job.rounds_done)
         return self._courses[job.id]
 
     def _outcomes(self, course: Course, rounds: Iterable[int]) -> dict[int, Outcome | None]:
-        return {number: self._store.outcome(course.listing.id, number) for number in rounds}
+        return {number: self._store.outcome(course.job_entry.id, number) for number in rounds}
 
     def _classes(self, job: JobSnapshot) -> Classes | None:
-        figures = final_figures(self._store, job.listing.id)
+        figures = final_figures(self._store, job.job_entry.id)
         return Classes(figures) if figures else None
 
 
 def _names(snapshot: Snapshot) -> dict[bytes, str]:
-    return {job.listing.id: job.job.name for job in snapshot.jobs if job.job}
+    return {job.job_entry.id: job.job.name for job in snapshot.jobs if job.job}
 
 
 def _ranked(conducts: Iterable[Conduct]) -> list[Conduct]:

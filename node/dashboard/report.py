@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from fedjury.node.admin.commands import Status
+from fedjury.node.admin.selection import select_job
+from fedjury.node.admin.status import is_removed, job_status
+from fedjury.node.config.home import Home
 from fedjury.node.dashboard.pages import Pages
 from fedjury.node.dashboard.snapshot import JobSnapshot, take_snapshot
-from fedjury.node.history import open_records
-from fedjury.node.home import Home
-from fedjury.node.operator.commands import Status
-from fedjury.node.operator.selection import select_job
-from fedjury.node.operator.status import is_removed, job_status
+from fedjury.node.store.history import open_records
 from fedjury.roles import files
 
 
@@ -19,12 +19,12 @@ def write_report(home: Home, path: Path, job: str = "") -> JobSnapshot:
     """
     member = home.membership().name
     with open_records(home) as (store, registry):
-        listing = select_job(registry, store, member, job)
-        last = store.last_outcome(listing.id)
+        job_entry = select_job(registry, store, member, job)
+        last = store.last_outcome(job_entry.id)
         status = Status(
             member=member,
             removed=is_removed(registry, member),
-            jobs=(job_status(member, registry, store, listing, store.job(listing.id), last),),
+            jobs=(job_status(member, registry, store, job_entry, store.job(job_entry.id), last),),
             offline={},
             troubles=(),
         )

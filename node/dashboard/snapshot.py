@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass, field
 
-from fedjury.node.operator.commands import JobStatus, Status
+from fedjury.node.admin.commands import JobStatus, Status
 from fedjury.protocol.job import Job
-from fedjury.protocol.registry import Listing, Registry
+from fedjury.protocol.registry import JobEntry, Registry
 
 
 @dataclass(frozen=True)
 class JobSnapshot:
-    listing: Listing
+    job_entry: JobEntry
     """The daemon goes on adding to its settlements and provenance: look up, never iterate."""
     job: Job | None
     """None until its key has reached this site."""
@@ -22,7 +22,7 @@ class JobSnapshot:
 
     @property
     def id(self) -> str:
-        return self.listing.id.hex()
+        return self.job_entry.id.hex()
 
     @property
     def name(self) -> str:
@@ -66,13 +66,13 @@ def take_snapshot(status: Status, registry: Registry) -> Snapshot:
     )
 
 
-def _job_snapshot(status: JobStatus, listing: Listing) -> JobSnapshot:
+def _job_snapshot(status: JobStatus, job_entry: JobEntry) -> JobSnapshot:
     return JobSnapshot(
-        listing,
+        job_entry,
         status.job,
         status.state,
         # A mirror that was lost, and is being fetched again, is behind the store.
-        min(status.rounds_done, listing.committed_rounds),
+        min(status.rounds_done, job_entry.committed_rounds),
         status.phase,
         status.aggregator,
         status.waiting_for,

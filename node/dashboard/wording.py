@@ -74,7 +74,7 @@ def moment(seconds: float) -> str:
 
 def step(job: JobSnapshot) -> str:
     """Which of STEPS the round is at. Witnessing comes twice: before the close and after it."""
-    if (job.rounds_done + 1, "close") in job.listing.settlements:
+    if (job.rounds_done + 1, "close") in job.job_entry.quorum_certificates:
         return "Judge" if job.phase in ("revealing", "judging") else "Record"
     return "Train" if job.phase in ("", "training", "assigning") else "Test"
 
@@ -89,7 +89,7 @@ def headline(job: JobSnapshot, course: Course | None) -> Headline:
     if course and (measured := course.measured):
         return _result(course, measured.number - 1, measured.reports_used)
     if job.state == "proposed":
-        missing, sites = len(job.waiting_for), len(job.listing.roles)
+        missing, sites = len(job.waiting_for), len(job.job_entry.roles)
         return Headline(
             "This job is waiting for approval",
             f"{sites - missing} of {sites} sites have agreed. It starts once all have.",

@@ -5,9 +5,9 @@ import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from fedjury.node.home import Home
-from fedjury.node.operator.commands import GetStatus, Status
-from fedjury.node.operator.control import NotRunningError, command
+from fedjury.node.admin.commands import GetStatus, Status
+from fedjury.node.admin.control import NotRunningError, command
+from fedjury.node.config.home import Home
 from fedjury.protocol.errors import FedjuryError
 
 LOOK_SECONDS = 0.1

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjury.roles.classifier.dealing import Dealt
+from fedjury.roles.workloads.classifier.dealing import Dealt
 
 DIGITS: dict[str, Any] = {"classes": 10, "optimizer": "sgd", "learning_rate": 0.1}
 """Settings for the built-in classifier that suit them."""

@@ -6,25 +6,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedjury.node.config import Config, Consent
+from fedjury.node.admin.commands import MakeInvitation, SubmitJob
+from fedjury.node.admin.control import command
+from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.founding import found, join
+from fedjury.node.admin.invitation import Invitation
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Config, Consent
 from fedjury.node.dashboard.report import write_report
 from fedjury.node.demo.daemons import LOOK_SECONDS, Daemons, open_daemons
 from fedjury.node.demo.digits import deal_digits
 from fedjury.node.demo.plan import Plan
-from fedjury.node.history import JobHistory, job_history, open_records
-from fedjury.node.home import Home
-from fedjury.node.net.endpoints import free_loopback_endpoints
-from fedjury.node.operator.commands import MakeInvitation, SubmitJob
-from fedjury.node.operator.control import command
-from fedjury.node.operator.draft import Draft
-from fedjury.node.operator.founding import found, join
-from fedjury.node.operator.invitation import Invitation
-from fedjury.node.text import listed
+from fedjury.node.runtime.text import listed
+from fedjury.node.store.history import JobHistory, job_history, open_records
+from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import Assess
-from fedjury.roles.classifier.dealing import split_for_demo
+from fedjury.roles.workloads.classifier.dealing import split_for_demo
 
 Tell = Callable[[str], None]
 """Is told, often, what is going on."""

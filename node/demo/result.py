@@ -5,8 +5,8 @@ from typing import Any
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.demo.federation import Result
 from fedjury.node.demo.plan import Plan
-from fedjury.node.history import JobHistory, RoundHistory
-from fedjury.node.text import listed
+from fedjury.node.runtime.text import listed
+from fedjury.node.store.history import JobHistory, RoundHistory
 
 
 def as_document(plan: Plan, result: Result) -> dict[str, Any]:
@@ -77,7 +77,7 @@ def show(plan: Plan, result: Result) -> None:
     if columns := settings.get("columns"):
         patient = settings.get("patient") or "none (name one with --patient)"
         say(f"Input columns: {listed(columns, 30)}. Patient column: {patient}.")
-    say(f"The ledger also holds {len(history.listing.provenance)} records of trainers' updates.")
+    say(f"The ledger also holds {len(history.job_entry.provenance)} records of trainers' updates.")
     say(f"All {plan.nodes} sites hold the same models and verdicts. Their homes are in {plan.out}")
     say(f"For charts and the evidence, open {plan.report}")
     say(

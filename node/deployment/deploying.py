@@ -2,10 +2,10 @@
 
 from fedjury.node.deployment.deployments import Deployment, Deployments
 from fedjury.node.driver.context import Context
-from fedjury.node.store import Outcome
+from fedjury.node.store.database import Outcome
 from fedjury.protocol.codec import encode
 from fedjury.protocol.job import Job
-from fedjury.protocol.masking import cohort
+from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.monitor import MIN_EXAMPLES
 
@@ -19,7 +19,7 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
     own = None
     if context.name in cohort(job) and job.workload.metrics:
         jobs, models = zip((job.id, model), *filter(None, [rival]), strict=True)
-        own = await context.workshop.ask(Assess(job.id, job.workload, models, jobs=jobs), Assessed)
+        own = await context.compute.ask(Assess(job.id, job.workload, models, jobs=jobs), Assessed)
     reason = _shortfall(context, job, last, own.measurements if own else ()) if rival else ""
     deployments.save(
         Deployment(
@@ -33,9 +33,9 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
         )
     )
     if reason:
-        context.journal.log.warning("the new model of %s is not deployed: %s", job.name, reason)
+        context.diagnostics.log.warning("the new model of %s is not deployed: %s", job.name, reason)
     else:
-        context.journal.log.info("model %s of %s is deployed", model.hex()[:12], job.name)
+        context.diagnostics.log.info("model %s of %s is deployed", model.hex()[:12], job.name)
 
 
 def _rival(context: Context, job: Job, current: Deployment | None) -> tuple[bytes, bytes] | None:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from fedjury.node.store import Store
+from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.work import Measurement

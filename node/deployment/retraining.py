@@ -6,12 +6,12 @@ from msgspec.structs import replace
 
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.driver.context import Context
-from fedjury.node.store import Store
+from fedjury.node.store.database import Store
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
-from fedjury.protocol.masking import cohort
-from fedjury.protocol.registry import Listing, Registry
+from fedjury.protocol.privacy.secure_sum import cohort
+from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.work import Prepare, Prepared
 
 
@@ -29,11 +29,15 @@ async def retraining(context: Context, parent: bytes, reason: str) -> Job:
             "wait for it, or cancel it"
         )
     request = Prepare(job.workload, job.seed, start=deployment.model)
-    prepared = await context.workshop.ask(request, Prepared)
+    prepared = await context.compute.ask(request, Prepared)
     return replace(
         job,
         nonce=os.urandom(32),
-        roster=tuple(seat for seat in job.roster if context.registry.is_member(seat.member)),
+        roster=tuple(
+            participant
+            for participant in job.roster
+            if context.registry.is_member(participant.member)
+        ),
         model=prepared.model,
         model_bytes=prepared.model_bytes,
         parent=parent,
@@ -41,16 +45,16 @@ async def retraining(context: Context, parent: bytes, reason: str) -> Job:
     )
 
 
-def under_way(store: Store, registry: Registry, name: str) -> Listing | None:
+def under_way(store: Store, registry: Registry, name: str) -> JobEntry | None:
     """A job of that name that has not ended."""
-    for listing in registry.jobs.values():
-        job = listing.state in ("proposed", "running") and store.job(listing.id)
+    for job_entry in registry.jobs.values():
+        job = job_entry.state in ("proposed", "running") and store.job(job_entry.id)
         if job and job.name == name:
-            return listing
+            return job_entry
     return None
 
 
-async def only_retrains(context: Context, listing: Listing, job: Job) -> bool:
+async def only_retrains(context: Context, job_entry: JobEntry, job: Job) -> bool:
     """Whether a job merely carries on one that this site finished, from that job's own model.
 
     Once a retraining has been cancelled, the next of the same model is for the operator to approve.
@@ -59,7 +63,7 @@ async def only_retrains(context: Context, listing: Listing, job: Job) -> bool:
     store = context.store
     parent = store.job(job.parent) if job.parent else None
     finished = Deployments(store).of(parent.id) if parent else None
-    if not (parent and finished and listing.submitter in listing.roles):
+    if not (parent and finished and job_entry.submitter in job_entry.roles):
         return False
     fresh = ("nonce", "model", "model_bytes", "parent", "reason")
     if encode(replace(job, **{name: getattr(parent, name) for name in fresh})) != encode(parent):
@@ -71,4 +75,4 @@ async def only_retrains(context: Context, listing: Listing, job: Job) -> bool:
         return job.model == finished.model
     # With frozen tensors or an optimiser's state, the same weights make another file.
     request = Prepare(parent.workload, parent.seed, start=finished.model)
-    return job.model == (await context.workshop.ask(request, Prepared)).model
+    return job.model == (await context.compute.ask(request, Prepared)).model

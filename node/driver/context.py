@@ -4,12 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from fedjury.node.clock import Clock, Pulse
-from fedjury.node.identity import Identity
-from fedjury.node.journal import Journal
-from fedjury.node.net.peers import Peers
-from fedjury.node.store import Store
-from fedjury.node.worker.workshop import Workshop
+from fedjury.node.config.identity import Identity
+from fedjury.node.driver.compute import Compute
+from fedjury.node.runtime.clock import Clock, Notifier
+from fedjury.node.runtime.diagnostics import Diagnostics
+from fedjury.node.store.database import Store
+from fedjury.node.transport.peers import Peers
 from fedjury.protocol.ledger import Ledger
 from fedjury.protocol.registry import Registry
 from fedjury.roles.adversary import Adversary
@@ -23,14 +23,14 @@ class Context:
     name: str
     identity: Identity
     clock: Clock
-    journal: Journal
+    diagnostics: Diagnostics
     store: Store
-    workshop: Workshop
+    compute: Compute
     peers: Peers
     ledger: Ledger
     registry: Registry
     adversary: Adversary
-    changed: Pulse = field(default_factory=Pulse)
+    changed: Notifier = field(default_factory=Notifier)
     """Beats when the registry, a consent or a job's round has changed."""
     spare_bytes: int = 256 << 20
     """Room for peers' updates that this node need not keep."""

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedjury.node.driver.context import Context
-from fedjury.node.journal import PeerError
-from fedjury.node.net.wire import CHUNK_BYTES, GetChunk
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk
 from fedjury.roles.models import Hasher, hash_file
 
 WINDOW = 4
@@ -60,7 +60,7 @@ class Download:
 
         Raises PeerError if it is neither.
         """
-        clock, models = self._context.clock, self._context.workshop.models
+        clock, models = self._context.clock, self._context.compute.models
         reason = "no member that holds it is online"
         moving = False
         for holder in holders:
@@ -86,7 +86,7 @@ class Download:
     def _part(self, filler: str) -> _Part:
         if filler not in self._parts:
             name = f"{self._model.hex()}.{self._job.hex()}.{self._size}.{len(self._parts)}"
-            self._parts[filler] = _Part(incoming(self._context.workshop.models.folder) / name)
+            self._parts[filler] = _Part(incoming(self._context.compute.models.folder) / name)
         return self._parts[filler]
 
     async def _take_turn(self, holder: str, part: _Part) -> str:

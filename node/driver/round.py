@@ -5,30 +5,39 @@ from collections.abc import Callable
 from functools import partial
 
 from fedjury.node.driver.context import Context
-from fedjury.node.driver.supplies import Supplies
-from fedjury.node.journal import PeerError
-from fedjury.node.net.wire import Deliver
-from fedjury.node.store import Fault, Outcome
+from fedjury.node.driver.fetcher import Fetcher
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.store.database import Fault, Outcome
+from fedjury.node.transport.wire import Deliver
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.ledger import RefusedError, Settle
-from fedjury.protocol.messages import Assignment, Letter, Message, Report, Update, read, sign, slot
+from fedjury.protocol.messages import (
+    Assignment,
+    Message,
+    Report,
+    SignedMessage,
+    Update,
+    read,
+    sign,
+    slot,
+)
 from fedjury.protocol.round import actions
 from fedjury.protocol.round.actions import Action, Reports
-from fedjury.protocol.round.board import Bearer, Board, Site
-from fedjury.protocol.round.course import wants
-from fedjury.protocol.round.patience import Moment
-from fedjury.protocol.round.recording import as_reports
-from fedjury.protocol.round.terms import Terms
+from fedjury.protocol.round.context import RoundContext
+from fedjury.protocol.round.record_phase import as_reports
+from fedjury.protocol.round.state import LocalMember, RoundState, Sender
+from fedjury.protocol.round.step import wants
+from fedjury.protocol.round.timeouts import Tick
 from fedjury.protocol.submission import MAX_REFUSAL
 from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
 from fedjury.roles.adversary import Testing, Turn
 
 _DOING: dict[type, str] = {
-    actions.Say: "save a message",
+    actions.Sign: "save a message",
     actions.Send: "deliver a message",
-    actions.FetchLetters: "fetch the round's messages",
+    actions.FetchMessages: "fetch the round's messages",
     actions.FetchKey: "fetch a key",
     actions.TrainUpdate: "train",
     actions.InspectUpdate: "inspect an update",
@@ -45,17 +54,17 @@ class RoundDriver:
     def __init__(
         self,
         context: Context,
-        supplies: Supplies,
-        terms: Terms,
+        fetcher: Fetcher,
+        terms: RoundContext,
         last_verdict: Verdict | None,
         class_counts: tuple[int, ...],
         announce: Callable[[int, Update], None],
     ) -> None:
         """`announce` is told of this site's own update, once it is saved."""
         self._context = context
-        self._supplies = supplies
+        self._fetcher = fetcher
         self._terms = terms
-        self._job = terms.listing.id
+        self._job = terms.job_entry.id
         self._last_verdict = last_verdict
         self._class_counts = class_counts
         self._announce = announce
@@ -65,26 +74,26 @@ class RoundDriver:
         self._unflushed = 1  # What was saved before a crash may not have been flushed.
         self._built: dict[Reports, bytes] = {}
         self._flushing = asyncio.Lock()
-        site = Site(context.name, context.identity.signer, supplies.own_key(), supplies.keys)
-        self.board = Board(terms, site, context.clock.now())
-        for envelope in context.store.letters(self._job, terms.round):
+        site = LocalMember(context.name, context.identity.signer, fetcher.own_key(), fetcher.keys)
+        self.state = RoundState(terms, site, context.clock.now())
+        for envelope in context.store.messages(self._job, terms.round):
             self._add(read(context.registry.domain, envelope))
 
     def nudge(self) -> None:
         self._news.set()
 
-    def receive(self, letter: Letter[Message], bearer: Bearer) -> None:
+    def receive(self, signed: SignedMessage[Message], sender: Sender) -> None:
         """Raises InvalidError."""
-        if self._outcome or not (bearer.asked or self._context.adversary.heeds(self._turn, letter)):
+        if self._outcome or not (sender.asked or self._context.adversary.heeds(self._turn, signed)):
             return
-        if self.board.is_news(letter, bearer):
-            self._context.store.save_letter(letter)
-            self._add(letter)
+        if self.state.is_news(signed, sender):
+            self._context.store.save_message(signed)
+            self._add(signed)
 
-    def _add(self, letter: Letter[Message]) -> None:
-        self.board.add(letter)
-        if letter.author == self._context.name and isinstance(letter.message, Update):
-            self._announce(self._terms.round, letter.message)
+    def _add(self, signed: SignedMessage[Message]) -> None:
+        self.state.add(signed)
+        if signed.author == self._context.name and isinstance(signed.message, Update):
+            self._announce(self._terms.round, signed.message)
         self.nudge()
 
     async def run(self) -> Outcome | None:
@@ -94,46 +103,48 @@ class RoundDriver:
         removals = context.registry.removals
         async with asyncio.TaskGroup() as owner:
             while not self._outcome:
-                if terms.listing.state == "cancelled" and not self.board.settlement("record"):
+                if terms.job_entry.state == "cancelled" and not self.state.settlement("record"):
                     break
                 self._news.clear()
                 if removals != context.registry.removals:
                     removals = context.registry.removals
-                    self.board.site.key = await context.journal.persist("replace a key", self._key)
-                moment = Moment(context.clock.now(), context.peers.offline)
-                wanted = dict.fromkeys(wants(self.board, moment))
+                    self.state.site.key = await context.diagnostics.retry(
+                        "replace a key", self._key
+                    )
+                tick = Tick(context.clock.now(), context.peers.offline)
+                wanted = dict.fromkeys(wants(self.state, tick))
                 for action in [action for action in tasks if action not in wanted]:
                     tasks.pop(action).cancel()
                 for action in wanted:
                     if action not in tasks:
                         tasks[action] = owner.create_task(self._pursue(action))
-                await context.clock.wait(self._news, moment.wake - moment.now)
+                await context.clock.wait(self._news, tick.wake - tick.now)
             for task in tasks.values():
                 task.cancel()
         return self._outcome
 
     async def _key(self) -> bytes:
-        return self._supplies.own_key()
+        return self._fetcher.own_key()
 
     async def _pursue(self, action: Action) -> None:
         doing = f"{_DOING[type(action)]} in round {self._terms.round}"
-        await self._context.journal.persist(doing, partial(self._do, action))
+        await self._context.diagnostics.retry(doing, partial(self._do, action))
         self.nudge()
 
     async def _do(self, action: Action) -> None:
         match action:
-            case actions.Say(message):
+            case actions.Sign(message):
                 await self._say(message)
-            case actions.Send(peer, letter):
-                await self._send(peer, letter)
-            case actions.FetchLetters():
-                await self._fetch_letters(action)
+            case actions.Send(peer, signed):
+                await self._send(peer, signed)
+            case actions.FetchMessages():
+                await self._fetch_messages(action)
             case actions.FetchKey(fingerprint, source):
-                await self._supplies.key(fingerprint, source)
+                await self._fetcher.key(fingerprint, source)
             case actions.TrainUpdate():
                 await self._train()
-            case actions.InspectUpdate(letter):
-                await self._inspect(letter)
+            case actions.InspectUpdate(signed):
+                await self._inspect(signed)
             case actions.RunTests(assignment):
                 await self._test(assignment)
             case actions.JudgeReports(reports):
@@ -145,99 +156,101 @@ class RoundDriver:
             case actions.Accuse(member, reason, proof):
                 fault = Fault(self._terms.round, member, reason, tuple(x.envelope for x in proof))
                 self._context.store.save_fault(self._job, fault)
-                self._context.journal.log.warning("round %d: %s: %s", fault.round, member, reason)
+                self._context.diagnostics.log.warning(
+                    "round %d: %s: %s", fault.round, member, reason
+                )
             case actions.Finish():
                 await self._finish(action)
 
-    def _sign(self, message: Message) -> Letter[Message]:
-        context, site = self._context, self.board.site
+    def _sign(self, message: Message) -> SignedMessage[Message]:
+        context, site = self._context, self.state.site
         domain = context.registry.domain
         return sign(domain, site.signer, site.name, self._job, self._terms.round, message)
 
     async def _say(self, message: Message) -> None:
-        """Saved and put on the board in one step, so that no slot can be filled twice."""
-        if self.board.in_slot(self._context.name, *slot(message)) is None:
-            letter = self._sign(message)
-            self._context.store.save_letter(letter)
-            self._add(letter)
+        """Saved and put on the state in one step, so that no slot can be filled twice."""
+        if self.state.in_slot(self._context.name, *slot(message)) is None:
+            signed = self._sign(message)
+            self._context.store.save_message(signed)
+            self._add(signed)
             self._unflushed += 1
 
     async def _flush(self) -> None:
-        """Nothing leaves this site before its own letters are safely on the disk."""
+        """Nothing leaves this site before its own messages are safely on the disk."""
         async with self._flushing:
             if said := self._unflushed:
                 await self._context.flush()
                 self._unflushed -= said
 
-    async def _send(self, peer: str, letter: Letter[Message]) -> None:
+    async def _send(self, peer: str, signed: SignedMessage[Message]) -> None:
         context = self._context
         await self._flush()
-        if letter.author == context.name:
-            if delay := context.adversary.delay(self._turn, peer, letter.message):
+        if signed.author == context.name:
+            if delay := context.adversary.delay(self._turn, peer, signed.message):
                 await context.clock.sleep(delay)
-            message = context.adversary.message(self._turn, peer, letter.message)
-            letter = letter if message is letter.message else self._sign(message)
+            message = context.adversary.message(self._turn, peer, signed.message)
+            signed = signed if message is signed.message else self._sign(message)
         peers, sent_on = context.peers, 0
         # Again on each new link: a peer's acknowledgement does not outlive a power cut.
         while True:
             while not (peers.is_linked(peer) and peers.links_made[peer] > sent_on):
                 await peers.changed.next.wait()
             sent_on = peers.links_made[peer]
-            await peers.ask(peer, Deliver(letter.envelope))
+            await peers.ask(peer, Deliver(signed.envelope))
 
-    async def _fetch_letters(self, asked: actions.FetchLetters) -> None:
-        letters, names, source = self.board.letters, asked.names, asked.source
-        wanted = [name for name in names if name not in letters]
-        async for letter in self._supplies.letters(wanted, source, self._terms.check):
-            self.receive(letter, Bearer(source, asked=True, settled=asked.settled))
-        if missing := sum(name not in letters for name in names):
+    async def _fetch_messages(self, asked: actions.FetchMessages) -> None:
+        messages, names, source = self.state.messages, asked.names, asked.source
+        wanted = [name for name in names if name not in messages]
+        async for signed in self._fetcher.messages(wanted, source, self._terms.check):
+            self.receive(signed, Sender(source, asked=True, settled=asked.settled))
+        if missing := sum(name not in messages for name in names):
             raise PeerError(f"no member that is online has {missing} of those that {source} names")
 
     async def _train(self) -> None:
         context, terms = self._context, self._terms
-        base = terms.opening.base
+        base = terms.start.base
         seed = terms.job.seed
         request = Train(self._job, terms.job.workload, terms.round, base, seed, self._class_counts)
-        trained = await context.workshop.ask(request, Trained)
+        trained = await context.compute.ask(request, Trained)
         context.store.hold(self._job, trained.model, "update", terms.round)
-        size = context.workshop.models.path(trained.model).stat().st_size
+        size = context.compute.models.path(trained.model).stat().st_size
         await self._say(
             Update(base, trained.model, size, trained.examples, trained.data, trained.epochs)
         )
 
-    async def _inspect(self, letter: Letter[Message]) -> None:
-        terms, update = self._terms, letter.message
+    async def _inspect(self, signed: SignedMessage[Message]) -> None:
+        terms, update = self._terms, signed.message
         assert isinstance(update, Update)
         if refusal := terms.refusal(update):
-            self.board.inspections[letter.id] = Inspection(refusal)
+            self.state.inspections[signed.id] = Inspection(refusal)
             return
-        await self._supplies.model(
-            update.model, update.model_bytes, "update", terms.round, letter.author
+        await self._fetcher.model(
+            update.model, update.model_bytes, "update", terms.round, signed.author
         )
-        workshop = self._context.workshop
-        if workshop.models.path(update.model).stat().st_size != update.model_bytes:
+        compute = self._context.compute
+        if compute.models.path(update.model).stat().st_size != update.model_bytes:
             # Only a site that had the file already can get here; the others could not fetch it.
-            raise PeerError(f"{letter.author} announced its update with a false size")
-        found = await workshop.inspect(terms.opening.base, update.model)
-        self.board.inspections[letter.id] = Inspection(found.refusal[:MAX_REFUSAL], found.step)
+            raise PeerError(f"{signed.author} announced its update with a false size")
+        found = await compute.inspect(terms.start.base, update.model)
+        self.state.inspections[signed.id] = Inspection(found.refusal[:MAX_REFUSAL], found.step)
 
     async def _test(self, assignment: Assignment) -> None:
-        context, terms, letters = self._context, self._terms, self.board.letters
-        tasks = terms.tasks(assignment, letters)
-        updates = terms.updates(assignment, letters)
+        context, terms, messages = self._context, self._terms, self.state.messages
+        tasks = terms.tasks(assignment, messages)
+        updates = terms.updates(assignment, messages)
         models = {
-            c.trainer: updates[c.trainer].model for c in terms.candidates(assignment, letters)
+            c.trainer: updates[c.trainer].model for c in terms.candidates(assignment, messages)
         }
         request = Evaluate(
             self._job,
             terms.job.workload,
             terms.round,
-            terms.opening.base,
+            terms.start.base,
             models,
             tasks,
             terms.last,
         )
-        evaluated = await context.workshop.ask(request, Evaluated)
+        evaluated = await context.compute.ask(request, Evaluated)
         if tallies := evaluated.tallies:
             testing = Testing(tasks, terms.job.workload.metrics, self._last_verdict)
             tallies = context.adversary.report(self._turn, testing, tallies)
@@ -245,30 +258,30 @@ class RoundDriver:
         await self._say(Report(assignment.id, tallies, salt, evaluated.data))
 
     async def _judge(self, reports: Reports) -> None:
-        board = self.board
-        assert board.close
-        board.judgements[reports] = await self._context.workshop.judge(
-            self._terms, board.close, dict(reports), dict(board.letters)
+        state = self.state
+        assert state.close
+        state.judgements[reports] = await self._context.compute.judge(
+            self._terms, state.close, dict(reports), dict(state.messages)
         )
 
     async def _build(self, reports: Reports) -> None:
-        context, terms, board = self._context, self._terms, self.board
-        assert board.close
-        judgement = board.judgements[reports]
-        updates = terms.updates(board.close.assignment, board.letters)
+        context, terms, state = self._context, self._terms, self.state
+        assert state.close
+        judgement = state.judgements[reports]
+        updates = terms.updates(state.close.assignment, state.messages)
         for trainer, update in updates.items():
             if judgement.verdict.weights.get(trainer):
-                await self._supplies.model(
+                await self._fetcher.model(
                     update.model, update.model_bytes, "update", terms.round, trainer
                 )
-        model = await context.workshop.aggregate(
-            terms.job.rules.average, terms.opening.base, judgement.parts
+        model = await context.compute.aggregate(
+            terms.job.rules.average, terms.start.base, judgement.parts
         )
         context.store.hold(self._job, model, "draft", terms.round)
         self._built[reports] = model
-        size = context.workshop.models.path(model).stat().st_size
-        record = terms.record(board.close, dict(reports), board.letters, judgement, model, size)
-        board.records[reports] = context.adversary.record(self._turn, record)
+        size = context.compute.models.path(model).stat().st_size
+        record = terms.record(state.close, dict(reports), state.messages, judgement, model, size)
+        state.records[reports] = context.adversary.record(self._turn, record)
 
     async def _submit(self, settle: Settle) -> None:
         try:
@@ -278,17 +291,17 @@ class RoundDriver:
             raise PeerError(str(error)) from None
 
     async def _finish(self, finish: actions.Finish) -> None:
-        context, record, settled = self._context, finish.record, self.board.settlement("record")
+        context, record, settled = self._context, finish.record, self.state.settlement("record")
         assert settled
         if self._built.get(as_reports(record.reports), record.model) != record.model:
             raise FedjuryError(
                 "the committed model is not the one that the updates give here; "
                 "cancel the job and run `fedjury audit`"
             )
-        await self._supplies.model(
+        await self._fetcher.model(
             record.model, record.model_bytes, "global", self._terms.round, settled.entry.author
         )
-        kept = {*finish.evidence, *(letter.id for letter in self.board.mine(Update))}
+        kept = {*finish.evidence, *(signed.id for signed in self.state.mine(Update))}
         outcome = Outcome(record, finish.judgement.verdict, finish.following)
-        context.store.save_outcome(self._job, outcome, self.board.letters.keys() - kept)
+        context.store.save_outcome(self._job, outcome, self.state.messages.keys() - kept)
         self._outcome = outcome

@@ -17,7 +17,7 @@ from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.sockets import SocketFederation
 from fedjury.node.harness.virtual import VirtualClock
-from fedjury.node.tasks import running, task_group
+from fedjury.node.runtime.tasks import running, task_group
 
 __all__ = ["DIGITS", "Federation", "Site", "digit_sites", "in_memory", "over_sockets"]
 

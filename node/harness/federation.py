@@ -8,12 +8,12 @@ from typing import Any
 
 import msgspec
 
-from fedjury.node.clock import Clock
-from fedjury.node.history import JobHistory, job_history
-from fedjury.node.node import Node
-from fedjury.node.operator.commands import Status
-from fedjury.node.operator.draft import Draft
-from fedjury.node.operator.operator import Operator
+from fedjury.node.admin.commands import Status
+from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.operator import Operator
+from fedjury.node.driver.node import Node
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.store.history import JobHistory, job_history
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
 
@@ -48,7 +48,7 @@ class Federation(ABC):
                     await asyncio.Event().wait()
                 finally:
                     del self.nodes[name]
-                    self._bugs += node.context.journal.bugs
+                    self._bugs += node.context.diagnostics.bugs
 
         self._tasks[name] = self._owner.create_task(live())
         await started.wait()
@@ -88,8 +88,10 @@ class Federation(ABC):
         self, job: Job, sites: Iterable[str] | None = None, seconds: float = 600
     ) -> JobHistory:
         """Wait until these sites, or all that run, have the whole job. Return the first's view."""
-        seated, name = {seat.member for seat in job.roster}, job.id
-        waited = list(sites or (site for site in self.names if site in seated & self.nodes.keys()))
+        on_roster, name = {participant.member for participant in job.roster}, job.id
+        waited = list(
+            sites or (site for site in self.names if site in on_roster & self.nodes.keys())
+        )
 
         def is_over(site: str) -> bool:
             driver = self.nodes[site].jobs.get(name)
@@ -118,8 +120,8 @@ class Federation(ABC):
 
     def _raise_bugs(self) -> None:
         for node in self.nodes.values():
-            self._bugs += node.context.journal.bugs
-            node.context.journal.bugs.clear()
+            self._bugs += node.context.diagnostics.bugs
+            node.context.diagnostics.bugs.clear()
         if self._bugs:
             bug, self._bugs = self._bugs[0], []
             raise bug

@@ -3,9 +3,9 @@
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from fedjury.contracts.embedded.inline import InlineChain
-from fedjury.node.clock import Clock, Pulse
 from fedjury.node.harness.network import Network
-from fedjury.protocol.keys import Signer
+from fedjury.node.runtime.clock import Clock, Notifier
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Call, Entry, RefusedError
 
 RETRY_SECONDS = 0.5
@@ -18,7 +18,7 @@ class SharedChain:
         self.chain = chain
         self.host = host
         self.is_up = is_up
-        self.grown = Pulse()
+        self.grown = Notifier()
 
 
 class MemoryLedger:
@@ -42,7 +42,7 @@ class MemoryLedger:
             entries = self._shared.chain.entries
             if not any(e.author == self._name and e.event == call for e in reversed(entries)):
                 raise
-        self._shared.grown.beat()
+        self._shared.grown.notify()
         await self._reach_host()
 
     async def follow(self) -> AsyncIterator[Sequence[Entry]]:

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from fedjury.contracts.embedded.inline import InlineChain
-from fedjury.node.config import Consent
+from fedjury.node.config.identity import Identity
+from fedjury.node.config.settings import Consent
+from fedjury.node.driver.compute import Compute
 from fedjury.node.driver.context import Context
+from fedjury.node.driver.node import Node
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.ledger import MemoryLedger, SharedChain
 from fedjury.node.harness.network import Network, Port
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.virtual import VirtualClock
-from fedjury.node.identity import Identity
-from fedjury.node.journal import Journal
-from fedjury.node.net.peers import Peers
-from fedjury.node.node import Node
-from fedjury.node.store import Store
-from fedjury.node.tasks import running
-from fedjury.node.worker.workshop import Workshop
+from fedjury.node.runtime.diagnostics import Diagnostics
+from fedjury.node.runtime.tasks import running
+from fedjury.node.store.database import Store
+from fedjury.node.transport.peers import Peers
 from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Invite, Join, Profile, Vote
 from fedjury.protocol.registry import Registry
@@ -97,21 +97,21 @@ class MemoryFederation(Federation):
         )
         worker, turn = Worker(setup, site.adversary, self._cache), asyncio.Lock()
 
-        async def hand(request: Request) -> object:
+        async def executor(request: Request) -> object:
             async with turn:
                 if seconds := self.work_seconds(name, request):
                     await clock.sleep(seconds)
                 return await clock.offload(partial(worker.handle, request))
 
-        journal = Journal(name, clock)
+        diagnostics = Diagnostics(name, clock)
         context = Context(
             name,
             identity,
             clock,
-            journal,
+            diagnostics,
             self._stores[name],
-            Workshop(models, clock, hand, self._shared),
-            Peers(Port(self.network, name, identity.certificate), clock, journal),
+            Compute(models, clock, executor, self._shared),
+            Peers(Port(self.network, name, identity.certificate), clock, diagnostics),
             self._ledgers[name],
             Registry(self.chain.domain),
             site.adversary,

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
 
-from fedjury.node.clock import Clock
-from fedjury.node.net.link import Accept, Link
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.transport.link import Accept, Link
 from fedjury.protocol.ledger import Profile
 
 

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 
 from fedjury.node.harness import Site, in_memory
 from fedjury.node.harness.memory import MemoryFederation
-from fedjury.node.history import JobHistory
+from fedjury.node.store.history import JobHistory
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Update, read
 from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
@@ -105,21 +105,21 @@ def _check(federation: MemoryFederation, job: Job, honest: list[str]) -> None:
 def _check_models(federation: MemoryFederation, site: str, history: JobHistory) -> None:
     """Average the signed updates again, with none of the product's arithmetic."""
     context = federation.nodes[site].context
-    stores = [node.context.workshop.models for node in federation.nodes.values()]
+    stores = [node.context.compute.models for node in federation.nodes.values()]
 
     def tensors(model: bytes) -> dict[str, Any]:
         return load_file(next(store.path(model) for store in stores if store.has(model)))
 
     base = history.job.model
     for round in history.rounds:
-        envelopes = context.store.letters(history.job.id, round.round)
-        letters = [read(context.registry.domain, envelope) for envelope in envelopes]
+        envelopes = context.store.messages(history.job.id, round.round)
+        messages = [read(context.registry.domain, envelope) for envelope in envelopes]
         signed = {
-            (letter.author, letter.message.model)
-            for letter in letters
-            if isinstance(letter.message, Update)
-            and letter.message.base == base
-            and letter.signer == context.registry.members[letter.author].profile.address
+            (m.author, m.message.model)
+            for m in messages
+            if isinstance(m.message, Update)
+            and m.message.base == base
+            and m.signer == context.registry.members[m.author].profile.address
         }
         used = {name: source for name, source in round.record.sources.items() if source.weight}
         if not {(name, source.model) for name, source in used.items()} <= signed:

@@ -6,18 +6,18 @@ from concurrent.futures import Executor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from fedjury.node.clock import Clock
-from fedjury.node.config import Config, Consent
+from fedjury.node.admin.control import serving
+from fedjury.node.admin.founding import found, join
+from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.operator import Operator
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Config, Consent
 from fedjury.node.daemon import open_node
+from fedjury.node.driver.node import Node
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.sites import Site
-from fedjury.node.home import Home
-from fedjury.node.net.endpoints import free_loopback_endpoints
-from fedjury.node.node import Node
-from fedjury.node.operator.control import serving
-from fedjury.node.operator.founding import found, join
-from fedjury.node.operator.invitation import Invitation
-from fedjury.node.operator.operator import Operator
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.work import Request
 from fedjury.roles.worker import TaskCache, Worker
 
@@ -63,13 +63,13 @@ class SocketFederation(Federation):
         home, adversary = self.homes[name], self._sites[name].adversary
         worker = Worker(home.worker_setup(), adversary, self._cache)
 
-        async def hand(request: Request) -> object:
+        async def executor(request: Request) -> object:
             loop = asyncio.get_running_loop()
             return await loop.run_in_executor(self._thread, worker.handle, request)
 
         with home.locked():
             async with (
-                open_node(home, hand, adversary) as node,
+                open_node(home, executor, adversary) as node,
                 serving(home, Operator(node).execute),
             ):
                 yield node

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from fedjury.node.clock import Clock, Timer
+from fedjury.node.runtime.clock import Clock, Timer
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import Job
-from fedjury.protocol.work import Evaluate, Survey
+from fedjury.protocol.work import CheckData, Evaluate
 from fedjury.roles.setup import Setup
 from fedjury.roles.worker import Worker
 
@@ -34,7 +34,7 @@ class Holdout:
         )
         self._worker, self._job, self._scores = Worker(setup), job.id, scores
         self._spec = replace(job.workload, settings=job.workload.settings | _WHOLE)
-        self._worker.handle(Survey(self._job, self._spec))
+        self._worker.handle(CheckData(self._job, self._spec))
 
     def test(self, base: bytes, updates: Mapping[str, bytes], tasks: Sequence[Task]) -> list[Tally]:
         """The tasks must have no noise."""

@@ -13,10 +13,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
+from fedjury.node.runtime.text import printable
 from fedjury.node.simulation.summary import SIDES, Summary, cheats, left_out, present
 from fedjury.node.simulation.tables import judge_name
 from fedjury.node.simulation.trace import Trace
-from fedjury.node.text import printable
 from fedjury.roles.attacks.catalogue import Side
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")

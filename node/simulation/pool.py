@@ -10,13 +10,13 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedjury.protocol.tensors import Array
-from fedjury.roles import catalogue
-from fedjury.roles.classifier import reading
-from fedjury.roles.classifier.completion import sound
-from fedjury.roles.classifier.settings import ClassifierSettings
-from fedjury.roles.classifier.workload import Classifier
 from fedjury.roles.data.examples import group_of
-from fedjury.roles.site import existing
+from fedjury.roles.workloads import catalogue
+from fedjury.roles.workloads.classifier import reading
+from fedjury.roles.workloads.classifier.completion import sound
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings
+from fedjury.roles.workloads.classifier.workload import Classifier
+from fedjury.roles.workspace import existing
 
 
 @dataclass(frozen=True)

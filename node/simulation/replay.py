@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from msgspec.structs import replace
 
-from fedjury.node.operator.draft import Draft
+from fedjury.node.admin.draft import Draft
 from fedjury.node.simulation.scenario import Choice
 from fedjury.node.simulation.trace import Header, Played, Trace
 from fedjury.protocol.evidence import Standing, Tally, TaskKind

@@ -10,16 +10,16 @@ import msgspec
 from msgspec.structs import replace
 
 from fedjury.node.harness import Federation, Site, in_memory
-from fedjury.node.plugins import load_rules
-from fedjury.node.simulation.cast import Cast, cast
-from fedjury.node.simulation.commons import Committed, Commons
-from fedjury.node.simulation.dealing import Dealt, deal
+from fedjury.node.runtime.plugins import load_rules
+from fedjury.node.runtime.tasks import running
+from fedjury.node.runtime.text import listed
+from fedjury.node.simulation.attackers import Cast, cast
 from fedjury.node.simulation.holdout import Holdout, Scores
+from fedjury.node.simulation.partition import Dealt, deal
 from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.scenario import Scenario
+from fedjury.node.simulation.shared_rounds import Committed, SharedRounds
 from fedjury.node.simulation.trace import Header, Played, Trace, writing
-from fedjury.node.tasks import running
-from fedjury.node.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.rules import resolve
@@ -49,20 +49,20 @@ async def simulate(
         tell(f"starting {scenario.sites.count} nodes")
         sites = _sites(scenario, dealt, plot)
         async with in_memory(sites, seed=scenario.seed, share=True, folder=folder) as federation:
-            commons = Commons(federation.names[0])
+            shared_rounds = SharedRounds(federation.names[0])
             for node in federation.nodes.values():
-                node.context.round_driver = commons.driver
+                node.context.round_driver = shared_rounds.driver
             draft = replace(scenario.draft(), settings=dealt.settings)
             job = await federation.submit(**msgspec.to_builtins(draft))
             holdout, known = None, {} if scores is None else scores
             if dealt.holdout:
                 holdout = Holdout(job, dealt.holdout, folder, scenario.workloads, known)
             header, rounds = Header(job, plot.planted), list[Played]()
-            listing = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
+            job_entry = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
             with writing(trace or folder / "trace", header) as write:
-                while listing.state != "finished" or len(rounds) < listing.committed_rounds:
+                while job_entry.state != "finished" or len(rounds) < job_entry.committed_rounds:
                     async with running(_guard(federation, STALL_GRACES * job.grace, plot)):
-                        committed = await commons.committed.get()
+                        committed = await shared_rounds.committed.get()
                     rounds.append(_played(committed, plot, holdout, scenario.correlate))
                     write(rounds[-1])
                     if watch:
@@ -102,8 +102,8 @@ async def _guard(federation: Federation, patience: float, plot: Cast) -> None:
     while federation.clock.now() < end:
         await federation.clock.sleep(LOOK_SECONDS)
         for name, node in federation.nodes.items():
-            if node.context.journal.bugs:
-                raise node.context.journal.bugs.popleft()
+            if node.context.diagnostics.bugs:
+                raise node.context.diagnostics.bugs.popleft()
             status = federation.status(name)
             troubles = [status.halted, *(job.halted for job in status.jobs)]
             troubles += status.troubles if strict else ()

@@ -6,15 +6,15 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 from msgspec.structs import replace
 
-from fedjury.node.operator.draft import Draft, Site
-from fedjury.node.tomlfile import read_toml, validated
+from fedjury.node.admin.draft import Draft, SiteSettings
+from fedjury.node.config.tomlfile import read_toml, validated
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import MAX_SEATS, Role
+from fedjury.protocol.job import MAX_PARTICIPANTS, Role
 
 BUNDLED = "digits"
 
-Several = Annotated[int, Meta(ge=1, le=MAX_SEATS)]
+Several = Annotated[int, Meta(ge=1, le=MAX_PARTICIPANTS)]
 Round = Annotated[int, Meta(ge=1, le=2**31)]
 Concentration = Annotated[float, Meta(ge=0.001)]
 Choice = str | dict[str, Any]
@@ -107,7 +107,7 @@ class Scenario(Value, frozen=True, kw_only=True):
     """Whether the hold-out also tests each round's average and its leave-one-out averages."""
 
     def draft(self) -> Draft:
-        sites = {name: Site(roles) for name, roles in self.sites.roles().items()}
+        sites = {name: SiteSettings(roles) for name, roles in self.sites.roles().items()}
         witnesses = tuple(self.sites.having("witness"))
         return replace(
             self.job,

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from fedjury.node.simulation.likeness import Likeness, likeness
+from fedjury.node.simulation.similarity import Similarity, likeness
 from fedjury.node.simulation.trace import Header, Planted, Played, Trace
 from fedjury.protocol.codec import Value
 from fedjury.protocol.evidence import Estimate, Tally
@@ -29,7 +29,7 @@ class Tested(Value, frozen=True, kw_only=True):
     liars: tuple[str, ...]
     """The planted ones that took part in the round, while their attack was on."""
     harmful_trainers: tuple[str, ...]
-    likeness: dict[str, Likeness]
+    likeness: dict[str, Similarity]
     model: bytes
 
 
@@ -146,7 +146,9 @@ def _catch(trace: Trace, side: Side, plant: Planted | None) -> Catch:
         for name, p in turns
     )
     seen = {name for name, _ in turns}
-    sites = tuple(seat.member for seat in trace.header.job.roster if seat.member in seen)
+    sites = tuple(
+        participant.member for participant in trace.header.job.roster if participant.member in seen
+    )
     attack = plant.attack if plant else ""
     return Catch(attack, side, sites, dict(reversed(out)), len(turns), len(out), capped)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from statistics import median_low
 
 from fedjury.node.cli.output import say, show_table
+from fedjury.node.runtime.text import listed
 from fedjury.node.simulation.summary import Catch, Summary, Tested
-from fedjury.node.text import listed
 from fedjury.protocol.job import Rule
 
 MOST_ROUNDS = 20

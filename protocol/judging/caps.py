@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from statistics import median_low
 
 from fedjury.protocol.evidence import Candidate
-from fedjury.protocol.job import Seat
+from fedjury.protocol.job import Participant
 
 MEDIAN_MULTIPLE = 3
 INCREDIBLE = 1000
@@ -19,9 +19,9 @@ def capped(claims: Mapping[str, int], approved: Mapping[str, int], multiple: int
 
 
 def tester_sizes(
-    claims: Mapping[str, int], roster: Sequence[Seat], multiple: int
+    claims: Mapping[str, int], roster: Sequence[Participant], multiple: int
 ) -> dict[str, int]:
-    approved = {seat.member: seat.test_size for seat in roster}
+    approved = {participant.member: participant.test_size for participant in roster}
     sizes = capped(claims, approved, multiple)
     usual = median_low(sizes.values())
     for name, claim in claims.items():
@@ -31,11 +31,13 @@ def tester_sizes(
 
 
 def update_weights(
-    candidates: Sequence[Candidate], roster: Sequence[Seat], multiple: int = MEDIAN_MULTIPLE
+    candidates: Sequence[Candidate], roster: Sequence[Participant], multiple: int = MEDIAN_MULTIPLE
 ) -> dict[str, int]:
     """Capped weights in member order. An update trained on nothing has none."""
     claims = {candidate.trainer: candidate.examples for candidate in candidates}
-    sizes = capped(claims, {seat.member: seat.train_size for seat in roster}, multiple)
+    sizes = capped(
+        claims, {participant.member: participant.train_size for participant in roster}, multiple
+    )
     return {name: size for name, size in sizes.items() if size}
 
 

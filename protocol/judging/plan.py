@@ -10,7 +10,7 @@ from msgspec import Meta
 
 from fedjury.protocol.codec import Value, digest
 from fedjury.protocol.evidence import Candidate, Standing, Task
-from fedjury.protocol.job import Seat
+from fedjury.protocol.job import Participant
 from fedjury.protocol.judging.arithmetic import shuffled, uniforms
 from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, update_weights
 from fedjury.protocol.judging.memory import recall
@@ -82,7 +82,7 @@ class JuryPlanner(Value, frozen=True):
         self,
         standing: Standing,
         candidates: Sequence[Candidate],
-        roster: Sequence[Seat],
+        roster: Sequence[Participant],
         seed: bytes,
     ) -> tuple[Task, ...]:
         weights = update_weights(candidates, roster, self.cap)

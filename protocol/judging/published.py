@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.codec import Count, Value
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
-from fedjury.protocol.job import Seat
+from fedjury.protocol.job import Participant
 from fedjury.protocol.judging import pooling
 from fedjury.protocol.judging.agreement import banded, learned, sampled_agreement
 from fedjury.protocol.judging.arithmetic import uniforms
@@ -60,7 +60,7 @@ class PublishedPlanner(Value, frozen=True):
         self,
         standing: Standing,
         candidates: Sequence[Candidate],
-        roster: Sequence[Seat],
+        roster: Sequence[Participant],
         seed: bytes,
     ) -> tuple[Task, ...]:
         weights = _claims(candidates)

@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 
 from fedjury.protocol.ledger import Settle
-from fedjury.protocol.messages import Assignment, Letter, Message, Record
-from fedjury.protocol.round.terms import Judgement, Opening
+from fedjury.protocol.messages import Assignment, Message, Record, SignedMessage
+from fedjury.protocol.round.context import Judgement, RoundStart
 
 Reports = tuple[tuple[str, bytes], ...]
-"""Testers and their letters, sorted."""
+"""Testers and their messages, sorted."""
 
 
 @dataclass(frozen=True)
-class Say:
-    """Sign a message, save it and put it on the board. Only what is on the board is sent."""
+class Sign:
+    """Sign a message, save it and put it on the state. Only what is on the state is sent."""
 
     message: Message
 
@@ -20,11 +20,11 @@ class Say:
 @dataclass(frozen=True)
 class Send:
     peer: str
-    letter: Letter[Message]
+    signed: SignedMessage[Message]
 
 
 @dataclass(frozen=True)
-class FetchLetters:
+class FetchMessages:
     names: tuple[bytes, ...]
     source: str
     settled: bool
@@ -44,9 +44,9 @@ class TrainUpdate:
 
 @dataclass(frozen=True)
 class InspectUpdate:
-    """Fetch an update's model and put its Inspection on the board."""
+    """Fetch an update's model and put its Inspection on the state."""
 
-    letter: Letter[Message]
+    signed: SignedMessage[Message]
 
 
 @dataclass(frozen=True)
@@ -58,14 +58,14 @@ class RunTests:
 
 @dataclass(frozen=True)
 class JudgeReports:
-    """Put the Judgement of these reports on the board."""
+    """Put the Judgement of these reports on the state."""
 
     reports: Reports
 
 
 @dataclass(frozen=True)
 class BuildModel:
-    """Average the updates as that Judgement says, and put the Record on the board."""
+    """Average the updates as that Judgement says, and put the Record on the state."""
 
     reports: Reports
 
@@ -77,11 +77,11 @@ class Submit:
 
 @dataclass(frozen=True)
 class Accuse:
-    """Keep signed letters that prove a member's fault."""
+    """Keep signed messages that prove a member's fault."""
 
     member: str
     reason: str
-    proof: tuple[Letter[Message], ...]
+    proof: tuple[SignedMessage[Message], ...]
 
 
 @dataclass(frozen=True)
@@ -90,15 +90,15 @@ class Finish:
 
     record: Record = field(compare=False)
     judgement: Judgement = field(compare=False)
-    following: Opening = field(compare=False)
+    following: RoundStart = field(compare=False)
     evidence: tuple[bytes, ...]
-    """The letters that the round rests on."""
+    """The messages that the round rests on."""
 
 
 Action = (
-    Say
+    Sign
     | Send
-    | FetchLetters
+    | FetchMessages
     | FetchKey
     | TrainUpdate
     | InspectUpdate

@@ -4,7 +4,7 @@ import math
 
 from msgspec.structs import replace
 
-from fedjury.protocol.messages import Assignment, Letter, Message, Proposal, Record
+from fedjury.protocol.messages import Assignment, Message, Proposal, Record, SignedMessage
 from fedjury.roles.adversary import Adversary, Coalition, Turn
 
 
@@ -41,8 +41,8 @@ class Censor(Adversary):
         self.victim = victim
         self.kinds = kinds
 
-    def heeds(self, turn: Turn, letter: Letter[Message]) -> bool:
-        return letter.author != self.victim or not isinstance(letter.message, self.kinds)
+    def heeds(self, turn: Turn, signed: SignedMessage[Message]) -> bool:
+        return signed.author != self.victim or not isinstance(signed.message, self.kinds)
 
 
 class Staller(Adversary):

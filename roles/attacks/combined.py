@@ -6,7 +6,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import Tally
-from fedjury.protocol.messages import Letter, Message, Record
+from fedjury.protocol.messages import Message, Record, SignedMessage
 from fedjury.roles.adversary import Adversary, Testing, Turn
 from fedjury.roles.attacks.updates import Tensors
 
@@ -53,8 +53,8 @@ class Combined(Adversary):
             record = part.record(turn, record)
         return record
 
-    def heeds(self, turn: Turn, letter: Letter[Message]) -> bool:
-        return all(part.heeds(turn, letter) for part in self._active(turn))
+    def heeds(self, turn: Turn, signed: SignedMessage[Message]) -> bool:
+        return all(part.heeds(turn, signed) for part in self._active(turn))
 
     def message(self, turn: Turn, peer: str, message: Message) -> Message:
         for part in self._active(turn):

@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedjury.protocol import merkle
 from fedjury.protocol.codec import Value, decode, digest, encode
+from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.work import DataVersion

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from fedjury.protocol.averaging import weighted_mean
+from fedjury.protocol.aggregation.averaging import weighted_mean
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.tensors import (

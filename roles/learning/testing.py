@@ -40,7 +40,7 @@ def make_batch(workload: Workload, x: Array, y: Array, device: torch.device) -> 
     return workload.inputs(torch.from_numpy(x).to(device)), torch.from_numpy(y).to(device)
 
 
-class Bench:
+class Evaluator:
     """Some examples, prepared once, on which one model after another is tested."""
 
     def __init__(
@@ -172,7 +172,9 @@ def group_size(network: Network) -> int:
     return max(1, min(most, TOGETHER_BYTES // max(1, network.layout.data_bytes)))
 
 
-def tally_each(bench: Bench, network: Network, loads: Sequence[Callable[[], None]]) -> list[Tally]:
+def tally_each(
+    evaluator: Evaluator, network: Network, loads: Sequence[Callable[[], None]]
+) -> list[Tally]:
     """Test the models that these functions load into the network."""
     size = group_size(network)
     tallies: list[Tally] = []
@@ -182,12 +184,12 @@ def tally_each(bench: Bench, network: Network, loads: Sequence[Callable[[], None
             load()
             states.append(network.copy_of("parameter", "buffer", "local"))
         try:
-            tallies += bench.tally_together(network.module, states)
+            tallies += evaluator.tally_together(network.module, states)
         except (RuntimeError, ValueError) as error:
             # Out of memory, or a module that branches on values. A real fault shows again below.
             _log.info("testing models one by one: %s", error)
             break
     for load in loads[len(tallies) :]:
         load()
-        tallies.append(bench.tally(network.module))
+        tallies.append(evaluator.tally(network.module))
     return tallies

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from fedjury.node.home import Home
+from fedjury.node.config.home import Home
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.federation import run_fedjury
 from fedjury.scripts.benchmarks.processes import environment, open_nodes

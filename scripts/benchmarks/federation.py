@@ -7,15 +7,15 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from fedjury.node.config import Config, Consent
-from fedjury.node.history import JobHistory, job_history, open_records
-from fedjury.node.home import Home
-from fedjury.node.net.endpoints import free_loopback_endpoints, parse_endpoint
-from fedjury.node.operator.commands import MakeInvitation, SubmitJob
-from fedjury.node.operator.control import command
-from fedjury.node.operator.draft import Draft
-from fedjury.node.operator.founding import found, join
-from fedjury.node.operator.invitation import Invitation
+from fedjury.node.admin.commands import MakeInvitation, SubmitJob
+from fedjury.node.admin.control import command
+from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.founding import found, join
+from fedjury.node.admin.invitation import Invitation
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Config, Consent
+from fedjury.node.store.history import JobHistory, job_history, open_records
+from fedjury.node.transport.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.scripts.benchmarks.fashion import LENET

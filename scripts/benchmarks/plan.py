@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from fedjury.protocol.codec import Value
 from fedjury.protocol.evidence import Candidate, Standing, Task
-from fedjury.protocol.job import Seat
+from fedjury.protocol.job import Participant
 from fedjury.protocol.rules import register
 
 
@@ -14,7 +14,7 @@ class CommittedOnly(Value, frozen=True):
         self,
         standing: Standing,
         candidates: Sequence[Candidate],
-        roster: Sequence[Seat],
+        roster: Sequence[Participant],
         seed: bytes,
     ) -> tuple[Task, ...]:
         return (Task("base"),)

@@ -101,8 +101,8 @@ class Nodes:
             return None
         ends = " or ".join(f"sport = :{port} or dport = :{port}" for port in ports)
         command = [ss, "--tcp", "--info", "--numeric", "--processes", "--oneline", f"( {ends} )"]
-        listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        counts = bytes_by_process(listing)
+        job_entry = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        counts = bytes_by_process(job_entry)
         return {name: counts.get(root.pid, (0, 0)) for name, root in self._roots.items()}
 
     def stop(self) -> None:
@@ -161,10 +161,10 @@ def peaks(samples: Sequence[Sample]) -> dict[str, int]:
     return {name: max(sample.peak.get(name, 0) for sample in samples) for name in sorted(names)}
 
 
-def bytes_by_process(listing: str) -> dict[int, tuple[int, int]]:
+def bytes_by_process(job_entry: str) -> dict[int, tuple[int, int]]:
     """Sum the lines of `ss`, which leaves out a counter that is zero."""
     sent, received = Counter[int](), Counter[int]()
-    for line in listing.splitlines():
+    for line in job_entry.splitlines():
         if pid := _number("pid=", line):
             sent[pid] += _number("bytes_acked:", line)
             received[pid] += _number("bytes_received:", line)

@@ -12,7 +12,7 @@ from fedjury.scripts.benchmarks.runs import MB, Case
 NOISE = 1.2
 """Time in exact proportion to the work would miss a bound of 1 in every other run."""
 MESSAGE_BYTES = 10_000
-"""A round's letters and ledger entries, for each site."""
+"""A round's messages and ledger entries, for each site."""
 
 
 def expected_bytes(sites: int, rounds: int, model: int) -> float:

@@ -12,7 +12,7 @@ import numpy as np
 from fedjury.protocol import rules
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Candidate, Standing, Task
-from fedjury.protocol.job import Seat, WorkloadSpec
+from fedjury.protocol.job import Participant, WorkloadSpec
 from fedjury.protocol.work import Evaluate, Prepare, Train
 from fedjury.scripts.benchmarks.fashion import LENET, deal_fashion
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
@@ -70,9 +70,9 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
     from safetensors.torch import load_file
     from torch.utils.data import DataLoader, TensorDataset
 
-    from fedjury.roles.classifier.networks import cnn
     from fedjury.roles.models import ModelStore
     from fedjury.roles.worker import Setup, Worker
+    from fedjury.roles.workloads.classifier.networks import cnn
     from fedjury.scripts.benchmarks.portable.lenet import TEST_BATCH, evaluate, lenet
 
     with np.load(data) as arrays:
@@ -99,7 +99,7 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
     planned: tuple[Task, ...] = rules.resolve("plan", rules.newest("plan", "jury")).plan(
         Standing(),
         [Candidate(name, 1000, 1.0) for name in updates],
-        [Seat(name, ("trainer",)) for name in updates],
+        [Participant(name, ("trainer",)) for name in updates],
         JOB,
     )
 

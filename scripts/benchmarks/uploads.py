@@ -14,7 +14,7 @@ from fedjury.contracts.client.ledger import Client, deploy, join
 from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.contracts.wire import Transport, to_hex
-from fedjury.protocol.keys import Signer
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Invite, Join, Profile, Provenance, Submit, Vote
 
 # For each test: its uploads, and whether each waits for the one before.

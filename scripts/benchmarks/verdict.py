@@ -9,7 +9,7 @@ import numpy as np
 
 from fedjury.protocol import rules
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Tally, Task
-from fedjury.protocol.job import Metric, Seat
+from fedjury.protocol.job import Metric, Participant
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target
 from fedjury.scripts.benchmarks.rig import Rig
 
@@ -37,7 +37,7 @@ def _time(repeats: int) -> Figure:
 def made_up_round(standing: Standing, round: int, testers: int, tasks: int) -> Evidence:
     """The default plan, with enough trainers for so many tasks. Every tenth tester guesses."""
     random, seed = np.random.default_rng(round), round.to_bytes(32)
-    roster = tuple(Seat(f"site-{n}", ("trainer", "tester")) for n in range(testers))
+    roster = tuple(Participant(f"site-{n}", ("trainer", "tester")) for n in range(testers))
     planner = rules.resolve("plan", rules.newest("plan", "jury"))
     candidates: list[Candidate] = []
     planned: tuple[Task, ...] = ()
@@ -47,7 +47,7 @@ def made_up_round(standing: Standing, round: int, testers: int, tasks: int) -> E
     skill = np.array([0.1 + 0.6 / (1 + 4 * task.noise**2) for task in planned])
     skill += random.normal(0, 0.005, len(planned)) * [task.kind != "probe" for task in planned]
     reports = {}
-    for number, seat in enumerate(roster):
+    for number, participant in enumerate(roster):
         examples = 30 + number % 170
         # An example is answered rightly by every model whose skill passes its difficulty.
         correct = np.searchsorted(np.sort(random.random(examples)), skill)
@@ -55,7 +55,7 @@ def made_up_round(standing: Standing, round: int, testers: int, tasks: int) -> E
             correct = random.integers(0, examples, len(planned))
         losses = 300 * examples + 2000 * (examples - correct)
         sums = zip(correct.tolist(), losses.tolist(), strict=True)
-        reports[seat.member] = tuple(Tally(examples, pair) for pair in sums)
+        reports[participant.member] = tuple(Tally(examples, pair) for pair in sums)
     return Evidence(
         round=round,
         seed=seed,

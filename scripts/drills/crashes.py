@@ -36,8 +36,11 @@ def crashes(folder: Path, plan: Sequence[tuple[str, str]] = EVERY_CRASH) -> dict
     sites = make_homes(folder / "crashed", list(ROLES))
     shutil.copytree(folder / "crashed", folder / "calm")
     calm = [Site(folder / "calm" / name) for name in ROLES]
-    rounds, seats = 2 * len(plan) - 1, {name: {"roles": roles} for name, roles in ROLES.items()}
-    submit = partial(Site.submit, rounds=rounds, sites=seats, grace=600)
+    rounds, participants = (
+        2 * len(plan) - 1,
+        {name: {"roles": roles} for name, roles in ROLES.items()},
+    )
+    submit = partial(Site.submit, rounds=rounds, sites=participants, grace=600)
     with tended(calm):
         job = submit(calm[0]).id
         undisturbed = finish(calm, job, rounds)
@@ -71,7 +74,7 @@ def failover(folder: Path) -> dict[str, object]:
     """Seconds from an aggregator's death until another has committed its round."""
     roles = {"host": ROLES["host"], "aggregator": ["aggregator"], "deputy": ROLES["aggregator"]}
     host, victim, _ = sites = make_homes(folder, list(roles), without_data=["aggregator"])
-    seats = {name: {"roles": own} for name, own in roles.items()}
+    participants = {name: {"roles": own} for name, own in roles.items()}
     # A frozen process is silent, like a machine that has lost its power.
     blows = [(phase, signal.SIGKILL) for phase in ("recording", "closing", "assigning")]
     seconds: dict[str, object] = {}
@@ -79,7 +82,7 @@ def failover(folder: Path) -> dict[str, object]:
     with tended(sites):
         for nonce, (phase, blow) in enumerate([*blows, ("assigning", signal.SIGSTOP)]):
             sprung = trap.set_trap(folder, 1, phase, [victim.pid], blow)
-            job = host.submit(nonce, rounds=1, sites=seats).id
+            job = host.submit(nonce, rounds=1, sites=participants).id
             reach(host, job, 1)
             took = time.monotonic() - float(sprung.read_text())
             seconds[f"{blow.name} while {phase}"] = round(took, 1)

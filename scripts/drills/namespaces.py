@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from fedjury.node.home import Home
+from fedjury.node.config.home import Home
 from fedjury.scripts.drills.rig import Site, expect
 
 

@@ -12,18 +12,18 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from fedjury.node.config import Config, Consent
+from fedjury.node.admin.commands import Command, GetStatus, Status, SubmitJob
+from fedjury.node.admin.control import NotRunningError, command
+from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.founding import found, join
+from fedjury.node.admin.invitation import Invitation
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Config, Consent
 from fedjury.node.daemon import open_operator, open_worker
 from fedjury.node.demo.digits import DIGITS, deal_digits
-from fedjury.node.history import JobHistory, job_history, open_records
-from fedjury.node.home import Home
-from fedjury.node.net.endpoints import free_loopback_endpoints
-from fedjury.node.operator.commands import Command, GetStatus, Status, SubmitJob
-from fedjury.node.operator.control import NotRunningError, command
-from fedjury.node.operator.draft import Draft
-from fedjury.node.operator.founding import found, join
-from fedjury.node.operator.invitation import Invitation
-from fedjury.node.store import Store
+from fedjury.node.store.database import Store
+from fedjury.node.store.history import JobHistory, job_history, open_records
+from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary

@@ -9,26 +9,26 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
+from fedjury.node.admin.commands import MakeInvitation, SubmitJob
+from fedjury.node.admin.control import command
+from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.founding import found, join
+from fedjury.node.admin.invitation import Invitation
 from fedjury.node.cli.output import say
-from fedjury.node.config import Config, Consent
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Config, Consent
 from fedjury.node.demo.daemons import LOOK_SECONDS, open_daemons
 from fedjury.node.harness import Site, in_memory
-from fedjury.node.history import JobHistory, job_history, open_records
-from fedjury.node.home import Home
-from fedjury.node.net.endpoints import free_loopback_endpoints
-from fedjury.node.operator.commands import MakeInvitation, SubmitJob
-from fedjury.node.operator.control import command
-from fedjury.node.operator.draft import Draft
-from fedjury.node.operator.founding import found, join
-from fedjury.node.operator.invitation import Invitation
+from fedjury.node.store.history import JobHistory, job_history, open_records
+from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.codec import Value, digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import Summarise
-from fedjury.roles.classifier import completion, reading
-from fedjury.roles.classifier.settings import ClassifierSettings
-from fedjury.roles.classifier.summary import Summary, summarise
 from fedjury.roles.worker import Setup, Worker
+from fedjury.roles.workloads.classifier import completion, reading
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings
+from fedjury.roles.workloads.classifier.summary import Summary, summarise
 
 SITES = 3
 

@@ -2,8 +2,8 @@
 
 import hashlib
 
-from fedjury.protocol.keys import Signer
-from fedjury.protocol.ledger import Invite, Profile, Settle, Submit, settlement_digest
+from fedjury.protocol.crypto.keys import Signer
+from fedjury.protocol.ledger import Invite, Profile, Settle, Submit, endorsement_digest
 
 EVERY_ROLE = ("trainer", "tester", "aggregator", "witness")
 FAR = 2**40
@@ -35,6 +35,6 @@ def submit(job, names, sealed=b"sealed job"):
 
 
 def settle(domain, job, round, stage, author, signers, last=False, sealed=b"sealed"):
-    digest = settlement_digest(domain, word(job), round, stage, last, author, sealed)
+    digest = endorsement_digest(domain, word(job), round, stage, last, author, sealed)
     signatures = tuple(key(name).sign(digest) for name in signers)
     return Settle(word(job), round, stage, last, sealed, signatures)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import aiohttp
 
-from fedjury.protocol.keys import Signer
+from fedjury.protocol.crypto.keys import Signer
 
 VALIDATORS = [Signer(bytes([n]) * 32) for n in (1, 2)]
 PATIENCE = Path(__file__).resolve().with_name("clique_patience.mjs")

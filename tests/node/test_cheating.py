@@ -5,10 +5,10 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.node.harness import DIGITS, in_memory
-from fedjury.node.net.wire import Ask, Deliver, Frame
+from fedjury.node.transport.wire import Ask, Deliver, Frame
 from fedjury.protocol.codec import decode
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.evidence import Tally
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Change
 from fedjury.protocol.messages import Assignment, Commitment, Report, Update, read, sign
 from fedjury.protocol.work import DataVersion, Inspection, Train
@@ -120,10 +120,10 @@ async def test_two_conflicting_messages_leave_proof(five_sites):
         job = await federation.submit(rounds=1, settings=QUICK)
         [fault] = (await federation.finish(job, ["site-1"])).faults
         registry = federation.nodes["site-1"].context.registry
-    letters = [read(registry.domain, envelope) for envelope in fault.proof]
+    messages = [read(registry.domain, envelope) for envelope in fault.proof]
     assert fault.member == "site-4"
-    assert {letter.signer for letter in letters} == {registry.members["site-4"].profile.address}
-    assert abs(letters[0].message.examples - letters[1].message.examples) == 1
+    assert {signed.signer for signed in messages} == {registry.members["site-4"].profile.address}
+    assert abs(messages[0].message.examples - messages[1].message.examples) == 1
 
 
 @pytest.mark.parametrize("cheat", [Staller(), Equivocator(), Censor(victim="site-3")])
@@ -144,8 +144,8 @@ async def test_witnesses_sign_nothing_that_omits_what_they_received(five_sites, 
     async with in_memory(sites) as federation:
         job = await federation.submit(rounds=1, settings=QUICK, sites=roles, grace=1)
         await federation.clock.sleep(40)
-        listing = federation.history("site-1", job).listing
-    assert list(listing.settlements) == ([(1, "close")] if kind is Report else [])
+        job_entry = federation.history("site-1", job).job_entry
+    assert list(job_entry.quorum_certificates) == ([(1, "close")] if kind is Report else [])
 
 
 @pytest.mark.parametrize("kind", [Update, Commitment, Report])
@@ -168,11 +168,11 @@ async def test_no_report_leaves_its_site_before_the_ledger_has_the_close(five_si
         def tap(source, target, data):
             frame = decode(Frame, data)
             if isinstance(frame, Ask) and isinstance(frame.request, Deliver):
-                letter = read(federation.chain.domain, frame.request.envelope)
-                if isinstance(letter.message, Report):
+                signed = read(federation.chain.domain, frame.request.envelope)
+                if isinstance(signed.message, Report):
                     events = (entry.event for entry in federation.chain.entries)
                     closed = {e.round for e in events if getattr(e, "stage", "") == "close"}
-                    seen.append(letter.envelope.round in closed)
+                    seen.append(signed.envelope.round in closed)
 
         federation.network.tap = tap
         await federation.run(rounds=1, settings=QUICK)
@@ -208,7 +208,7 @@ async def test_a_site_does_not_take_a_false_model_even_from_a_quorum(five_sites)
         job = await federation.submit(rounds=1, settings=QUICK)
         await federation.clock.sleep(5)
         history, status = federation.history("site-2", job), federation.status("site-2")
-    assert (history.listing.committed_rounds, history.rounds) == (1, ())
+    assert (history.job_entry.committed_rounds, history.rounds) == (1, ())
     assert "not the one that the updates give" in status.troubles[0]
 
 
@@ -221,8 +221,8 @@ async def test_a_trainer_cannot_use_up_its_share_to_stall_the_round(five_sites):
         cheat = federation.nodes["site-4"].context
         for model in (b"1" * 32, b"2" * 32):
             junk = Update(job.model, model, 100, 10, DataVersion(bytes(32), 1, 1), ())
-            letter = sign(cheat.registry.domain, cheat.identity.signer, "site-4", job.id, 1, junk)
-            await cheat.peers.ask("site-0", Deliver(letter.envelope))
+            signed = sign(cheat.registry.domain, cheat.identity.signer, "site-4", job.id, 1, junk)
+            await cheat.peers.ask("site-0", Deliver(signed.envelope))
         history = await federation.finish(job, seconds=30)
     assert [fault.member for fault in history.faults] == ["site-4"]
 
@@ -236,12 +236,12 @@ async def test_a_holder_of_falsely_signed_copies_is_passed_over(five_sites, monk
             cheat.identity.signer, Change(replace(profile, address=former.address))
         )
         federation.chain.apply(former, Change(profile))
-        stored = cheat.store.letter
+        stored = cheat.store.message
 
         def resigned(job, name):
             envelope = stored(job, name)
             return envelope and replace(envelope, signature=former.sign(name))
 
-        monkeypatch.setattr(cheat.store, "letter", resigned)
+        monkeypatch.setattr(cheat.store, "message", resigned)
         job = await federation.submit(rounds=1, settings=QUICK, sites=roles)
         assert len((await federation.finish(job, ["site-2"], seconds=30)).rounds) == 1

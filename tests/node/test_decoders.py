@@ -11,18 +11,19 @@ import tomli_w
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from fedjury.node.config import Access, Config, Consent, Host, Membership
-from fedjury.node.home import Home, Secret, load
-from fedjury.node.identity import Identity
-from fedjury.node.net import certificates, wire
-from fedjury.node.net.endpoints import parse_endpoint
-from fedjury.node.operator.commands import CastVote, Command, SubmitJob
-from fedjury.node.operator.draft import Draft, Site, read_draft
-from fedjury.node.operator.invitation import Invitation
-from fedjury.node.operator.tokens import Card, write_token
-from fedjury.node.template import node_toml
-from fedjury.protocol import messages, sealing
+from fedjury.node.admin.commands import CastVote, Command, SubmitJob
+from fedjury.node.admin.draft import Draft, SiteSettings, read_draft
+from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.tokens import Card, write_token
+from fedjury.node.config.home import Home, Secret, load
+from fedjury.node.config.identity import Identity
+from fedjury.node.config.settings import Access, Config, Consent, Host, Membership
+from fedjury.node.config.template import node_toml
+from fedjury.node.transport import certificates, wire
+from fedjury.node.transport.endpoints import parse_endpoint
+from fedjury.protocol import messages
 from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.crypto import sealing
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.ledger import Domain, Remove
@@ -38,7 +39,7 @@ quick = settings(
 
 HASH, DOMAIN, IDENTITY = bytes(range(32)), Domain(7, bytes(20)), Identity.from_seed(b"")
 HOST = Host("north", IDENTITY.profile(["north.example:7470"]), 3)
-ASSIGNMENT = messages.Assignment((messages.Offer("a", HASH, Inspection("", 0.5)),))
+ASSIGNMENT = messages.Assignment((messages.AssignedUpdate("a", HASH, Inspection("", 0.5)),))
 MESSAGES = [
     messages.Update(HASH, HASH, 9, 9, DataVersion(HASH, 9, 9), (Epoch(HASH, Tally(9, (1, 2))),)),
     ASSIGNMENT,
@@ -49,16 +50,17 @@ MESSAGES = [
 ]
 ENVELOPE = messages.sign(DOMAIN, IDENTITY.signer, "a", HASH, 1, ASSIGNMENT).envelope
 FRAMES = [
-    wire.Beat(b"head"),
+    wire.Heartbeat(b"head"),
     wire.Reply(1, b"body", "no"),
     wire.Ask(1, wire.Deliver(ENVELOPE)),
-    wire.Ask(1, wire.GetLetters(HASH, (HASH,))),
+    wire.Ask(1, wire.GetMessages(HASH, (HASH,))),
     wire.Ask(1, wire.GetKey(HASH, HASH)),
     wire.Ask(1, wire.GetChunk(HASH, HASH, 0, 1)),
     wire.Ask(1, wire.AskLedger(b"{}")),
 ]
 DRAFT = Draft(
-    name="job", rounds=3, settings={"a": [1]}, sites={"a": Site(("trainer",), 5)}, grace=1.5,
+    name="job", rounds=3, settings={"a": [1]}, sites={"a": SiteSettings(("trainer",),
+ 5)}, grace=1.5,
     witnesses=("a",), rules={"average": {"name": "mean", "version": 1}}, start="earlier",
 )  # fmt: skip
 CONFIG = Config(
@@ -132,8 +134,8 @@ def test_frames(data):
 @given(damaged(*MESSAGES))
 def test_a_changed_message_is_malformed_or_not_the_authors(body):
     with suppress(InvalidError):
-        letter = messages.read(DOMAIN, msgspec.structs.replace(ENVELOPE, body=body))
-        assert (letter.signer == IDENTITY.signer.address) == (body == ENVELOPE.body)
+        signed = messages.read(DOMAIN, msgspec.structs.replace(ENVELOPE, body=body))
+        assert (signed.signer == IDENTITY.signer.address) == (body == ENVELOPE.body)
 
 
 @quick
@@ -145,7 +147,7 @@ def test_lists_of_envelopes(data):
             assert is_authors == (envelope == ENVELOPE)
 
 
-KEY, PLACE = bytes(64), sealing.Place(DOMAIN, HASH, 1, "a", "close")
+KEY, PLACE = bytes(64), sealing.AssociatedData(DOMAIN, HASH, 1, "a", "close")
 CLOSE = messages.Close(ASSIGNMENT, {"a": HASH})
 WRAPPED = sealing.wrap(KEY, sealing.exchange_key(HASH), HASH)
 

@@ -13,13 +13,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from fedjury.node.admin.jobs import Jobs
 from fedjury.node.demo.digits import deal_digits
-from fedjury.node.deployment.choice import choose
 from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.deployment.monitoring import look
 from fedjury.node.deployment.retraining import only_retrains, retraining
-from fedjury.node.deployment.watching import look
+from fedjury.node.deployment.selection import choose
 from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
-from fedjury.node.operator.jobs import Jobs
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Cancel, Vote
 from fedjury.protocol.work import Assessed
@@ -118,8 +118,8 @@ async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_c
         assert federation.status("site-1").jobs[1].waiting_for == ("site-0", "site-2")
         with pytest.raises(FedjuryError, match="already proposed"):
             await retraining(other.context, first.job.id, "drift here too")
-        listing = other.jobs[job.id].listing
-        assert await only_retrains(other.context, listing, job)
+        job_entry = other.jobs[job.id].job_entry
+        assert await only_retrains(other.context, job_entry, job)
         for change in (
             {"testing": False},
             {"roster": job.roster[1:]},
@@ -127,10 +127,10 @@ async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_c
             {"model": first.job.model},
         ):
             changed = msgspec.structs.replace(job, **change)
-            assert not await only_retrains(other.context, listing, changed)
+            assert not await only_retrains(other.context, job_entry, changed)
         await asker.context.ledger.send(Vote(Cancel(job.id)))
-        await federation.until(lambda: listing.state == "cancelled")
-        assert not await only_retrains(other.context, listing, job)
+        await federation.until(lambda: job_entry.state == "cancelled")
+        assert not await only_retrains(other.context, job_entry, job)
 
 
 async def test_check_reports_a_problem_by_file_and_row(tmp_path):
@@ -157,7 +157,7 @@ async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_pat
         home, node = federation.homes["site-0"], federation.nodes["site-0"]
 
         async def monitor(data, insist=False):
-            assess = partial(node.context.workshop.ask, kind=Assessed)
+            assess = partial(node.context.compute.ask, kind=Assessed)
             return await look(home, choose(home), assess, data, 0.05, insist)
 
         sizes = []

@@ -7,11 +7,11 @@ from types import SimpleNamespace
 import pytest
 from blake3 import blake3
 
-from fedjury.node.clock import Clock
 from fedjury.node.driver.download import Download
 from fedjury.node.harness import in_memory
-from fedjury.node.journal import PeerError
-from fedjury.node.net.wire import Frame, Reply
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.transport.wire import Frame, Reply
 from fedjury.protocol.codec import decode
 from fedjury.roles.models import ModelStore
 from tests.node.sites import QUICK
@@ -22,7 +22,7 @@ NAME = blake3(CONTENT).digest()
 
 def plant(federation, site, job, content):
     context = federation.nodes[site].context
-    context.workshop.models.path(NAME).write_bytes(content)
+    context.compute.models.path(NAME).write_bytes(content)
     context.store.hold(job.id, NAME, "global", 1)
 
 
@@ -43,9 +43,9 @@ async def test_a_download_resumes_from_another_holder_after_a_restart(five_sites
         context = federation.nodes["site-2"].context
         with pytest.raises(PeerError):
             await Download(context, job.id, NAME, len(CONTENT)).pull(["site-0"])
-        assert not context.workshop.models.has(NAME)
+        assert not context.compute.models.has(NAME)
         await Download(context, job.id, NAME, len(CONTENT)).pull(["site-0", "site-1"])
-        assert context.workshop.models.path(NAME).read_bytes() == CONTENT
+        assert context.compute.models.path(NAME).read_bytes() == CONTENT
     assert 0 < received["site-1"] < len(CONTENT) / 2
 
 
@@ -59,9 +59,9 @@ async def test_false_bytes_are_never_stored_and_an_honest_holder_makes_up(five_s
         download = Download(context, job.id, NAME, len(CONTENT))
         with pytest.raises(PeerError, match="site-0"):
             await download.pull(["site-0"])
-        assert not context.workshop.models.has(NAME)
+        assert not context.compute.models.has(NAME)
         await download.pull(["site-0", "site-1"])
-        assert context.workshop.models.path(NAME).read_bytes() == CONTENT
+        assert context.compute.models.path(NAME).read_bytes() == CONTENT
 
 
 @pytest.mark.parametrize("ticks", range(8))
@@ -73,8 +73,8 @@ async def test_a_cancellation_is_not_lost_beside_a_failing_chunk(tmp_path, ticks
         await asyncio.sleep(0)
         raise PeerError("it holds no such model")
 
-    workshop = SimpleNamespace(models=ModelStore(tmp_path))
-    context = SimpleNamespace(clock=Clock(), peers=SimpleNamespace(ask=refuse), workshop=workshop)
+    compute = SimpleNamespace(models=ModelStore(tmp_path))
+    context = SimpleNamespace(clock=Clock(), peers=SimpleNamespace(ask=refuse), compute=compute)
     task = asyncio.create_task(Download(context, bytes(32), NAME, 100).pull(["site-0"]))
     await asked.wait()
     for _ in range(ticks):

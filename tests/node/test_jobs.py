@@ -48,7 +48,7 @@ async def test_a_daemon_serves_one_job_after_another(five_sites):
     async with in_memory(five_sites[:2]) as federation:
         first = await federation.run(rounds=1, settings=QUICK)
         second = await federation.run(rounds=1, settings=QUICK, seed=1)
-    assert first.listing.state == second.listing.state == "finished"
+    assert first.job_entry.state == second.job_entry.state == "finished"
     assert first.model != second.model
 
 
@@ -83,7 +83,7 @@ async def test_a_job_ends_when_the_pooled_loss_stops_improving(five_sites):
     async with in_memory(five_sites[:3]) as federation:
         history = await federation.run(rounds=50, settings=QUICK | {"epochs": 0}, patience=2)
     assert len(history.rounds) == 3
-    assert history.listing.state == "finished"
+    assert history.job_entry.state == "finished"
 
 
 async def test_a_job_with_an_unknown_rule_is_refused_by_name(five_sites):
@@ -96,7 +96,7 @@ async def test_frozen_and_local_tensors_are_not_sent(five_sites):
     settings = QUICK | {"local": ["head.bias"], "frozen": ["head.weight"]}
     async with in_memory(five_sites[:3]) as federation:
         history = await federation.run(rounds=1, settings=settings)
-        models = federation.nodes["site-1"].context.workshop.models
+        models = federation.nodes["site-1"].context.compute.models
         start = load_file(models.path(history.job.model))
         update = load_file(models.path(history.rounds[0].record.sources["site-0"].model))
     assert start.keys() - update.keys() == {"head.bias", "head.weight"}

@@ -6,13 +6,13 @@ import pytest
 
 from fedjury.node.driver.download import incoming
 from fedjury.node.harness import DIGITS, in_memory
-from fedjury.node.retention import LEAST_BYTES, STRAY_SECONDS, Retention
-from fedjury.node.store import Outcome, Store
+from fedjury.node.store.database import Outcome, Store
+from fedjury.node.store.retention import LEAST_BYTES, STRAY_SECONDS, Retention
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.evidence import Standing, Verdict
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Domain
 from fedjury.protocol.messages import Source, Update, sign
-from fedjury.protocol.round.terms import Opening
+from fedjury.protocol.round.context import RoundStart
 from fedjury.protocol.work import DataVersion
 from fedjury.roles.models import ModelStore
 
@@ -29,8 +29,8 @@ class Site:
 
     def __init__(self, folder):
         self.store, self.models = Store(None), ModelStore(folder, durable=False)
-        self.listing = SimpleNamespace(id=JOB, state="running", committed_rounds=0)
-        self.retention = Retention(self.store, self.models, "me", self.listing)
+        self.job_entry = SimpleNamespace(id=JOB, state="running", committed_rounds=0)
+        self.retention = Retention(self.store, self.models, "me", self.job_entry)
 
     def hold(self, word, kind, round, job=JOB):
         self.models.path(name(word)).write_bytes(b"model")
@@ -39,7 +39,7 @@ class Site:
     def announce(self, word, round):
         update = Update(bytes(32), name(word), 5, 1, DATA, ())
         self.hold(word, "update", round)
-        self.store.save_letter(
+        self.store.save_message(
             sign(Domain(1, bytes(20)), Signer(b"\1" * 32), "me", JOB, round, update)
         )
 
@@ -49,7 +49,7 @@ class Site:
         for word in keepers:
             self.hold(word, "update", round)
         record = SimpleNamespace(sources=sources, keepers_of=lambda trainer: (keepers[trainer],))
-        following = Opening(round + 1, bytes(32), 5, Standing())
+        following = RoundStart(round + 1, bytes(32), 5, Standing())
         outcome = Outcome(record, Verdict(round=round, weights={}), following)
         self.retention.prune(outcome, spares * LEAST_BYTES)
 
@@ -104,7 +104,7 @@ def test_a_cancelled_round_leaves_only_the_sites_own_update(site):
     site.hold("peer's", "update", 1)
     site.retention.prune(None, 2**30)
     assert site.files == {"own", "peer's"}
-    site.listing.state = "cancelled"
+    site.job_entry.state = "cancelled"
     site.retention.prune(None, 2**30)
     assert site.files == {"own"}
 
@@ -144,7 +144,7 @@ async def test_a_job_leaves_each_site_its_duties_and_every_update_with_an_honest
         for site, node in federation.nodes.items():
             due = {history.job.model, *(record.model for record in records)}
             due |= {model for model, trainer, keepers in updates if site in (trainer, *keepers)}
-            files = node.context.workshop.models.folder.glob("*.safetensors")
+            files = node.context.compute.models.folder.glob("*.safetensors")
             assert {bytes.fromhex(path.stem) for path in files} == due
     # Of five sites one may be dishonest, so two keepers beside the author are enough.
     assert all(len(set(keepers) - {trainer}) == 2 for _, trainer, keepers in updates)

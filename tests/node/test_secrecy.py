@@ -6,15 +6,15 @@ import pytest
 from blake3 import blake3
 
 from fedjury.contracts.embedded.host import EmbeddedChain
+from fedjury.node.config.home import Secret, load
 from fedjury.node.harness import in_memory, over_sockets
-from fedjury.node.history import job_history, open_records
-from fedjury.node.home import Secret, load
-from fedjury.node.journal import PeerError
-from fedjury.node.net.wire import GetChunk, GetKey, GetLetters
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.store.history import job_history, open_records
+from fedjury.node.transport.wire import GetChunk, GetKey, GetMessages
 from fedjury.protocol.codec import digest
-from fedjury.protocol.keys import Signer
-from fedjury.protocol.messages import Record, Trail
-from fedjury.protocol.sealing import Place, key_needed, unseal
+from fedjury.protocol.crypto.keys import Signer
+from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, unseal
+from fedjury.protocol.messages import EpochLog, Record
 from fedjury.protocol.work import DataVersion
 from tests.node.sites import QUICK
 
@@ -29,14 +29,14 @@ def finished(five_sites, tmp_path_factory):
 
     def has_every_key(node):
         [driver] = node.jobs.values()
-        return len(driver.listing.provenance) == 6 and len(driver.supplies.keys) == 3
+        return len(driver.job_entry.provenance) == 6 and len(driver.fetcher.keys) == 3
 
     return asyncio.run(run())
 
 
 def opened(store, registry, entry, field, kind, sealed):
     job, round = entry.event.job, entry.event.round
-    place = Place(registry.domain, job, round, entry.author, field)
+    place = AssociatedData(registry.domain, job, round, entry.author, field)
     return unseal(store.keys(job)[key_needed(sealed)], place, kind, sealed)
 
 
@@ -46,7 +46,7 @@ def test_every_node_holds_the_model_and_verdict_that_the_registry_seals(finished
     for home in homes:
         with open_records(home) as (store, registry):
             for number, outcome in enumerate(store.outcomes(job.id), start=1):
-                settled = registry.jobs[job.id].settlements[number, "record"]
+                settled = registry.jobs[job.id].quorum_certificates[number, "record"]
                 sealed = settled.settle.sealed
                 record = opened(store, registry, settled.entry, "record", Record, sealed)
                 held = (home.models / f"{record.model.hex()}.safetensors").read_bytes()
@@ -63,13 +63,13 @@ async def test_the_chain_holds_no_plaintext_model_hash_or_data_version(finished)
     secrets = {job.model}
     with open_records(homes[1]) as (store, registry):
         history = job_history(store, registry.jobs[job.id])
-        for entry in history.listing.provenance.values():
-            trail = opened(store, registry, entry, "model", Trail, entry.event.model)
+        for entry in history.job_entry.provenance.values():
+            epoch_log = opened(store, registry, entry, "model", EpochLog, entry.event.model)
             version = opened(store, registry, entry, "data", DataVersion, entry.event.data)
             source = history.rounds[entry.event.round - 1].record.sources[entry.author]
-            assert (trail.model, version) == (source.model, source.data)
-            assert [epoch.tally.examples > 0 for epoch in trail.epochs] == [True, True]
-            secrets |= {trail.model, version.root, *(epoch.model for epoch in trail.epochs)}
+            assert (epoch_log.model, version) == (source.model, source.data)
+            assert [epoch.tally.examples > 0 for epoch in epoch_log.epochs] == [True, True]
+            secrets |= {epoch_log.model, version.root, *(epoch.model for epoch in epoch_log.epochs)}
         secrets |= {round.record.model for round in history.rounds}
         secrets |= set(store.keys(job.id).values())
     authority = Signer(load(homes[0].authority_file, Secret).secret)
@@ -103,7 +103,7 @@ async def test_updates_go_only_to_those_who_test_or_witness_and_nothing_to_outsi
         assert len(await ask("site-1", update)) == len(await ask("site-2", model)) == 100
         with pytest.raises(PeerError, match="no such model for this caller"):
             await ask("site-2", update)
-        key = GetKey(job, key_needed(history.listing.submit.sealed))
-        for request in (update, model, key, GetLetters(job, tuple(record.reports.values()))):
+        key = GetKey(job, key_needed(history.job_entry.submit.sealed))
+        for request in (update, model, key, GetMessages(job, tuple(record.reports.values()))):
             with pytest.raises(PeerError, match="only the job's sites"):
                 await ask("site-3", request)

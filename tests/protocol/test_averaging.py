@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedjury.protocol.averaging import Adam, Krum, Mean, Median, distance
+from fedjury.protocol.aggregation.averaging import Adam, Krum, Mean, Median, distance
 from fedjury.protocol.tensors import CHUNK, Layout, Tensor, in_memory, serialise, whole
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)

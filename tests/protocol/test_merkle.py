@@ -1,7 +1,7 @@
 import pytest
 from msgspec.structs import replace
 
-from fedjury.protocol.merkle import Tree, verify
+from fedjury.protocol.crypto.merkle import Tree, verify
 
 
 def contents(count):

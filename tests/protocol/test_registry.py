@@ -4,25 +4,25 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.protocol import ledger
+from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.job import Job, Rule, Rules, Seat, WorkloadSpec
-from fedjury.protocol.keys import Signer
+from fedjury.protocol.job import Job, Participant, Rule, Rules, WorkloadSpec
 from fedjury.protocol.messages import Assignment, Commitment, read, sign
 from fedjury.protocol.registry import Registry
-from fedjury.protocol.round.terms import Opening, Terms
+from fedjury.protocol.round.context import RoundContext, RoundStart
 
 DOMAIN = ledger.Domain(7, b"r" * 20)
 SIGNERS = {name: Signer(name.encode() * 32) for name in "abcde"}
-SEATS = (
-    Seat("a", ("trainer", "aggregator", "witness")),
-    Seat("b", ("tester", "witness")),
-    Seat("c", ("tester", "witness")),
+PARTICIPANTS = (
+    Participant("a", ("trainer", "aggregator", "witness")),
+    Participant("b", ("tester", "witness")),
+    Participant("c", ("tester", "witness")),
 )
 JOB = Job(
     format=1,
     name="job",
     nonce=b"",
-    roster=SEATS,
+    roster=PARTICIPANTS,
     workload=WorkloadSpec("classifier", "main", {}),
     rules=Rules(*[Rule("jury", 1)] * 4),
     model=bytes(32),
@@ -46,19 +46,23 @@ def registry():
     registry = Registry(DOMAIN)
     for name in "abcd":
         record(registry, name, ledger.Join(name, profile(name)))
-    record(registry, "a", ledger.Submit(JOB.id, tuple((s.member, s.roles) for s in SEATS), b""))
+    record(
+        registry, "a", ledger.Submit(JOB.id, tuple((s.member, s.roles) for s in PARTICIPANTS), b"")
+    )
     record(registry, "a", ledger.Started(JOB.id))
     return registry
 
 
 def settle(signers, round=1, stage="close"):
-    signed = ledger.settlement_digest(DOMAIN, JOB.id, round, stage, False, "a", b"sealed")
+    signed = ledger.endorsement_digest(DOMAIN, JOB.id, round, stage, False, "a", b"sealed")
     signatures = tuple(SIGNERS[name].sign(signed) for name in signers)
     return ledger.Settle(JOB.id, round, stage, False, b"sealed", signatures)
 
 
-def terms(registry, round=1):
-    return Terms(registry, registry.jobs[JOB.id], JOB, replace(Opening.first(JOB), round=round))
+def context(registry, round=1):
+    return RoundContext(
+        registry, registry.jobs[JOB.id], JOB, replace(RoundStart.first(JOB), round=round)
+    )
 
 
 @pytest.mark.parametrize(
@@ -79,17 +83,17 @@ def test_a_settlement_that_the_contract_cannot_have_taken_is_noticed(registry, f
 
 def test_a_settlement_names_its_signers(registry):
     record(registry, "a", settle("ca"))
-    assert registry.jobs[JOB.id].settlements[1, "close"].signers == ("a", "c")
+    assert registry.jobs[JOB.id].quorum_certificates[1, "close"].signers == ("a", "c")
 
 
 @pytest.mark.parametrize(
     "change", [{"author": "c"}, {"round": 2}, {"job": b"k" * 32}, {"body": b"\x80"}]
 )
 def test_a_letter_cannot_be_altered(registry, change):
-    letter = sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT)
-    terms(registry).check(read(DOMAIN, letter.envelope))
+    signed = sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT)
+    context(registry).check(read(DOMAIN, signed.envelope))
     with pytest.raises(InvalidError):
-        terms(registry).check(read(DOMAIN, replace(letter.envelope, **change)))
+        context(registry).check(read(DOMAIN, replace(signed.envelope, **change)))
 
 
 @pytest.mark.parametrize(
@@ -99,19 +103,19 @@ def test_a_letter_cannot_be_altered(registry, change):
 def test_a_letter_cannot_be_replayed_elsewhere(registry, domain, job, round):
     envelope = sign(domain, SIGNERS["b"], "b", job, round, COMMITMENT).envelope
     with pytest.raises(InvalidError, match="not signed by b"):
-        terms(registry).check(read(DOMAIN, replace(envelope, job=JOB.id, round=1)))
+        context(registry).check(read(DOMAIN, replace(envelope, job=JOB.id, round=1)))
 
 
 def test_a_member_speaks_only_in_its_own_roles(registry):
     with pytest.raises(InvalidError, match="role"):
-        terms(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, Assignment(())))
+        context(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, Assignment(())))
 
 
 def test_a_replaced_key_counts_to_the_end_of_the_round_and_no_longer(registry):
     record(registry, "b", ledger.Change(profile("e")))
-    terms(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT))
+    context(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT))
     record(registry, "a", settle("ae"))
     record(registry, "a", settle("ae", stage="record"))
-    terms(registry, 2).check(sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
+    context(registry, 2).check(sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
     with pytest.raises(InvalidError, match="not signed by b"):
-        terms(registry, 2).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))
+        context(registry, 2).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))

@@ -1,10 +1,8 @@
 import pytest
 from msgspec.structs import replace
 
-from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.ledger import Domain
-from fedjury.protocol.sealing import (
-    Place,
+from fedjury.protocol.crypto.sealing import (
+    AssociatedData,
     exchange_key,
     fingerprint,
     job_key,
@@ -13,9 +11,11 @@ from fedjury.protocol.sealing import (
     unwrap,
     wrap,
 )
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.ledger import Domain
 
 DOMAIN = Domain(7, b"r" * 20)
-PLACE = Place(DOMAIN, b"j" * 32, 3, "north", "model")
+PLACE = AssociatedData(DOMAIN, b"j" * 32, 3, "north", "model")
 KEY = job_key(b"s" * 32, DOMAIN, PLACE.job, 0)
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedjury.protocol.job import Job, Rule, Rules, Seat, WorkloadSpec
+from fedjury.protocol.job import Job, Participant, Rule, Rules, WorkloadSpec
 from fedjury.protocol.submission import tolerance
 
 
@@ -12,7 +12,7 @@ def job_of(sites):
         format=1,
         name="job",
         nonce=b"",
-        roster=tuple(Seat(f"site-{number}", roles) for number in range(sites)),
+        roster=tuple(Participant(f"site-{number}", roles) for number in range(sites)),
         workload=WorkloadSpec("classifier", "main", {}),
         rules=Rules(*[Rule("any", 1)] * 4),
         model=bytes(32),

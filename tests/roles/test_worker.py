@@ -7,12 +7,12 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
-from fedjury.protocol import merkle
 from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.job import Rule
-from fedjury.protocol.work import Assess, Survey, Train
+from fedjury.protocol.work import Assess, CheckData, Train
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.aggregator import aggregate, inspect
 from fedjury.roles.data import additions
@@ -20,8 +20,8 @@ from fedjury.roles.data.examples import content_of
 from fedjury.roles.learning import recipes, testing
 from fedjury.roles.learning.optimizers import SGD, Adam
 from fedjury.roles.levelling import levelled_loss
-from fedjury.roles.site import Site
 from fedjury.roles.worker import TaskCache, Worker
+from fedjury.roles.workspace import Workspace
 from tests.roles import awkward
 from tests.roles.sites import JOB, MEAN, Sites, digit_files, digits
 
@@ -271,7 +271,7 @@ def test_the_adversarys_hooks_take_effect(tmp_path, paths):
 def test_a_data_version_follows_the_data_and_proves_its_examples(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1])
     before = sites.run()[0].data
-    site = Site(sites.setups[0])
+    site = Workspace(sites.setups[0])
     old = [content_of(example) for example in site.workload(sites.spec).read(paths[0])]
     data = dict(np.load(paths[0]))
     np.savez(paths[0], x=data["x"][1:], y=data["y"][1:])
@@ -329,7 +329,7 @@ def test_local_tensors_stay_with_their_model_and_pass_to_a_retraining(tmp_path, 
     request = Assess(child, sites.spec, (sites.model,) * 2, jobs=(child, JOB))
     stranger, own = sites.workers[0].handle(request).measurements
     assert own.sums[1] < stranger.sums[1]
-    sites.workers[0].handle(Survey(child, sites.spec, parent=JOB))
+    sites.workers[0].handle(CheckData(child, sites.spec, parent=JOB))
     assert sites.workers[0].handle(request).measurements == (own, own)
 
 
@@ -354,7 +354,7 @@ def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):
     def survey(name, text):
         (tmp_path / name).write_bytes(text.encode())
         setup = replace(sites.setups[0], workloads={"own": f"{tmp_path / name}:Awkward"})
-        return Worker(setup).handle(Survey(JOB, sites.spec))
+        return Worker(setup).handle(CheckData(JOB, sites.spec))
 
     assert survey("windows.py", source.replace("\n", "\r\n")).train_examples > 100
     with pytest.raises(FedjuryError, match="differs from the job's"):

@@ -11,7 +11,7 @@ import torch
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
-from fedjury.roles.classifier.networks import cnn
+from fedjury.roles.workloads.classifier.networks import cnn
 from fedjury.scripts.benchmarks.federation import run_fedjury
 from fedjury.scripts.benchmarks.portable.lenet import lenet
 from fedjury.scripts.benchmarks.processes import Sample, environment, open_nodes

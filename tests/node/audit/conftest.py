@@ -4,8 +4,8 @@ import shutil
 import msgspec
 import pytest
 
+from fedjury.node.config.home import Home
 from fedjury.node.harness import digit_sites, over_sockets
-from fedjury.node.home import Home
 from fedjury.roles.attacks.sites import LabelFlipper
 from tests.node.audit.runs import POISONER, SETTINGS, Run, run_to_the_end, with_adversary
 

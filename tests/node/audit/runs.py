@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from fedjury.node.audit.case import Options
+from fedjury.node.audit.session import Options
 from fedjury.node.cli import main
 from fedjury.node.harness import DIGITS
-from fedjury.node.history import JobHistory
+from fedjury.node.store.history import JobHistory
 
 OFFLINE = Options(offline=True)
 POISONER = "site-4"
@@ -43,10 +43,10 @@ async def run_to_the_end(federation, **draft):
 
     def settled(site):
         driver = federation.nodes[site].jobs[name]
-        keys = len(driver.supplies.keys) >= len(trainers) or site not in driver.listing.witnesses
-        return keys and len(driver.listing.provenance) >= entries
+        keys = len(driver.fetcher.keys) >= len(trainers) or site not in driver.job_entry.witnesses
+        return keys and len(driver.job_entry.provenance) >= entries
 
-    await federation.until(lambda: all(map(settled, history.listing.roles)), 60)
+    await federation.until(lambda: all(map(settled, history.job_entry.roles)), 60)
     return history
 
 

@@ -6,9 +6,9 @@ import pytest
 from fedjury.contracts.blocks import Header
 from fedjury.node.audit import access
 from fedjury.node.audit.bundle import MANIFEST
-from fedjury.node.audit.case import Options
 from fedjury.node.audit.collect import collect_as_member
 from fedjury.node.audit.jobs import audit
+from fedjury.node.audit.session import Options
 from fedjury.protocol.errors import FedjuryError
 from tests.node.audit.runs import OFFLINE, fedjury, flipped, model_file, named, sql
 

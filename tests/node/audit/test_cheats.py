@@ -37,7 +37,7 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
     async with over_sockets(sites, folder=tmp_path) as federation:
         job = await federation.submit(rounds=2, settings=SETTINGS)
         await federation.until(lambda: federation.nodes["site-0"].jobs[job.id].halted, 60)
-        settled = federation.nodes["site-0"].context.registry.jobs[job.id].settlements
+        settled = federation.nodes["site-0"].context.registry.jobs[job.id].quorum_certificates
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)
     false = [finding for finding in result.findings if finding.kind == "false"]
     assert [(f.artifact, f.round, f.member) for f in false] == [

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedjury.node.audit.data import ExampleProof
-from fedjury.node.home import load
+from fedjury.node.config.home import load
 from fedjury.roles.data.versions import Versions
 from tests.node.audit.runs import fedjury
 

@@ -6,10 +6,10 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.node.audit import access
-from fedjury.node.audit.case import Options
 from fedjury.node.audit.collect import collect_as_auditor
 from fedjury.node.audit.jobs import audit
-from fedjury.node.config import Access
+from fedjury.node.audit.session import Options
+from fedjury.node.config.settings import Access
 from fedjury.node.harness import digit_sites, over_sockets, sockets
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError

@@ -7,13 +7,13 @@ from collections import namedtuple
 import pytest
 
 from fedjury.node.audit import access
-from fedjury.node.audit.case import Options
 from fedjury.node.audit.collect import collect_as_auditor
-from fedjury.node.audit.courier import open_links
 from fedjury.node.audit.jobs import audit
+from fedjury.node.audit.peer_client import open_links
+from fedjury.node.audit.session import Options
 from fedjury.node.harness import digit_sites, over_sockets
-from fedjury.node.journal import PeerError
-from fedjury.node.net.wire import Deliver, GetKey
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.transport.wire import Deliver, GetKey
 from fedjury.protocol.errors import FedjuryError
 from tests.node.audit.runs import (
     OFFLINE,
@@ -123,7 +123,7 @@ async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path,
             with pytest.raises(PeerError, match="only the job's sites and auditors"):
                 await links.ask("site-0", GetKey(other.job.id, key))
             with pytest.raises(PeerError, match="only read"):
-                await links.ask("site-0", Deliver(host.context.store.letters(permit.job, 1)[0]))
+                await links.ask("site-0", Deliver(host.context.store.messages(permit.job, 1)[0]))
         anchor = (await audit(tmp_path / "site-2", Options(), "shown", False)).jobs[0].block_hash
         assert "inspectorate" not in host.context.registry.members
 

@@ -13,14 +13,14 @@ from fedjury.contracts.blocks import Block, Header
 from fedjury.contracts.client.hosted import Proof
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.audit.jobs import audit
-from fedjury.node.home import Home, Secret, load
-from fedjury.node.store import Fault, Outcome, Store
+from fedjury.node.config.home import Home, Secret, load
+from fedjury.node.store.database import Fault, Outcome, Store
 from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.crypto.keys import Signer
+from fedjury.protocol.crypto.sealing import key_needed
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.keys import Signer
 from fedjury.protocol.ledger import Entry
 from fedjury.protocol.messages import Commitment, Envelope, Report, sign
-from fedjury.protocol.sealing import key_needed
 from tests.node.audit.runs import OFFLINE, fedjury, flipped, model_file, named, sql
 
 ME = "site-1"
@@ -240,7 +240,7 @@ async def test_a_ledger_cut_short_is_missing(finished, home):
 
 
 async def test_a_block_that_is_gone_whole_blames_no_trainer_and_hides_no_round(finished, home):
-    number = finished.history.listing.provenance["site-3", 1].block
+    number = finished.history.job_entry.provenance["site-3", 1].block
     (position,) = [n for n, e in enumerate(read_entries(home.mirror), 1) if e.block == number]
     sql(home.mirror, "DELETE FROM blocks WHERE number = ?", number)
     sql(home.mirror, "DELETE FROM entries WHERE position = ?", position)

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fedjury.node.audit.trace import trace
-from fedjury.node.store import Outcome
+from fedjury.node.store.database import Outcome
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
 from tests.node.audit.runs import OFFLINE, POISONER, fedjury, flipped, model_file, named, sql
@@ -31,7 +31,8 @@ def test_two_commands_lead_from_an_exported_model_to_the_poisoner(finished, home
     assert caught.verdict.held_out_trainers[POISONER] in second.out
     assert caught.record.sources[POISONER].model.hex() in second.out
     assert (
-        finished.history.listing.provenance[POISONER, caught.round].transaction.hex() in second.out
+        finished.history.job_entry.provenance[POISONER, caught.round].transaction.hex()
+        in second.out
     )
 
     update = fedjury(capsys, *shlex.split(suggested), "--json").json["dossier"]["updates"][-1]

@@ -5,16 +5,16 @@ import asyncio
 import pytest
 from msgspec.structs import replace
 
+from fedjury.node.admin.operator import Operator
 from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.trace import trace
+from fedjury.node.config.home import Home
 from fedjury.node.harness import digit_sites, over_sockets
-from fedjury.node.history import final_figures
-from fedjury.node.home import Home
-from fedjury.node.operator.operator import Operator
+from fedjury.node.store.history import final_figures
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Remove
-from fedjury.protocol.masking import Figures
+from fedjury.protocol.privacy.secure_sum import Figures
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.export import export
 from tests.node.audit.runs import OFFLINE, SETTINGS, named, run_to_the_end, sql, with_adversary

@@ -2,17 +2,17 @@
 
 from fedjury.contracts.database import Database
 from fedjury.contracts.mirror import SCHEMA
+from fedjury.node.config.home import Home
 from fedjury.node.dashboard.pages import Pages
 from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot
-from fedjury.node.home import Home
-from fedjury.node.store import Outcome, Store
+from fedjury.node.store.database import Outcome, Store
 from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.evidence import Estimate, Standing, Verdict
-from fedjury.protocol.job import Job, Metric, Rule, Rules, Seat, WorkloadSpec
+from fedjury.protocol.job import Job, Metric, Participant, Rule, Rules, WorkloadSpec
 from fedjury.protocol.ledger import Entry, Provenance, Settle, Submit
 from fedjury.protocol.messages import Record, Source
-from fedjury.protocol.registry import Listing, Settlement
-from fedjury.protocol.round.terms import Opening
+from fedjury.protocol.registry import JobEntry, QuorumCertificate
+from fedjury.protocol.round.context import RoundStart
 from fedjury.protocol.work import DataVersion
 
 ACCURACY = Metric("accuracy", 1, 1, True)
@@ -34,7 +34,7 @@ class MadeUp:
         self.job = Job(
             format=1,
             nonce=b"",
-            roster=tuple(Seat(site, ROLES) for site in sites),
+            roster=tuple(Participant(site, ROLES) for site in sites),
             workload=WorkloadSpec("made-up", "main", {}, metrics),
             rules=Rules(*[Rule("jury", 1)] * 4),
             model=digest("start"),
@@ -44,7 +44,7 @@ class MadeUp:
         )
         self.entries = 0
         submit = Submit(self.job.id, tuple((site, ROLES) for site in sites), b"")
-        self.listing = Listing(self._enter(sites[0], submit), submit, set(sites), "running")
+        self.job_entry = JobEntry(self._enter(sites[0], submit), submit, set(sites), "running")
 
     def close(self):
         self.store.close()
@@ -52,7 +52,7 @@ class MadeUp:
 
     def commit(self, silent=(), last=False, **verdict):
         """Add a round in which every site trains and reports, but for the silent."""
-        number, job = self.listing.committed_rounds + 1, self.listing.id
+        number, job = self.job_entry.committed_rounds + 1, self.job_entry.id
         present = [site for site in self.sites if site not in silent]
         trainers = [] if last else present
         held = verdict.get("held_out_trainers", {})
@@ -61,28 +61,28 @@ class MadeUp:
         with self._mirror.writing():
             for site in trainers:
                 entry = self._enter(site, Provenance(job, number, bytes(304), bytes(304)))
-                self.listing.provenance[site, number] = entry
+                self.job_entry.provenance[site, number] = entry
                 data = DataVersion(digest("data", site), 1250, TIME)
                 weight = verdict["weights"].get(site, 0)
                 sources[site] = Source(digest("update", site, number), data, weight)
             for stage in ("close", "record"):
                 settle = Settle(job, number, stage, last, b"", (bytes(65),) * len(present))
                 entry = self._enter(present[number % len(present)], settle)
-                settlement = Settlement(entry, settle, tuple(present), self.entries)
-                self.listing.settlements[number, stage] = settlement
+                settlement = QuorumCertificate(entry, settle, tuple(present), self.entries)
+                self.job_entry.quorum_certificates[number, stage] = settlement
         model = digest("model", number - last)
         reports = dict.fromkeys(present if self.job.testing else (), bytes(32))
         standing = Standing(verdict.pop("standing", verdict.get("excluded_testers", {})))
         outcome = Outcome(
             Record(model, 1, sources, reports, bytes(32)),
             Verdict(round=number, **verdict),
-            Opening(number + 1, model, 1, standing),
+            RoundStart(number + 1, model, 1, standing),
         )
         self.store.save_outcome(job, outcome, ())
 
     def snapshot(self, site=None, **job):
         job = {"job": self.job, "state": "running"} | job
-        seen = JobSnapshot(self.listing, rounds_done=self.listing.committed_rounds, **job)
+        seen = JobSnapshot(self.job_entry, rounds_done=self.job_entry.committed_rounds, **job)
         return Snapshot(self.sites[0], self.sites, (seen,), self.entries, **site or {})
 
     def page(self, view="overview", at=0, **state):

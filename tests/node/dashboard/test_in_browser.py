@@ -9,11 +9,11 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from fedjury.node.admin.commands import ApproveJob
+from fedjury.node.admin.operator import Operator
 from fedjury.node.dashboard.server import serving_dashboard
 from fedjury.node.harness import DIGITS, Site, digit_sites, over_sockets
-from fedjury.node.history import final_figures
-from fedjury.node.operator.commands import ApproveJob
-from fedjury.node.operator.operator import Operator
+from fedjury.node.store.history import final_figures
 from fedjury.protocol.evidence import Tally
 from fedjury.roles.adversary import Adversary
 from tests.node.dashboard.browser import REBOUND

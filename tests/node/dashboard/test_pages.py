@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from fedjury.node.dashboard import charts, wording
 from fedjury.node.dashboard.classes import Classes
 from fedjury.node.deployment.deployments import Deployment, Deployments
-from fedjury.node.store import Fault
+from fedjury.node.store.database import Fault
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Metric
-from fedjury.protocol.masking import Figures
 from fedjury.protocol.messages import Envelope
+from fedjury.protocol.privacy.secure_sum import Figures
 from tests.node.dashboard.made_up import ACCURACY, around
 
 VIEWS = ("overview", "sites", "quality", "lineage", "ledger")
@@ -91,8 +91,8 @@ def test_a_site_that_returns_leaves_the_overview_and_stays_in_the_history(made_u
 
 def test_a_proof_shows_before_its_round_has_ended(made_up):
     job = made_up()
-    proof = tuple(Envelope(1, "c", job.listing.id, 1, b"", bytes([n]) * 65) for n in (1, 2))
-    job.store.save_fault(job.listing.id, Fault(1, "c", "it signed two updates", proof))
+    proof = tuple(Envelope(1, "c", job.job_entry.id, 1, b"", bytes([n]) * 65) for n in (1, 2))
+    job.store.save_fault(job.job_entry.id, Fault(1, "c", "it signed two updates", proof))
     assert "c Broke the rules in round 1 It signed two updates." in words(job.page())
     assert f"{'01' * 65} {'02' * 65}" in words(job.page("sites"))
 
@@ -126,7 +126,7 @@ def test_recall_comes_weakest_first_and_the_matrix_has_the_truth_in_rows(made_up
     job.commit()
     assert "No figures by class" in words(job.page("quality"))
     confusion = ((9, 1, 0), (20, 20, 0), (0, 0, 0))
-    job.store.save_item(job.listing.id, "figures", figures(("well", "ill", "rare"), confusion))
+    job.store.save_item(job.job_entry.id, "figures", figures(("well", "ill", "rare"), confusion))
     text = words(job.page("quality"))
     assert "ill 50.0% 40 – well 90.0% 10 – rare no examples" in text
     assert "well 9 1 0 ill 20 20 0 rare 0 0 0" in text
@@ -142,7 +142,7 @@ def test_a_matrix_of_many_classes_keeps_the_commonest_mistakes():
 def test_a_declined_model_is_not_said_to_be_in_use(made_up):
     job = made_up()
     job.commit()
-    declined = Deployment(job.listing.id, "trial", bytes(32), "declined", "it is worse", None, ())
+    declined = Deployment(job.job_entry.id, "trial", bytes(32), "declined", "it is worse", None, ())
     Deployments(job.store).save(declined)
     assert "This site has declined the model (it is worse)." in words(job.page())
 
@@ -193,8 +193,8 @@ def test_others_text_stays_text_wherever_it_appears(made_up):
             held_out_trainers={evil: evil},
             excluded_testers={evil: evil},
         )
-    job.store.save_fault(job.listing.id, Fault(1, evil, evil, ()))
-    job.store.save_item(job.listing.id, "figures", figures((evil,), ((1,),)))
+    job.store.save_fault(job.job_entry.id, Fault(1, evil, evil, ()))
+    job.store.save_item(job.job_entry.id, "figures", figures((evil,), ((1,),)))
     site = {"offline": {evil: evil}, "troubles": (evil,)}
     state = {"waiting_for": (evil,), "aggregator": evil, "site": site}
     for html in (job.report(), *(job.page(view, **state) for view in VIEWS)):

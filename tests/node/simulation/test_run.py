@@ -8,11 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.node.harness import Site, in_memory
-from fedjury.node.simulation.cast import cast
-from fedjury.node.simulation.dealing import deal
-from fedjury.node.simulation.likeness import likeness
+from fedjury.node.simulation.attackers import cast
+from fedjury.node.simulation.partition import deal
 from fedjury.node.simulation.replay import judge_named, only_tasks, parting, replay, without_lies
 from fedjury.node.simulation.run import simulate
+from fedjury.node.simulation.similarity import likeness
 from fedjury.node.simulation.summary import summarise
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.errors import FedjuryError

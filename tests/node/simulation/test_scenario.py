@@ -1,6 +1,6 @@
 import pytest
 
-from fedjury.node.simulation.cast import cast
+from fedjury.node.simulation.attackers import cast
 from fedjury.node.simulation.run import check
 from fedjury.node.simulation.scenario import read_scenario
 from fedjury.protocol.errors import FedjuryError

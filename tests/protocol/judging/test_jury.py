@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Candidate, Standing, Tally
-from fedjury.protocol.job import Seat
+from fedjury.protocol.job import Participant
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.protocol.judging.published import NoJudge, PublishedJudge
@@ -67,7 +67,7 @@ def test_being_offline_neither_costs_nor_clears():
     assert court.hear().reputation["s1"] == 1
 
 
-def test_withholding_repeatedly_costs_the_seat_until_reports_come_again():
+def test_withholding_repeatedly_costs_the_participant_until_reports_come_again():
     court = Court()
     assert [list(court.hear(withheld=["s1"]).excluded_testers) for _ in range(4)] == [
         [],
@@ -96,7 +96,10 @@ def test_sizes_are_capped_by_the_job_or_the_median_and_the_site_is_told():
             Tally(10**9, tuple(s * 5 * 10**6 + n for s in t.sums)) for n, t in enumerate(report)
         )
 
-    roster = (Seat("s1", ("trainer",), train_size=5000), Seat("s2", ("trainer",), train_size=60))
+    roster = (
+        Participant("s1", ("trainer",), train_size=5000),
+        Participant("s2", ("trainer",), train_size=60),
+    )
     verdict = Court(roster=roster).hear(sizes={"s0": 10**9, "s1": 4000}, lies={"s3": vast})
     assert [verdict.weights[name] for name in SITES[:4]] == [300, 4000, 60, 100]
     assert list(verdict.capped_trainers) == ["s0", "s2"]

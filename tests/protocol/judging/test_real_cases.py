@@ -1,7 +1,7 @@
 """Reports from real runs in which an honest site is easily taken for a liar."""
 
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Tally
-from fedjury.protocol.job import Metric, Seat
+from fedjury.protocol.job import Metric, Participant
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
 
@@ -27,7 +27,7 @@ def report(site):
 
 
 def test_a_weighted_loss_that_stands_still_over_four_models_accuses_nobody():
-    roster = tuple(Seat(site, ("trainer", "tester")) for site in EXAMPLES)
+    roster = tuple(Participant(site, ("trainer", "tester")) for site in EXAMPLES)
     candidates = tuple(Candidate(site, 800, 1.0) for site in EXAMPLES)
     evidence = Evidence(
         round=1,

@@ -5,11 +5,11 @@ from PIL import Image
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
-from fedjury.roles.classifier.completion import complete
-from fedjury.roles.classifier.reading import examples, named_examples
-from fedjury.roles.classifier.settings import ClassifierSettings
 from fedjury.roles.data.images import Picture, decode
 from fedjury.roles.data.problems import DataError
+from fedjury.roles.workloads.classifier.completion import complete
+from fedjury.roles.workloads.classifier.reading import examples, named_examples
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from tests.roles.sites import save_image, save_table, setup_for
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)

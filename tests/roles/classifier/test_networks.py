@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from fedjury.protocol.errors import FedjuryError
-from fedjury.roles.classifier import networks
+from fedjury.roles.workloads.classifier import networks
 from tests.roles.sites import Sites, digits
 
 HAS_TIMM = importlib.util.find_spec("timm") is not None

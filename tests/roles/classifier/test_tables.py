@@ -5,10 +5,10 @@ from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
-from fedjury.roles.classifier.completion import complete
-from fedjury.roles.classifier.reading import examples, unlabelled
-from fedjury.roles.classifier.settings import ClassifierSettings
 from fedjury.roles.predict import predict
+from fedjury.roles.workloads.classifier.completion import complete
+from fedjury.roles.workloads.classifier.reading import examples, unlabelled
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from tests.roles.sites import JOB, Sites, save_table, setup_for
 
 JOB_SETTINGS = {"label": "outcome", "patient": "patient"}

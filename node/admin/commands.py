@@ -1,0 +1,146 @@
+"""An operator's requests to a node, and the answers."""
+
+from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.motions import Ballot
+from fedjury.node.admin.tokens import Card
+from fedjury.node.transport.wire import GetChunk, GetKey, GetMessages
+from fedjury.protocol.codec import Name, Value
+from fedjury.protocol.job import Job
+from fedjury.protocol.ledger import Motion
+
+
+class GetStatus(Value, frozen=True, tag="status"):
+    """Answered with a Status."""
+
+
+class MakeInvitation(Value, frozen=True, tag="invite"):
+    """Answered with the token, at once. Other members may yet have to vote."""
+
+    name: str = ""
+    hours: float = 72
+
+
+class SubmitJob(Value, frozen=True, tag="submit"):
+    """Answered with the Job."""
+
+    draft: Draft
+    nonce: bytes = b""
+    """Fixed only to repeat an experiment; by default random."""
+
+
+class Retrain(Value, frozen=True, tag="retrain"):
+    """Answered with the Job that goes on from this one."""
+
+    job: bytes
+    reason: str
+
+
+class ReviewJob(Value, frozen=True, tag="review"):
+    """Answered with a Review of the job that awaits this site's consent."""
+
+    selector: str = ""
+
+
+class ApproveJob(Value, frozen=True, tag="approve"):
+    """Answered with a Review."""
+
+    job: bytes
+
+
+class CancelJob(Value, frozen=True, tag="cancel"):
+    """Answered with a Ballot."""
+
+    selector: str = ""
+
+
+class CastVote(Value, frozen=True, tag="vote"):
+    """Answered with a Ballot."""
+
+    motion: Motion
+
+
+class SupportMotion(Value, frozen=True, tag="support"):
+    """Answered with a Ballot."""
+
+    id: str
+
+
+class ReplaceKeys(Value, frozen=True, tag="replace-keys"):
+    """Answered with the new ledger address."""
+
+
+class MeetMember(Value, frozen=True, tag="meet"):
+    """Answered with the number of ledger entries that this site then has."""
+
+    card: Card
+
+
+class Relay(Value, frozen=True, tag="relay"):
+    """Ask a peer for evidence over the daemon's own link. Answered with the peer's bytes."""
+
+    peer: str
+    request: GetMessages | GetKey | GetChunk
+
+
+Command = (
+    GetStatus
+    | MakeInvitation
+    | SubmitJob
+    | Retrain
+    | ReviewJob
+    | ApproveJob
+    | CancelJob
+    | CastVote
+    | SupportMotion
+    | ReplaceKeys
+    | MeetMember
+    | Relay
+)
+
+
+class Review(Value, frozen=True, kw_only=True, omit_defaults=False):
+    id: bytes
+    job: Job
+    submitter: Name
+    consented: bool
+    waiting_for: tuple[str, ...]
+    """The sites that have yet to approve."""
+
+
+class JobStatus(Value, frozen=True, kw_only=True, omit_defaults=False):
+    id: bytes
+    job: Job | None
+    """None until its key has reached this site."""
+    submitter: str
+    state: str
+    rounds_done: int
+    model: bytes | None = None
+    """The last committed one."""
+    phase: str = ""
+    aggregator: str = ""
+    waiting_for: tuple[str, ...] = ()
+    reasons: dict[str, str] = {}
+    """For each of those, what is known of it."""
+    notices: tuple[str, ...] = ()
+    """What the last verdict held against this site."""
+    faults: tuple[str, ...] = ()
+    """Members' faults of which this site keeps signed proof."""
+    halted: str = ""
+
+
+class Status(Value, frozen=True, kw_only=True, omit_defaults=False):
+    member: str
+    running: bool = True
+    """If not, all else is as the daemon last saw it."""
+    removed: bool = False
+    jobs: tuple[JobStatus, ...]
+    linked: tuple[str, ...] = ()
+    offline: dict[str, str]
+    """Peers with no link, and why."""
+    troubles: tuple[str, ...]
+    motions: tuple[Ballot, ...] = ()
+    """Those that await this site's vote."""
+    deployed: str = ""
+    """The model that this site has put to use."""
+    dashboard: str = ""
+    halted: str = ""

@@ -1,0 +1,105 @@
+"""A command's use of the ledger. A daemon waits out an outage; a person is told of it."""
+
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
+
+from fedjury.contracts.mirror import Mirror
+from fedjury.contracts.wire import OutageError
+from fedjury.node.driver.node import Node
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.runtime.tasks import running
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Call, Ledger
+
+T = TypeVar("T")
+
+OUTAGE_SECONDS = 12
+"""How long a command bears with a ledger that is out of reach."""
+LONGEST_SECONDS = 300
+
+
+@runtime_checkable
+class Mirrored(Protocol):
+    """A ledger that is elsewhere, so that this node's copy can be behind."""
+
+    mirror: Mirror
+
+    async def sync(self) -> None: ...
+
+
+async def patiently(ledger: Ledger, clock: Clock, work: Awaitable[T], remedy: str) -> T:
+    """Raises FedjuryError if the ledger stays out of reach, or does not get the work done."""
+    async with running(lose_patience(ledger, clock, remedy)):
+        return await work
+
+
+async def lose_patience(ledger: Ledger, clock: Clock, remedy: str) -> NoReturn:
+    outage = 0
+    for _ in range(LONGEST_SECONDS):
+        await clock.sleep(1)
+        outage = outage + 1 if ledger.trouble else 0
+        if outage >= OUTAGE_SECONDS:
+            raise FedjuryError(f"{ledger.trouble}; {remedy}")
+    raise FedjuryError(f"the ledger has not answered in {LONGEST_SECONDS} s; {remedy}")
+
+
+async def sync(ledger: Mirrored, clock: Clock) -> None:
+    """Try until it works."""
+    while True:
+        try:
+            return await ledger.sync()
+        except OutageError:  # The client's own attempts keep its `trouble` up to date.
+            await clock.sleep(0.5)
+
+
+class LedgerCalls:
+    def __init__(self, node: Node) -> None:
+        self._node = node
+        self._context = node.context
+
+    async def catch_up(self) -> None:
+        """Have the registry show all that the ledger has now. Raises FedjuryError."""
+        context = self._context
+        self._check()
+        if isinstance(context.ledger, Mirrored):
+            remedy = "nothing was sent, so try again when it is back"
+            await self._bounded(sync(context.ledger, context.clock), remedy)
+            await self._read_mirror()
+        self._check()
+
+    def now(self) -> float:
+        """The ledger's time never goes back, so it may be ahead of this site's clock."""
+        ledger = self._context.ledger
+        if isinstance(ledger, Mirrored) and ledger.mirror.count:
+            return max(time.time(), ledger.mirror.entries(ledger.mirror.count - 1)[0].time)
+        return time.time()
+
+    async def send(self, call: Call) -> None:
+        """Raises FedjuryError."""
+        remedy = "the call may still land, so look at `fedjury status` before you repeat it"
+        await self._bounded(self._context.ledger.send(call), remedy)
+        await self._read_mirror()
+
+    async def until(self, condition: Callable[[], object], remedy: str = "try again") -> None:
+        """Wait for the registry to show something. Raises FedjuryError."""
+        waiting = self._context.changed.until(lambda: self._node.halted or condition())
+        await self._bounded(waiting, remedy)
+        if self._node.halted:
+            raise FedjuryError(self._node.halted)
+
+    async def _read_mirror(self) -> None:
+        ledger, registry = self._context.ledger, self._context.registry
+        if isinstance(ledger, Mirrored):
+            count = ledger.mirror.count
+            await self.until(lambda: registry.position >= count)
+
+    async def _bounded(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
+        await patiently(self._context.ledger, self._context.clock, work, remedy)
+
+    def _check(self) -> None:
+        name, registry = self._context.name, self._context.registry
+        if self._node.halted:
+            raise FedjuryError(self._node.halted)
+        if name in registry.members and not registry.is_member(name):
+            raise FedjuryError(f"the members have removed {name}; ask for a new invitation")

@@ -1,0 +1,85 @@
+"""The members, the unused invitations and the open motions, as a home knows them."""
+
+import asyncio
+import hashlib
+import time
+from pathlib import Path
+
+from fedjury.contracts.mirror import read_entries
+from fedjury.node.admin.commands import Status
+from fedjury.node.admin.invitees import lapsed_invitations
+from fedjury.node.admin.motions import Ballot, ballot, moment, open_motions
+from fedjury.node.admin.status import read_status
+from fedjury.node.admin.tokens import Card
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Host
+from fedjury.node.store.history import open_records
+from fedjury.protocol.codec import Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.registry import Member, Registry
+
+
+class MemberInfo(Value, frozen=True):
+    name: str
+    state: str
+    hosts_ledger: bool
+    endpoints: tuple[str, ...]
+    account: bytes
+    certificate: str
+    """Its SHA-256, for operators to compare by telephone."""
+
+
+class OpenInvitation(Value, frozen=True):
+    name: str
+    expires: str
+
+
+class MemberList(Value, frozen=True):
+    running: bool
+    members: tuple[MemberInfo, ...]
+    invitations: tuple[OpenInvitation, ...]
+    motions: tuple[Ballot, ...]
+
+
+def read_roll(folder: Path) -> MemberList:
+    """Raises FedjuryError."""
+    home, now = Home(folder), time.time()
+    status, host = asyncio.run(read_status(home)), home.membership().host
+    registry, entries = Registry(home.membership().domain), read_entries(home.mirror)
+    for entry in entries:
+        registry.apply(entry)
+    lapsed = lapsed_invitations(entries)
+    return MemberList(
+        status.running,
+        tuple(_calls(member, status, host) for member in registry.members.values()),
+        tuple(
+            OpenInvitation(invite.name, moment(invite.expires))
+            for address, invite in registry.invitations.items()
+            if invite.expires > now and address not in lapsed
+        ),
+        tuple(ballot(registry, motion) for motion in open_motions(registry, now)),
+    )
+
+
+def _calls(member: Member, status: Status, host: Host | None) -> MemberInfo:
+    name, profile = member.name, member.profile
+    if member.removed_at is not None:
+        state = "removed"
+    elif name == status.member:
+        state = "this site"
+    else:
+        state = "linked" if name in status.linked else "no link" if status.running else "member"
+    certificate = hashlib.sha256(profile.certificate).hexdigest()
+    hosts = host is not None and host.name == name
+    return MemberInfo(name, state, hosts, profile.endpoints, profile.address, certificate)
+
+
+def own_card(folder: Path) -> Card:
+    """Raises FedjuryError."""
+    home = Home(folder)
+    name = home.membership().name
+    with open_records(home) as (_, registry):
+        if not registry.is_member(name):
+            raise FedjuryError("this site's ledger does not list it; use another member's card")
+        profile = home.identity().profile(home.config().advertise)
+        return Card(1, registry.domain, Host(name, profile, registry.position))

@@ -1,0 +1,123 @@
+"""Where the members' votes stand."""
+
+import datetime
+
+from fedjury.node.admin.selection import short
+from fedjury.node.runtime.text import listed
+from fedjury.protocol.codec import Value, digest
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Cancel, Grant, Invite, Motion, Remove
+from fedjury.protocol.registry import Registry
+
+
+class Ballot(Value, frozen=True, kw_only=True, omit_defaults=False):
+    id: str
+    """What `fedjury members --vote` takes."""
+    subject: str
+    carried: bool
+    voters: tuple[str, ...]
+    """Those in favour, while it is undecided."""
+    needed: int
+    """How many more votes it takes."""
+    undecided: tuple[str, ...]
+
+    def outcome(self) -> str:
+        if self.carried:
+            return f"The motion to {self.subject} is carried."
+        votes = "one more vote" if self.needed == 1 else f"{self.needed} more votes"
+        return (
+            f"The motion to {self.subject} needs {votes}, from among {listed(self.undecided)}: "
+            f"fedjury members DIR --vote {self.id}"
+        )
+
+
+def is_governed(registry: Registry) -> bool:
+    """Whether a majority decides who is a member. Until a job has started, the founder does."""
+    return any(job_entry.started_at for job_entry in registry.jobs.values())
+
+
+def electorate(registry: Registry, motion: Motion) -> list[str]:
+    if isinstance(motion, Cancel | Grant):
+        names = list(registry.jobs[motion.job].roles)
+    else:
+        names = list(registry.members)[: None if is_governed(registry) else 1]
+    return list(filter(registry.is_member, names))
+
+
+def is_carried(registry: Registry, motion: Motion) -> bool:
+    match motion:
+        case Invite(address):
+            return registry.invitations.get(address) == motion and motion not in registry.motions
+        case Remove(member):
+            return member in registry.members and not registry.is_member(member)
+        case Cancel(job):
+            return registry.jobs[job].state == "cancelled"
+        case Grant(job):
+            return motion in registry.jobs[job].grants
+
+
+def ballot(registry: Registry, motion: Motion) -> Ballot:
+    carried, cast = is_carried(registry, motion), registry.motions.get(motion, ())
+    entitled = [] if carried else electorate(registry, motion)
+    voters = tuple(name for name in entitled if name in cast)
+    undecided = tuple(name for name in entitled if name not in cast)
+    return Ballot(
+        id=_whole_id(motion)[:16],
+        subject=_subject(motion),
+        carried=carried,
+        voters=voters,
+        # Removals can make a majority of old votes, but only another vote carries the motion.
+        needed=0 if carried else max(1, len(entitled) // 2 + 1 - len(voters)),
+        undecided=undecided or voters,
+    )
+
+
+def open_motions(registry: Registry, now: float) -> list[Motion]:
+    """The undecided ones that could still be carried."""
+
+    def is_open(motion: Motion) -> bool:
+        match motion:
+            case Invite(expires=expires, name=name):
+                return expires > now and name not in registry.members
+            case Cancel(job):
+                return registry.jobs[job].state in ("proposed", "running")
+        return not is_carried(registry, motion)
+
+    return list(filter(is_open, registry.motions))
+
+
+def find_motion(registry: Registry, name: str) -> Motion | None:
+    """The undecided motion with this id. Raises FedjuryError."""
+    prefix = name.strip().lower()
+    found = [m for m in registry.motions if len(prefix) >= 8 and _whole_id(m).startswith(prefix)]
+    if len(found) > 1:
+        raise FedjuryError(f"several motions begin with {name}; give more of the id")
+    return found[0] if found else None
+
+
+def invitation_for(registry: Registry, guest: bytes) -> Invite:
+    """The one that was just made for this one-time key, carried or not."""
+    motions = (*registry.invitations.values(), *registry.motions)
+    return next(m for m in motions if isinstance(m, Invite) and m.address == guest)
+
+
+def moment(seconds: int) -> str:
+    """Another member may have named a time beyond the calendar."""
+    latest = min(seconds, 253_370_764_800)
+    return f"{datetime.datetime.fromtimestamp(latest, datetime.UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _whole_id(motion: Motion) -> str:
+    return digest("motion", motion).hex()
+
+
+def _subject(motion: Motion) -> str:
+    match motion:
+        case Invite(name=name):
+            return f"invite {name or 'a site under any name'}"
+        case Remove(member):
+            return f"remove {member}"
+        case Cancel(job):
+            return f"cancel job {short(job)}"
+        case Grant(job, auditor):
+            return f"let {auditor} audit job {short(job)}"

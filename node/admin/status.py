@@ -1,0 +1,172 @@
+"""What a site is doing and waiting for, from its running node or from its disk."""
+
+import time
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from fedjury.node.admin.commands import GetStatus, JobStatus, Status
+from fedjury.node.admin.control import NotRunningError, command
+from fedjury.node.admin.motions import Ballot, ballot, open_motions
+from fedjury.node.config.home import BusyError, Home
+from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.runtime.text import listed
+from fedjury.node.store.database import Outcome, Store
+from fedjury.node.store.history import open_records
+from fedjury.protocol.job import Job
+from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.round.state import Progress
+
+# By phase, what is awaited from a peer, and what this site is doing if it is the one.
+_AWAITED = {
+    "approval": ("it has not approved", "approve it with `fedjury approve`"),
+    "training": ("its update has not arrived", "this site is training"),
+    "assigning": ("it has not assigned the tests", "this site is assigning the tests"),
+    "testing": ("its tests have not ended", "this site is testing"),
+    "closing": ("it has not closed the round", "this site is closing the round"),
+    "revealing": ("it has not revealed its report", "this site is revealing its report"),
+    "judging": ("it has not judged the reports", "this site is judging the reports"),
+    "recording": ("it has not recorded the round", "this site is recording the round"),
+    "witnessing": ("it has not signed", "this site is checking the proposal"),
+}
+
+
+async def read_status(home: Home) -> Status:
+    """Raises FedjuryError."""
+    name = home.membership().name
+    try:
+        return await command(home, GetStatus(), Status)
+    except NotRunningError:
+        troubles: tuple[str, ...] = ()
+    try:
+        with home.locked():
+            pass
+    except BusyError:
+        troubles = ("a fedjury process holds this home, but is still starting or does not answer",)
+    with open_records(home) as (store, registry):
+        jobs = (
+            job_status(name, registry, store, x, store.job(x.id), store.last_outcome(x.id))
+            for x in registry.jobs.values()
+            if name in x.roles
+        )
+        return Status(
+            member=name,
+            running=False,
+            removed=is_removed(registry, name),
+            jobs=with_faults(jobs, store),
+            offline={},
+            troubles=troubles,
+            deployed=deployed(store),
+            motions=awaiting_vote(registry, name),
+        )
+
+
+def deployed(store: Store) -> str:
+    current = Deployments(store).current()
+    return f"model {current.model.hex()[:12]} of job {current.name}" if current else ""
+
+
+def is_removed(registry: Registry, name: str) -> bool:
+    return name in registry.members and not registry.is_member(name)
+
+
+def awaiting_vote(registry: Registry, name: str) -> tuple[Ballot, ...]:
+    ballots = (ballot(registry, motion) for motion in open_motions(registry, time.time()))
+    return tuple(b for b in ballots if name in b.undecided)
+
+
+def needs_consent(name: str, store: Store, job_entry: JobEntry) -> bool:
+    """A site that has lost its store consents again, also to fetch a job that has ended."""
+    matters = job_entry.state in ("proposed", "running") or job_entry.committed_rounds > 0
+    has_consented = name in job_entry.approvals and store.has_consent(job_entry.id)
+    return matters and name in job_entry.roles and not has_consented
+
+
+def job_status(
+    name: str,
+    registry: Registry,
+    store: Store,
+    job_entry: JobEntry,
+    job: Job | None,
+    last: Outcome | None,
+) -> JobStatus:
+    """What the disk alone can tell."""
+    done = last.following.round - 1 if last else 0
+    state = job_entry.state if done >= job_entry.committed_rounds else "running"
+    unapproved = tuple(site for site in job_entry.roles if site not in job_entry.approvals)
+    if state == "running" and needs_consent(name, store, job_entry):
+        unapproved = (name,)
+    status = JobStatus(
+        id=job_entry.id,
+        job=job,
+        submitter=job_entry.submitter,
+        state=state,
+        rounds_done=done,
+        model=last.record.model if last else None,
+        notices=_notices(name, last) if last else (),
+        halted=_dead_end(registry, job_entry),
+    )
+    if unapproved and state != "cancelled":
+        return with_progress(status, name, Progress("approval", "", unapproved), {})
+    return status
+
+
+def with_faults(jobs: Iterable[JobStatus], store: Store) -> tuple[JobStatus, ...]:
+    """Apart from the rest, as proofs can be large and the dashboard asks for the status often."""
+
+    def faults(job: bytes) -> tuple[str, ...]:
+        return tuple(f"round {f.round}: {f.member}: {f.reason}" for f in store.faults(job))
+
+    return tuple(replace(status, faults=faults(status.id)) for status in jobs)
+
+
+def with_progress(
+    status: JobStatus, name: str, progress: Progress, offline: Mapping[str, str]
+) -> JobStatus:
+    """`offline` says why each peer that has no link has none."""
+    theirs, mine = _AWAITED.get(progress.phase, ("it has not finished", "this site is at work"))
+
+    def reason(member: str) -> str:
+        if member in offline:
+            return f"{theirs}, and there is no link to it ({offline[member]})"
+        return mine if member == name else theirs
+
+    return replace(
+        status,
+        phase=progress.phase,
+        aggregator=progress.aggregator,
+        waiting_for=progress.waiting_for,
+        reasons={member: reason(member) for member in progress.waiting_for},
+    )
+
+
+def _notices(name: str, last: Outcome) -> tuple[str, ...]:
+    verdict = last.verdict
+    findings = {
+        "report is excluded": verdict.excluded_testers,
+        "update is held out": verdict.held_out_trainers,
+        "report is capped": verdict.capped_testers,
+        "update is capped": verdict.capped_trainers,
+    }
+    return tuple(
+        f"round {verdict.round}: this site's {what}: {reasons[name]}"
+        for what, reasons in findings.items()
+        if name in reasons
+    )
+
+
+def _dead_end(registry: Registry, job_entry: JobEntry) -> str:
+    """Why removals keep the job from ever going on."""
+    gone = [site for site in job_entry.roles if not registry.is_member(site)]
+    if not gone or job_entry.state not in ("proposed", "running"):
+        return ""
+    left = [role for site, roles in job_entry.roles.items() if site not in gone for role in roles]
+    if not job_entry.approvals.issuperset(gone):
+        lack = "it can never be approved"
+    elif left.count("witness") < registry.quorum(job_entry):
+        lack = "it has too few witnesses"
+    elif "aggregator" not in left:
+        lack = "it has no aggregator"
+    else:
+        return ""
+    return f"without {listed(gone)}, whom the members removed, {lack}; cancel it and submit again"

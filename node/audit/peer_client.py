@@ -1,0 +1,110 @@
+"""Asking members for evidence: through the home's daemon, or over links of the audit's own."""
+
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+from fedjury.node.config.home import Home
+from fedjury.node.config.identity import Identity
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.runtime.tasks import running
+from fedjury.node.transport.peers import Caller, Peers
+from fedjury.node.transport.wire import GetChunk, GetKey, GetMessages, Request
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Profile
+
+LINK_SECONDS = 3.0
+ANSWER_SECONDS = 30.0
+
+Errand = GetMessages | GetKey | GetChunk
+Ask = Callable[[str, Errand], Awaitable[bytes]]
+
+
+class PeerClient:
+    def __init__(self, ask: Ask, exchange: bytes) -> None:
+        """`exchange` is the secret that unwraps the keys which members send."""
+        self.exchange = exchange
+        self._ask = ask
+        self._silent: dict[str, str] = {}
+
+    async def ask(self, member: str, errand: Errand) -> bytes:
+        """A member that lets one request time out is not asked again. Raises PeerError."""
+        if member in self._silent:
+            raise PeerError(self._silent[member])
+        began = time.monotonic()
+        try:
+            return await self._ask(member, errand)
+        except FedjuryError as error:
+            if time.monotonic() - began > ANSWER_SECONDS / 2:
+                self._silent[member] = str(error)
+            raise PeerError(str(error)) from None
+
+
+def through_daemon(home: Home) -> Ask:
+    """A second link under the daemon's certificate would draw its peers' messages away from it."""
+    from fedjury.node.admin.commands import Relay
+    from fedjury.node.admin.control import command
+
+    return lambda member, errand: command(home, Relay(member, errand), bytes)
+
+
+class Links:
+    """Dials out and answers nothing. No link is made before something must be asked."""
+
+    def __init__(self, stack: AsyncExitStack, identity: Identity, keys: Path, proxy: str) -> None:
+        self.profiles: Mapping[str, Profile] = {}
+        """Whom it may dial."""
+        self._stack = stack
+        self._identity = identity
+        self._keys = keys
+        self._proxy = proxy
+        self._clock = Clock()
+        self._peers: Peers | None = None
+        self._dialled: dict[str, Profile] = {}
+
+    async def ask(self, member: str, errand: Errand) -> bytes:
+        """Raises PeerError."""
+        return await (await self.reach(member)).ask(member, errand, ANSWER_SECONDS)
+
+    async def reach(self, member: str) -> Peers:
+        """Give a member one fair chance to answer the call. Raises PeerError."""
+        profile = self.profiles.get(member)
+        if not (profile and profile.endpoints):
+            raise PeerError(f"{member} has no open port, or is no longer a member")
+        peers = self._peers = self._peers or await self._start()
+        if self._dialled.get(member) != profile:
+            self._dialled[member] = profile
+            callers = (Caller("member", n, p.certificate) for n, p in self._dialled.items())
+            peers.arrange({caller.certificate: caller for caller in callers}, self._dialled)
+            # A failed call wakes nobody, so look for its reason now and then.
+            deadline = self._clock.now() + 4 * LINK_SECONDS
+            while not (peers.is_linked(member) or member in peers.reasons):
+                if self._clock.now() > deadline:
+                    break
+                await self._clock.wait(peers.changed.next, 0.05)
+        elif not peers.is_linked(member) and peers.reasons.get(member) == "the link was lost":
+            with suppress(TimeoutError):
+                async with self._clock.timeout(LINK_SECONDS):
+                    await peers.changed.until(lambda: peers.is_linked(member))
+        return peers
+
+    async def _start(self) -> Peers:
+        from fedjury.node.transport.sockets import Sockets  # aiohttp is slow to import.
+
+        sockets = Sockets(self._identity, self._keys, proxy=self._proxy)
+        peers = Peers(sockets, self._clock, Diagnostics("audit", self._clock))
+        await self._stack.enter_async_context(running(peers.run(_refuse)))
+        return peers
+
+
+@asynccontextmanager
+async def open_links(identity: Identity, keys: Path, proxy: str = "") -> AsyncIterator[Links]:
+    """`keys` is a folder that only this user can read."""
+    async with AsyncExitStack() as stack:
+        yield Links(stack, identity, keys, proxy)
+
+
+async def _refuse(caller: Caller, request: Request) -> bytes:
+    raise PeerError("it is only collecting evidence")

@@ -1,0 +1,297 @@
+"""All that an audit starts from: a checked ledger, a store to look in, and members to ask."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from fedjury.contracts.blocks import is_embedded
+from fedjury.contracts.wire import Transport
+from fedjury.node.admin.commands import GetStatus, Status
+from fedjury.node.admin.control import NotRunningError, command
+from fedjury.node.admin.selection import SHORTEST_PREFIX, short
+from fedjury.node.audit.archive import Archive
+from fedjury.node.audit.bundle import Bundle, is_bundle, read_manifest
+from fedjury.node.audit.chain import Chain, Copy
+from fedjury.node.audit.findings import Finding, Findings
+from fedjury.node.audit.peer_client import PeerClient, open_links, through_daemon
+from fedjury.node.config.home import Home
+from fedjury.node.runtime import plugins
+from fedjury.node.runtime.text import listed
+from fedjury.protocol.codec import decode
+from fedjury.protocol.crypto.keys import Signer
+from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.job import Job
+from fedjury.protocol.ledger import Domain, Entry, Profile
+from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.roles.models import ModelStore
+
+BUNDLE = "the bundle"
+
+
+@dataclass(frozen=True)
+class Options:
+    offline: bool = False
+    """Ask no member for anything."""
+    block: bytes | None = None
+    """The hash of a block of the embedded chain, got from elsewhere."""
+    ledger: str = ""
+    """The URL of an external ledger."""
+    rules: Sequence[str] = ()
+    workloads: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class AuditSession:
+    chain: Chain
+    archive: Archive
+    findings: Findings
+    scratch: ModelStore
+    """A scratch folder for the models in use, each checked against its hash."""
+    jobs: list[JobEntry]
+    workloads: Mapping[str, str] = field(default_factory=dict)
+    member: str = ""
+    """Whose home this is; empty for a bundle."""
+    home: Home | None = None
+    running: bool = False
+    """Whether its daemon runs, and so may be a moment behind the ledger."""
+    peer_client: PeerClient | None = None
+    bundle: Bundle | None = None
+    """Where to put all that proves true."""
+
+    @property
+    def registry(self) -> Registry:
+        return self.chain.registry
+
+    @property
+    def holder(self) -> str:
+        return self.member or BUNDLE
+
+    def owes(self, job: bytes, round: int, keepers: Sequence[str] | None = None) -> bool:
+        """Whether this store must have something that `keepers`, or else all sites, must keep."""
+        if not self.member:
+            return self.bundle is None
+        behind = self.running and round > self.archive.finished.get(job, -1)
+        return not behind and (keepers is None or self.member in keepers)
+
+    def choose(self, selector: str) -> list[JobEntry]:
+        """The jobs with that name or start of an id; with none, all. Raises FedjuryError."""
+        start = selector.strip().lower()
+        begun = [
+            x for x in self.jobs if len(start) >= SHORTEST_PREFIX and x.id.hex().startswith(start)
+        ]
+        named = [x for x in self.jobs if not selector or self._name(x) == selector]
+        if begun and len({x.id for x in (*begun, *(named if len(start) < 64 else ()))}) > 1:
+            raise FedjuryError(f"{selector!r} could mean several jobs; give the whole id")
+        if selector and not (begun or named):
+            known = listed(short(job_entry.id) for job_entry in self.jobs) or "none"
+            raise FedjuryError(f"no job {selector!r} has started here; give one of these: {known}")
+        return begun or named
+
+    def latest(self, selector: str) -> JobEntry:
+        """The newest job that the selector fits. Raises FedjuryError."""
+        if not (jobs := self.choose(selector)):
+            raise FedjuryError("no job has started here; `fedjury status` lists those proposed")
+        return jobs[-1]
+
+    def _name(self, job_entry: JobEntry) -> str | None:
+        try:
+            job = decode(Job, self.archive.job(job_entry.id) or b"")
+        except InvalidError:
+            return None
+        return job.name if job.id == job_entry.id else None
+
+
+@asynccontextmanager
+async def open_session(
+    folder: Path, options: Options, into: Bundle | None = None
+) -> AsyncIterator[AuditSession]:
+    """Open a bundle, or a home whether or not its daemon runs. Raises FedjuryError.
+
+    What proves true of a home is copied `into` a new bundle.
+    """
+    plugins.load_rules(options.rules)
+    opened = (
+        _open_bundle(folder, options) if is_bundle(folder) else _open_home(folder, options, into)
+    )
+    async with opened as session:
+        _check_anchor(session, options.block)
+        _check_length(session)
+        yield session
+        if damage := session.archive.tables.damage:
+            session.findings.add(
+                Finding(
+                    kind="altered",
+                    artifact="store",
+                    name=session.archive.tables.path.name,
+                    answerable=(session.holder,),
+                    detail=f"the store's file is damaged ({damage})",
+                )
+            )
+
+
+@asynccontextmanager
+async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[AuditSession]:
+    manifest, findings = read_manifest(folder), Findings()
+    if is_embedded(manifest.domain) and not (options.block or options.ledger):
+        raise FedjuryError(
+            "anyone can make a bundle that agrees with itself; give --block with the hash "
+            "that `fedjury block` prints at a member"
+        )
+    with closing(Archive(folder)) as archive, open_scratch(folder) as scratch:
+        mirror = archive.files.mirror
+        chain = await check_ledger(mirror, manifest.domain, BUNDLE, findings, options.ledger)
+        job_entry = chain.registry.jobs.get(manifest.job)
+        if job_entry is None and not findings.exit_code:
+            raise FedjuryError(f"the ledger has no job {manifest.job.hex()[:12]}; collect it again")
+        yield AuditSession(
+            chain, archive, findings, scratch, [job_entry] if job_entry else [], options.workloads
+        )
+
+
+@asynccontextmanager
+async def _open_home(
+    folder: Path, options: Options, into: Bundle | None
+) -> AsyncIterator[AuditSession]:
+    home, findings = Home(folder), Findings()
+    membership, config = home.membership(), home.config()
+    name, domain = membership.name, membership.domain
+    plugins.load_rules(map(home.locate_code, config.rules))
+    async with AsyncExitStack() as stack:
+        # The store before the ledger, so that a running daemon cannot put the store ahead.
+        archive = stack.enter_context(closing(Archive(folder)))
+        if into:
+            await asyncio.to_thread(into.copy_ledger, home.mirror)
+        mirror = (into.files if into else home).mirror
+        way: Transport | str = options.ledger
+        if not (way or membership.host):
+            from fedjury.node.daemon import open_external  # It imports web3.
+
+            way = await stack.enter_async_context(open_external(home))
+        chain = await check_ledger(mirror, domain, name, findings, way)
+        jobs = [job for job in chain.registry.jobs.values() if job.started_at and name in job.roles]
+        workloads = {alias: home.locate_code(code) for alias, code in config.workloads.items()}
+        scratch = stack.enter_context(open_scratch(folder))
+        session = AuditSession(
+            chain, archive, findings, scratch, jobs, {**workloads, **options.workloads}
+        )
+        session.member, session.home, session.bundle = name, home, into
+        session.running = await _is_running(home)
+        if session.running and not options.offline:
+            session.peer_client = PeerClient(through_daemon(home), home.identity().exchange)
+        elif not options.offline:
+            identity = home.identity()
+            links = await stack.enter_async_context(open_links(identity, home.keys, config.proxy))
+            links.profiles = profiles(chain.registry)
+            session.peer_client = PeerClient(links.ask, identity.exchange)
+        yield session
+
+
+def profiles(registry: Registry) -> dict[str, Profile]:
+    return {name: m.profile for name, m in registry.members.items() if registry.is_member(name)}
+
+
+async def _is_running(home: Home) -> bool:
+    try:
+        await command(home, GetStatus(), Status)
+    except NotRunningError:
+        return False
+    return True
+
+
+@contextmanager
+def open_scratch(beside: Path) -> Iterator[ModelStore]:
+    """Beside the evidence if that can be written: links are free there, and as private."""
+    place = beside if os.access(beside, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="audit-", dir=place) as folder:
+        yield ModelStore(Path(folder), durable=False)
+
+
+async def check_ledger(
+    mirror: Path, domain: Domain, holder: str, findings: Findings, way: Transport | str = ""
+) -> Chain:
+    """Raises FedjuryError."""
+    if not (way or is_embedded(domain)):
+        raise FedjuryError("this federation's ledger is an external one; give its URL in --ledger")
+    copy = await asyncio.to_thread(Copy, mirror, domain, holder, findings)
+    if way:
+        return copy.compare_with(await read_ledger(None, domain, way))
+    return await asyncio.to_thread(copy.verify_blocks)
+
+
+async def read_ledger(mirror: Path | None, domain: Domain, way: Transport | str) -> list[Entry]:
+    """All that the ledger has now. Raises FedjuryError."""
+    from fedjury.contracts.client.ledger import Client  # web3 is slow to import.
+
+    # Without confirmations, or an honest member's copy could be ahead of what is read here.
+    reader = Signer(os.urandom(32))
+    async with Client.open(mirror, domain, reader, way, confirmations=0) as ledger:
+        await ledger.sync()
+        return ledger.entries()
+
+
+def block_hash(folder: Path, number: int | None) -> tuple[int, bytes]:
+    """Of a home's block, by default its last. Raises FedjuryError."""
+    home, findings = Home(folder), Findings()
+    membership = home.membership()
+    if membership.host is None:
+        raise FedjuryError("this federation's ledger is an external one; give auditors its URL")
+    hashes = Copy(home.mirror, membership.domain, membership.name, findings).verify_blocks().hashes
+    if findings.exit_code:
+        raise FedjuryError(f"{home.mirror} is not in order; `fedjury audit` says why")
+    number = number or max(hashes)
+    if number not in hashes:
+        raise FedjuryError(f"this site has only {max(hashes)} blocks; let its daemon catch up")
+    return number, hashes[number]
+
+
+def _check_anchor(session: AuditSession, anchor: bytes | None) -> None:
+    chain = session.chain
+    if anchor is None:
+        return
+    if not chain.hashes and chain.entries and not chain.unsealed:
+        raise FedjuryError("--block is for the embedded chain and --ledger for others; give one")
+    number = next((number for number, found in chain.hashes.items() if found == anchor), None)
+    if number is None and (chain.unsealed or not chain.whole):
+        session.findings.skip(None, None, f"whether the damaged ledger holds block {anchor.hex()}")
+    elif number is None:
+        session.findings.add(
+            Finding(
+                kind="missing",
+                artifact="chain block",
+                name=anchor.hex(),
+                answerable=(session.holder,),
+                detail="no block has this hash: the copy ends before it, or is another history",
+            )
+        )
+    elif late := [job for job in session.jobs if chain.last_block(job.id) > number]:
+        # The host could have sealed a second history after the block, for this copy alone.
+        session.findings.skip(
+            late[0].id,
+            None,
+            f"whether the members have this history after block {number}; "
+            f"have one run `fedjury block DIR {chain.last_block(late[0].id)}`",
+        )
+
+
+def _check_length(session: AuditSession) -> None:
+    """A copy that was cut short is a valid chain, but the store remembers more."""
+    for job, finished in session.archive.finished.items():
+        job_entry = session.registry.jobs.get(job)
+        committed = job_entry.committed_rounds if job_entry else 0
+        if finished > committed and session.chain.whole:
+            session.chain.whole = False
+            session.findings.add(
+                Finding(
+                    kind="missing",
+                    artifact="chain block",
+                    name=str(session.chain.entries[-1].block + 1 if session.chain.entries else 1),
+                    job=job,
+                    round=committed + 1,
+                    answerable=(session.holder,),
+                    detail=f"the ledger's copy ends here, but the store has round {finished}",
+                )
+            )

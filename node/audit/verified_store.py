@@ -1,0 +1,292 @@
+"""A job's keys, messages and models, each handed out only if it is what the ledger names.
+
+Each is looked for in the store and then asked of the members. A damaged or lost copy is a finding
+even when a true one turns up, but the audit can then go on.
+"""
+
+import asyncio
+import errno
+import os
+import shutil
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from fedjury.node.audit.findings import Artifact, Finding, Kind
+from fedjury.node.audit.session import AuditSession
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.runtime.text import listed
+from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk, GetKey, GetMessages
+from fedjury.protocol.codec import decode
+from fedjury.protocol.crypto.sealing import fingerprint, key_needed, unwrap
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.messages import Envelope, Message, SignedMessage, read
+from fedjury.protocol.registry import JobEntry
+from fedjury.roles.models import Hasher, hash_file
+
+State = Literal["sound", "missing", "altered"]
+
+
+@dataclass(frozen=True)
+class Reference:
+    artifact: Artifact
+    name: bytes
+    round: int
+    member: str
+    """Who made it."""
+    keepers: tuple[str, ...] | None = None
+    """Who must keep it, if not every site of the job. Its maker must, too."""
+
+
+class VerifiedStore:
+    def __init__(self, session: AuditSession, job_entry: JobEntry) -> None:
+        self.sought: set[bytes] = set()
+        """The models that have been looked for."""
+        self._session = session
+        self._job_entry = job_entry
+        self._job = job_entry.id
+        self._keys: dict[bytes, bytes | None] = {}
+        settled = reversed(job_entry.quorum_certificates.values())
+        uses = [(key_needed(x.settle.sealed), x.settle.round, x.entry.author) for x in settled]
+        uses.append((key_needed(job_entry.submit.sealed), 0, job_entry.submitter))
+        self._shared_keys = {use[0]: Reference("key", *use) for use in uses}
+        """Those that every site needs, each with its first use."""
+
+    async def key(
+        self, sealed: bytes, round: int, author: str, needed: bool = True
+    ) -> bytes | None:
+        """Without `needed`, one that this store never had to keep is not missed."""
+        # Witnesses collect the other keys when they can, so only their makers have a duty.
+        reference = self._shared_keys.get(key_needed(sealed)) or Reference(
+            "key", key_needed(sealed), round, author, ()
+        )
+        if reference.name not in self._keys:
+            stored = self._session.archive.keys(self._job)
+            key = next((k for k in stored.values() if fingerprint(k) == reference.name), None)
+            state: State = "sound" if key else "altered" if reference.name in stored else "missing"
+            reasons: dict[str, str] = {}
+            if key is None and state == "missing" and not (needed or self._owed(reference)):
+                return None
+            self._keys[reference.name] = key = key or await self._fetch_key(reference, reasons)
+            self._conclude(reference, state, key is not None, reasons)
+            if key and self._session.bundle:
+                self._session.bundle.store.save_key(self._job, key)
+        return self._keys[reference.name]
+
+    async def _fetch_key(self, reference: Reference, reasons: dict[str, str]) -> bytes | None:
+        for holder in self._holders(reference):
+            assert self._session.peer_client
+            try:
+                wrapped = await self._session.peer_client.ask(
+                    holder, GetKey(self._job, reference.name)
+                )
+                return unwrap(wrapped, self._session.peer_client.exchange, reference.name)
+            except (PeerError, InvalidError) as error:
+                reasons[holder] = str(error)
+        return None
+
+    async def messages(
+        self, round: int, references: Mapping[bytes, Reference]
+    ) -> dict[bytes, SignedMessage[Message]]:
+        """Those of the wanted messages that can be had, and the round's others that are stored."""
+        messages: dict[bytes, SignedMessage[Message]] = {}
+        altered = set()
+        for name, stored in self._session.archive.messages(self._job, round).items():
+            with suppress(InvalidError):
+                signed = self.signed(decode(Envelope, stored))
+                messages[signed.id] = signed
+            if name not in messages:
+                altered.add(name)
+        reasons: dict[str, str] = {}
+        lacking = {
+            name: reference for name, reference in references.items() if name not in messages
+        }
+        messages |= await self._fetch_messages(lacking, reasons)
+        for name, reference in lacking.items():
+            state: State = "altered" if name in altered else "missing"
+            self._conclude(reference, state, name in messages, reasons)
+        for name in altered - references.keys():
+            detail = "the stored copy is not what its author signed"
+            self.find(
+                "altered", Reference("letter", name, round, ""), (self._session.holder,), detail
+            )
+        if self._session.bundle:
+            for name in references.keys() & messages.keys():
+                self._session.bundle.store.save_message(messages[name])
+        return messages
+
+    def signed(self, envelope: Envelope) -> SignedMessage[Message]:
+        """Raises InvalidError.
+
+        A message's id leaves out its signature. So a copy that its author has signed again, with a
+        key that was retired by then, is an altered copy and no fault of those who named it.
+        """
+        signed = read(self._session.registry.domain, envelope)
+        author = self._session.registry.members.get(signed.author)
+        begun = 0 < envelope.round <= self._job_entry.committed_rounds + 1
+        since = self._job_entry.opened_at(envelope.round) if begun else 0
+        if not (author and author.signs_with(signed.signer, since)):
+            raise InvalidError("its author did not sign it")
+        return signed
+
+    async def _fetch_messages(
+        self, references: Mapping[bytes, Reference], reasons: dict[str, str]
+    ) -> dict[bytes, SignedMessage[Message]]:
+        found: dict[bytes, SignedMessage[Message]] = {}
+        for holder in self._holders(*references.values()):
+            assert self._session.peer_client
+            while lacking := tuple(name for name in references if name not in found):
+                try:
+                    reply = await self._session.peer_client.ask(
+                        holder, GetMessages(self._job, lacking)
+                    )
+                    envelopes = decode(list[Envelope], reply)[: len(lacking)]
+                except (PeerError, InvalidError) as error:
+                    reasons[holder] = str(error)
+                    break
+                for envelope in envelopes:
+                    with suppress(InvalidError):
+                        if (signed := self.signed(envelope)).id in references:
+                            found[signed.id] = signed
+                if not found.keys() & set(lacking):
+                    reasons[holder] = f"{holder} has no true copy"
+                    break
+        return found
+
+    async def model(
+        self,
+        reference: Reference,
+        size: int | None,
+        rebuild: Callable[[], object] | None = None,
+        needed: bool = True,
+    ) -> bool:
+        """Whether the model is now on the shelf. Without its size it is asked of nobody."""
+        scratch = self._session.scratch
+        self.sought.add(reference.name)
+        if scratch.has(reference.name):
+            return True
+        state = await asyncio.to_thread(self._shelve, reference.name)
+        reasons: dict[str, str] = {}
+        if state != "sound" and rebuild:
+            await asyncio.to_thread(rebuild)
+        elif state != "sound" and size is not None:
+            await self._download(reference, size, reasons)
+        if needed or state == "altered" or self._owed(reference):
+            self._conclude(reference, state, scratch.has(reference.name), reasons)
+        if scratch.has(reference.name) and self._session.bundle:
+            await asyncio.to_thread(
+                self._session.bundle.keep_model, reference.name, scratch.path(reference.name)
+            )
+        return scratch.has(reference.name)
+
+    def _shelve(self, model: bytes) -> State:
+        """Hash the shelf's own link, so that a daemon that prunes cannot take the file away."""
+        source, target = self._session.archive.model(model), self._session.scratch.path(model)
+        try:
+            if not source.is_file():
+                return "missing"
+            _link(source.resolve(), target)
+            if hash_file(target).digest() == model:
+                return "sound"
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise  # The shelf's trouble, not the file's.
+            target.unlink(missing_ok=True)
+            return "missing"
+        target.unlink()
+        return "altered"
+
+    async def _download(self, reference: Reference, size: int, reasons: dict[str, str]) -> None:
+        part = self._session.scratch.folder / "download"
+        for holder in self._holders(reference):
+            try:
+                if await self._pull(holder, reference.name, size, part):
+                    self._session.scratch.adopt(part, reference.name)
+                    return
+                reasons[holder] = f"{holder} has an altered copy"
+                self.find(
+                    "altered", reference, (holder,), f"what {holder} sent does not have its hash"
+                )
+            except PeerError as error:
+                reasons[holder] = str(error)
+
+    async def _pull(self, holder: str, model: bytes, size: int, part: Path) -> bool:
+        assert self._session.peer_client
+        hasher = Hasher()
+        with part.open("wb") as file:
+            for offset in range(0, size, CHUNK_BYTES):
+                errand = GetChunk(self._job, model, offset, min(CHUNK_BYTES, size - offset))
+                chunk = await self._session.peer_client.ask(holder, errand)
+                if len(chunk) != errand.length:
+                    return False
+                file.write(chunk)
+                hasher.update(chunk)
+        return hasher.digest() == model
+
+    def clear_scratch(self, but: Iterable[bytes] = ()) -> None:
+        scratch = self._session.scratch
+        for path in set(scratch.folder.iterdir()) - set(map(scratch.path, but)):
+            path.unlink()
+
+    def _holders(self, *references: Reference) -> list[str]:
+        session = self._session
+        if not (session.peer_client and references):
+            return []
+        likely = [
+            name
+            for reference in references
+            for name in (*(reference.keepers or ()), reference.member)
+        ]
+        names = dict.fromkeys((*likely, *self._job_entry.witnesses))
+        return [name for name in names if name != session.member and name in self._job_entry.roles]
+
+    def _owed(self, reference: Reference) -> bool:
+        keepers = None if reference.keepers is None else (*reference.keepers, reference.member)
+        return self._session.owes(self._job, reference.round, keepers)
+
+    def _conclude(
+        self, reference: Reference, state: State, found: bool, reasons: Mapping[str, str]
+    ) -> None:
+        session, owed = self._session, self._owed(reference)
+        ending = "; the audit went on with a true copy" if found else ""
+        if state == "altered":
+            self.find(
+                state, reference, (session.holder,), f"the stored copy is not the true one{ending}"
+            )
+        elif state == "missing" and owed and (found or not session.peer_client):
+            self.find(state, reference, (session.holder,), f"{session.holder} must have it{ending}")
+        elif not found:
+            keepers = (
+                reference.keepers if reference.keepers is not None else self._job_entry.witnesses
+            )
+            duty = tuple(dict.fromkeys((*[session.holder] * owed, *keepers, reference.member)))
+            # This site's own store is not asked, and answers for nothing that it did not owe.
+            duty = tuple(name for name in duty if name != session.member or owed)
+            why = "; ".join([reasons[name] for name in duty if name in reasons][:4])
+            detail = f"{listed(duty)} must keep it ({why or 'no member was asked'})"
+            self.find("missing", reference, duty, detail)
+
+    def find(
+        self, kind: Kind, reference: Reference, answerable: Iterable[str], detail: str
+    ) -> None:
+        self._session.findings.add(
+            Finding(
+                kind=kind,
+                artifact=reference.artifact,
+                name=reference.name.hex(),
+                job=self._job,
+                round=reference.round,
+                member=reference.member,
+                answerable=tuple(dict.fromkeys(answerable)),
+                detail=detail,
+            )
+        )
+
+
+def _link(source: Path, target: Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # Another file system, or one without links.
+        shutil.copyfile(source, target)

@@ -1,0 +1,53 @@
+"""A job in words, for those who submit it or consent to it."""
+
+import json
+
+from fedjury.node.cli.output import say, show_table
+from fedjury.node.config.home import Home
+from fedjury.node.runtime.text import listed
+from fedjury.protocol.job import Job
+from fedjury.protocol.submission import tolerance
+
+
+def show_terms(job: Job, submitter: str, home: Home) -> None:
+    workload, rules = job.workload, job.rules
+    data = home.config().data.get(workload.data, "")
+    say(f"Job {job.name}, from {submitter}")
+    facts = {
+        "id": job.id.hex(),
+        "reason": job.reason,
+        "follows": job.parent.hex() if job.parent else "",
+        "workload": f"{workload.name}, with a model of {job.model_bytes:,} bytes",
+        "data": f"{workload.data}, which here is {data or 'not set in node.toml'}",
+        "rounds": f"{job.rounds}, and one that only tests",
+        "settings": _settings(workload.settings),
+        "rules": "; ".join(
+            f"{kind} by {rule.name} {rule.version} {_settings(rule.params)}".strip()
+            for kind in rules.__struct_fields__
+            for rule in [getattr(rules, kind)]
+        ),
+        "figures": "the final model's confusion matrix is pooled by masked sum" * job.figures,
+    }
+    for label, fact in facts.items():
+        if fact:
+            say(f"  {label:9} {fact}")
+    show_table(
+        "",
+        ("site", "roles"),
+        ((participant.member, ", ".join(participant.roles)) for participant in job.roster),
+    )
+    readers = dict.fromkeys((*job.members("witness"), *job.members("tester")))
+    say(f"Examples stay at their sites. Each site's updates go to {listed(readers, 50)}.")
+    say(tolerance(job, home.membership().host_name))
+
+
+def _settings(settings: dict[str, object]) -> str:
+    given = {name: value for name, value in settings.items() if value not in ("", [], (), {})}
+    return ", ".join(f"{name} = {_value(value)}" for name, value in given.items())
+
+
+def _value(value: object) -> str:
+    if isinstance(value, list | tuple) and len(value) > 12:
+        return f"[{len(value)} values]"  # --json has them all.
+    text = json.dumps(value, ensure_ascii=False, default=repr)
+    return text if len(text) <= 200 else f"{text[:200]}…"

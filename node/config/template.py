@@ -1,0 +1,42 @@
+"""node.toml as it is first written, with a comment on each setting."""
+
+import msgspec
+import tomli_w
+
+from fedjury.node.config.settings import Config
+
+_HEADING = """\
+# This site's settings. Restart `fedjury run` after a change.
+# Relative paths start from this folder.
+"""
+
+_SETTINGS = {
+    "format": "",
+    "listen": 'Where to accept peers: "host:port", or ":port" for every interface.\n'
+    "With this and `advertise` both empty, the site only dials out.",
+    "advertise": "Where peers reach that port. The daemon tells the members when this changes.",
+    "proxy": 'An HTTP CONNECT proxy for calls to peers, as "http://user:password@host:3128".',
+    "dashboard": 'Where to serve the dashboard: "auto" (a free loopback port), "off", "host:port".',
+    "confirmations": "How many blocks must follow one of an external ledger before it counts.",
+    "threads": "Threads for training and testing; 0 leaves that to torch.",
+    "device": 'Where to train: "auto", "cpu", "cuda", "cuda:1", "mps".',
+    "spare_updates_mib": "Room for peers' updates that this site need not keep; the newest stay.",
+    "rules": "Python files or modules that register rules of your own.",
+    "data": "What each data alias stands for at this site. A job names an alias, never a path:\n"
+    'main = "/srv/data/patients.csv"',
+    "workloads": 'Workloads beside the built-in classifier:\nsegmenter = "segmenter.py:Segmenter"',
+    "consent": "Jobs that need no `fedjury approve`: all from these submitters, those with these\n"
+    "ids, and, if you say so, any that only retrains a job that this site has approved.",
+}
+
+
+def node_toml(config: Config) -> str:
+    values = msgspec.structs.asdict(config) | {"consent": msgspec.structs.asdict(config.consent)}
+    paragraphs = [_HEADING]
+    for name, value in values.items():
+        comment = "".join(f"# {line}\n" for line in _SETTINGS[name].splitlines())
+        if isinstance(value, dict):
+            paragraphs.append(f"[{name}]\n{comment}{tomli_w.dumps(value)}")
+        else:
+            paragraphs.append(comment + tomli_w.dumps({name: value}))
+    return "\n".join(paragraphs)

@@ -1,0 +1,110 @@
+"""The monitor: it follows a deployed model on newly labelled examples."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import closing
+from operator import add
+from pathlib import Path
+
+from fedjury.node.admin.commands import Retrain
+from fedjury.node.admin.dispatch import carry_out
+from fedjury.node.config.home import Home
+from fedjury.node.deployment.retraining import under_way
+from fedjury.node.deployment.selection import SelectedModel
+from fedjury.node.store.database import Store
+from fedjury.node.store.history import open_records
+from fedjury.protocol.codec import Digest, Value
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import Job
+from fedjury.protocol.work import Assess, Assessed, Measurement
+from fedjury.roles.data import additions
+from fedjury.roles.monitor import MIN_EXAMPLES, Comparison, compare
+
+WINDOW_EXAMPLES = 200
+"""Until so many have come, new examples join the last ones: a few at a time would show nothing."""
+
+
+class MonitorState(Value, frozen=True):
+    seen: tuple[Digest, ...] = ()
+    """Data versions whose examples have been tested."""
+    paths: tuple[str, ...] = ()
+    window: Measurement | None = None
+    """The results so far on a window that is still open."""
+
+    def extended(self, path: str, assessed: Assessed) -> "MonitorState":
+        window = assessed.measurements[0]
+        if self.window:
+            window = Measurement(
+                self.window.examples + window.examples,
+                tuple(map(add, self.window.sums, window.sums)),
+                tuple(map(add, self.window.squares, window.squares)),
+                self.window.independent + window.independent,
+            )
+        seen, paths = {*self.seen, assessed.version}, {*self.paths, path}
+        return MonitorState(tuple(sorted(seen)), tuple(sorted(paths)), window)
+
+
+class MonitorResult(Value, frozen=True, omit_defaults=False):
+    job: Digest
+    model: Digest
+    metric: str
+    examples: int
+    comparison: Comparison | None
+    """None while there are too few new examples."""
+    retraining: Digest | None
+    """The job that has been asked for, now or earlier."""
+
+
+async def look(
+    home: Home,
+    choice: SelectedModel,
+    assess: Callable[[Assess], Awaitable[object]],
+    data: Path | None,
+    threshold: float,
+    insist: bool = False,
+) -> MonitorResult:
+    """Test the model on what is new at a path, and ask for retraining if it has degraded.
+
+    With `insist`, ask in any case. Raises FedjuryError.
+    """
+    job, deployment = choice.job, choice.deployment
+    if deployment is None:
+        raise FedjuryError("that job's model is not deployed yet; let the daemon finish the job")
+    reference = deployment.reference
+    if not (insist or (reference and reference.examples >= MIN_EXAMPLES)):
+        raise FedjuryError(
+            f"this site had fewer than {MIN_EXAMPLES} test examples when the model was deployed, "
+            "so there is nothing to compare with; monitor it at another site, or use --retrain"
+        )
+    with closing(Store(home.store)) as store:
+        watch = store.item(job.id, "watch", MonitorState) or MonitorState()
+    if data:
+        path, seen = str(data.absolute()), (*deployment.known, *watch.seen)
+        assessed = await assess(Assess(job.id, job.workload, (choice.model,), path, seen))
+        assert isinstance(assessed, Assessed)
+        watch = watch.extended(path, assessed)
+    metrics, window = job.workload.metrics, watch.window
+    comparison = compare(metrics, reference, window, threshold) if reference and window else None
+    reason = "an operator asks for it" * insist
+    if comparison and comparison.degraded:
+        reason = (
+            f"its {metrics[0].name} went from {comparison.before:.2g} to {comparison.now:.2g} "
+            "on newly labelled examples"
+        )
+    retraining = await _ask_for_retraining(home, job, watch.paths, reason) if reason else None
+    examples = window.examples if window else 0
+    if retraining or examples >= WINDOW_EXAMPLES:
+        watch = MonitorState(watch.seen, watch.paths)
+    with closing(Store(home.store)) as store:
+        store.save_item(job.id, "watch", watch)
+    metric = metrics[0].name if metrics else ""
+    return MonitorResult(job.id, choice.model, metric, examples, comparison, retraining)
+
+
+async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:
+    """Return the id of the job that will learn from these paths too. Raises FedjuryError."""
+    for path in paths:
+        additions.add(Path(home.worker_setup().state), job.workload, Path(path))
+    with open_records(home) as (store, registry):
+        if job_entry := under_way(store, registry, job.name):
+            return job_entry.id
+    return (await carry_out(home, Retrain(job.id, reason), Job)).id

@@ -1,0 +1,101 @@
+"""Answers peers' requests, and decides who may have what."""
+
+import os
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from fedjury.node.driver.context import Context
+from fedjury.node.driver.job import JobDriver
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.transport import wire
+from fedjury.node.transport.peers import Caller
+from fedjury.protocol.codec import encode
+from fedjury.protocol.crypto.sealing import wrap
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.ledger import Grant
+from fedjury.protocol.messages import Envelope, read
+
+Chain = Callable[[bytes], Awaitable[bytes]]
+
+
+class RequestHandler:
+    def __init__(self, context: Context, jobs: Mapping[bytes, JobDriver], chain: Chain | None):
+        self._context = context
+        self._jobs = jobs
+        self._chain = chain
+
+    async def answer(self, caller: Caller, request: wire.Request) -> bytes:
+        """Raises PeerError or InvalidError, whose text goes to the caller."""
+        match request:
+            case wire.AskLedger(body):
+                if self._chain is None:
+                    raise PeerError("it does not host the ledger")
+                return await self._chain(body)
+            case wire.Deliver(envelope):
+                if self._entitle(caller, envelope.job):
+                    raise InvalidError("an auditor may only read")
+                await self._jobs[envelope.job].deliver(
+                    read(self._context.registry.domain, envelope), caller.name
+                )
+                return b""
+            case wire.GetMessages(job, names):
+                self._entitle(caller, job)
+                return self._messages(job, names)
+            case wire.GetKey(job, fingerprint):
+                return self._key(caller, job, fingerprint)
+            case wire.GetChunk():
+                return await self._chunk(caller, request)
+
+    def _entitle(self, caller: Caller, job: bytes) -> Grant | None:
+        """Let in the job's sites and its auditors. Return the grant if the caller is an auditor."""
+        if job not in self._jobs:
+            raise PeerError("it does not know that job")
+        job_entry = self._jobs[job].job_entry
+        if caller.kind == "member" and self._context.registry.is_member(caller.name):
+            if caller.name in job_entry.roles:
+                return None
+        elif caller.kind == "auditor":
+            for grant in job_entry.grants:
+                if grant.certificate == caller.certificate:
+                    return grant
+        raise PeerError("only the job's sites and auditors may ask that")
+
+    def _messages(self, job: bytes, names: tuple[bytes, ...]) -> bytes:
+        found: list[Envelope] = []
+        size = 0
+        for name in names:
+            if envelope := self._context.store.message(job, name):
+                found.append(envelope)
+                size += len(envelope.body) + 512
+                if size > wire.CHUNK_BYTES:
+                    break
+        return encode(found)
+
+    def _key(self, caller: Caller, job: bytes, fingerprint: bytes) -> bytes:
+        recipient = (
+            self._entitle(caller, job) or self._context.registry.members[caller.name].profile
+        )
+        if key := self._jobs[job].fetcher.keys.get(fingerprint):
+            return wrap(key, recipient.exchange, os.urandom(32))
+        raise PeerError("it does not hold that key")
+
+    async def _chunk(self, caller: Caller, request: wire.GetChunk) -> bytes:
+        context, job, model = self._context, request.job, request.model
+        audits = self._entitle(caller, job)
+        sees_updates = audits or {"tester", "witness"} & {
+            *self._jobs[job].job_entry.roles[caller.name]
+        }
+        allowed = context.store.holds(job, model, "global") or (
+            sees_updates and context.store.holds(job, model, "update")
+        )
+        if not (allowed and context.compute.models.has(model)):
+            raise PeerError("it holds no such model for this caller")
+        path = context.compute.models.path(model)
+        return await context.clock.offload(partial(_read, path, request.offset, request.length))
+
+
+def _read(path: Path, offset: int, length: int) -> bytes:
+    with path.open("rb", buffering=0) as file:
+        file.seek(offset)
+        return file.read(length)

@@ -1,0 +1,221 @@
+"""A node's durable state: keys, messages, the models it holds, and each round's outcome."""
+
+import os
+import sqlite3
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from fedjury.protocol.codec import Value, decode, encode
+from fedjury.protocol.crypto.sealing import fingerprint
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Verdict
+from fedjury.protocol.job import Job
+from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage
+from fedjury.protocol.round.context import RoundStart
+
+T = TypeVar("T")
+
+FORMAT = 1
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE jobs (job BLOB PRIMARY KEY, body BLOB NOT NULL);
+CREATE TABLE consents (job BLOB PRIMARY KEY);
+CREATE TABLE keys (job BLOB, fingerprint BLOB, key BLOB NOT NULL, PRIMARY KEY (job, fingerprint));
+CREATE TABLE letters (
+    id BLOB UNIQUE, job BLOB NOT NULL, round INTEGER NOT NULL, envelope BLOB NOT NULL);
+CREATE INDEX letters_by_round ON letters (job, round);
+CREATE TABLE models (
+    job BLOB, model BLOB, kind TEXT, round INTEGER, PRIMARY KEY (job, model, kind, round));
+CREATE INDEX models_by_hash ON models (model);
+CREATE INDEX models_by_round ON models (kind, job, round);
+CREATE TABLE outcomes (job BLOB, round INTEGER, body BLOB NOT NULL, PRIMARY KEY (job, round));
+CREATE TABLE faults (
+    job BLOB, round INTEGER, member TEXT, body BLOB NOT NULL, PRIMARY KEY (job, round, member));
+CREATE TABLE items (job BLOB, item TEXT, body BLOB NOT NULL, PRIMARY KEY (job, item));
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+ModelKind = Literal["global", "update", "draft", "spare"]
+"""A draft is an average that this node built and the ledger has not, or not yet, committed.
+
+An update is a spare as well once its round is over, if this node need not keep it.
+"""
+
+
+Item = Literal[
+    "mask secret", "counts share", "class counts", "figures share", "figures", "deployment", "watch"
+]
+"""What a job has at most one of."""
+
+
+class Outcome(Value, frozen=True):
+    """A committed round, as this node has checked it."""
+
+    record: Record
+    verdict: Verdict
+    following: RoundStart
+
+
+class Fault(Value, frozen=True):
+    round: int
+    member: str
+    reason: str
+    proof: tuple[Envelope, ...]
+
+
+class Store:
+    """What is written outlives the process at once, and a power cut after `flush`."""
+
+    def __init__(self, path: Path | None) -> None:
+        """With no path the store is in memory."""
+        self._path = path
+        if path:
+            path.touch(0o600)
+        with self._guard():
+            self._db = sqlite3.connect(path or ":memory:")
+            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            if version > FORMAT:
+                raise FedjuryError(f"{path} was written by a newer fedjury; upgrade to open it")
+            self._db.execute("PRAGMA journal_mode = WAL")
+            self._db.execute("PRAGMA synchronous = NORMAL")
+            if version == 0:
+                self._db.executescript(_SCHEMA)
+
+    def close(self) -> None:
+        self._db.close()
+
+    def flush(self) -> None:
+        """Safe on any thread, so the event loop need not wait for the disk."""
+        if self._path:
+            with open(f"{self._path}-wal", "rb+") as log:
+                os.fsync(log.fileno())
+
+    def save_job(self, job: Job) -> None:
+        self._write("jobs", job.id, encode(job))
+
+    def job(self, job: bytes) -> Job | None:
+        rows = self._read("body FROM jobs WHERE job = ?", job)
+        return decode(Job, rows[0]) if rows else None
+
+    def consent(self, job: bytes) -> None:
+        self._write("consents", job)
+
+    def has_consent(self, job: bytes) -> bool:
+        return bool(self._read("job FROM consents WHERE job = ?", job))
+
+    def save_key(self, job: bytes, key: bytes) -> None:
+        self._write("keys", job, fingerprint(key), key)
+
+    def keys(self, job: bytes) -> dict[bytes, bytes]:
+        return {fingerprint(key): key for key in self._read("key FROM keys WHERE job = ?", job)}
+
+    def save_message(self, signed: SignedMessage[Message]) -> None:
+        envelope = signed.envelope
+        self._write("letters", signed.id, envelope.job, envelope.round, encode(envelope))
+
+    def message(self, job: bytes, name: bytes) -> Envelope | None:
+        rows = self._read("envelope FROM letters WHERE id = ? AND job = ?", name, job)
+        return decode(Envelope, rows[0]) if rows else None
+
+    def messages(self, job: bytes, round: int) -> list[Envelope]:
+        """In the order of arrival."""
+        query = "envelope FROM letters WHERE job = ? AND round = ? ORDER BY rowid"
+        return [decode(Envelope, row) for row in self._read(query, job, round)]
+
+    def hold(self, job: bytes, model: bytes, kind: ModelKind, round: int) -> None:
+        """Note that a model file was made or fetched for a job."""
+        self._write("models", job, model, kind, round)
+
+    def knows(self, job: bytes, model: bytes) -> bool:
+        return bool(self._read("model FROM models WHERE job = ? AND model = ?", job, model))
+
+    def holds(self, job: bytes, model: bytes, kind: ModelKind) -> bool:
+        query = "model FROM models WHERE job = ? AND model = ? AND kind = ?"
+        return bool(self._read(query, job, model, kind))
+
+    def held(self, job: bytes, round: int, kind: ModelKind) -> list[bytes]:
+        return self._read(
+            "model FROM models WHERE kind = ? AND job = ? AND round = ?", kind, job, round
+        )
+
+    def spares(self) -> list[tuple[bytes, bytes, int]]:
+        """The job, model and round of each, newest first."""
+        with self._guard():
+            query = "SELECT job, model, round FROM models WHERE kind = 'spare' ORDER BY rowid DESC"
+            return self._db.execute(query).fetchall()
+
+    def uses(self, model: bytes) -> set[tuple[bytes, ModelKind, int]]:
+        """Each job, kind and round for which a file is held."""
+        with self._guard():
+            query = "SELECT job, kind, round FROM models WHERE model = ?"
+            return set(self._db.execute(query, (model,)))
+
+    def release(self, job: bytes, model: bytes, round: int, kinds: Iterable[ModelKind]) -> None:
+        with self._guard(), self._db:
+            query = "DELETE FROM models WHERE job = ? AND model = ? AND kind = ? AND round = ?"
+            self._db.executemany(query, ((job, model, kind, round) for kind in kinds))
+
+    def save_outcome(self, job: bytes, outcome: Outcome, spent: Iterable[bytes]) -> None:
+        """Finish a round, and drop the messages that nothing rests on."""
+        round = outcome.following.round - 1
+        with self._guard(), self._db:
+            self._db.execute("INSERT INTO outcomes VALUES (?, ?, ?)", (job, round, encode(outcome)))
+            self._db.executemany("DELETE FROM letters WHERE id = ?", ((name,) for name in spent))
+
+    def outcomes(self, job: bytes) -> list[Outcome]:
+        query = "body FROM outcomes WHERE job = ? ORDER BY round"
+        return [decode(Outcome, row) for row in self._read(query, job)]
+
+    def outcome(self, job: bytes, round: int) -> Outcome | None:
+        rows = self._read("body FROM outcomes WHERE job = ? AND round = ?", job, round)
+        return decode(Outcome, rows[0]) if rows else None
+
+    def last_outcome(self, job: bytes) -> Outcome | None:
+        rows = self._read("body FROM outcomes WHERE job = ? ORDER BY round DESC LIMIT 1", job)
+        return decode(Outcome, rows[0]) if rows else None
+
+    def save_fault(self, job: bytes, fault: Fault) -> None:
+        self._write("faults", job, fault.round, fault.member, encode(fault))
+
+    def faults(self, job: bytes) -> list[Fault]:
+        query = "body FROM faults WHERE job = ? ORDER BY round, member"
+        return [decode(Fault, row) for row in self._read(query, job)]
+
+    def save_item(self, job: bytes, item: Item, value: object) -> None:
+        with self._guard(), self._db:
+            self._db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, item, encode(value)))
+
+    def item(self, job: bytes, item: Item, kind: type[T]) -> T | None:
+        rows = self._read("body FROM items WHERE job = ? AND item = ?", job, item)
+        return decode(kind, rows[0]) if rows else None
+
+    def items(self, item: Item, kind: type[T]) -> list[T]:
+        """That item of every job, in the order in which they were last saved."""
+        rows = self._read("body FROM items WHERE item = ? ORDER BY rowid", item)
+        return [decode(kind, row) for row in rows]
+
+    def _write(self, table: str, *row: object) -> None:
+        with self._guard(), self._db:
+            marks = ", ".join("?" * len(row))
+            self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", row)
+
+    def _read(self, query: str, *values: object) -> list[bytes]:
+        with self._guard():
+            return [row[0] for row in self._db.execute(f"SELECT {query}", values)]
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            raise FedjuryError(
+                f"{self._path}: {error}; check that its disk has room and can be written"
+            ) from None
+        except sqlite3.IntegrityError:
+            raise
+        except sqlite3.DatabaseError as error:
+            raise FedjuryError(f"{self._path} is damaged ({error}); restore it") from None

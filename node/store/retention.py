@@ -1,0 +1,110 @@
+"""Which model files a node keeps once a round is over.
+
+For good: global models, its own updates, and the updates whose keeper the round's record names it.
+The round's other updates are spares, which stay while they fit a budget, newest first.
+Everything else goes. One file can serve several rounds and jobs, so the store lists each use,
+and the file is removed with its last.
+"""
+
+import time
+from pathlib import Path
+from typing import cast
+
+from fedjury.node.driver.download import incoming
+from fedjury.node.store.database import ModelKind, Outcome, Store
+from fedjury.protocol.codec import decode
+from fedjury.protocol.messages import Message, Record, Update
+from fedjury.protocol.registry import JobEntry
+from fedjury.roles.models import ModelStore
+
+LEAST_BYTES = 64 * 2**10
+"""What a spare counts for at least, so that the budget bounds their number too."""
+STRAY_SECONDS = 24 * 3600
+"""How long a file may wait for the job that made it to list it."""
+
+
+class Retention:
+    """Nothing here yields to the event loop, so no job can claim a file while it is removed."""
+
+    def __init__(self, store: Store, models: ModelStore, member: str, job_entry: JobEntry) -> None:
+        self._store = store
+        self._models = models
+        self._member = member
+        self._job_entry = job_entry
+        self._sizes: dict[bytes, int] = {}
+        self._began = self._swept = time.time()
+
+    def prune(self, last: Outcome | None, budget: int) -> None:
+        """Sort the files of the last finished round. Doing it twice does no harm."""
+        done = last.following.round - 1 if last else 0
+        if last:
+            self._sort(done, last.record)
+        if self._job_entry.state == "cancelled" and done >= self._job_entry.committed_rounds:
+            self._sort(done + 1, None)
+        self._fit(budget)
+        if last:
+            self._set_aside(done, last.following.base)
+
+    def drop_leftovers(self) -> None:
+        """Remove what abandoned downloads and work left. Call it only between the job's rounds."""
+        for part in incoming(self._models.folder).glob(f"*.{self._job_entry.id.hex()}.*"):
+            part.unlink(missing_ok=True)
+        if (now := time.time()) - self._swept > STRAY_SECONDS / 24:
+            self._swept = now
+            for path in self._models.folder.glob(f"{'[0-9a-f]' * 64}.safetensors"):
+                self._drop_stray(path, now)
+
+    def _drop_stray(self, path: Path, now: float) -> None:
+        # An older file may be evidence that a lost or restored store no longer lists.
+        made_lately = self._began < path.stat().st_mtime < now - STRAY_SECONDS
+        if made_lately and not self._store.uses(bytes.fromhex(path.stem)):
+            path.unlink()
+
+    def _sort(self, round: int, record: Record | None) -> None:
+        job, kept, assigned = self._job_entry.id, self._own_updates(round), set[bytes]()
+        if record:
+            for trainer, source in record.sources.items():
+                (kept if self._member in record.keepers_of(trainer) else assigned).add(source.model)
+        for model in self._store.held(job, round, "draft"):
+            self._release(job, model, round, "draft")
+        for model in self._store.held(job, round, "update"):
+            if model in kept:
+                continue
+            if model in assigned:
+                self._store.hold(job, model, "spare", round)
+            else:
+                self._release(job, model, round, "update")
+
+    def _set_aside(self, round: int, next_base: bytes) -> None:
+        held, job = self._store.held, self._job_entry.id
+        for model in {*held(job, round, "update"), *held(job, round - 1, "global")} - {next_base}:
+            self._models.set_aside(model)
+
+    def _own_updates(self, round: int) -> set[bytes]:
+        """Also one that came too late to be assigned, since the site's provenance names it."""
+        messages = (
+            decode(cast(type[Message], Message), envelope.body)
+            for envelope in self._store.messages(self._job_entry.id, round)
+            if envelope.author == self._member
+        )
+        return {message.model for message in messages if isinstance(message, Update)}
+
+    def _fit(self, budget: int) -> None:
+        sizes: dict[bytes, int] = {}
+        for job, model, round in self._store.spares():
+            if model not in sizes:
+                sizes[model] = self._sizes.get(model) or self._size(model)
+                budget -= sizes[model]
+            if budget < 0:
+                self._release(job, model, round, "update", "spare")
+        self._sizes = sizes
+
+    def _size(self, model: bytes) -> int:
+        size = self._models.path(model).stat().st_size if self._models.has(model) else 0
+        return max(size, LEAST_BYTES)
+
+    def _release(self, job: bytes, model: bytes, round: int, *kinds: ModelKind) -> None:
+        # The file goes first: after a crash in between, the rows lead here again.
+        if self._store.uses(model) <= {(job, kind, round) for kind in kinds}:
+            self._models.path(model).unlink(missing_ok=True)
+        self._store.release(job, model, round, kinds)

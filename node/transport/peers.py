@@ -1,0 +1,202 @@
+"""Keeps a link to each peer that matters, whichever side can dial."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+from fedjury.node.runtime.clock import Clock, Notifier
+from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.transport.link import Link, Transport
+from fedjury.node.transport.session import Gossip, Session
+from fedjury.node.transport.wire import AskLedger, Request
+from fedjury.protocol.ledger import Profile
+
+FIRST_REDIAL = 0.1
+LONGEST_REDIAL = 2.0
+MAX_LINKS_PER_PEER = 3
+FAREWELL_SECONDS = 2.0
+"""A caller that the registry has dropped may read the ledger so long, to learn why."""
+LEDGER_SECONDS = 40
+
+
+@dataclass(frozen=True)
+class Caller:
+    kind: Literal["member", "invitee", "auditor", "courier"]
+    """A courier is known only from a card that the operator gave. It may only use the ledger."""
+    name: str
+    certificate: bytes
+
+
+Answer = Callable[[Caller, Request], Awaitable[bytes]]
+
+
+class Peers:
+    def __init__(self, transport: Transport, clock: Clock, diagnostics: Diagnostics) -> None:
+        self.changed = Notifier()
+        self.gossip = Gossip()
+        self.screen: Callable[[Caller, Request], Awaitable[bytes | None]] | None = None
+        """Sees each request first, and may answer it or raise PeerError."""
+        self.offline: dict[str, float] = {}
+        """Wanted peers with no link, and when each was last heard."""
+        self.reasons: dict[str, str] = {}
+        """Why the last call to each of them failed."""
+        self.links_made: Counter[str] = Counter()
+        """By member. A new link may mean that it has restarted."""
+        self._transport = transport
+        self._clock = clock
+        self._diagnostics = diagnostics
+        self._arranged: tuple[Mapping[bytes, Caller], Mapping[str, Profile]] = ({}, {})
+        self._couriers: dict[Caller, Profile] = {}
+        self._callers: dict[bytes, Caller] = {}
+        self._members: dict[str, Caller] = {}
+        self._wanted: dict[Caller, Profile] = {}
+        self._sessions: dict[Caller, list[Session]] = {}
+
+    def arrange(self, callers: Mapping[bytes, Caller], wanted: Mapping[str, Profile]) -> None:
+        """Say who may call, by certificate, and whom to stay linked to. All others are cut off."""
+        self._arranged = (dict(callers), dict(wanted))
+        trusted = {courier.certificate: courier for courier in self._couriers} | dict(callers)
+        if trusted != self._callers:
+            self._transport.trust(trusted.keys())
+        self._callers = trusted
+        self._members = {c.name: c for c in callers.values() if c.kind == "member"}
+        members = {Caller("member", name, p.certificate): p for name, p in wanted.items()}
+        self._wanted = members | self._couriers
+        for caller, sessions in self._sessions.items():
+            if not self._is_welcome(caller):
+                for session in sessions:
+                    self._clock.call_later(FAREWELL_SECONDS, session.end)
+        now = self._clock.now()
+        self.offline = {n: self.offline.get(n, now) for n in wanted if not self.is_linked(n)}
+        self.changed.notify()
+
+    @contextmanager
+    def meeting(self, name: str, profile: Profile) -> Iterator[Caller]:
+        """For the length of the block, call this site and take its calls as a courier's."""
+        courier = Caller("courier", f"{name}'s card", profile.certificate)
+        self._couriers[courier] = profile
+        self.arrange(*self._arranged)
+        try:
+            yield courier
+        finally:
+            self._couriers.pop(courier, None)
+            self.arrange(*self._arranged)
+
+    def is_linked(self, name: str) -> bool:
+        return name in self._members and self._members[name] in self._sessions
+
+    def links(self) -> list[Caller]:
+        """All that are linked, with those that are taking their leave."""
+        return list(self._sessions)
+
+    def absence(self, name: str) -> str:
+        return self.reasons.get(name, "it has not called")
+
+    async def ask(self, name: str, request: Request, seconds: float = 10) -> bytes:
+        """Ask a member. Raises PeerError."""
+        if not self.is_linked(name):
+            raise PeerError(f"no link to {name} ({self.absence(name)})")
+        return await self.ask_caller(self._members[name], request, seconds)
+
+    async def ask_caller(self, caller: Caller, request: Request, seconds: float) -> bytes:
+        """Raises PeerError."""
+        try:
+            if caller not in self._sessions:
+                raise PeerError("the link was lost")
+            return await self._sessions[caller][-1].ask(request, seconds)
+        except PeerError as error:
+            raise PeerError(f"{caller.name}: {error}") from None
+
+    async def await_link(self, name: str, seconds: float = LONGEST_REDIAL + 1) -> None:
+        """Return when there is a link to the member, or the time is up."""
+        with suppress(TimeoutError):
+            async with self._clock.timeout(seconds):
+                await self.changed.until(partial(self.is_linked, name))
+
+    async def ask_ledger(self, host: str, body: bytes) -> bytes:
+        """The direct way to the embedded chain. Raises ConnectionError."""
+        await self.await_link(host)
+        try:
+            return await self.ask(host, AskLedger(body), LEDGER_SECONDS)
+        except PeerError as error:
+            raise ConnectionError(str(error)) from None
+
+    async def run(self, answer: Answer) -> None:
+        self._handler = answer
+        dialling: dict[tuple[Caller, Profile], asyncio.Task[None]] = {}
+        async with self._transport.open(self._accept), asyncio.TaskGroup() as owner:
+            while True:
+                wanted = self._wanted
+                for peer, profile in list(dialling):
+                    if wanted.get(peer) != profile:
+                        grace = FAREWELL_SECONDS if peer in self._sessions else 0
+                        self._clock.call_later(grace, dialling.pop((peer, profile)).cancel)
+                for peer, profile in wanted.items():
+                    if profile.endpoints and (peer, profile) not in dialling:
+                        dialling[peer, profile] = owner.create_task(self._dial(peer, profile))
+                await self.changed.until(partial(self._wants_other_than, wanted))
+
+    def _wants_other_than(self, wanted: dict[Caller, Profile]) -> bool:
+        return self._wanted is not wanted
+
+    def _is_welcome(self, caller: Caller) -> bool:
+        return self._callers.get(caller.certificate) == caller or caller in self._couriers
+
+    async def _dial(self, peer: Caller, profile: Profile) -> None:
+        pause = FIRST_REDIAL
+        while True:
+            await self.changed.until(lambda: peer not in self._sessions)
+            if self._wanted.get(peer) != profile:
+                return
+            began = self._clock.now()
+            try:
+                async with self._transport.dial(profile) as link:
+                    await self._serve(peer, link)
+            except OSError as error:
+                self.reasons[peer.name] = str(error)
+            lasted = self._clock.now() - began > LONGEST_REDIAL
+            pause = FIRST_REDIAL if lasted else min(2 * pause, LONGEST_REDIAL)
+            await self._clock.sleep(pause)
+
+    async def _accept(self, certificate: bytes, link: Link) -> None:
+        if caller := self._callers.get(certificate):
+            await self._serve(caller, link)
+
+    async def _answer(self, caller: Caller, request: Request) -> bytes:
+        entitled = caller.kind in ("member", "auditor") and self._is_welcome(caller)
+        if not (entitled or isinstance(request, AskLedger)):
+            raise PeerError("it does not know this site as a member")
+        screened = await self.screen(caller, request) if self.screen else None
+        return await self._handler(caller, request) if screened is None else screened
+
+    async def _serve(self, caller: Caller, link: Link) -> None:
+        is_member, name = caller.kind == "member", caller.name
+        gossip = self.gossip if is_member else Gossip()
+        answer = partial(self._answer, caller)
+        session = Session(name, link, self._clock, self._diagnostics, answer, gossip)
+        sessions = self._sessions.setdefault(caller, [])
+        sessions.append(session)
+        if is_member:
+            self.links_made[name] += 1
+        for older in sessions[:-MAX_LINKS_PER_PEER]:
+            older.end()
+        if not self._is_welcome(caller):  # It was dropped while this node was dialling it.
+            session.end()
+        elif is_member and self.offline.pop(name, None) is not None:
+            self._diagnostics.log.info("linked to %s", name)
+        self.changed.notify()
+        try:
+            await session.run()
+        finally:
+            sessions.remove(session)
+            if not sessions:
+                del self._sessions[caller]
+            if is_member and caller in self._wanted and not self.is_linked(name):
+                self.offline.setdefault(name, session.last_heard)
+                self.reasons[name] = "the link was lost"
+                self._diagnostics.log.info("lost the link to %s", name)
+            self.changed.notify()

@@ -1,0 +1,205 @@
+"""Requests and replies in both directions over one link."""
+
+import asyncio
+import itertools
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+
+from fedjury.node.runtime.clock import Clock, Notifier, Timer
+from fedjury.node.runtime.diagnostics import Diagnostics, PeerError, explain
+from fedjury.node.transport.link import Link
+from fedjury.node.transport.wire import (
+    Ask,
+    AskLedger,
+    Deliver,
+    Heartbeat,
+    Reply,
+    Request,
+    read_frame,
+    write_frame,
+)
+from fedjury.protocol.errors import FedjuryError, InvalidError
+
+BEAT_SECONDS = 1.0
+SILENCE_SECONDS = 6.0
+TROUBLE_SECONDS = 5.0
+MAX_OPEN_REQUESTS = 32
+MAX_UNANSWERED = 2 * MAX_OPEN_REQUESTS
+"""Twice what an honest peer keeps open, as it may give up on a request and ask again."""
+MAX_UNANSWERED_BYTES = 8 * 2**20
+MAX_LEDGER_ANSWERS = 8
+MAX_BULK_ANSWERS = 4
+"""Large answers wait in memory until the peer reads them, so only so many are made at a time."""
+FRAMES_PER_SECOND = 5000
+
+
+@dataclass(frozen=True)
+class Gossip:
+    """The ledger heads that ride on heartbeats."""
+
+    head: Callable[[], bytes] = bytes
+    compare: Callable[[bytes], object] = len
+
+
+class Session:
+    def __init__(
+        self,
+        peer: str,
+        link: Link,
+        clock: Clock,
+        diagnostics: Diagnostics,
+        answer: Callable[[Request], Awaitable[bytes]],
+        gossip: Gossip,
+    ) -> None:
+        self.last_heard = clock.now()
+        self._peer = peer
+        self._link = link
+        self._clock = clock
+        self._diagnostics = diagnostics
+        self._answer = answer
+        self._gossip = gossip
+        self._ids = itertools.count()
+        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._asking = asyncio.Semaphore(MAX_OPEN_REQUESTS)
+        self._unanswered = 0
+        self._unanswered_bytes = 0
+        self._answered = Notifier()
+        self._ledger_answers = asyncio.Semaphore(MAX_LEDGER_ANSWERS)
+        self._bulk_answers = asyncio.Semaphore(MAX_BULK_ANSWERS)
+        self._head = b""
+        self._trouble_ends: Timer | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._ended = asyncio.Event()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    async def run(self) -> None:
+        """Serve the link until it fails, falls silent or is ended."""
+        try:
+            async with asyncio.TaskGroup() as self._owner:
+                self._spawn(self._read)
+                self._spawn(self._beat)
+                await self._watch()
+                self._ended.set()
+                for task in self._tasks:
+                    task.cancel()
+        finally:
+            self._ended.set()
+            for name, waiter in self._waiting.items():
+                if not waiter.done():
+                    waiter.set_result(Reply(name, refusal="the link was lost"))
+
+    def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
+        """The link's failure must not reach the group, which could lose a cancellation over it."""
+
+        async def guarded() -> None:
+            try:
+                await work()
+            except InvalidError as error:
+                self._diagnostics.log.warning("dropped the link to %s: %s", self._peer, error)
+                self.end()
+            except OSError as error:
+                self._diagnostics.log.debug("the link to %s ended: %s", self._peer, error)
+                self.end()
+
+        if not self._ended.is_set():
+            self._tasks.add(task := self._owner.create_task(guarded()))
+            task.add_done_callback(self._tasks.discard)
+
+    async def ask(self, request: Request, seconds: float) -> bytes:
+        """Raises PeerError."""
+        name = next(self._ids)
+        try:
+            async with self._clock.timeout(seconds), self._asking:
+                if self._ended.is_set():
+                    raise ConnectionError
+                self._waiting[name] = asyncio.get_running_loop().create_future()
+                await self._link.send(write_frame(Ask(name, request)))
+                reply = await self._waiting[name]
+        except TimeoutError:
+            raise PeerError(f"no answer in {seconds:.0f} s") from None
+        except OSError:
+            raise PeerError("the link was lost") from None
+        finally:
+            self._waiting.pop(name, None)
+        if reply.refusal:
+            raise PeerError(reply.refusal)
+        return reply.body
+
+    async def _watch(self) -> None:
+        # Counting beats rather than seconds: a pause of our own is not the peer's silence.
+        silent = 0.0
+        while silent < SILENCE_SECONDS and not self._ended.is_set():
+            heard = self.last_heard
+            await self._clock.wait(self._ended, BEAT_SECONDS)
+            if head := self._head:  # Once a beat, however many the peer sends.
+                self._head = b""
+                self._gossip.compare(head)
+            silent = silent + BEAT_SECONDS if self.last_heard == heard else 0
+
+    async def _beat(self) -> None:
+        while True:
+            await self._link.send(write_frame(Heartbeat(self._gossip.head())))
+            await self._clock.sleep(BEAT_SECONDS)
+
+    async def _read(self) -> None:
+        second = self._clock.now()
+        for count in itertools.count(1):
+            data = await self._link.receive()
+            frame = read_frame(data)
+            self.last_heard = self._clock.now()
+            match frame:
+                case Heartbeat(head):
+                    self._head = head
+                case Reply(name) if name in self._waiting and not self._waiting[name].done():
+                    self._waiting[name].set_result(frame)
+                case Ask():
+                    await self._answered.until(self._has_room)
+                    self._unanswered += 1
+                    self._unanswered_bytes += len(data)
+                    self._spawn(partial(self._reply, frame, len(data)))
+            if count % FRAMES_PER_SECOND == 0:
+                await self._clock.sleep(max(0, second + 1 - self._clock.now()))
+                second = self._clock.now()
+            elif count % 50 == 0:
+                await asyncio.sleep(0)  # Buffered frames arrive without ever yielding.
+
+    def _has_room(self) -> bool:
+        return self._unanswered < MAX_UNANSWERED and self._unanswered_bytes < MAX_UNANSWERED_BYTES
+
+    def _turn(self, request: Request) -> AbstractAsyncContextManager[None]:
+        if isinstance(request, Deliver):
+            return nullcontext()
+        return self._ledger_answers if isinstance(request, AskLedger) else self._bulk_answers
+
+    async def _reply(self, ask: Ask, size: int) -> None:
+        async with self._turn(ask.request):
+            await self._link.send(write_frame(await self._reply_to(ask)))
+        self._unanswered -= 1
+        self._unanswered_bytes -= size
+        self._answered.notify()
+
+    async def _reply_to(self, ask: Ask) -> Reply:
+        try:
+            body = await self._answer(ask.request)
+        except (PeerError, InvalidError) as error:
+            return Reply(ask.id, refusal=str(error)[:1000])
+        except (FedjuryError, OSError) as error:
+            # The detail may name this site's files, so it stays here.
+            self._note_trouble(f"cannot answer a peer: {explain(error)}")
+            return Reply(ask.id, refusal="it has trouble with its own disk")
+        except Exception as error:
+            self._diagnostics.bug(f"answering {self._peer}", error)
+            return Reply(ask.id, refusal="it met a fault of its own")
+        return Reply(ask.id, body)
+
+    def _note_trouble(self, text: str) -> None:
+        """It stands while it recurs, even if other requests succeed between."""
+        self._diagnostics.trouble(self, text)
+        if self._trouble_ends:
+            self._trouble_ends.cancel()
+        forget = partial(self._diagnostics.troubles.pop, self, None)
+        self._trouble_ends = self._clock.call_later(TROUBLE_SECONDS, forget)

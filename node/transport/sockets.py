@@ -1,0 +1,165 @@
+"""Websockets under mutual TLS 1.3, pinned to the certificates in the registry."""
+
+import asyncio
+import errno
+import os
+from collections.abc import AsyncIterator, Collection
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import aiohttp
+from aiohttp import web
+
+from fedjury.node.config.identity import Identity
+from fedjury.node.runtime.diagnostics import explain
+from fedjury.node.transport.endpoints import MAX_ENDPOINTS, parse_endpoint
+from fedjury.node.transport.link import Accept, Link
+from fedjury.node.transport.listener import HANDSHAKE_SECONDS, PATH, Listener, bind
+from fedjury.node.transport.resolver import Resolver
+from fedjury.node.transport.tls import Credential, peer_certificate
+from fedjury.node.transport.wire import MAX_FRAME_BYTES
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Profile
+
+UNWELCOME = "it does not accept this site's certificate"
+_IMPOSTOR = "its certificate is not the one that this site knows"
+
+Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
+
+
+class _Link:
+    def __init__(self, websocket: Socket) -> None:
+        self._websocket = websocket
+
+    async def send(self, frame: bytes) -> None:
+        await self._websocket.send_bytes(frame)
+
+    async def receive(self) -> bytes:
+        message = await self._websocket.receive()
+        if message.type is not aiohttp.WSMsgType.BINARY:
+            raise ConnectionError("the link was closed")
+        frame: bytes = message.data
+        return frame
+
+
+class Sockets:
+    def __init__(
+        self, identity: Identity, private: Path, listen: str = "", proxy: str = ""
+    ) -> None:
+        """`private` is a folder that only this user can read."""
+        self._private = private
+        self._listen = listen
+        self._proxy = proxy or None
+        self._trusted: Collection[bytes] = ()
+        self._credentials: list[Credential] = []
+        self.present(identity)
+
+    def present(self, identity: Identity, spare: Identity | None = None) -> None:
+        """Show this identity from now on. A peer that refuses it is shown the spare.
+
+        While the ledger is replacing one by the other, this site cannot know which is in force.
+        """
+        former = self._credentials
+        self._credentials = [Credential(i, self._private) for i in (identity, spare) if i]
+        self.trust(self._trusted)
+        for file in {c.file for c in former} - {c.file for c in self._credentials}:
+            file.unlink(missing_ok=True)
+
+    def trust(self, certificates: Collection[bytes]) -> None:
+        self._trusted = tuple(certificates)
+        self._for_callers = self._credentials[0].for_callers(certificates)
+
+    @asynccontextmanager
+    async def open(self, accept: Accept) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            resolver = Resolver()
+            stack.push_async_callback(resolver.close)
+            self._session = await stack.enter_async_context(
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(limit=0, resolver=resolver),
+                    cookie_jar=aiohttp.DummyCookieJar(),
+                    middlewares=[_only_upgrade],
+                )
+            )
+            if self._listen:
+                door = stack.enter_context(bind(self._listen))
+                listener = Listener(
+                    lambda: self._for_callers, lambda caller, ws: accept(caller, _Link(ws))
+                )
+                owner = await stack.enter_async_context(asyncio.TaskGroup())
+                stack.callback(owner.create_task(listener.serve(door)).cancel)
+            yield
+
+    @asynccontextmanager
+    async def dial(self, profile: Profile) -> AsyncIterator[Link]:
+        websocket = await self._connect(profile)
+        try:
+            if peer_certificate(websocket.get_extra_info("ssl_object")) != profile.certificate:
+                raise ConnectionError(_IMPOSTOR)
+            yield _Link(websocket)
+        finally:
+            # A peer that has gone silent would never answer the closing handshake.
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0.2):
+                    await websocket.close()
+
+    async def _connect(self, profile: Profile) -> aiohttp.ClientWebSocketResponse:
+        reasons: dict[str, str] = {}
+        for endpoint in profile.endpoints[:MAX_ENDPOINTS]:
+            for credential in self._credentials:
+                try:
+                    parse_endpoint(endpoint)
+                    async with asyncio.timeout(HANDSHAKE_SECONDS):
+                        return await self._session.ws_connect(
+                            f"wss://{endpoint}{PATH}",
+                            ssl=credential.for_calling(profile.certificate),
+                            proxy=self._proxy,
+                            max_msg_size=MAX_FRAME_BYTES,
+                            autoping=False,
+                            autoclose=False,
+                        )
+                except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
+                    reasons[endpoint] = _reason(error)
+                if reasons[endpoint] != UNWELCOME:
+                    break
+        told = "; ".join(f"{endpoint}: {reason}" for endpoint, reason in reasons.items())
+        raise ConnectionError(told or "it lists no endpoint")
+
+
+async def _only_upgrade(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """aiohttp would follow a redirect, by which a peer could aim this site at any other server."""
+    response = await send(request)
+    if response.status != 101:
+        response.close()
+        raise FedjuryError("it speaks another version of fedjury's protocol")
+    return response
+
+
+def _reason(error: Exception) -> str:
+    """In words of our own, as aiohttp's may quote the proxy's password."""
+    match error:
+        case aiohttp.ClientConnectorCertificateError():
+            return _IMPOSTOR
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answered {error.status}"
+        case aiohttp.ClientProxyConnectionError():
+            return "the proxy cannot be reached"
+        case aiohttp.ClientConnectorDNSError():
+            return f"the host name {error.host} is not known"
+        case aiohttp.ClientConnectorSSLError():
+            return "what answers there does not speak TLS 1.3"
+        case aiohttp.ClientConnectorError() if error.errno in errno.errorcode:
+            if error.errno == errno.ECONNREFUSED:
+                return "nothing accepts connections there"
+            return os.strerror(error.errno or 0).lower()
+        case aiohttp.ClientConnectorError():
+            return "the connection broke off"
+        case aiohttp.ServerDisconnectedError() | aiohttp.ClientOSError():
+            return UNWELCOME
+        case TimeoutError():
+            return f"no answer in {HANDSHAKE_SECONDS} s"
+        case aiohttp.ClientError():
+            return f"its answer is malformed ({type(error).__name__})"
+    return explain(error)

@@ -1,0 +1,1 @@
+"""Signatures, sealing (authenticated encryption) and Merkle trees."""

@@ -1,0 +1,1 @@
+"""What hides one site's figures from the others."""

@@ -1,0 +1,195 @@
+"""A round until its close: train, assign, test and commit to the results."""
+
+from collections.abc import Iterator, Mapping
+
+from fedjury.protocol.codec import encode
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.messages import (
+    AssignedUpdate,
+    Assignment,
+    Close,
+    Commitment,
+    Message,
+    Proposal,
+    Report,
+    SignedMessage,
+    Update,
+    commitment_to,
+)
+from fedjury.protocol.round.actions import Action, InspectUpdate, RunTests, TrainUpdate
+from fedjury.protocol.round.phase import Phase
+from fedjury.protocol.round.state import Progress, RoundState, Step
+from fedjury.protocol.round.timeouts import QuorumWait, Tick, majority
+
+
+class ClosePhase(Phase):
+    stage = "close"
+
+    def __init__(self, state: RoundState, tick: Tick) -> None:
+        super().__init__(state, tick)
+        self._updates = state.wait("updates", state.began)
+        self._inspected: dict[str, SignedMessage[Message]] = {}
+
+    def wants(self) -> Iterator[Action]:
+        state = self.state
+        yield from self._train()
+        tests = state.site.name in self.context.testers
+        assignments = (yield from self._assignments()) if tests or self.is_witness else {}
+        if tests:
+            for assignment in dict.fromkeys(assignments.values()):
+                yield from self._test(assignment)
+        if self.is_witness:
+            yield from self._witness(assignments)
+        elif state.mine(Update) or state.site.name not in self.context.trainers:
+            self.tell("testing" if assignments else "training", self.context.leaders)
+
+    def _train(self) -> Iterator[Action]:
+        state = self.state
+        if updates := state.mine(Update):
+            yield from state.send(updates[0], self.context.job_entry.witnesses)
+        elif state.site.name in self.context.trainers:
+            state.progress = Progress("training", self.context.leaders[0], (state.site.name,))
+            yield TrainUpdate()
+
+    def _test(self, assignment: Assignment) -> Iterator[Action]:
+        name = assignment.id
+        report = self.state.in_slot(self.state.site.name, "report", name)
+        if report is None:
+            yield RunTests(assignment)
+            return
+        assert isinstance(report.message, Report)
+        commitment = Commitment(name, commitment_to(report) if report.message.tallies else None)
+        yield from self.state.publish(commitment, self.context.job_entry.witnesses)
+
+    def _assignments(self) -> Step[dict[str, Assignment]]:
+        """Each aggregator's largest assignment, once this node has found it true."""
+        found = {}
+        for author, messages in self.state.all(Assignment).items():
+            signed = max(messages, key=lambda signed: len(signed.message.offers))
+            try:
+                if (yield from self._verify(signed.message, author)):
+                    found[author] = signed.message
+            except InvalidError as error:
+                self.state.accuse(f"its assignment is false: {error}", signed)
+        return found
+
+    def _verify(self, assignment: Assignment, source: str) -> Step[bool]:
+        state = self.state
+        if not (yield from state.gather((offer.message_id for offer in assignment.offers), source)):
+            return False
+        self.context.updates(assignment, state.messages)
+        complete = True
+        for offer in assignment.offers:
+            if not (yield from self._inspect(state.messages[offer.message_id])):
+                complete = False
+            elif encode(state.inspections[offer.message_id]) != encode(offer.inspection):
+                raise InvalidError(f"it misreports {offer.trainer}'s update")
+        return complete
+
+    def _inspect(self, signed: SignedMessage[Message]) -> Step[bool]:
+        if signed.id in self.state.inspections:
+            return True
+        yield InspectUpdate(signed)
+        return False
+
+    def _witness(self, assignments: dict[str, Assignment]) -> Iterator[Action]:
+        state, leaders = self.state, self.context.leaders
+        closes = yield from self._closes()
+        yield from self._await_updates()
+        if self._updates.settled_at is None:
+            self.tell("training", leaders, self._updates.missing)
+            return
+        assignments |= {proposal.author: close.assignment for proposal, close in closes.items()}
+        waits = {}
+        for author, assignment in assignments.items():
+            omitted = self.omitted(self._updates, (offer.trainer for offer in assignment.offers))
+            yield from self.forward(
+                (self._inspected[trainer] for trainer in sorted(omitted)), author
+            )
+            if not omitted:
+                waits[author] = self._await_commitments(assignment)
+
+        assigners = self.eligible(leaders, self._updates.settled_at)
+        closers: list[str] = []
+        if due := [wait.settled_at for wait in waits.values() if wait.settled_at is not None]:
+            first = next(leader for leader in leaders if leader in waits)
+            closers = self.eligible(self.queue_from(first), min(due))
+            self.tell("closing", closers[-1:])
+        elif waits:
+            author = next(leader for leader in leaders if leader in waits)
+            self.tell("testing", self.queue_from(author), waits[author].missing)
+        else:
+            self.tell("assigning", assigners[-1:])
+
+        if state.site.name in (*assigners, *closers):
+            yield from self._lead(state.site.name in closers)
+        for proposal, close in closes.items():
+            wait = waits.get(proposal.author)
+            if wait and wait.settled_at is not None and proposal.author in closers:
+                commitments = self._commitments(close.assignment)
+                omitted = self.omitted(wait, close.commitments)
+                yield from self.answer(
+                    proposal, [commitments[tester] for tester in sorted(omitted)]
+                )
+        yield from self.submit()
+
+    def _closes(self) -> Step[dict[SignedMessage[Proposal], Close]]:
+        """The proposed closes that are true, as far as they go."""
+        state, closes = self.state, {}
+        for proposal in self.latest_proposals():
+            author = proposal.author
+            try:
+                close = yield from state.open(author, "close", Close, proposal.message.sealed)
+                if close is None:
+                    continue
+                gathered = yield from state.gather(close.commitments.values(), author)
+                if (yield from self._verify(close.assignment, author)) and gathered:
+                    self.context.promises(close, state.messages)
+                    closes[proposal] = close
+            except InvalidError as error:
+                state.accuse(f"its close is false: {error}", proposal)
+        return closes
+
+    def _await_updates(self) -> Iterator[Action]:
+        """An update is in once its model is here: a mere announcement can be a stall."""
+        state = self.state
+        announced = state.all(Update)
+        for trainer in self.context.trainers:
+            for signed in announced.get(trainer, ()):
+                if (yield from self._inspect(signed)):
+                    self._inspected[trainer] = signed
+                    break
+        expected = state.present(self.context.trainers)
+        self._updates.review(
+            self.tick, expected, self._inspected, majority(expected), self.timeouts.for_work
+        )
+
+    def _commitments(self, assignment: Assignment) -> Mapping[str, SignedMessage[Message]]:
+        name = assignment.id
+        found = ((t, self.state.in_slot(t, "commitment", name)) for t in self.context.testers)
+        return {tester: signed for tester, signed in found if signed}
+
+    def _await_commitments(self, assignment: Assignment) -> QuorumWait:
+        wait = self.state.wait(assignment, self.tick.now)
+        expected = self.state.present(self.context.testers)
+        arrived = self._commitments(assignment)
+        wait.review(self.tick, expected, arrived, majority(expected), self.timeouts.for_work)
+        return wait
+
+    def _lead(self, may_close: bool) -> Iterator[Action]:
+        """Assign every update that is here, again if one more comes, and propose the close."""
+        state = self.state
+        offers = tuple(
+            AssignedUpdate(trainer, signed.id, state.inspections[signed.id])
+            for trainer, signed in self._inspected.items()
+        )
+        earlier = (signed.message for signed in state.mine(Assignment))
+        assignment = max((*earlier, Assignment(offers)), key=lambda a: len(a.offers))
+        yield from state.publish(
+            assignment, (*self.context.testers, *self.context.job_entry.witnesses)
+        )
+        if may_close and self._await_commitments(assignment).settled_at is not None:
+            commitments = self._commitments(assignment)
+            yield from self.propose(
+                Close(assignment, {tester: signed.id for tester, signed in commitments.items()})
+            )

@@ -1,0 +1,232 @@
+"""All that one node knows of one round."""
+
+from collections import Counter
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from fedjury.protocol.crypto.keys import Signer
+from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal, unseal
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.ledger import Stage, endorsement_digest
+from fedjury.protocol.messages import (
+    Close,
+    Commitment,
+    M,
+    Message,
+    Proposal,
+    Record,
+    Report,
+    SignedMessage,
+    commitment_to,
+    slot,
+)
+from fedjury.protocol.registry import QuorumCertificate
+from fedjury.protocol.round.actions import (
+    Accuse,
+    Action,
+    FetchKey,
+    FetchMessages,
+    Reports,
+    Send,
+    Sign,
+)
+from fedjury.protocol.round.context import Judgement, RoundContext
+from fedjury.protocol.round.timeouts import QuorumWait
+from fedjury.protocol.work import Inspection
+
+T = TypeVar("T")
+Step = Generator[Action, None, T]
+"""Yields what must be done, and returns what is known by now."""
+
+SHARE_BYTES = 4 * 2**20
+SHARE_BYTES_PER_PARTICIPANT = 32 * 2**10
+"""How much of one author's messages a node keeps in a round."""
+LEAST_BYTES = 1024
+VOUCHED_MESSAGES = 4
+"""Of one author and kind, an honest member passes on a proof's two and its own choice of them."""
+
+
+@dataclass(frozen=True)
+class Sender:
+    """Who sent a message, or named it so that this node asked for it."""
+
+    name: str
+    asked: bool = False
+    settled: bool = False
+    """Whether the ledger names it."""
+
+
+@dataclass
+class LocalMember:
+    """The member that this node acts for. Keys may be replaced during a round."""
+
+    name: str
+    signer: Signer
+    key: bytes
+    """Its own key for the job."""
+    keys: Mapping[bytes, bytes]
+    """The job's keys that it holds, by fingerprint."""
+
+
+@dataclass
+class Progress:
+    """For people: where the round stands."""
+
+    phase: str = "training"
+    aggregator: str = ""
+    waiting_for: tuple[str, ...] = ()
+
+
+class RoundState:
+    def __init__(self, context: RoundContext, site: LocalMember, now: float) -> None:
+        self.context = context
+        self.site = site
+        self.roles = context.job_entry.roles[site.name]
+        self.began = now
+        self.messages: dict[bytes, SignedMessage[Message]] = {}
+        self.inspections: dict[bytes, Inspection] = {}
+        self.judgements: dict[Reports, Judgement] = {}
+        self.records: dict[Reports, Record] = {}
+        self.faults: dict[str, Accuse] = {}
+        self.waits: dict[object, QuorumWait] = {}
+        self.close: Close | None = None
+        self.promises: dict[str, bytes] = {}
+        """What each tester named in the close has committed to."""
+        self.task_count = 0
+        self.commitments: dict[bytes, bytes] = {}
+        """For each report's message, the commitment that it would open."""
+        self.soundness: dict[bytes, bool] = {}
+        self.progress = Progress(aggregator=context.leaders[0])
+        self._by_author: dict[type, dict[str, list[SignedMessage[Any]]]] = {}
+        self._slots: dict[tuple[object, ...], list[SignedMessage[Message]]] = {}
+        self._bytes: Counter[str] = Counter()
+        self._vouched: dict[tuple[str, str, type], set[bytes]] = {}
+        self._opened: dict[tuple[str, Stage, bytes], Any] = {}
+
+    def is_news(self, signed: SignedMessage[Message], sender: Sender) -> bool:
+        """Whether a peer's message should be saved and added. Raises InvalidError.
+
+        Each author has a bounded share. What goes beyond it is charged to the member who forwarded
+        or named it, so that a cheat cannot use up its share to make itself impossible to include.
+        """
+        if signed.id in self.messages:
+            return False
+        self.context.check(signed)
+        limit = SHARE_BYTES + SHARE_BYTES_PER_PARTICIPANT * len(self.context.job.roster)
+        rivals = self._slots.get((signed.author, *slot(signed.message)), ())
+        if sender.settled or (len(rivals) < 2 and self._bytes[signed.author] < limit):
+            return True
+        if sender.name == signed.author and not sender.asked:
+            return False
+        account: tuple[str, str, type]
+        if isinstance(signed.message, Commitment):
+            account, most = (sender.name, "", Commitment), limit // LEAST_BYTES
+        else:
+            account, most = (sender.name, signed.author, type(signed.message)), VOUCHED_MESSAGES
+        vouched = self._vouched.setdefault(account, set())
+        if len(vouched) < most:
+            vouched.add(signed.id)
+        return signed.id in vouched
+
+    def add(self, signed: SignedMessage[Message]) -> None:
+        if signed.id in self.messages:
+            return
+        self.messages[signed.id] = signed
+        self._by_author.setdefault(type(signed.message), {}).setdefault(signed.author, []).append(
+            signed
+        )
+        if isinstance(signed.message, Report):
+            self.commitments[signed.id] = commitment_to(signed)
+        self._bytes[signed.author] += LEAST_BYTES + len(signed.envelope.body)
+        place = slot(signed.message)
+        rivals = self._slots.setdefault((signed.author, *place), [])
+        rivals.append(signed)
+        if len(rivals) == 2:
+            self.accuse(f"it signed two conflicting {place[0]} messages", *rivals)
+
+    def accuse(self, reason: str, *proof: SignedMessage[Message]) -> None:
+        self.faults.setdefault(proof[0].author, Accuse(proof[0].author, reason, proof))
+
+    def all(self, kind: type[M]) -> Mapping[str, list[SignedMessage[M]]]:
+        """By author, each in the order of arrival."""
+        return self._by_author.get(kind, {})
+
+    def mine(self, kind: type[M]) -> list[SignedMessage[M]]:
+        return self.all(kind).get(self.site.name, [])
+
+    def in_slot(self, author: str, *place: object) -> SignedMessage[Message] | None:
+        rivals = self._slots.get((author, *place))
+        return rivals[0] if rivals else None
+
+    def proposals(self, author: str, stage: Stage) -> list[SignedMessage[Proposal]]:
+        """Oldest revision first."""
+        messages = (p for p in self.all(Proposal).get(author, ()) if p.message.stage == stage)
+        return sorted(messages, key=lambda signed: signed.message.revision)
+
+    def wait(self, purpose: object, now: float) -> QuorumWait:
+        return self.waits.setdefault(purpose, QuorumWait(now))
+
+    def present(self, members: Iterable[str]) -> list[str]:
+        return [member for member in members if self.context.registry.is_member(member)]
+
+    def settlement(self, stage: Stage) -> QuorumCertificate | None:
+        return self.context.job_entry.quorum_certificates.get((self.context.round, stage))
+
+    def is_last(self, stage: Stage) -> bool:
+        return self.context.last and stage == "record"
+
+    def to_sign(self, proposal: SignedMessage[Proposal]) -> bytes:
+        context, stage = self.context, proposal.message.stage
+        return endorsement_digest(
+            context.registry.domain,
+            context.job_entry.id,
+            context.round,
+            stage,
+            self.is_last(stage),
+            proposal.author,
+            proposal.message.sealed,
+        )
+
+    def seal(self, stage: Stage, value: Close | Record) -> bytes:
+        return seal(self.site.key, self._place(self.site.name, stage), value)
+
+    def open(self, author: str, stage: Stage, kind: type[T], sealed: bytes) -> Step[T | None]:
+        """Raises InvalidError."""
+        if (author, stage, sealed) not in self._opened:
+            key = self.site.keys.get(key_needed(sealed))
+            if key is None:
+                yield FetchKey(key_needed(sealed), author)
+                return None
+            self._opened[author, stage, sealed] = unseal(
+                key, self._place(author, stage), kind, sealed
+            )
+        opened: T = self._opened[author, stage, sealed]
+        return opened
+
+    def gather(self, names: Iterable[bytes], source: str, settled: bool = False) -> Step[bool]:
+        """Whether all these messages are here."""
+        wanted = tuple(names)
+        if len(wanted) > 2 * len(self.context.job.roster):
+            raise InvalidError("it names more letters than the job has members")
+        if all(name in self.messages for name in wanted):
+            return True
+        yield FetchMessages(wanted, source, settled)
+        return False
+
+    def publish(self, message: Message, peers: Iterable[str]) -> Iterator[Action]:
+        """Say a message, unless its slot is taken, and send what is in the slot."""
+        said = self.in_slot(self.site.name, *slot(message))
+        if said is None:
+            yield Sign(message)
+        else:
+            yield from self.send(said, peers)
+
+    def send(self, signed: SignedMessage[Message], peers: Iterable[str]) -> Iterator[Action]:
+        return (Send(peer, signed) for peer in self.present(peers) if peer != self.site.name)
+
+    def _place(self, author: str, stage: Stage) -> AssociatedData:
+        context = self.context
+        return AssociatedData(
+            context.registry.domain, context.job_entry.id, context.round, author, stage
+        )

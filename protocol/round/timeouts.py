@@ -1,0 +1,111 @@
+"""How long a node waits, by its own clock alone.
+
+Waits scale with how long the majority took, so the same settings suit a round of two seconds and
+one of two hours, and a minority can neither stretch them nor cut them below an honest site's time.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from fedjury.protocol.round.context import RoundContext
+
+SLOWEST = 10
+"""A site that is online may take this many times as long again as the majority did."""
+SLOWEST_AFTER_ABSENCE = 2
+FRESH_CHANCE_EVERY = 4
+"""In every such round an absence is forgotten, so that a slow site is not shut out for good."""
+
+
+@dataclass
+class Tick:
+    """The time of one look at the state, and when the next is due if nothing else happens."""
+
+    now: float
+    offline: Mapping[str, float]
+    """Members with no link, and when each was last heard."""
+    wake: float = math.inf
+
+    def reached(self, time: float) -> bool:
+        if time > self.now:
+            self.wake = min(self.wake, time)
+        return time <= self.now
+
+
+@dataclass
+class QuorumWait:
+    """For one message from each of several members."""
+
+    began: float
+    enough_at: float | None = None
+    settled_at: float | None = None
+    timely: frozenset[str] = frozenset()
+    """Those who were in when the wait ended. A witness lets nobody omit them."""
+    missing: list[str] = field(default_factory=list)
+
+    def review(
+        self,
+        tick: Tick,
+        expected: Sequence[str],
+        arrived: Collection[str],
+        enough: int,
+        deadline: Callable[[str, float, float], float],
+    ) -> None:
+        """`deadline` takes a member, when enough were in, and how long that took."""
+        if self.settled_at is not None:
+            return
+        self.missing = [member for member in expected if member not in arrived]
+        if len(expected) - len(self.missing) < enough:
+            return
+        if self.enough_at is None:
+            self.enough_at = tick.now
+        span = self.enough_at - self.began
+        deadlines = (deadline(member, self.enough_at, span) for member in self.missing)
+        if tick.reached(max(deadlines, default=tick.now)):
+            self.settled_at, self.timely = tick.now, frozenset(arrived)
+
+
+class Timeouts:
+    def __init__(self, context: RoundContext, tick: Tick) -> None:
+        self._context = context
+        self._tick = tick
+        self._grace = context.job.grace
+
+    def for_work(self, member: str, since: float, span: float) -> float:
+        """The deadline for an update or a commitment."""
+        context = self._context
+        if member in context.start.absent and context.round % FRESH_CHANCE_EVERY:
+            allowed = max(self._grace / 3, SLOWEST_AFTER_ABSENCE * span)
+        else:
+            allowed = max(4 * self._grace, SLOWEST * span * self._relative_size(member))
+        return self._unless_dead(member, since, since + allowed, max(self._grace, span))
+
+    def for_reveal(self, member: str, since: float, span: float) -> float:
+        return self._unless_dead(member, since, since + self._grace, self._grace)
+
+    def leaders(
+        self, queue: Sequence[str], faulty: Collection[str], due: float, began: float
+    ) -> int:
+        """How many of the queue may by now do an aggregator's duty that fell due at `due`."""
+        allowed = self._grace / 3 + (due - began) / 4
+        for count, leader in enumerate(queue, start=1):
+            if leader not in faulty:
+                due = self._unless_dead(leader, due, due + allowed, min(3, self._grace / 10))
+            if not self._tick.reached(due):
+                return count
+        return len(queue)
+
+    def _unless_dead(self, member: str, since: float, deadline: float, return_time: float) -> float:
+        last_heard = self._tick.offline.get(member, math.inf)
+        return min(deadline, max(since, last_heard + return_time))
+
+    def _relative_size(self, member: str) -> float:
+        """A site that the members know to be large gets longer in proportion."""
+        sizes = {s.member: s.train_size for s in self._context.job.roster if s.train_size}
+        if member not in sizes:
+            return 1
+        return max(1, sizes[member] / sorted(sizes.values())[(len(sizes) - 1) // 2])
+
+
+def majority(members: Collection[str]) -> int:
+    return min(len(members), len(members) // 2 + 1)

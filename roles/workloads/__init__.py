@@ -1,0 +1,1 @@
+"""The built-in workloads, and finding the one that a job names."""

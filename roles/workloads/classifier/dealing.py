@@ -1,0 +1,144 @@
+"""Dealing one data set unevenly to the sites of a demo, with a hold-out that none of them gets."""
+
+import csv
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec.structs import replace
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.data.arrays import write_arrays
+from fedjury.roles.data.columns import names_patient
+from fedjury.roles.data.examples import Example, group_of
+from fedjury.roles.data.labels import label_key
+from fedjury.roles.data.numerals import readings
+from fedjury.roles.data.table import Table
+from fedjury.roles.workloads.classifier import reading
+from fedjury.roles.workloads.classifier.completion import complete, sound
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings
+
+HOLDOUT = 0.15
+MIN_PER_SITE = 10
+STEPS_PER_ROUND = 25
+
+
+class Dealt(NamedTuple):
+    sites: tuple[Path, ...]
+    holdout: Path
+    settings: dict[str, Any]
+    """Complete, for the classifier."""
+
+
+def _places(labels: Sequence[str], groups: Sequence[bytes], sites: int, seed: int) -> list[int]:
+    """Each example's site, or `sites` for the hold-out. A group goes by its first label."""
+    by_label: dict[str, list[bytes]] = defaultdict(list)
+    for group, label in dict(zip(reversed(groups), reversed(labels), strict=True)).items():
+        by_label[label].append(group)
+    random = np.random.default_rng(seed)
+    place: dict[bytes, int] = {}
+    sizes = random.permutation(np.linspace(1, 2, sites))
+    for label in sorted(by_label):
+        # Half by size and half by chance: uneven, yet no site is left with next to nothing.
+        shares = (sizes / sizes.sum() + random.dirichlet(np.full(sites, 0.7))) / 2
+        members = sorted(by_label[label])
+        positions = (random.permutation(len(members)) + random.random()) / len(members)
+        chosen = np.searchsorted(np.cumsum(shares) * (1 - HOLDOUT), positions)
+        place.update(zip(members, chosen.tolist(), strict=True))
+    return [place[group] for group in groups]
+
+
+def _plain(value: str | float | None) -> str:
+    if not isinstance(value, float):
+        return value or ""
+    # A part of a table may lack the values that showed what its "1.234" means.
+    return repr(value) + "e0" * (len(set(readings(repr(value)).values())) > 1)
+
+
+def _table_rows(settings: ClassifierSettings, listing: Path) -> Iterator[list[str]]:
+    features = reading.feature_map(settings)
+    named = list(filter(None, (settings.label, settings.patient_column)))
+    yield [*named, *features.columns]
+    for row in Table(listing, [*named, *features.columns]).rows():
+        yield [*map(row.text, named), *map(_plain, features.cells(row))]
+
+
+def _image_rows(settings: ClassifierSettings, examples: Iterable[Example]) -> Iterator[list[str]]:
+    width = 3 if settings.patient_column else 2
+    yield [settings.image, settings.label, settings.patient_column][:width]
+    for example in examples:
+        yield [str(Path(example.where).absolute()), example.y, example.group][:width]
+
+
+def _write_table(path: Path, rows: Iterator[list[str]], wanted: Sequence[bool]) -> None:
+    with path.open("w", encoding="utf-8", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(next(rows))
+        writer.writerows(row for row, keep in zip(rows, wanted, strict=True) if keep)
+
+
+def _tuned(settings: ClassifierSettings, sizes: Sequence[int]) -> ClassifierSettings:
+    """Small data gets more testing and more epochs, so that a short demo shows something."""
+    fraction = 0.2 if min(sizes) >= 100 else 0.35
+    steps = math.ceil(np.mean(sizes) * (1 - fraction) / settings.batch_size)
+    return replace(
+        settings,
+        test_fraction=fraction,
+        min_test_examples=max(1, min(settings.min_test_examples, min(sizes) // 6)),
+        epochs=min(10, math.ceil(STEPS_PER_ROUND / steps)),
+    )
+
+
+def split_for_demo(
+    path: Path, label: str | None, sites: int, seed: int, out: Path, patient: str | None = None
+) -> Dealt:
+    """Write the parts under `out`. Images are listed, not copied. Raises FedjuryError.
+
+    Unless `patient` names the column, one with a name like "patient_id" is taken for it.
+    """
+    if not path.exists():
+        raise FedjuryError(f"there is nothing at {path}; check the path")
+    listing = reading.table_at(path, label or "")
+    if listing and patient is None:
+        columns = Table(listing, [label or "label"]).columns
+        patient = next(filter(names_patient, columns), None)
+    draft = ClassifierSettings(label=label or "", patient=patient or False)
+    settings = complete(draft, path)
+
+    listed, groups = [], []
+    for example in sound(reading.named_examples(settings, path), path):
+        groups.append(group_of(example))
+        listed.append(example._replace(x=None, identity=b"", source=b""))
+    places = _places([label_key(example.y) for example in listed], groups, sites, seed)
+    sizes = Counter(places)
+    if min(sizes[site] for site in range(sites)) < MIN_PER_SITE or not sizes[sites]:
+        raise FedjuryError(
+            f"the {len(set(groups))} distinct examples or patients in {path} are too few for "
+            f"{sites} sites; give more data or fewer nodes"
+        )
+
+    out.mkdir(parents=True, exist_ok=True, mode=0o700)
+    names = [*(f"site-{site}" for site in range(sites)), "holdout"]
+    paths = [out / f"{name}.{'npz' if reading.is_arrays(path) else 'csv'}" for name in names]
+    if path.resolve() in [part.resolve() for part in paths]:
+        raise FedjuryError(f"the demo would overwrite {path}; choose another folder for its output")
+    if not (reading.is_arrays(path) or settings.columns):
+        settings = replace(
+            settings, image=settings.image or "file", label=settings.label or "label"
+        )
+    for number, part in enumerate(paths):
+        wanted = [place == number for place in places]
+        if reading.is_arrays(path):
+            found = sound(reading.named_examples(settings, path), path)
+            write_arrays(part, itertools.compress(found, wanted), sizes[number])
+        elif listing and settings.columns:
+            _write_table(part, _table_rows(settings, listing), wanted)
+        else:
+            _write_table(part, _image_rows(settings, listed), wanted)
+    settings = _tuned(settings, [sizes[site] for site in range(sites)])
+    return Dealt(tuple(paths[:-1]), paths[-1], msgspec.to_builtins(settings))
