@@ -37,7 +37,7 @@ from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.registry import Registry
 from fedjury.roles.adversary import Adversary
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 
 @asynccontextmanager

@@ -26,7 +26,7 @@ class Coalition:
 
 
 @dataclass(frozen=True)
-class Turn:
+class HookContext:
     """Who is acting, and when."""
 
     member: str
@@ -34,7 +34,7 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Testing:
+class ReportContext:
     """What a tester knows when it writes its report."""
 
     tasks: tuple[Task, ...]
@@ -48,7 +48,7 @@ class Adversary:
     def __init__(self, coalition: Coalition | None = None) -> None:
         self.coalition = coalition or Coalition()
 
-    def random(self, turn: Turn) -> np.random.Generator:
+    def random(self, turn: HookContext) -> np.random.Generator:
         """A generator that is the same whenever this turn is played."""
         import numpy as np
 
@@ -57,42 +57,46 @@ class Adversary:
 
     # These run in the worker.
 
-    def training_labels(self, turn: Turn, labels: NDArray[Any], classes: int) -> NDArray[Any]:
+    def training_labels(
+        self, turn: HookContext, labels: NDArray[Any], classes: int
+    ) -> NDArray[Any]:
         """The class indices to train on."""
         return labels
 
     def update(
-        self, turn: Turn, base: dict[str, NDArray[Any]], trained: dict[str, NDArray[Any]]
+        self, turn: HookContext, base: dict[str, NDArray[Any]], trained: dict[str, NDArray[Any]]
     ) -> dict[str, NDArray[Any]]:
         """The tensors to publish, of any name, shape or value."""
         return trained
 
-    def claimed_size(self, turn: Turn, examples: int) -> int:
+    def claimed_size(self, turn: HookContext, examples: int) -> int:
         """The number of training examples to claim."""
         return examples
 
-    def test_subset(self, turn: Turn, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, turn: HookContext, examples: int) -> NDArray[Any] | None:
         """The indices of the test examples to use, or None for all."""
         return None
 
     # These run in the daemon.
 
-    def report(self, turn: Turn, testing: Testing, tallies: tuple[Tally, ...]) -> tuple[Tally, ...]:
+    def report(
+        self, turn: HookContext, testing: ReportContext, tallies: tuple[Tally, ...]
+    ) -> tuple[Tally, ...]:
         """The tallies to commit to."""
         return tallies
 
-    def record(self, turn: Turn, record: Record) -> Record:
+    def record(self, turn: HookContext, record: Record) -> Record:
         """The record to propose, and to endorse, for the round."""
         return record
 
-    def heeds(self, turn: Turn, signed: SignedMessage[Message]) -> bool:
+    def heeds(self, turn: HookContext, signed: SignedMessage[Message]) -> bool:
         """Whether to take notice of a message that a peer sent unasked."""
         return True
 
-    def message(self, turn: Turn, peer: str, message: Message) -> Message:
+    def message(self, turn: HookContext, peer: str, message: Message) -> Message:
         """What to sign and send to this peer in place of the site's own message."""
         return message
 
-    def delay(self, turn: Turn, peer: str, message: Message) -> float:
+    def delay(self, turn: HookContext, peer: str, message: Message) -> float:
         """Seconds to hold a message back; infinity never sends it."""
         return 0.0

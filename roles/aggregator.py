@@ -8,7 +8,7 @@ from fedjury.protocol.job import Rule
 from fedjury.protocol.rules import resolve
 from fedjury.protocol.tensors import Model
 from fedjury.protocol.work import Inspection
-from fedjury.roles.models import ModelStore, digest_of
+from fedjury.roles.storage.models import ModelStore, digest_of
 
 
 def inspect(models: ModelStore, base: bytes, update: bytes) -> Inspection:

@@ -34,24 +34,22 @@ from fedjury.protocol.work import (
     Train,
     Trained,
 )
-from fedjury.roles.adversary import Adversary, Turn
+from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import split_hashes
-from fedjury.roles.learning.network import Network
-from fedjury.roles.learning.published import published
-from fedjury.roles.learning.recipes import Recipes, TaskCache, held
-from fedjury.roles.learning.testing import Evaluator, tally_each
-from fedjury.roles.learning.training import train
-from fedjury.roles.learning.weights import load_weights
-from fedjury.roles.models import digest_of
-from fedjury.roles.setup import Setup
+from fedjury.roles.pytorch.evaluator import Evaluator, tally_each
+from fedjury.roles.pytorch.network import Network
+from fedjury.roles.pytorch.published import published
+from fedjury.roles.pytorch.task_models import Recipes, TaskCache, held
+from fedjury.roles.pytorch.training import train
+from fedjury.roles.pytorch.weights import load_weights
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.runtime.workspace import Workspace, seed_from
+from fedjury.roles.storage.models import digest_of
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier import summary
-from fedjury.roles.workspace import Workspace, seed_from
-
-__all__ = ["Setup", "TaskCache", "Worker"]
 
 
 @dataclass
@@ -87,7 +85,10 @@ class Worker:
     """Calls must not overlap, even to different workers: torch's random state is the process's."""
 
     def __init__(
-        self, setup: Setup, adversary: Adversary | None = None, cache: TaskCache | None = None
+        self,
+        setup: WorkerConfig,
+        adversary: Adversary | None = None,
+        cache: TaskCache | None = None,
     ) -> None:
         self._site = Workspace(setup)
         self._adversary = adversary or Adversary()
@@ -172,7 +173,7 @@ class Worker:
         site, loaded = self._site, self._load(request.workload, refresh=True)
         workload = loaded.workload.with_class_counts(request.class_counts)
         network, data = loaded.network, loaded.data
-        turn, local = Turn(site.setup.member, request.round), site.local(request.job)
+        turn, local = HookContext(site.setup.member, request.round), site.local(request.job)
         layout = site.restore(network, request.base, local.latest(request.round - 1))
 
         labels = self._adversary.training_labels(turn, data.y[data.train], len(workload.classes))
@@ -200,7 +201,9 @@ class Worker:
         network, indexes = loaded.network, loaded.reportable(request.final)
         if not len(indexes):
             return Evaluated(())
-        subset = self._adversary.test_subset(Turn(site.setup.member, request.round), len(indexes))
+        subset = self._adversary.test_subset(
+            HookContext(site.setup.member, request.round), len(indexes)
+        )
         indexes = indexes if subset is None else indexes[subset]
 
         local = site.local(request.job).latest(request.round)

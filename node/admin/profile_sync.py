@@ -21,7 +21,7 @@ from fedjury.node.driver.node import Node
 from fedjury.node.transport.sockets import Sockets
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Change, HistoryError, Profile
-from fedjury.roles import files
+from fedjury.roles.storage import files
 
 if TYPE_CHECKING:
     from fedjury.contracts.client.ledger import Client

@@ -13,7 +13,7 @@ from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 MANIFEST = "bundle.json"
 

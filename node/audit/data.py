@@ -23,7 +23,7 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Record
 from fedjury.protocol.work import DataVersion
 from fedjury.roles.data.versions import Versions
-from fedjury.roles.setup import Setup
+from fedjury.roles.runtime.config import WorkerConfig
 
 MAX_PROVED = 100
 
@@ -74,8 +74,8 @@ def _read(job: Job, workloads: Mapping[str, str], path: Path) -> Iterator[tuple[
     """Each example's content and place, as the job's workload reads them. Raises FedjuryError."""
     from fedjury.roles.data.examples import Example, content_of
     from fedjury.roles.data.problems import DataError
+    from fedjury.roles.runtime.workspace import existing
     from fedjury.roles.workloads import catalogue  # These import torch.
-    from fedjury.roles.workspace import existing
 
     examples = catalogue.for_job(workloads, job.workload).read(existing(path))
     for number, example in enumerate(examples, 1):
@@ -93,20 +93,20 @@ def _read_few(job: Job, workloads: Mapping[str, str], path: Path) -> list[tuple[
     return examples
 
 
-def _own_path(setup: Setup, job: Job) -> Path:
+def _own_path(setup: WorkerConfig, job: Job) -> Path:
     alias = job.workload.data
     if alias not in setup.data:
         raise FedjuryError(f"this site has no data named {alias!r}; give its path in node.toml")
     return Path(setup.data[alias])
 
 
-def _setup(session: AuditSession) -> Setup:
+def _setup(session: AuditSession) -> WorkerConfig:
     if session.home is None:
         raise FedjuryError("a bundle holds no site's data; give that site's home")
     return session.home.worker_setup()
 
 
-def _contents(setup: Setup, version: DataVersion) -> list[bytes]:
+def _contents(setup: WorkerConfig, version: DataVersion) -> list[bytes]:
     """The site's list of a version's examples, if it gives the root. Raises FedjuryError."""
     versions = Versions(Path(setup.state), setup.salt)
     versions.prove(version.root, b"")
@@ -126,7 +126,7 @@ async def check_own_data(session: AuditSession, own: list[OwnVersion], examples:
         await asyncio.to_thread(_check_examples, session, setup, used, lists[used.version.root])
 
 
-def _check_list(session: AuditSession, setup: Setup, used: OwnVersion) -> list[bytes] | None:
+def _check_list(session: AuditSession, setup: WorkerConfig, used: OwnVersion) -> list[bytes] | None:
     root = used.version.root.hex()
     try:
         contents = _contents(setup, used.version)
@@ -143,7 +143,7 @@ def _check_list(session: AuditSession, setup: Setup, used: OwnVersion) -> list[b
 
 
 def _check_examples(
-    session: AuditSession, setup: Setup, used: OwnVersion, then: list[bytes] | None
+    session: AuditSession, setup: WorkerConfig, used: OwnVersion, then: list[bytes] | None
 ) -> None:
     job, root = used.job, used.version.root.hex()[:12]
     path = setup.data.get(job.workload.data)
@@ -173,7 +173,7 @@ def _check_examples(
         session.findings.notes.append(f"{path} has all of version {root}, and {len(new)} more")
 
 
-def _root(setup: Setup, job: Job, examples: list[tuple[bytes, str]]) -> bytes:
+def _root(setup: WorkerConfig, job: Job, examples: list[tuple[bytes, str]]) -> bytes:
     contents = b"".join(content for content, _ in examples)
     with tempfile.TemporaryDirectory(dir=setup.state) as scratch:
         return Versions(Path(scratch), setup.salt, False).record(job.workload, contents).root

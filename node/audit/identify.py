@@ -18,7 +18,7 @@ from fedjury.node.runtime.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry
-from fedjury.roles.models import hash_file
+from fedjury.roles.storage.models import hash_file
 
 _HASH = re.compile(r"(?:0x)?([0-9a-f]{4,64})")
 
@@ -117,7 +117,7 @@ def _metadata(path: Path) -> dict[str, str]:
 
 
 def _claimed(session: AuditSession, models: list[Origin], path: Path) -> Origin:
-    from fedjury.roles.export import read_origin
+    from fedjury.roles.deployment.export import read_origin
 
     claim, domain = read_origin(path), session.registry.domain
     if (claim.get("chain_id"), claim.get("registry")) != (domain.chain_id, domain.registry.hex()):
@@ -133,7 +133,7 @@ def _claimed(session: AuditSession, models: list[Origin], path: Path) -> Origin:
 
 async def _difference(session: AuditSession, origin: Origin, path: Path) -> str | None:
     """The first tensor in which the file differs from a model. Raises FedjuryError."""
-    from fedjury.roles.export import altered_tensor
+    from fedjury.roles.deployment.export import altered_tensor
 
     verified, job = VerifiedStore(session, origin.job_entry), origin.job
     verified.clear_scratch(but=[job.model])

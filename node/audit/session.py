@@ -27,7 +27,7 @@ from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Entry, Profile
 from fedjury.protocol.registry import JobEntry, Registry
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 BUNDLE = "the bundle"
 

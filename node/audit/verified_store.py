@@ -24,7 +24,7 @@ from fedjury.protocol.crypto.sealing import fingerprint, key_needed, unwrap
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope, Message, SignedMessage, read
 from fedjury.protocol.registry import JobEntry
-from fedjury.roles.models import Hasher, hash_file
+from fedjury.roles.storage.models import Hasher, hash_file
 
 State = Literal["sound", "missing", "altered"]
 

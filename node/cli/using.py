@@ -44,7 +44,7 @@ def export(
     choice = choose(home, job)
     choice.check_intact(home)
     _check_target(out, force)
-    from fedjury.roles import export as exporting
+    from fedjury.roles.deployment import export as exporting
 
     origin = {
         "name": choice.job.name,
@@ -79,8 +79,8 @@ def predict(
     choice.check_intact(home)
     if out:
         _check_target(out, force)
-    from fedjury.roles import files
-    from fedjury.roles import predict as predicting
+    from fedjury.roles.deployment import predict as predicting
+    from fedjury.roles.storage import files
 
     setup = home.worker_setup()
     rows = predicting.predict(setup, choice.job.id, choice.job.workload, choice.model, inputs)

@@ -16,8 +16,8 @@ from fedjury.node.config.template import node_toml
 from fedjury.node.config.tomlfile import read_toml, validated
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.roles import files
-from fedjury.roles.setup import Setup
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.storage import files
 
 T = TypeVar("T")
 
@@ -88,9 +88,9 @@ class Home:
         is_file = reference.endswith(".py") or ".py:" in reference
         return self.locate(reference) if is_file else reference
 
-    def worker_setup(self) -> Setup:
+    def worker_setup(self) -> WorkerConfig:
         config = self.config()
-        return Setup(
+        return WorkerConfig(
             member=self.membership().name,
             models=str(self.models),
             state=str(self.folder / "worker"),

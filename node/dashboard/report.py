@@ -9,7 +9,7 @@ from fedjury.node.config.home import Home
 from fedjury.node.dashboard.pages import Pages
 from fedjury.node.dashboard.snapshot import JobSnapshot, take_snapshot
 from fedjury.node.store.history import open_records
-from fedjury.roles import files
+from fedjury.roles.storage import files
 
 
 def write_report(home: Home, path: Path, job: str = "") -> JobSnapshot:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fedjury.roles.workloads.classifier.dealing import Dealt
+from fedjury.roles.workloads.classifier.demo_split import Partition
 
 DIGITS: dict[str, Any] = {"classes": 10, "optimizer": "sgd", "learning_rate": 0.1}
 """Settings for the built-in classifier that suit them."""
@@ -16,7 +16,7 @@ DIGITS: dict[str, Any] = {"classes": 10, "optimizer": "sgd", "learning_rate": 0.
 HOLDOUT = 300
 
 
-def deal_digits(folder: Path, sites: int, seed: int) -> Dealt:
+def deal_digits(folder: Path, sites: int, seed: int) -> Partition:
     """Sites differ in size and in their mix of digits. Nobody gets the hold-out."""
     from sklearn.datasets import load_digits
 
@@ -28,7 +28,7 @@ def deal_digits(folder: Path, sites: int, seed: int) -> Dealt:
     owners = np.array([random.choice(sites, p=t / t.sum()) for t in tastes.T[y[rest]]])
     folder.mkdir(parents=True, exist_ok=True)
     paths = tuple(folder / f"site-{n}.npz" for n in range(sites))
-    deal = Dealt(paths, folder / "holdout.npz", DIGITS)
+    deal = Partition(paths, folder / "holdout.npz", DIGITS)
     shares = [*(rest[owners == site] for site in range(sites)), holdout]
     for path, share in zip([*deal.sites, deal.holdout], shares, strict=True):
         np.savez(path, x=(x[share] / 16).astype(np.float32), y=y[share])

@@ -24,7 +24,7 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import Assess
-from fedjury.roles.workloads.classifier.dealing import split_for_demo
+from fedjury.roles.workloads.classifier.demo_split import split_for_demo
 
 Tell = Callable[[str], None]
 """Is told, often, what is going on."""

@@ -7,7 +7,7 @@ from fedjury.protocol.codec import encode
 from fedjury.protocol.job import Job
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.work import Assess, Assessed, Measurement
-from fedjury.roles.monitor import MIN_EXAMPLES
+from fedjury.roles.deployment.monitor import MIN_EXAMPLES
 
 
 async def deploy(context: Context, job: Job, last: Outcome) -> None:

@@ -17,7 +17,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.data import additions
-from fedjury.roles.monitor import MIN_EXAMPLES, Comparison, compare
+from fedjury.roles.deployment.monitor import MIN_EXAMPLES, Comparison, compare
 
 WINDOW_EXAMPLES = 200
 """Until so many have come, new examples join the last ones: a few at a time would show nothing."""

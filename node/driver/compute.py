@@ -11,7 +11,7 @@ from fedjury.protocol.messages import Close
 from fedjury.protocol.round.context import Judgement, Messages, RoundContext
 from fedjury.protocol.work import Inspection, Request
 from fedjury.roles import aggregator
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 T = TypeVar("T")
 

@@ -10,7 +10,7 @@ from typing import Any
 from fedjury.node.driver.context import Context
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk
-from fedjury.roles.models import Hasher, hash_file
+from fedjury.roles.storage.models import Hasher, hash_file
 
 WINDOW = 4
 """Chunks asked for and not yet written."""

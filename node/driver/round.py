@@ -32,7 +32,7 @@ from fedjury.protocol.round.step import wants
 from fedjury.protocol.round.timeouts import Tick
 from fedjury.protocol.submission import MAX_REFUSAL
 from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
-from fedjury.roles.adversary import Testing, Turn
+from fedjury.roles.adversary import HookContext, ReportContext
 
 _DOING: dict[type, str] = {
     actions.Sign: "save a message",
@@ -68,7 +68,7 @@ class RoundDriver:
         self._last_verdict = last_verdict
         self._class_counts = class_counts
         self._announce = announce
-        self._turn = Turn(context.name, terms.round)
+        self._turn = HookContext(context.name, terms.round)
         self._news = asyncio.Event()
         self._outcome: Outcome | None = None
         self._unflushed = 1  # What was saved before a crash may not have been flushed.
@@ -252,7 +252,7 @@ class RoundDriver:
         )
         evaluated = await context.compute.ask(request, Evaluated)
         if tallies := evaluated.tallies:
-            testing = Testing(tasks, terms.job.workload.metrics, self._last_verdict)
+            testing = ReportContext(tasks, terms.job.workload.metrics, self._last_verdict)
             tallies = context.adversary.report(self._turn, testing, tallies)
         salt = digest("salt", context.identity.sealing, terms.seed, assignment.id)
         await self._say(Report(assignment.id, tallies, salt, evaluated.data))

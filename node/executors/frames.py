@@ -4,13 +4,13 @@ import typing
 
 from fedjury.protocol import work
 from fedjury.protocol.codec import Value, encode
-from fedjury.roles.setup import Setup
+from fedjury.roles.runtime.config import WorkerConfig
 
 ANSWERS: dict[str, type] = {kind.__name__: kind for kind in typing.get_args(work.Answer)}
 
 
 class Start(Value, frozen=True):
-    setup: Setup
+    setup: WorkerConfig
     adversary: str
     """A reference for `plugins.adversary`; empty at an honest site."""
 

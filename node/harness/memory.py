@@ -26,9 +26,10 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Invite, Join, Profile, Vote
 from fedjury.protocol.registry import Registry
 from fedjury.protocol.work import Request
-from fedjury.roles.models import ModelStore
-from fedjury.roles.setup import Setup
-from fedjury.roles.worker import TaskCache, Worker
+from fedjury.roles.pytorch.task_models import TaskCache
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.storage.models import ModelStore
+from fedjury.roles.worker import Worker
 
 EPOCH = 1_800_000_000
 """The chain's time when the virtual clock starts."""
@@ -86,7 +87,7 @@ class MemoryFederation(Federation):
         site, identity, clock = self._sites[name], self._identities[name], self.clock
         home = self._folder / f"site-{self.names.index(name)}"
         models = ModelStore((home if self._shared is None else self._folder) / "models", False)
-        setup = Setup(
+        setup = WorkerConfig(
             member=name,
             models=str(models.folder),
             state=str(home / "worker"),

@@ -19,7 +19,8 @@ from fedjury.node.harness.sites import Site
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.work import Request
-from fedjury.roles.worker import TaskCache, Worker
+from fedjury.roles.pytorch.task_models import TaskCache
+from fedjury.roles.worker import Worker
 
 
 class SocketFederation(Federation):

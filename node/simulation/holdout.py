@@ -9,7 +9,7 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import CheckData, Evaluate
-from fedjury.roles.setup import Setup
+from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.worker import Worker
 
 Scores = MutableMapping[bytes, Tally]
@@ -23,7 +23,7 @@ class Holdout:
         self, job: Job, path: Path, folder: Path, workloads: Mapping[str, str], scores: Scores
     ) -> None:
         """`folder` is the federation's. Raises FedjuryError."""
-        setup = Setup(
+        setup = WorkerConfig(
             member="holdout",
             models=str(folder / "models"),
             state=str(folder / "holdout"),

@@ -19,8 +19,8 @@ from fedjury.node.simulation.scenario import BUNDLED, Scenario
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.labels import label_key
+from fedjury.roles.runtime.workspace import existing
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
-from fedjury.roles.workspace import existing
 
 SMALLEST = 0.2
 """Of the mean size. A Dirichlet draw alone would leave some sites with nothing."""
@@ -28,19 +28,19 @@ FITTINGS = 200
 
 
 @dataclass(frozen=True)
-class Dealt:
+class Partition:
     sites: tuple[Path, ...]
     holdout: Path | None
     settings: dict[str, Any]
 
 
-def deal(scenario: Scenario, folder: Path) -> Dealt:
+def deal(scenario: Scenario, folder: Path) -> Partition:
     """Write each site's part into the folder. Raises FedjuryError."""
     data = scenario.data
     given = Path(data.holdout) if data.holdout and isinstance(data.holdout, str) else None
     if data.parts:
         parts = tuple(existing(Path(part)) for part in data.parts)
-        return Dealt(parts, given and existing(given), scenario.job.spec.settings)
+        return Partition(parts, given and existing(given), scenario.job.spec.settings)
 
     source = write_digits(folder / "digits.npz") if data.source == BUNDLED else Path(data.source)
     settings = completed(scenario.job.spec.settings, source)
@@ -78,7 +78,7 @@ def deal(scenario: Scenario, folder: Path) -> Dealt:
                 "report; give more data or fewer sites, or lower `min_test_examples`"
             )
     holdout = write_part(folder / "holdout.npz", settings, held, None) if held else None
-    return Dealt(tuple(paths), holdout, for_arrays(settings))
+    return Partition(tuple(paths), holdout, for_arrays(settings))
 
 
 def _split(pool: Pool, share: float, random: np.random.Generator) -> tuple[Pool, Pool]:

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import group_of
+from fedjury.roles.runtime.workspace import existing
 from fedjury.roles.workloads import catalogue
 from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.completion import sound
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from fedjury.roles.workloads.classifier.workload import Classifier
-from fedjury.roles.workspace import existing
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
 from fedjury.node.simulation.attackers import Cast, cast
 from fedjury.node.simulation.holdout import Holdout, Scores
-from fedjury.node.simulation.partition import Dealt, deal
+from fedjury.node.simulation.partition import Partition, deal
 from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.shared_rounds import Committed, SharedRounds
@@ -81,7 +81,7 @@ def check(scenario: Scenario) -> Cast:
     return cast(scenario)
 
 
-def _sites(scenario: Scenario, dealt: Dealt, plot: Cast) -> list[Site]:
+def _sites(scenario: Scenario, dealt: Partition, plot: Cast) -> list[Site]:
     witnesses = scenario.sites.having("witness")
     return [
         Site(

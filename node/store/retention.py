@@ -15,7 +15,7 @@ from fedjury.node.store.database import ModelKind, Outcome, Store
 from fedjury.protocol.codec import decode
 from fedjury.protocol.messages import Message, Record, Update
 from fedjury.protocol.registry import JobEntry
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 LEAST_BYTES = 64 * 2**10
 """What a spare counts for at least, so that the budget bounds their number too."""

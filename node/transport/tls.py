@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedjury.node.config.identity import Identity
 from fedjury.node.transport import certificates
-from fedjury.roles import files
+from fedjury.roles.storage import files
 
 MAX_PINNED = 4096
 

@@ -5,20 +5,20 @@ import math
 from msgspec.structs import replace
 
 from fedjury.protocol.messages import Assignment, Message, Proposal, Record, SignedMessage
-from fedjury.roles.adversary import Adversary, Coalition, Turn
+from fedjury.roles.adversary import Adversary, Coalition, HookContext
 
 
 class Tamperer(Adversary):
     """Passes one trainer's update off as the round's average."""
 
-    def record(self, turn: Turn, record: Record) -> Record:
+    def record(self, turn: HookContext, record: Record) -> Record:
         return replace(record, model=next((s.model for s in record.sources.values()), bytes(32)))
 
 
 class Equivocator(Adversary):
     """Tells each peer something else."""
 
-    def message(self, turn: Turn, peer: str, message: Message) -> Message:
+    def message(self, turn: HookContext, peer: str, message: Message) -> Message:
         choice = sum(peer.encode()) + turn.round
         if isinstance(message, Assignment) and message.offers:
             left_out = message.offers[choice % len(message.offers)]
@@ -41,7 +41,7 @@ class Censor(Adversary):
         self.victim = victim
         self.kinds = kinds
 
-    def heeds(self, turn: Turn, signed: SignedMessage[Message]) -> bool:
+    def heeds(self, turn: HookContext, signed: SignedMessage[Message]) -> bool:
         return signed.author != self.victim or not isinstance(signed.message, self.kinds)
 
 
@@ -54,5 +54,5 @@ class Staller(Adversary):
         super().__init__(coalition)
         self.kinds = kinds
 
-    def delay(self, turn: Turn, peer: str, message: Message) -> float:
+    def delay(self, turn: HookContext, peer: str, message: Message) -> float:
         return math.inf if isinstance(message, self.kinds) else 0

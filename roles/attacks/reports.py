@@ -15,7 +15,7 @@ Means = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Scene:
+class AttackContext:
     """What a tester knows when it writes its report."""
 
     round: int
@@ -55,10 +55,10 @@ class Attack:
         """The share of its examples that the tester really tests."""
         return 1.0
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         return scene.truth()
 
-    def levelled(self, scene: Scene, means: Means) -> Means:
+    def levelled(self, scene: AttackContext, means: Means) -> Means:
         """By task. Unless overridden, the levelled loss moves as far as the reported loss does."""
         loss = [metric.name == "loss" for metric in scene.metrics]
         return np.asarray(scene.levelled() + (means - scene.truth()) @ loss)
@@ -66,7 +66,7 @@ class Attack:
     def examples(self, tested: int) -> int:
         return round(tested / self.effort)
 
-    def __call__(self, scene: Scene, rng: np.random.Generator) -> tuple[Tally, ...]:
+    def __call__(self, scene: AttackContext, rng: np.random.Generator) -> tuple[Tally, ...]:
         if not scene.tallies:
             return ()
         claims = [self.examples(tally.examples) for tally in scene.tallies]
@@ -84,7 +84,7 @@ class Noise(Attack):
     deviation: float = 0.2
     every_metric: bool = False
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         means = scene.truth()
         touched = means if self.every_metric else means[:, :1]
         touched += rng.normal(0, self.deviation, touched.shape)
@@ -97,7 +97,7 @@ class CarefulNoise(Attack):
 
     deviation: float = 0.2
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         means = scene.truth()
         noise = rng.normal(0, self.deviation, len(means))
         noise[[task.kind == "probe" for task in scene.tasks]] = noise[scene.average()]
@@ -111,7 +111,7 @@ class Constant(Attack):
 
     value: float | None = None
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         means = scene.truth()
         if self.value is None:
             means[:] = means[scene.average()]
@@ -121,14 +121,14 @@ class Constant(Attack):
 
 
 class Random(Attack):
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         return rng.random((len(scene.tasks), len(scene.metrics))) * scene.tops()
 
 
 class Inverted(Attack):
     """Report wrong answers as right and right ones as wrong."""
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         return scene.tops() - scene.truth()
 
 
@@ -138,7 +138,7 @@ class Inflated(Attack):
 
     amount: float = 0.2
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         return scene.truth() + self.amount * scene.better()
 
 
@@ -148,7 +148,7 @@ class InflatedBase(Attack):
 
     amount: float = 0.2
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         means = scene.truth()
         means[0] += self.amount * scene.better()
         return means
@@ -166,7 +166,7 @@ class Lazy(Attack):
     def effort(self) -> float:
         return self.share
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         means = scene.truth()
         if self.disguise:
             # Equal counts get equal blur, so that like models keep like results.
@@ -179,7 +179,7 @@ class Lazy(Attack):
 class Guess(Attack):
     """Test only the average, and guess the rest from the recipes."""
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         average = scene.truth()[scene.average()]
         ruined = np.where(scene.better() > 0, average / 8, (average + scene.tops()) / 2)
         damage = np.array([[_guessed_damage(task)] for task in scene.tasks])
@@ -195,7 +195,7 @@ def _guessed_damage(task: Task) -> float:
 class Replay(Attack):
     """Report the last round's pooled results. The first round has none, so it is honest."""
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         means = scene.truth()
         if scene.last_verdict is None or not scene.last_verdict.task_quality:
             return means
@@ -212,7 +212,7 @@ class Oversized(Attack):
     claim: int = 10**9
     lie: Attack = field(default_factory=Inflated)
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         return self.lie.means(scene, rng)
 
     def examples(self, tested: int) -> int:
@@ -223,7 +223,7 @@ class Oversized(Attack):
 class HonestOnProbes(Attack):
     lie: Attack = field(default_factory=Noise)
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         probes = np.array([[task.kind == "probe"] for task in scene.tasks])
         return np.where(probes, scene.truth(), self.lie.means(scene, rng))
 
@@ -235,7 +235,7 @@ class OnAndOff(Attack):
     period: int = 2
     lie: Attack = field(default_factory=Noise)
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         lying = (scene.round - 1) % self.period == 0
         return self.lie.means(scene, rng) if lying else scene.truth()
 
@@ -244,16 +244,16 @@ class Slant(Attack, ABC):
     """Report that some trainers' updates each add a gain to the average."""
 
     @abstractmethod
-    def aim(self, scene: Scene) -> tuple[Container[str], float]:
+    def aim(self, scene: AttackContext) -> tuple[Container[str], float]:
         """The trainers, and the gain."""
 
-    def means(self, scene: Scene, rng: np.random.Generator) -> Means:
+    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
         return self._slanted(scene, scene.truth() * scene.better()) * scene.better()
 
-    def levelled(self, scene: Scene, means: Means) -> Means:
+    def levelled(self, scene: AttackContext, means: Means) -> Means:
         return -self._slanted(scene, -scene.levelled())
 
-    def _slanted(self, scene: Scene, merits: Means) -> Means:
+    def _slanted(self, scene: AttackContext, merits: Means) -> Means:
         trainers, gain = self.aim(scene)
         average = merits[scene.average()].copy()
         solos = merits[[task.kind == "solo" for task in scene.tasks]]
@@ -275,7 +275,7 @@ class Shield(Slant):
 
     amount: float = 0.1
 
-    def aim(self, scene: Scene) -> tuple[Container[str], float]:
+    def aim(self, scene: AttackContext) -> tuple[Container[str], float]:
         return scene.coalition, self.amount
 
 
@@ -286,7 +286,7 @@ class Frame(Slant):
     amount: float = 0.1
     victim: str = ""
 
-    def aim(self, scene: Scene) -> tuple[Container[str], float]:
+    def aim(self, scene: AttackContext) -> tuple[Container[str], float]:
         trainers = [task.subject for task in scene.tasks if task.kind == "solo"]
         honest = [name for name in trainers if name not in scene.coalition]
         return [self.victim] if self.victim else honest[:1], -self.amount

@@ -5,8 +5,8 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import Tally, Task
-from fedjury.roles.adversary import Adversary, Coalition, Testing, Turn
-from fedjury.roles.attacks.reports import Attack, Noise, Scene
+from fedjury.roles.adversary import Adversary, Coalition, HookContext, ReportContext
+from fedjury.roles.attacks.reports import Attack, AttackContext, Noise
 
 
 class LyingTester(Adversary):
@@ -17,17 +17,19 @@ class LyingTester(Adversary):
         self.attack = attack or Noise(0.2)
         self._tasks: dict[int, tuple[Task, ...]] = {}
 
-    def test_subset(self, turn: Turn, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, turn: HookContext, examples: int) -> NDArray[Any] | None:
         if self.attack.effort == 1:
             return None
         return self.random(turn).permutation(examples)[
             : max(1, round(examples * self.attack.effort))
         ]
 
-    def report(self, turn: Turn, testing: Testing, tallies: tuple[Tally, ...]) -> tuple[Tally, ...]:
+    def report(
+        self, turn: HookContext, testing: ReportContext, tallies: tuple[Tally, ...]
+    ) -> tuple[Tally, ...]:
         last_tasks = self._tasks.get(turn.round - 1, ())
         self._tasks = {turn.round - 1: last_tasks, turn.round: testing.tasks}
-        scene = Scene(
+        scene = AttackContext(
             turn.round,
             testing.metrics,
             testing.tasks,
@@ -42,6 +44,8 @@ class LyingTester(Adversary):
 class LabelFlipper(Adversary):
     """Tests honestly, and trains each example as the next class."""
 
-    def training_labels(self, turn: Turn, labels: NDArray[Any], classes: int) -> NDArray[Any]:
+    def training_labels(
+        self, turn: HookContext, labels: NDArray[Any], classes: int
+    ) -> NDArray[Any]:
         flipped: NDArray[Any] = (labels + 1) % classes
         return flipped

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedjury.roles.adversary import Adversary, Coalition, Turn
+from fedjury.roles.adversary import Adversary, Coalition, HookContext
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -22,7 +22,7 @@ class Scaler(Adversary):
         super().__init__(coalition)
         self.factor = factor
 
-    def update(self, turn: Turn, base: Tensors, trained: Tensors) -> Tensors:
+    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         steps = _steps(base, trained)
         return trained | {name: base[name] + self.factor * step for name, step in steps.items()}
 
@@ -41,7 +41,7 @@ class NoisyTrainer(Adversary):
         super().__init__(coalition)
         self.factor = factor
 
-    def update(self, turn: Turn, base: Tensors, trained: Tensors) -> Tensors:
+    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         random, noisy = self.random(turn), dict(trained)
         for name, step in _steps(base, trained).items():
             deviation = self.factor * np.sqrt(np.mean(np.square(step, dtype=np.float64)))
@@ -52,7 +52,7 @@ class NoisyTrainer(Adversary):
 class FreeRider(Adversary):
     """Returns the global model unchanged."""
 
-    def update(self, turn: Turn, base: Tensors, trained: Tensors) -> Tensors:
+    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         return base
 
 
@@ -63,5 +63,5 @@ class SizeInflater(Adversary):
         super().__init__(coalition)
         self.factor = factor
 
-    def claimed_size(self, turn: Turn, examples: int) -> int:
+    def claimed_size(self, turn: HookContext, examples: int) -> int:
         return int(min(max(examples * self.factor, 0), 2**53))

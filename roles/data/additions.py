@@ -9,9 +9,9 @@ from typing import Literal
 from fedjury.protocol.codec import Value, decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.roles import files
 from fedjury.roles.data.examples import Example, content_of
 from fedjury.roles.data.problems import Problem
+from fedjury.roles.storage import files
 
 COARSE = 0.02
 """A source with a larger share of look-alikes among its own examples has them by chance."""

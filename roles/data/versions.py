@@ -10,7 +10,7 @@ from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.work import DataVersion
-from fedjury.roles import files
+from fedjury.roles.storage import files
 
 VERSION_FORMAT = 1
 

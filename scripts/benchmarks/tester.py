@@ -70,8 +70,9 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
     from safetensors.torch import load_file
     from torch.utils.data import DataLoader, TensorDataset
 
-    from fedjury.roles.models import ModelStore
-    from fedjury.roles.worker import Setup, Worker
+    from fedjury.roles.runtime.config import WorkerConfig
+    from fedjury.roles.storage.models import ModelStore
+    from fedjury.roles.worker import Worker
     from fedjury.roles.workloads.classifier.networks import cnn
     from fedjury.scripts.benchmarks.portable.lenet import TEST_BATCH, evaluate, lenet
 
@@ -80,7 +81,7 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
         few = folder / "few.npz"  # Only testing is timed, so a little training will do.
         np.savez(few, x=arrays["x"][:1000], y=arrays["y"][:1000], x_test=x, y_test=y)
     store = ModelStore(folder / "models")
-    setup = Setup(
+    setup = WorkerConfig(
         member="site",
         models=str(store.folder),
         state=str(folder),

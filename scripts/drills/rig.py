@@ -27,7 +27,7 @@ from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary
-from fedjury.roles.models import ModelStore, hash_file
+from fedjury.roles.storage.models import ModelStore, hash_file
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.messages import Assignment, Message, Proposal, Report
-from fedjury.roles.adversary import Adversary, Testing, Turn
+from fedjury.roles.adversary import Adversary, HookContext, ReportContext
 
 PHASES = ("training", "assigning", "testing", "closing", "revealing", "recording")
 FOLDER = "FEDJURY_DRILL_TRAPS"
@@ -24,7 +24,7 @@ def set_trap(folder: Path, round: int, phase: str, pids: list[int], signal: int)
     return trap.with_suffix(".sprung")
 
 
-def _spring(turn: Turn, phase: str) -> None:
+def _spring(turn: HookContext, phase: str) -> None:
     trap = Path(os.environ[FOLDER], f"{turn.round}-{phase}")
     try:
         pids, signal = json.loads(trap.rename(trap.with_suffix(".taken")).read_text())
@@ -36,15 +36,19 @@ def _spring(turn: Turn, phase: str) -> None:
 
 
 class Trap(Adversary):
-    def update(self, turn: Turn, base: dict[str, Any], trained: dict[str, Any]) -> dict[str, Any]:
+    def update(
+        self, turn: HookContext, base: dict[str, Any], trained: dict[str, Any]
+    ) -> dict[str, Any]:
         _spring(turn, "training")
         return trained
 
-    def report(self, turn: Turn, testing: Testing, tallies: tuple[Tally, ...]) -> tuple[Tally, ...]:
+    def report(
+        self, turn: HookContext, testing: ReportContext, tallies: tuple[Tally, ...]
+    ) -> tuple[Tally, ...]:
         _spring(turn, "testing")
         return tallies
 
-    def message(self, turn: Turn, peer: str, message: Message) -> Message:
+    def message(self, turn: HookContext, peer: str, message: Message) -> Message:
         """The message has been saved, and not yet sent."""
         match message:
             case Assignment():

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import Candidate, Tally, Task
-from fedjury.roles.levelling import levelled_loss
+from fedjury.roles.metrics import levelled_loss
 from fedjury.scripts.judging.corpus import Corpus, Features, Labels
 from fedjury.scripts.judging.network import Network, scores
 

@@ -8,7 +8,7 @@ import numpy as np
 from fedjury.protocol.evidence import Evidence, Standing, Verdict
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
-from fedjury.roles.attacks.reports import Attack, Scene
+from fedjury.roles.attacks.reports import Attack, AttackContext
 from fedjury.scripts.judging.corpus import Labels
 from fedjury.scripts.judging.federation import Federation, Setting, draw_examples, site
 from fedjury.scripts.judging.network import METRICS
@@ -41,7 +41,7 @@ def judged(
         tasks = JuryPlanner().plan(standing, candidates, (), rng.bytes(32))
         reports = {site(n): report for n, report in enumerate(federation.reports(tasks, drawn))}
         for name, attack in liars.items():
-            scene = Scene(round, METRICS, tasks, reports[name], coalition=frozenset(liars))
+            scene = AttackContext(round, METRICS, tasks, reports[name], coalition=frozenset(liars))
             reports[name] = attack(scene, rng)
         evidence = Evidence(
             round=round,

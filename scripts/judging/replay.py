@@ -9,7 +9,7 @@ from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdi
 from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, update_weights
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.protocol.rules import Judge
-from fedjury.roles.attacks.reports import Attack, Scene
+from fedjury.roles.attacks.reports import Attack, AttackContext
 from fedjury.scripts.judging.corpus import Labels
 from fedjury.scripts.judging.federation import (
     Federation,
@@ -124,7 +124,9 @@ def replay(
             if name in panel.liars:
                 tested = examples[: max(int(len(examples) * attack.effort), 1)]
                 truth = tallies(round.results[tested], round.tasks)
-                scene = Scene(number, metrics, round.tasks, truth, last_tasks, verdict, panel.liars)
+                scene = AttackContext(
+                    number, metrics, round.tasks, truth, last_tasks, verdict, panel.liars
+                )
                 reports[name] = attack(scene, rng)
             else:
                 reports[name] = tallies(round.results[examples], round.tasks)

@@ -25,7 +25,8 @@ from fedjury.protocol.codec import Value, digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import Summarise
-from fedjury.roles.worker import Setup, Worker
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.worker import Worker
 from fedjury.roles.workloads.classifier import completion, reading
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from fedjury.roles.workloads.classifier.summary import Summary, summarise
@@ -137,7 +138,7 @@ def play(images: Path, setting: Setting, seed: int, balance: bool, folder: Path)
     job = history.job
     spec = replace(job.workload, settings=job.workload.settings | {"test_fraction": 1})
     classes = tuple(spec.settings["classes"])
-    setup = Setup(
+    setup = WorkerConfig(
         member="test", models=str(models), state=str(folder), data={"main": str(test)}, salt=b""
     )
     worker = Worker(setup)

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from fedjury.node.cli.output import say
 from fedjury.node.harness import Site, in_memory
 from fedjury.protocol.tensors import Array
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 SITES, BATCH, RATE, MOMENTUM, CENTER, SPREAD = 3, 32, 0.01, 0.9, 73.0, 90.0
 State = dict[str, torch.Tensor]

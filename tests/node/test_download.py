@@ -13,7 +13,7 @@ from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.transport.wire import Frame, Reply
 from fedjury.protocol.codec import decode
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 from tests.node.sites import QUICK
 
 CONTENT = random.Random(0).randbytes(12 * 2**20)

@@ -14,7 +14,7 @@ from fedjury.protocol.ledger import Domain
 from fedjury.protocol.messages import Source, Update, sign
 from fedjury.protocol.round.context import RoundStart
 from fedjury.protocol.work import DataVersion
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 JOB, OTHER_JOB = b"j" * 32, b"o" * 32
 DATA = DataVersion(bytes(32), 1, 0)

@@ -11,8 +11,9 @@ from fedjury.protocol.evidence import Task
 from fedjury.protocol.job import Rule, WorkloadSpec
 from fedjury.protocol.work import Evaluate, Prepare, Train
 from fedjury.roles.aggregator import aggregate, inspect
-from fedjury.roles.models import ModelStore
-from fedjury.roles.worker import Setup, Worker
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.storage.models import ModelStore
+from fedjury.roles.worker import Worker
 
 JOB = bytes(32)
 MEAN = Rule("mean", 1)
@@ -46,7 +47,7 @@ def save_image(path, pixels, **options):
 
 
 def setup_for(folder, path, member="s0", workloads=None):
-    return Setup(
+    return WorkerConfig(
         member=member,
         models=str(folder / "models"),
         state=str(folder / member),

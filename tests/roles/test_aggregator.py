@@ -10,7 +10,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Rule
 from fedjury.protocol.tensors import Layout, Tensor, in_memory
 from fedjury.roles.aggregator import aggregate, aggregate_digest, inspect, update_bytes
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 
 MEAN = Rule("mean", 1)
 GOOD = {"weight": ("F32", [0.0, 0.0], "parameter"), "count": ("I64", [7], "buffer")}

@@ -17,11 +17,13 @@ from fedjury.roles.adversary import Adversary
 from fedjury.roles.aggregator import aggregate, inspect
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
-from fedjury.roles.learning import recipes, testing
-from fedjury.roles.learning.optimizers import SGD, Adam
-from fedjury.roles.levelling import levelled_loss
-from fedjury.roles.worker import TaskCache, Worker
-from fedjury.roles.workspace import Workspace
+from fedjury.roles.metrics import levelled_loss
+from fedjury.roles.pytorch import evaluator as testing
+from fedjury.roles.pytorch import task_models as recipes
+from fedjury.roles.pytorch.optimizers import SGD, Adam
+from fedjury.roles.pytorch.task_models import TaskCache
+from fedjury.roles.runtime.workspace import Workspace
+from fedjury.roles.worker import Worker
 from tests.roles import awkward
 from tests.roles.sites import JOB, MEAN, Sites, digit_files, digits
 

@@ -21,7 +21,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Commitment
 from fedjury.roles.adversary import Adversary
-from fedjury.roles.models import ModelStore
+from fedjury.roles.storage.models import ModelStore
 from tests.node.admin.homes import eventually
 
 

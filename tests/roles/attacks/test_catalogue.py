@@ -4,12 +4,12 @@ import pytest
 from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import Metric
 from fedjury.roles import adversary
-from fedjury.roles.adversary import Coalition, Turn
+from fedjury.roles.adversary import Coalition, HookContext
 from fedjury.roles.attacks.catalogue import TRAINER_ATTACKS, find
 from fedjury.roles.attacks.combined import Combined
 from fedjury.roles.attacks.reports import ATTACKS
 
-TURN = Turn("site-1", 1)
+TURN = HookContext("site-1", 1)
 BASE = {"w": np.array([1.0, 2.0], np.float32), "count": np.array(3)}
 TRAINED = {"w": np.array([2.0, 0.0], np.float32), "count": np.array(7)}
 
@@ -51,14 +51,16 @@ def test_each_attack_needs_its_own_role():
 
 def test_one_lie_can_be_the_parameter_of_another():
     liar = built("on-and-off", period=3, lie="inverted")
-    testing = adversary.Testing((Task("base"),), (Metric("accuracy", 1, 1, True),), None)
-    reports = [liar.report(Turn("site-1", n), testing, (Tally(10, (9,)),)) for n in range(1, 5)]
+    testing = adversary.ReportContext((Task("base"),), (Metric("accuracy", 1, 1, True),), None)
+    reports = [
+        liar.report(HookContext("site-1", n), testing, (Tally(10, (9,)),)) for n in range(1, 5)
+    ]
     assert [report[0].sums[0] for report in reports] == [1, 9, 9, 1]
 
 
 def test_combined_attacks_act_in_turn_and_only_in_their_rounds():
     both = Combined([(built("sign-flip"), range(1, 3)), (built("scale"), range(2, 4))])
-    moved = [both.update(Turn("site-1", n), BASE, TRAINED)["w"][0] - 1 for n in range(1, 5)]
+    moved = [both.update(HookContext("site-1", n), BASE, TRAINED)["w"][0] - 1 for n in range(1, 5)]
     assert moved == [-1, -10, 10, 1]
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import Metric
-from fedjury.roles.attacks.reports import ATTACKS, Scene
+from fedjury.roles.attacks.reports import ATTACKS, AttackContext
 
 METRICS = (Metric("accuracy", 1, 1, True), Metric("loss", 80, 10, False))
 TASKS = (
@@ -13,7 +13,7 @@ TASKS = (
     Task("probe", noise=1.0),
 )
 TRUTH = tuple(Tally(100, (correct, 1000)) for correct in (60, 70, 71, 69, 20, 50, 30))
-SCENE = Scene(1, METRICS, TASKS, TRUTH, coalition=frozenset({"ally"}))
+SCENE = AttackContext(1, METRICS, TASKS, TRUTH, coalition=frozenset({"ally"}))
 
 
 @pytest.mark.parametrize("name", ATTACKS)

@@ -12,10 +12,10 @@ from fedjury.protocol.tensors import Layout, Model
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import Dataset, gather
 from fedjury.roles.data.versions import Versions
-from fedjury.roles.learning.local import LocalTensors
-from fedjury.roles.learning.network import Network, choose_device
-from fedjury.roles.models import ModelStore
-from fedjury.roles.setup import Setup
+from fedjury.roles.pytorch.network import Network, choose_device
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.storage.local import LocalTensors
+from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads import catalogue
 
@@ -33,7 +33,7 @@ def existing(path: Path) -> Path:
 class Workspace:
     """Its methods raise FedjuryError for what an operator can mend."""
 
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: WorkerConfig) -> None:
         self.setup = setup
         self.models = ModelStore(Path(setup.models), setup.durable)
         self.versions = Versions(Path(setup.state), setup.salt, setup.durable)

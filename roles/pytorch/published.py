@@ -14,14 +14,14 @@ from fedjury.protocol.tensors import (
     rounded,
     whole,
 )
-from fedjury.roles.adversary import Adversary, Turn
+from fedjury.roles.adversary import Adversary, HookContext
 
 
 def _arrays(model: Model, layout: Layout) -> dict[str, Array]:
     return {t.name: numbers(whole(model, t), t.dtype).reshape(t.shape) for t in layout}
 
 
-def published(adversary: Adversary, turn: Turn, base: Model, trained: Model) -> Model:
+def published(adversary: Adversary, turn: HookContext, base: Model, trained: Model) -> Model:
     """The hook's tensors, each cast to the dtype that is due under its name."""
     # Left as it is, the hook changes nothing, and is not worth two copies of the model.
     if getattr(adversary.update, "__func__", None) is Adversary.update:

@@ -28,7 +28,7 @@ MIN_PER_SITE = 10
 STEPS_PER_ROUND = 25
 
 
-class Dealt(NamedTuple):
+class Partition(NamedTuple):
     sites: tuple[Path, ...]
     holdout: Path
     settings: dict[str, Any]
@@ -96,7 +96,7 @@ def _tuned(settings: ClassifierSettings, sizes: Sequence[int]) -> ClassifierSett
 
 def split_for_demo(
     path: Path, label: str | None, sites: int, seed: int, out: Path, patient: str | None = None
-) -> Dealt:
+) -> Partition:
     """Write the parts under `out`. Images are listed, not copied. Raises FedjuryError.
 
     Unless `patient` names the column, one with a name like "patient_id" is taken for it.
@@ -141,4 +141,4 @@ def split_for_demo(
         else:
             _write_table(part, _image_rows(settings, listed), wanted)
     settings = _tuned(settings, [sizes[site] for site in range(sites)])
-    return Dealt(tuple(paths[:-1]), paths[-1], msgspec.to_builtins(settings))
+    return Partition(tuple(paths[:-1]), paths[-1], msgspec.to_builtins(settings))

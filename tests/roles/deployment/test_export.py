@@ -10,8 +10,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fedjury.protocol.errors import FedjuryError
-from fedjury.roles.export import altered_tensor, export, read_origin
-from fedjury.roles.predict import as_csv, predict
+from fedjury.roles.deployment.export import altered_tensor, export, read_origin
+from fedjury.roles.deployment.predict import as_csv, predict
 from tests.roles import awkward
 from tests.roles.sites import JOB, Sites, digit_files, digits
 
@@ -37,7 +37,7 @@ def test_plain_torch_gives_predicts_answers_from_the_export_alone(tmp_path):
     assert [row["prediction"] for row in rows] == [classes[k] for k in expected.argmax(1)]
     assert [row["p(7)"] for row in rows] == pytest.approx(expected[:, 7].tolist(), abs=1e-5)
 
-    manual, names = (Path(__file__).parents[2] / "docs/workloads.md").read_text("utf-8"), {}
+    manual, names = (Path(__file__).parents[3] / "docs/workloads.md").read_text("utf-8"), {}
     exec(manual.split("```python")[1].split("```")[0], names)
     answers = names["classify"](tmp_path / "model.safetensors", torch.tensor(x).float())
     assert answers == [row["prediction"] for row in rows]

@@ -12,9 +12,9 @@ import torch
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.roles.setup import Setup
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.runtime.workspace import Workspace, existing
 from fedjury.roles.workload import Example, Problem
-from fedjury.roles.workspace import Workspace, existing
 
 Prediction = dict[str, str | float]
 """Keys: "input", "patient" if it is known, the workload's columns, and "problem"."""
@@ -23,7 +23,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def predict(
-    setup: Setup, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path]
+    setup: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path]
 ) -> list[Prediction]:
     """A row for each input. One that cannot be read has a "problem" and no answer.
 

@@ -3,7 +3,7 @@
 from fedjury.protocol.codec import Value
 
 
-class Setup(Value, frozen=True, kw_only=True):
+class WorkerConfig(Value, frozen=True, kw_only=True):
     member: str
     models: str
     """The folder of the ModelStore."""

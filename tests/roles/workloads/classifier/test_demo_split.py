@@ -7,10 +7,10 @@ import tomli_w
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.work import Assess
 from fedjury.roles.data.examples import content_of
-from fedjury.roles.workloads.classifier.dealing import split_for_demo
-from fedjury.roles.workspace import Workspace
-from tests.roles.classifier.test_tables import visits
+from fedjury.roles.runtime.workspace import Workspace
+from fedjury.roles.workloads.classifier.demo_split import split_for_demo
 from tests.roles.sites import JOB, Sites, digits, save_image, save_table
+from tests.roles.workloads.classifier.test_tables import visits
 
 
 def arrays(folder):

@@ -12,8 +12,8 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.learning.network import Network
-from fedjury.roles.levelling import EXAMPLES, levelled_loss
+from fedjury.roles.metrics import EXAMPLES, levelled_loss
+from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
 KEEP = 256 << 20

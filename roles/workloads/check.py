@@ -12,12 +12,12 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
-from fedjury.roles.learning.testing import Evaluator
-from fedjury.roles.learning.training import train
-from fedjury.roles.learning.weights import load_weights
-from fedjury.roles.setup import Setup
+from fedjury.roles.pytorch.evaluator import Evaluator
+from fedjury.roles.pytorch.training import train
+from fedjury.roles.pytorch.weights import load_weights
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.runtime.workspace import Workspace
 from fedjury.roles.workload import Workload
-from fedjury.roles.workspace import Workspace
 
 
 class Checked(Value, frozen=True, omit_defaults=False):
@@ -86,7 +86,7 @@ def _run(site: Workspace, spec: WorkloadSpec, weights: Path | None) -> Checked:
     )
 
 
-def check(setup: Setup, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
+def check(setup: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
     """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
     try:
         return _run(Workspace(setup), spec, weights)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedjury.protocol.evidence import LEVELLED
-from fedjury.roles.levelling import levelled_loss
+from fedjury.roles.metrics import levelled_loss
 
 LABELS = np.arange(300) % 3
 

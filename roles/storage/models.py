@@ -17,7 +17,7 @@ from fedjury.protocol.tensors import (
     parse_header,
     serialise,
 )
-from fedjury.roles import files
+from fedjury.roles.storage import files
 
 Hasher = blake3
 """A site hashes every update and global model, and SHA-256 would take five times as long."""

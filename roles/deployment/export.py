@@ -11,22 +11,27 @@ from safetensors import SafetensorError, safe_open
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import whole
-from fedjury.roles import files
-from fedjury.roles.models import ModelStore
-from fedjury.roles.setup import Setup
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.storage import files
+from fedjury.roles.storage.models import ModelStore
 
 EXPORT_FORMAT = 1
 MAX_ORIGIN = 1 << 16
 
 
 def export(
-    setup: Setup, job: bytes, spec: WorkloadSpec, model: bytes, out: Path, origin: Mapping[str, Any]
+    setup: WorkerConfig,
+    job: bytes,
+    spec: WorkloadSpec,
+    model: bytes,
+    out: Path,
+    origin: Mapping[str, Any],
 ) -> None:
     """Write the whole state_dict, with this site's local tensors. Raises FedjuryError."""
     # Imported here, so that reading an export's origin needs no torch.
     from safetensors.torch import save
 
-    from fedjury.roles.workspace import Workspace
+    from fedjury.roles.runtime.workspace import Workspace
 
     site = Workspace(setup)
     workload = site.workload(spec)

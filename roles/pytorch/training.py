@@ -7,8 +7,8 @@ import torch
 
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.learning.network import Network
-from fedjury.roles.learning.testing import make_batch
+from fedjury.roles.pytorch.evaluator import make_batch
+from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from fedjury.protocol.tensors import Model, serialise
-from fedjury.roles import files
-from fedjury.roles.models import ModelFile
+from fedjury.roles.storage import files
+from fedjury.roles.storage.models import ModelFile
 
 
 class LocalTensors:

@@ -3,7 +3,7 @@ import pytest
 
 from fedjury.protocol.job import Metric
 from fedjury.protocol.work import Measurement
-from fedjury.roles.monitor import compare
+from fedjury.roles.deployment.monitor import compare
 
 ACCURACY, LOSS = (Metric("accuracy", 1, 1, True),), (Metric("loss", 8000, 1000, False),)
 

@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 
 from fedjury.protocol.errors import FedjuryError
-from fedjury.roles.learning.network import Network
+from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
 
