@@ -26,14 +26,14 @@ from fedjury.protocol.ledger import Domain, Grant
 T = TypeVar("T")
 
 
-class Request(Value, frozen=True):
+class AuditRequest(Value, frozen=True):
     format: Literal[1]
     name: Name
     certificate: bytes
     exchange: Digest
 
 
-class Pass(Value, frozen=True):
+class AuditPass(Value, frozen=True):
     format: Literal[1]
     domain: Domain
     job: Digest
@@ -46,15 +46,15 @@ class Auditor(Value, frozen=True):
     identity: Identity
 
     @property
-    def request(self) -> Request:
+    def request(self) -> AuditRequest:
         identity = self.identity
-        return Request(1, self.name, identity.certificate, exchange_key(identity.exchange))
+        return AuditRequest(1, self.name, identity.certificate, exchange_key(identity.exchange))
 
 
-_PREFIXES: dict[type, str] = {Request: "fedjury-request-", Pass: "fedjury-pass-"}
+_PREFIXES: dict[type, str] = {AuditRequest: "fedjury-request-", AuditPass: "fedjury-pass-"}
 
 
-def to_token(value: Request | Pass) -> str:
+def to_token(value: AuditRequest | AuditPass) -> str:
     body = encode(value)
     return _PREFIXES[type(value)] + base64.urlsafe_b64encode(body + _checksum(body)).decode()
 
@@ -65,9 +65,9 @@ def from_token(kind: type[T], token: str) -> T:
         data = base64.urlsafe_b64decode("".join(token.split()).removeprefix(_PREFIXES[kind]))
         if data[-4:] == _checksum(data[:-4]):
             return decode(kind, data[:-4])
-    maker = "auditor" if kind is Request else "grant"
+    what, maker = ("request", "auditor") if kind is AuditRequest else ("pass", "grant")
     raise FedjuryError(
-        f"that is no whole {kind.__name__.lower()} that this fedjury can read; "
+        f"that is no whole {what} that this fedjury can read; "
         f"copy all that `fedjury {maker}` printed, or upgrade"
     )
 
@@ -96,7 +96,7 @@ def make_auditor(folder: Path, name: str) -> Auditor:
     return auditor
 
 
-async def grant(home: Home, request: Request, selector: str) -> tuple[Ballot, Pass]:
+async def grant(home: Home, request: AuditRequest, selector: str) -> tuple[Ballot, AuditPass]:
     """Vote to let the auditor read a job. Raises FedjuryError."""
     membership = home.membership()
     with open_records(home) as (store, registry):
@@ -110,4 +110,4 @@ async def grant(home: Home, request: Request, selector: str) -> tuple[Ballot, Pa
     host = membership.host
     if host and host.position <= registry.position:
         host = Host(host.name, registry.members[host.name].profile, registry.position)
-    return ballot, Pass(1, membership.domain, job_entry.id, host)
+    return ballot, AuditPass(1, membership.domain, job_entry.id, host)

@@ -15,7 +15,7 @@ from fedjury.contracts.ethereum import Log, keccak
 from fedjury.contracts.history import authentic, derive
 from fedjury.contracts.replay import Replay, by_call
 from fedjury.node.audit.findings import Finding, Findings, Kind
-from fedjury.node.audit.tables import Tables, blob
+from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Domain, Entry, HistoryError, Provenance, Settle
@@ -28,7 +28,7 @@ class Chain:
     entries: list[Entry] = field(default_factory=list)
     hashes: dict[int, bytes] = field(default_factory=dict)
     """Of the embedded chain's blocks, by number."""
-    unsealed: set[int] = field(default_factory=set)
+    damaged: set[int] = field(default_factory=set)
     """Damaged blocks. Their entries may be anyone's work, so they accuse nobody."""
     whole: bool = True
     """False if some entries could not be had at all."""
@@ -36,20 +36,19 @@ class Chain:
     def last_block(self, job: bytes) -> int:
         """The number of the last block that bears on a job's rounds."""
         job_entry = self.registry.jobs[job]
-        settled = (settlement.entry for settlement in job_entry.quorum_certificates.values())
-        return max(
-            entry.block for entry in (job_entry.entry, *settled, *job_entry.provenance.values())
-        )
+        certified = (certificate.entry for certificate in job_entry.quorum_certificates.values())
+        entries = (job_entry.entry, *certified, *job_entry.provenance.values())
+        return max(entry.block for entry in entries)
 
 
 @dataclass(frozen=True)
-class _Sealed:
+class _SignedBlock:
     block: Block
     header: Header
     authority: bytes
 
 
-class Copy:
+class LedgerCopy:
     """One stored copy of the ledger."""
 
     def __init__(self, path: Path, domain: Domain, holder: str, findings: Findings) -> None:
@@ -57,7 +56,7 @@ class Copy:
         self._domain = domain
         self._holder = holder
         self._findings = findings
-        with closing(Tables(path, database.FORMAT)) as tables:
+        with closing(UntrustedDatabase(path, database.FORMAT)) as tables:
             tables.sql.execute("BEGIN")  # One view of the file, although a daemon may be writing.
             blocks = tables.rows("blocks", "number, header, block")
             entries = tables.rows("entries", "position, entry")
@@ -66,7 +65,7 @@ class Copy:
         self._stored = {n: _entry(entry) for n, entry in entries if isinstance(n, int)}
         self._unreadable = bool(tables.damage)
         if tables.damage:
-            self._find("altered", path.name, (), f"the ledger's file is damaged ({tables.damage})")
+            self._flag("altered", path.name, (), f"the ledger's file is damaged ({tables.damage})")
         self._chain = Chain(Registry(domain))
         self._replay = Replay(domain)
         self._position = 1
@@ -82,20 +81,20 @@ class Copy:
                     break
                 self._skip(number, later)
                 number, parent = later, None
-            sealed = self._authentic(number)
+            signed = self._authentic(number)
             try:
-                entries = self._derive(sealed, parent) if sealed else self._stored_for(number)
-                if sealed:
+                entries = self._derive(signed, parent) if signed else self._stored_for(number)
+                if signed:
                     self._compare(entries)
                 self._take(entries)
             except (InvalidError, HistoryError) as error:
-                self._give_up(number, sealed, error)
+                self._give_up(number, signed, error)
                 return chain
-            number, parent = number + 1, sealed.header if sealed else None
+            number, parent = number + 1, signed.header if signed else None
         if max(self._stored, default=0) >= self._position:
-            self._find("altered", number, (), "this copy has entries that no block holds")
+            self._flag("altered", number, (), "this copy has entries that no block holds")
         elif number == 1:
-            self._find("missing", number, (), "this copy of the ledger is empty")
+            self._flag("missing", number, (), "this copy of the ledger is empty")
         self._check_fork()
         return chain
 
@@ -107,7 +106,7 @@ class Copy:
                 self._compare(taken)
             self._take(taken)
         if self._position <= last:
-            self._find("altered", "end", (), "this copy has entries that the ledger does not")
+            self._flag("altered", "end", (), "this copy has entries that the ledger does not")
         return self._chain
 
     def _stored_for(self, number: int) -> list[Entry]:
@@ -120,14 +119,14 @@ class Copy:
         """Go on behind blocks of which nothing is left."""
         self._chain.whole = False
         span = f"blocks {number} to {later - 1}" if later > number + 1 else "it"
-        self._find("missing", number, (), f"this copy skips {span}")
+        self._flag("missing", number, (), f"this copy skips {span}")
         positions = (p for p, entry in self._stored.items() if entry and entry.block >= later)
         self._position = min(positions, default=self._position)
 
-    def _authentic(self, number: int) -> _Sealed | None:
-        self._chain.unsealed.add(number)
+    def _authentic(self, number: int) -> _SignedBlock | None:
+        self._chain.damaged.add(number)
         if number not in self._blocks:
-            self._find("missing", number, self._stored_for(number), "only its entries are left")
+            self._flag("missing", number, self._stored_for(number), "only its entries are left")
             return None
         kept_header, kept_block = self._blocks[number]
         try:
@@ -136,19 +135,19 @@ class Copy:
             if header.number != number:
                 raise InvalidError(f"block {header.number} stands in its place")
         except InvalidError as error:
-            self._find("altered", number, self._stored_for(number), str(error))
+            self._flag("altered", number, self._stored_for(number), str(error))
             return None
         if kept_header != block.header:
-            self._find("altered", number, self._stored_for(number), "its header's copy differs")
-        self._chain.unsealed.remove(number)
+            self._flag("altered", number, self._stored_for(number), "its header's copy differs")
+        self._chain.damaged.remove(number)
         self._chain.hashes[number] = header.hash
-        return _Sealed(block, header, authority)
+        return _SignedBlock(block, header, authority)
 
-    def _derive(self, sealed: _Sealed, parent: Header | None) -> list[Entry]:
-        block, header = sealed.block, sealed.header
-        parent = genesis(sealed.authority) if header.number == 1 else parent
+    def _derive(self, signed: _SignedBlock, parent: Header | None) -> list[Entry]:
+        block, header = signed.block, signed.header
+        parent = genesis(signed.authority) if header.number == 1 else parent
         if parent and self._chain.whole:
-            return derive(block, header, parent, sealed.authority, self._replay, self._domain)
+            return derive(block, header, parent, signed.authority, self._replay, self._domain)
         # Behind damage there is no parent, or no count of a sender's calls, to hold it to.
         logs = tuple(Log(*log) for log in block.logs)
         return abi.decode_logs(logs, header.number, keccak(block.transaction))
@@ -156,9 +155,9 @@ class Copy:
     def _compare(self, entries: Sequence[Entry]) -> None:
         for position, entry in enumerate(entries, self._position):
             if position not in self._stored:
-                self._find("missing", entry.block, entries, "its entry is not in this copy")
+                self._flag("missing", entry.block, entries, "its entry is not in this copy")
             elif self._stored[position] != entry:
-                self._find("altered", entry.block, entries, "its stored entry differs from it")
+                self._flag("altered", entry.block, entries, "its stored entry differs from it")
 
     def _take(self, entries: Sequence[Entry]) -> None:
         if not entries:
@@ -169,8 +168,8 @@ class Copy:
         self._chain.entries += entries
         self._position += len(entries)
 
-    def _give_up(self, number: int, sealed: _Sealed | None, error: Exception) -> None:
-        if sealed and self._chain.whole and not self._chain.unsealed:
+    def _give_up(self, number: int, signed: _SignedBlock | None, error: Exception) -> None:
+        if signed and self._chain.whole and not self._chain.damaged:
             self._blame_host(number, f"the chain's authority sealed it although {error}")
         self._chain.whole = False
         self._findings.skip(None, None, f"all that the ledger holds from block {number} on")
@@ -206,7 +205,7 @@ class Copy:
             )
         )
 
-    def _find(self, kind: Kind, name: int | str, entries: Sequence[Entry], detail: str) -> None:
+    def _flag(self, kind: Kind, name: int | str, entries: Sequence[Entry], detail: str) -> None:
         if kind == "missing" and self._unreadable:
             return  # The file's damage has been named.
         call = entries[0].event if entries else None

@@ -5,12 +5,11 @@ from functools import partial
 from pathlib import Path
 
 from fedjury.contracts.wire import Transport
-from fedjury.node.audit.access import Auditor, Pass, auditor_file
-from fedjury.node.audit.archive import Archive
+from fedjury.node.audit.access import Auditor, AuditPass, auditor_file
 from fedjury.node.audit.bundle import Bundle, is_bundle, new_bundle
 from fedjury.node.audit.findings import Findings
-from fedjury.node.audit.jobs import Audit, Tell, audit_job, conclude
-from fedjury.node.audit.peer_client import Links, PeerClient, open_links
+from fedjury.node.audit.jobs import Audit, Progress, audit_job, audit_result
+from fedjury.node.audit.peer_client import DirectLinks, PeerClient, open_links
 from fedjury.node.audit.session import (
     BUNDLE,
     AuditSession,
@@ -21,13 +20,14 @@ from fedjury.node.audit.session import (
     profiles,
     read_ledger,
 )
+from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import load
 from fedjury.node.runtime import plugins
 from fedjury.protocol.errors import FedjuryError
 
 
 async def collect_as_member(
-    folder: Path, out: Path, options: Options, selector: str = "", tell: Tell = len
+    folder: Path, out: Path, options: Options, selector: str = "", progress: Progress = len
 ) -> Audit:
     """The bundle is written even if evidence is lacking. Raises FedjuryError."""
     if is_bundle(folder):
@@ -36,13 +36,18 @@ async def collect_as_member(
         raise FedjuryError("an auditor needs the --pass that `fedjury grant` printed; give it")
     with new_bundle(out) as bundle:
         async with open_session(folder, options, bundle) as session:
-            job = await audit_job(session, session.latest(selector), [], tell)
+            job = await audit_job(session, session.latest(selector), [], progress)
         bundle.finish(session.registry.domain, job.id)
-    return conclude(session, [job])
+    return audit_result(session, [job])
 
 
 async def collect_as_auditor(
-    folder: Path, out: Path, options: Options, permit: Pass, proxy: str = "", tell: Tell = len
+    folder: Path,
+    out: Path,
+    options: Options,
+    audit_pass: AuditPass,
+    proxy: str = "",
+    progress: Progress = len,
 ) -> Audit:
     """The bundle is written even if evidence is lacking. Raises FedjuryError."""
     if not auditor_file(folder).exists():
@@ -51,11 +56,11 @@ async def collect_as_auditor(
     identity, findings = load(auditor_file(folder), Auditor).identity, Findings()
     with new_bundle(out) as bundle:
         async with open_links(identity, folder, proxy) as links:
-            tell("reading the ledger")
-            await _mirror_ledger(bundle, links, permit, options.ledger)
+            progress("reading the ledger")
+            await _mirror_ledger(bundle, links, audit_pass, options.ledger)
             mirror = bundle.files.mirror
-            chain = await check_ledger(mirror, permit.domain, BUNDLE, findings, options.ledger)
-            job_entry = chain.registry.jobs.get(permit.job)
+            chain = await check_ledger(mirror, audit_pass.domain, BUNDLE, findings, options.ledger)
+            job_entry = chain.registry.jobs.get(audit_pass.job)
             if not (
                 job_entry and any(g.certificate == identity.certificate for g in job_entry.grants)
             ):
@@ -65,26 +70,28 @@ async def collect_as_auditor(
                 )
             links.profiles = profiles(chain.registry)
             staging = bundle.files.folder
-            with closing(Archive(staging)) as archive, open_scratch(staging) as scratch:
+            with closing(UntrustedStore(staging)) as untrusted, open_scratch(staging) as scratch:
                 peer_client = PeerClient(links.ask, identity.exchange)
                 session = AuditSession(
                     chain,
-                    archive,
+                    untrusted,
                     findings,
                     scratch,
                     [job_entry],
                     peer_client=peer_client,
                     bundle=bundle,
                 )
-                job = await audit_job(session, job_entry, [], tell)
-        bundle.finish(permit.domain, job.id)
-    return conclude(session, [job])
+                job = await audit_job(session, job_entry, [], progress)
+        bundle.finish(audit_pass.domain, job.id)
+    return audit_result(session, [job])
 
 
-async def _mirror_ledger(bundle: Bundle, links: Links, permit: Pass, url: str) -> None:
-    way: Transport | str = url
+async def _mirror_ledger(
+    bundle: Bundle, links: DirectLinks, audit_pass: AuditPass, url: str
+) -> None:
+    transport: Transport | str = url
     if not url:
-        if (host := permit.host) is None:
+        if (host := audit_pass.host) is None:
             raise FedjuryError(
                 "this federation's ledger is an external one; give its URL in --ledger"
             )
@@ -95,5 +102,5 @@ async def _mirror_ledger(bundle: Bundle, links: Links, permit: Pass, url: str) -
                 f"cannot reach {host.name} ({peers.reasons.get(host.name, 'no answer')}); "
                 "check that its daemon runs and that most of the sites have run `fedjury grant`"
             )
-        way = partial(peers.ask_ledger, host.name)
-    await read_ledger(bundle.files.mirror, permit.domain, way)
+        transport = partial(peers.ask_ledger, host.name)
+    await read_ledger(bundle.files.mirror, audit_pass.domain, transport)

@@ -132,13 +132,13 @@ def _check_list(session: AuditSession, setup: WorkerConfig, used: OwnVersion) ->
         contents = _contents(setup, used.version)
     except FedjuryError as error:
         if Path(setup.state, "versions", root).exists():
-            _find(session, used, "altered", "data version", root, str(error))
+            _flag(session, used, "altered", "data version", root, str(error))
         else:
-            _find(session, used, "missing", "data version", root, "its list of examples is gone")
+            _flag(session, used, "missing", "data version", root, "its list of examples is gone")
         return None
     if len(contents) != used.version.examples:
         detail = f"it has {len(contents)} examples, not {used.version.examples} as was entered"
-        _find(session, used, "false", "data version", root, detail)
+        _flag(session, used, "false", "data version", root, detail)
     return contents
 
 
@@ -149,7 +149,7 @@ def _check_examples(
     path = setup.data.get(job.workload.data)
     if not (path and Path(path).exists()):
         detail = f"the data of version {root} is no longer there"
-        _find(session, used, "missing", "example", path or job.workload.data, detail)
+        _flag(session, used, "missing", "example", path or job.workload.data, detail)
         return
     from fedjury.roles.workloads import catalogue  # It imports torch.
 
@@ -157,7 +157,7 @@ def _check_examples(
     try:
         now = list(_read(job, session.workloads, Path(path)))
     except FedjuryError as error:
-        _find(session, used, "altered", "example", path, f"it can no longer be read: {error}")
+        _flag(session, used, "altered", "example", path, f"it can no longer be read: {error}")
         return
     if then is None:
         if _root(setup, job, now) != used.version.root:
@@ -166,9 +166,9 @@ def _check_examples(
     new, gone = _differences(then, now)
     if gone and new:
         detail = f"{gone} of version {root} gone, and {len(new)} new: {listed(new, 3)}"
-        _find(session, used, "altered", "example", new[0], detail)
+        _flag(session, used, "altered", "example", new[0], detail)
     elif gone:
-        _find(session, used, "missing", "example", path, f"{gone} of version {root} gone")
+        _flag(session, used, "missing", "example", path, f"{gone} of version {root} gone")
     elif new:
         session.findings.notes.append(f"{path} has all of version {root}, and {len(new)} more")
 
@@ -190,7 +190,7 @@ def _differences(then: list[bytes], now: list[tuple[bytes, str]]) -> tuple[list[
     return new, unmatched.total()
 
 
-def _find(
+def _flag(
     session: AuditSession, used: OwnVersion, kind: Kind, artifact: Artifact, name: str, detail: str
 ) -> None:
     session.findings.add(
@@ -207,7 +207,7 @@ def _find(
     )
 
 
-async def _witnessed(session: AuditSession, selector: str) -> tuple[Job, dict[int, Record]]:
+async def _job_and_records(session: AuditSession, selector: str) -> tuple[Job, dict[int, Record]]:
     """A job and all its records, on evidence that is beyond doubt. Raises FedjuryError."""
     job_entry = session.latest(selector)
     verified = VerifiedStore(session, job_entry)
@@ -237,7 +237,7 @@ async def prove(
     """By default for the latest round whose version has them all. Raises FedjuryError."""
     async with open_session(folder, options) as session:
         setup = _setup(session)
-        job, records = await _witnessed(session, selector)
+        job, records = await _job_and_records(session, selector)
     asked = {n: record for n, record in records.items() if round in (None, n)}
     used = _rounds_by_version(asked, session.member)
     wanted = _read_few(job, session.workloads, examples)
@@ -260,7 +260,7 @@ async def verify(
 ) -> Verification:
     """Raises FedjuryError."""
     async with open_session(folder, options) as session:
-        job, records = await _witnessed(session, proof.job.hex())
+        job, records = await _job_and_records(session, proof.job.hex())
     source = records[proof.round].sources.get(proof.member) if proof.round in records else None
     if source is None:
         raise FedjuryError(
@@ -281,7 +281,7 @@ async def changes(folder: Path, options: Options, selector: str) -> list[Compari
     """The site's data as it is now, against each version that a job used. Raises FedjuryError."""
     async with open_session(folder, options) as session:
         setup = _setup(session)
-        job, records = await _witnessed(session, selector)
+        job, records = await _job_and_records(session, selector)
     used = _rounds_by_version(records, session.member)
     now = list(_read(job, session.workloads, _own_path(setup, job)))
     comparisons = []

@@ -20,7 +20,7 @@ async def check_figures(
     session: AuditSession, job_entry: JobEntry, job: Job, verified: VerifiedStore
 ) -> None:
     """Only the sum can be checked. Whether a share is true, nobody but its site can tell."""
-    stored, round = session.archive.figures(job_entry.id), job_entry.committed_rounds
+    stored, round = session.untrusted.figures(job_entry.id), job_entry.committed_rounds
     if stored is None:
         return
     shares = {}
@@ -29,22 +29,24 @@ async def check_figures(
         if sealed is None and session.running:
             return  # The daemon has finished the sum since the ledger was read.
         key = await verified.key(sealed, round, member) if sealed else None
-        if not (sealed and key) or session.chain.unsealed:
+        if not (sealed and key) or session.chain.damaged:
             session.findings.skip(
                 job_entry.id, None, f"the final figures, for want of {member}'s share"
             )
             return
-        place = AssociatedData(
+        associated = AssociatedData(
             session.registry.domain, job_entry.id, int(Topic.FIGURES), member, "post"
         )
-        shares[member] = (key, place, sealed)
+        shares[member] = (key, associated, sealed)
     classes = secure_sum.class_names(job)
     with suppress(InvalidError):  # Shares that spoil the sum give no figures at all.
-        opened = {m: unseal(key, place, bytes, x) for m, (key, place, x) in shares.items()}
+        opened = {
+            m: unseal(key, associated, bytes, x) for m, (key, associated, x) in shares.items()
+        }
         found = summary.summarise(
             secure_sum.total(opened, summary.length(len(classes))), len(classes)
         )
         if encode(Figures(classes, *msgspec.structs.astuple(found))) == stored:
             return
     detail = "the stored ones are not what the shares on the ledger add up to"
-    verified.find("altered", Reference("final figures", b"", round, ""), (session.holder,), detail)
+    verified.flag("altered", Reference("final figures", b"", round, ""), (session.holder,), detail)

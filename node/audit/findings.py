@@ -27,6 +27,7 @@ Artifact = Literal[
     "data version",
     "example",
 ]
+"""As `--json` gives them, where "letter" stands for a signed message."""
 
 EXIT_ALTERED = 3
 EXIT_MISSING = 4

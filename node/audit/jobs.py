@@ -9,7 +9,7 @@ from fedjury.node.audit.data import OwnVersion, check_own_data
 from fedjury.node.audit.figures import check_figures
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.models import Models
-from fedjury.node.audit.provenance import Provenances
+from fedjury.node.audit.provenance import ProvenanceCheck
 from fedjury.node.audit.rounds import Rounds, read_job
 from fedjury.node.audit.session import AuditSession, Options, open_session
 from fedjury.node.audit.verified_store import Reference, VerifiedStore
@@ -20,8 +20,8 @@ from fedjury.protocol.ledger import Domain
 from fedjury.protocol.messages import slot
 from fedjury.protocol.registry import JobEntry
 
-Tell = Callable[[str], object]
-"""Is told how far the audit has come."""
+Progress = Callable[[str], object]
+"""Called with a line that says how far the audit has come."""
 
 
 class JobAudit(Value, frozen=True, kw_only=True, omit_defaults=False):
@@ -56,19 +56,21 @@ class Audit(Value, frozen=True, kw_only=True, omit_defaults=False):
 
 
 async def audit(
-    folder: Path, options: Options, job: str = "", data: bool = True, tell: Tell = len
+    folder: Path, options: Options, job: str = "", data: bool = True, progress: Progress = len
 ) -> Audit:
     """With `data`, a home's own examples are read as well. Raises FedjuryError."""
     async with open_session(folder, options) as session:
         own: list[OwnVersion] = []
-        jobs = [await audit_job(session, job_entry, own, tell) for job_entry in session.choose(job)]
+        jobs = [
+            await audit_job(session, job_entry, own, progress) for job_entry in session.choose(job)
+        ]
         if own:
-            tell("reading this site's data")
+            progress("reading this site's data")
             await check_own_data(session, own, examples=data)
-    return conclude(session, jobs)
+    return audit_result(session, jobs)
 
 
-def conclude(session: AuditSession, jobs: list[JobAudit]) -> Audit:
+def audit_result(session: AuditSession, jobs: list[JobAudit]) -> Audit:
     findings = session.findings
     return Audit(
         passed=not findings.exit_code,
@@ -83,27 +85,27 @@ def conclude(session: AuditSession, jobs: list[JobAudit]) -> Audit:
 
 
 async def audit_job(
-    session: AuditSession, job_entry: JobEntry, own: list[OwnVersion], tell: Tell
+    session: AuditSession, job_entry: JobEntry, own: list[OwnVersion], progress: Progress
 ) -> JobAudit:
     """Add the site's own data versions to `own`."""
     verified, block = VerifiedStore(session, job_entry), session.chain.last_block(job_entry.id)
-    models, provenances = Models(session, verified), Provenances(session, job_entry, verified)
+    models, provenance = Models(session, verified), ProvenanceCheck(session, job_entry, verified)
     verdicts, messages, model = 0, 0, None
     if job := await read_job(session, job_entry, verified):
         verified.clear_scratch()
         await verified.model(
             Reference("global model", job.model, 0, job_entry.submitter), job.model_bytes
         )
-        await provenances.open_all()
+        await provenance.open_all()
         model = job.model
         async for round in Rounds(session, job_entry, job, verified):
-            tell(f"job {job.name}: round {round.number} of {job_entry.committed_rounds}")
+            progress(f"job {job.name}: round {round.number} of {job_entry.committed_rounds}")
             await models.check(round)
-            provenances.check(round)
+            provenance.check(round)
             verdicts += round.recomputed
             messages += len(round.messages)
             model = round.record.model if round.record else None
-        for (trainer, number), opened in provenances.opened.items():
+        for (trainer, number), opened in provenance.opened.items():
             if trainer == session.member:
                 entry = job_entry.provenance[trainer, number]
                 own.append(OwnVersion(job, number, entry.block, opened.data))
@@ -120,7 +122,7 @@ async def audit_job(
         global_models=models.rebuilt,
         updates=models.updates,
         messages=messages,
-        provenance=len(provenances.opened),
+        provenance=len(provenance.opened),
         model=model,
         block=block,
         block_hash=session.chain.hashes.get(block),
@@ -129,23 +131,23 @@ async def audit_job(
 
 async def _check_own_update(verified: VerifiedStore, member: str, round: int, model: bytes) -> None:
     """A site keeps even an update that came too late for its round."""
-    if model not in verified.sought:
+    if model not in verified.requested:
         await verified.model(Reference("update", model, round, member, ()), None, needed=False)
         verified.clear_scratch()
 
 
 def _check_faults(session: AuditSession, job_entry: JobEntry, verified: VerifiedStore) -> None:
     """What the node caught while it ran. The rounds went on without it, so it is only a note."""
-    for stored in session.archive.faults(job_entry.id):
+    for stored in session.untrusted.faults(job_entry.id):
         try:
             fault = decode(Fault, stored)
             proof = [verified.signed(envelope) for envelope in fault.proof]
             places = {(x.author, x.envelope.job, x.envelope.round) for x in proof}
             if places != {(fault.member, job_entry.id, fault.round)}:
-                raise InvalidError("its letters are not the accused's")
+                raise InvalidError("its messages are not the accused's")
         except InvalidError as error:
             reference = Reference("proof of a fault", b"", 0, "")
-            verified.find("altered", reference, (session.holder,), str(error))
+            verified.flag("altered", reference, (session.holder,), str(error))
             continue
         if session.bundle:
             session.bundle.store.save_fault(job_entry.id, fault)

@@ -41,7 +41,7 @@ class Models:
                 continue
             # Nobody fetches, and so nobody keeps, an update that is refused on its message alone.
             maybe_unfetched = not (update and base) and (not offer or offer.inspection.refusal)
-            stored = self._session.archive.model(source.model).exists()
+            stored = self._session.untrusted.model(source.model).exists()
             if maybe_unfetched and not (source.weight or stored):
                 continue
             reference = Reference(
@@ -89,10 +89,10 @@ class Models:
     async def _hash_claimed(self, round: Round, claimed: Record) -> None:
         """A lost key must not hide a damaged file. The claim can accuse only this store."""
         for trainer, source in claimed.sources.items():
-            if self._session.archive.model(source.model).exists():
+            if self._session.untrusted.model(source.model).exists():
                 reference = Reference("update", source.model, round.number, trainer, ())
                 await self._verified.model(reference, None, needed=False)
-        if self._session.archive.model(claimed.model).exists():
+        if self._session.untrusted.model(claimed.model).exists():
             reference = Reference(
                 "global model", claimed.model, round.number, round.committed.entry.author
             )

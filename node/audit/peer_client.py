@@ -18,8 +18,8 @@ from fedjury.protocol.ledger import Profile
 LINK_SECONDS = 3.0
 ANSWER_SECONDS = 30.0
 
-Errand = GetMessages | GetKey | GetChunk
-Ask = Callable[[str, Errand], Awaitable[bytes]]
+EvidenceRequest = GetMessages | GetKey | GetChunk
+Ask = Callable[[str, EvidenceRequest], Awaitable[bytes]]
 
 
 class PeerClient:
@@ -27,18 +27,18 @@ class PeerClient:
         """`exchange` is the secret that unwraps the keys which members send."""
         self.exchange = exchange
         self._ask = ask
-        self._silent: dict[str, str] = {}
+        self._timed_out: dict[str, str] = {}
 
-    async def ask(self, member: str, errand: Errand) -> bytes:
+    async def ask(self, member: str, request: EvidenceRequest) -> bytes:
         """A member that lets one request time out is not asked again. Raises PeerError."""
-        if member in self._silent:
-            raise PeerError(self._silent[member])
+        if member in self._timed_out:
+            raise PeerError(self._timed_out[member])
         began = time.monotonic()
         try:
-            return await self._ask(member, errand)
+            return await self._ask(member, request)
         except FedjuryError as error:
             if time.monotonic() - began > ANSWER_SECONDS / 2:
-                self._silent[member] = str(error)
+                self._timed_out[member] = str(error)
             raise PeerError(str(error)) from None
 
 
@@ -47,10 +47,10 @@ def through_daemon(home: Home) -> Ask:
     from fedjury.node.admin.commands import Relay
     from fedjury.node.admin.control import command
 
-    return lambda member, errand: command(home, Relay(member, errand), bytes)
+    return lambda member, request: command(home, Relay(member, request), bytes)
 
 
-class Links:
+class DirectLinks:
     """Dials out and answers nothing. No link is made before something must be asked."""
 
     def __init__(self, stack: AsyncExitStack, identity: Identity, keys: Path, proxy: str) -> None:
@@ -64,9 +64,9 @@ class Links:
         self._peers: Peers | None = None
         self._dialled: dict[str, Profile] = {}
 
-    async def ask(self, member: str, errand: Errand) -> bytes:
+    async def ask(self, member: str, request: EvidenceRequest) -> bytes:
         """Raises PeerError."""
-        return await (await self.reach(member)).ask(member, errand, ANSWER_SECONDS)
+        return await (await self.reach(member)).ask(member, request, ANSWER_SECONDS)
 
     async def reach(self, member: str) -> Peers:
         """Give a member one fair chance to answer the call. Raises PeerError."""
@@ -100,10 +100,10 @@ class Links:
 
 
 @asynccontextmanager
-async def open_links(identity: Identity, keys: Path, proxy: str = "") -> AsyncIterator[Links]:
+async def open_links(identity: Identity, keys: Path, proxy: str = "") -> AsyncIterator[DirectLinks]:
     """`keys` is a folder that only this user can read."""
     async with AsyncExitStack() as stack:
-        yield Links(stack, identity, keys, proxy)
+        yield DirectLinks(stack, identity, keys, proxy)
 
 
 async def _refuse(caller: Caller, request: Request) -> bytes:

@@ -17,12 +17,12 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Opened:
+class UnsealedProvenance:
     data: DataVersion
     epoch_log: EpochLog
 
 
-class Provenances:
+class ProvenanceCheck:
     def __init__(
         self,
         session: AuditSession,
@@ -31,7 +31,7 @@ class Provenances:
         needed: bool = True,
     ) -> None:
         """Without `needed`, an entry whose key this store never had just stays sealed."""
-        self.opened: dict[tuple[str, int], Opened] = {}
+        self.opened: dict[tuple[str, int], UnsealedProvenance] = {}
         """By trainer and round."""
         self._session = session
         self._job_entry = job_entry
@@ -41,7 +41,7 @@ class Provenances:
     async def open_all(self) -> None:
         for (trainer, round), entry in self._job_entry.provenance.items():
             assert isinstance(entry.event, Provenance)
-            if entry.block in self._session.chain.unsealed:
+            if entry.block in self._session.chain.damaged:
                 continue
             try:
                 data = await self._open(entry, round, "data", DataVersion, entry.event.data)
@@ -50,7 +50,7 @@ class Provenances:
                 self._accuse(trainer, round, str(error))
                 continue
             if data and epoch_log:
-                self.opened[trainer, round] = Opened(data, epoch_log)
+                self.opened[trainer, round] = UnsealedProvenance(data, epoch_log)
             elif self._needed:
                 self._session.findings.skip(self._job_entry.id, round, f"{trainer}'s provenance")
 
@@ -63,15 +63,15 @@ class Provenances:
         sealed: bytes,
     ) -> T | None:
         key = await self._verified.key(sealed, round, entry.author, self._needed)
-        place = AssociatedData(
+        associated = AssociatedData(
             self._session.registry.domain, self._job_entry.id, round, entry.author, field
         )
-        return unseal(key, place, kind, sealed) if key else None
+        return unseal(key, associated, kind, sealed) if key else None
 
     def check(self, round: Round) -> None:
         for trainer, update in round.updates.items():
             if (trainer, round.number) not in self._job_entry.provenance:
-                self._miss(trainer, round.number)
+                self._report_missing(trainer, round.number)
             elif opened := self.opened.get((trainer, round.number)):
                 self._compare(trainer, round.number, opened, update)
             if update.examples > update.data.examples:
@@ -79,7 +79,7 @@ class Provenances:
                 name = next(
                     o.message_id for o in round.close.assignment.offers if o.trainer == trainer
                 )
-                self._verified.find(
+                self._verified.flag(
                     "false",
                     Reference("update letter", name, round.number, trainer),
                     (trainer,),
@@ -87,7 +87,9 @@ class Provenances:
                     f"from a data version of {update.data.examples}",
                 )
 
-    def _compare(self, trainer: str, round: int, opened: Opened, update: Update) -> None:
+    def _compare(
+        self, trainer: str, round: int, opened: UnsealedProvenance, update: Update
+    ) -> None:
         pairs = {
             "model": (opened.epoch_log.model, update.model),
             "data version": (opened.data, update.data),
@@ -97,18 +99,18 @@ class Provenances:
             detail = f"it differs from the update that {trainer} signed in: {', '.join(differing)}"
             self._accuse(trainer, round, detail)
 
-    def _miss(self, trainer: str, round: int) -> None:
+    def _report_missing(self, trainer: str, round: int) -> None:
         job_entry = self._job_entry
         # Entries are written off the round's path, so the newest may be on their way.
         awaited = self._session.running or job_entry.state == "running"
         if self._session.chain.whole and not (awaited and round == job_entry.committed_rounds):
             detail = f"{trainer}'s update was assigned, but it has entered none in the registry"
-            self._verified.find(
+            self._verified.flag(
                 "missing", Reference("provenance", b"", round, trainer), (trainer,), detail
             )
 
     def _accuse(self, trainer: str, round: int, detail: str) -> None:
         transaction = self._job_entry.provenance[trainer, round].transaction
-        self._verified.find(
+        self._verified.flag(
             "false", Reference("provenance", transaction, round, trainer), (trainer,), detail
         )

@@ -56,7 +56,7 @@ class Round:
 def blame(verified: VerifiedStore, by: QuorumCertificate, artifact: Artifact, detail: str) -> None:
     """Name an aggregator, and the witnesses who signed for it."""
     reference = Reference(artifact, by.entry.transaction, by.settle.round, by.entry.author)
-    verified.find("false", reference, (by.entry.author, *by.signers), detail)
+    verified.flag("false", reference, (by.entry.author, *by.signers), detail)
 
 
 async def open_settlement(
@@ -93,17 +93,17 @@ async def read_job(
     reference = Reference("job", job_entry.id, 0, job_entry.submitter)
     key = await verified.key(job_entry.submit.sealed, 0, job_entry.submitter)
     job = None
-    if key and job_entry.entry.block not in session.chain.unsealed:
+    if key and job_entry.entry.block not in session.chain.damaged:
         try:
             job = open_job(session.registry.domain, job_entry, key)
         except InvalidError as error:
-            verified.find("false", reference, (job_entry.submitter,), str(error))
-    if (stored := session.archive.job(job_entry.id)) is not None:
+            verified.flag("false", reference, (job_entry.submitter,), str(error))
+    if (stored := session.untrusted.job(job_entry.id)) is not None:
         kept = _decoded(Job, stored)
         if kept and kept.id == job_entry.id:
             job = job or kept  # Its id, which the ledger shows, is its hash.
         else:
-            verified.find(
+            verified.flag(
                 "altered", reference, (session.holder,), "the stored copy has another hash"
             )
     if job is None:
@@ -152,7 +152,7 @@ class Rounds:
             when = "before" if committed.settle.last else "after"
             blame(self._verified, committed, "record", f"it ends the job {when} the rules do")
 
-        stored = session.archive.outcome(job_entry.id, number)
+        stored = session.untrusted.outcome(job_entry.id, number)
         outcome = _decoded(Outcome, stored) if stored is not None else None
         judgement = await asyncio.to_thread(self._judge, round)
         round.recomputed = judgement is not None
@@ -247,19 +247,19 @@ class Rounds:
             true = Outcome(record, round.verdict, self._opening)
             session.bundle.store.save_outcome(self._job_entry.id, true, ())
         if stored is None:
-            if session.member and session.owes(self._job_entry.id, round.number):
+            if session.member and session.must_have(self._job_entry.id, round.number):
                 detail = "this site has not saved the round; its daemon would catch up"
-                self._verified.find("missing", reference, (session.holder,), detail)
+                self._verified.flag("missing", reference, (session.holder,), detail)
         elif outcome is None or (record and outcome.record != record):
             detail = "the stored copy is not the one that the ledger seals"
-            self._verified.find("altered", reference, (session.holder,), detail)
+            self._verified.flag("altered", reference, (session.holder,), detail)
         elif record:
             kept = Judgement(outcome.following.standing, outcome.verdict, ())
             drifted = self._unbroken and encode(outcome.following) != encode(self._opening)
             if kept.id != record.verdict or drifted:
                 detail = "the stored copy is not the one that the round's record pins"
                 reference = Reference("verdict", record.verdict, round.number, author)
-                self._verified.find("altered", reference, (session.holder,), detail)
+                self._verified.flag("altered", reference, (session.holder,), detail)
 
 
 def _decoded(kind: type[T], stored: bytes) -> T | None:

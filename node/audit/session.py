@@ -13,11 +13,11 @@ from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import GetStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
 from fedjury.node.admin.selection import SHORTEST_PREFIX, short
-from fedjury.node.audit.archive import Archive
 from fedjury.node.audit.bundle import Bundle, is_bundle, read_manifest
-from fedjury.node.audit.chain import Chain, Copy
+from fedjury.node.audit.chain import Chain, LedgerCopy
 from fedjury.node.audit.findings import Finding, Findings
 from fedjury.node.audit.peer_client import PeerClient, open_links, through_daemon
+from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import Home
 from fedjury.node.runtime import plugins
 from fedjury.node.runtime.text import listed
@@ -47,7 +47,7 @@ class Options:
 @dataclass
 class AuditSession:
     chain: Chain
-    archive: Archive
+    untrusted: UntrustedStore
     findings: Findings
     scratch: ModelStore
     """A scratch folder for the models in use, each checked against its hash."""
@@ -70,11 +70,11 @@ class AuditSession:
     def holder(self) -> str:
         return self.member or BUNDLE
 
-    def owes(self, job: bytes, round: int, keepers: Sequence[str] | None = None) -> bool:
+    def must_have(self, job: bytes, round: int, keepers: Sequence[str] | None = None) -> bool:
         """Whether this store must have something that `keepers`, or else all sites, must keep."""
         if not self.member:
             return self.bundle is None
-        behind = self.running and round > self.archive.finished.get(job, -1)
+        behind = self.running and round > self.untrusted.finished.get(job, -1)
         return not behind and (keepers is None or self.member in keepers)
 
     def choose(self, selector: str) -> list[JobEntry]:
@@ -99,7 +99,7 @@ class AuditSession:
 
     def _name(self, job_entry: JobEntry) -> str | None:
         try:
-            job = decode(Job, self.archive.job(job_entry.id) or b"")
+            job = decode(Job, self.untrusted.job(job_entry.id) or b"")
         except InvalidError:
             return None
         return job.name if job.id == job_entry.id else None
@@ -121,12 +121,12 @@ async def open_session(
         _check_anchor(session, options.block)
         _check_length(session)
         yield session
-        if damage := session.archive.tables.damage:
+        if damage := session.untrusted.tables.damage:
             session.findings.add(
                 Finding(
                     kind="altered",
                     artifact="store",
-                    name=session.archive.tables.path.name,
+                    name=session.untrusted.tables.path.name,
                     answerable=(session.holder,),
                     detail=f"the store's file is damaged ({damage})",
                 )
@@ -141,14 +141,14 @@ async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[AuditSes
             "anyone can make a bundle that agrees with itself; give --block with the hash "
             "that `fedjury block` prints at a member"
         )
-    with closing(Archive(folder)) as archive, open_scratch(folder) as scratch:
-        mirror = archive.files.mirror
+    with closing(UntrustedStore(folder)) as untrusted, open_scratch(folder) as scratch:
+        mirror = untrusted.files.mirror
         chain = await check_ledger(mirror, manifest.domain, BUNDLE, findings, options.ledger)
         job_entry = chain.registry.jobs.get(manifest.job)
         if job_entry is None and not findings.exit_code:
             raise FedjuryError(f"the ledger has no job {manifest.job.hex()[:12]}; collect it again")
         yield AuditSession(
-            chain, archive, findings, scratch, [job_entry] if job_entry else [], options.workloads
+            chain, untrusted, findings, scratch, [job_entry] if job_entry else [], options.workloads
         )
 
 
@@ -162,21 +162,21 @@ async def _open_home(
     plugins.load_rules(map(home.locate_code, config.rules))
     async with AsyncExitStack() as stack:
         # The store before the ledger, so that a running daemon cannot put the store ahead.
-        archive = stack.enter_context(closing(Archive(folder)))
+        untrusted = stack.enter_context(closing(UntrustedStore(folder)))
         if into:
             await asyncio.to_thread(into.copy_ledger, home.mirror)
         mirror = (into.files if into else home).mirror
-        way: Transport | str = options.ledger
-        if not (way or membership.host):
+        transport: Transport | str = options.ledger
+        if not (transport or membership.host):
             from fedjury.node.daemon import open_external  # It imports web3.
 
-            way = await stack.enter_async_context(open_external(home))
-        chain = await check_ledger(mirror, domain, name, findings, way)
+            transport = await stack.enter_async_context(open_external(home))
+        chain = await check_ledger(mirror, domain, name, findings, transport)
         jobs = [job for job in chain.registry.jobs.values() if job.started_at and name in job.roles]
         workloads = {alias: home.locate_code(code) for alias, code in config.workloads.items()}
         scratch = stack.enter_context(open_scratch(folder))
         session = AuditSession(
-            chain, archive, findings, scratch, jobs, {**workloads, **options.workloads}
+            chain, untrusted, findings, scratch, jobs, {**workloads, **options.workloads}
         )
         session.member, session.home, session.bundle = name, home, into
         session.running = await _is_running(home)
@@ -211,24 +211,26 @@ def open_scratch(beside: Path) -> Iterator[ModelStore]:
 
 
 async def check_ledger(
-    mirror: Path, domain: Domain, holder: str, findings: Findings, way: Transport | str = ""
+    mirror: Path, domain: Domain, holder: str, findings: Findings, transport: Transport | str = ""
 ) -> Chain:
     """Raises FedjuryError."""
-    if not (way or is_embedded(domain)):
+    if not (transport or is_embedded(domain)):
         raise FedjuryError("this federation's ledger is an external one; give its URL in --ledger")
-    copy = await asyncio.to_thread(Copy, mirror, domain, holder, findings)
-    if way:
-        return copy.compare_with(await read_ledger(None, domain, way))
+    copy = await asyncio.to_thread(LedgerCopy, mirror, domain, holder, findings)
+    if transport:
+        return copy.compare_with(await read_ledger(None, domain, transport))
     return await asyncio.to_thread(copy.verify_blocks)
 
 
-async def read_ledger(mirror: Path | None, domain: Domain, way: Transport | str) -> list[Entry]:
+async def read_ledger(
+    mirror: Path | None, domain: Domain, transport: Transport | str
+) -> list[Entry]:
     """All that the ledger has now. Raises FedjuryError."""
     from fedjury.contracts.client.ledger import Client  # web3 is slow to import.
 
     # Without confirmations, or an honest member's copy could be ahead of what is read here.
     reader = Signer(os.urandom(32))
-    async with Client.open(mirror, domain, reader, way, confirmations=0) as ledger:
+    async with Client.open(mirror, domain, reader, transport, confirmations=0) as ledger:
         await ledger.sync()
         return ledger.entries()
 
@@ -239,7 +241,9 @@ def block_hash(folder: Path, number: int | None) -> tuple[int, bytes]:
     membership = home.membership()
     if membership.host is None:
         raise FedjuryError("this federation's ledger is an external one; give auditors its URL")
-    hashes = Copy(home.mirror, membership.domain, membership.name, findings).verify_blocks().hashes
+    hashes = (
+        LedgerCopy(home.mirror, membership.domain, membership.name, findings).verify_blocks().hashes
+    )
     if findings.exit_code:
         raise FedjuryError(f"{home.mirror} is not in order; `fedjury audit` says why")
     number = number or max(hashes)
@@ -252,10 +256,10 @@ def _check_anchor(session: AuditSession, anchor: bytes | None) -> None:
     chain = session.chain
     if anchor is None:
         return
-    if not chain.hashes and chain.entries and not chain.unsealed:
+    if not chain.hashes and chain.entries and not chain.damaged:
         raise FedjuryError("--block is for the embedded chain and --ledger for others; give one")
     number = next((number for number, found in chain.hashes.items() if found == anchor), None)
-    if number is None and (chain.unsealed or not chain.whole):
+    if number is None and (chain.damaged or not chain.whole):
         session.findings.skip(None, None, f"whether the damaged ledger holds block {anchor.hex()}")
     elif number is None:
         session.findings.add(
@@ -279,7 +283,7 @@ def _check_anchor(session: AuditSession, anchor: bytes | None) -> None:
 
 def _check_length(session: AuditSession) -> None:
     """A copy that was cut short is a valid chain, but the store remembers more."""
-    for job, finished in session.archive.finished.items():
+    for job, finished in session.untrusted.finished.items():
         job_entry = session.registry.jobs.get(job)
         committed = job_entry.committed_rounds if job_entry else 0
         if finished > committed and session.chain.whole:

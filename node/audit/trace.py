@@ -7,7 +7,7 @@ from msgspec import field
 
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.identify import Origin, identify
-from fedjury.node.audit.provenance import Provenances
+from fedjury.node.audit.provenance import ProvenanceCheck
 from fedjury.node.audit.rounds import Round, Rounds
 from fedjury.node.audit.session import AuditSession, Options, open_session
 from fedjury.node.audit.verified_store import VerifiedStore
@@ -38,7 +38,7 @@ class EpochTrace(Value, frozen=True):
     """As the trainer measured them on its own test examples."""
 
 
-class Testimony(Value, frozen=True):
+class TesterResult(Value, frozen=True):
     """What one tester signed about an update on its own."""
 
     tester: str
@@ -64,7 +64,7 @@ class UpdateTrace(Value, frozen=True, kw_only=True, omit_defaults=False):
     """The update by itself, pooled over the testers."""
     others_alone: Metrics
     """The median of the same for the round's other updates."""
-    testimony: tuple[Testimony, ...]
+    tester_results: tuple[TesterResult, ...] = field(name="testimony")
     keepers: tuple[str, ...]
     provenance: Transaction | None
 
@@ -101,7 +101,7 @@ class MemberTrace(Value, frozen=True, kw_only=True, omit_defaults=False):
     """The mean over the rounds."""
 
 
-class Dossier(Value, frozen=True):
+class MemberEvidence(Value, frozen=True):
     member: str
     updates: tuple[UpdateTrace, ...]
     reports: tuple[TesterTrace, ...]
@@ -123,7 +123,7 @@ class Trace(Value, frozen=True, kw_only=True, omit_defaults=False):
     updates: tuple[UpdateTrace, ...]
     testers: tuple[TesterTrace, ...]
     members: tuple[MemberTrace, ...]
-    dossier: Dossier | None
+    evidence: MemberEvidence | None = field(name="dossier")
     findings: tuple[Finding, ...]
     unchecked: tuple[Unchecked, ...]
     exit_code: int
@@ -141,20 +141,22 @@ async def trace(
                 f"{member} is not in this job; its sites are {listed(job_entry.roles)}"
             )
         verified = VerifiedStore(session, job_entry)
-        provenances = Provenances(session, job_entry, verified, needed=False)
-        await provenances.open_all()
+        provenance = ProvenanceCheck(session, job_entry, verified, needed=False)
+        await provenance.open_all()
         updates, testers = list[UpdateTrace](), list[TesterTrace]()
         base, quality = None, dict[str, Estimate]()
         async for round in Rounds(session, job_entry, origin.job, verified):
-            provenances.check(round)
+            provenance.check(round)
             updates += _updates(round, member)
             testers += _testers(round)
             if round.number == origin.round:
                 base = round.base
             elif round.number == origin.round + 1 and round.verdict:
                 quality = round.verdict.quality
-    settled = {s: x for (n, s), x in job_entry.quorum_certificates.items() if n == origin.round}
-    dossier = Dossier(
+    certificates = {
+        s: x for (n, s), x in job_entry.quorum_certificates.items() if n == origin.round
+    }
+    evidence = MemberEvidence(
         member,
         tuple(update for update in updates if update.trainer == member),
         tuple(tester for tester in testers if tester.tester == member),
@@ -170,11 +172,11 @@ async def trace(
         base=base,
         quality=quality,
         transactions={"submit": _transaction(job_entry.entry)}
-        | {stage: _settled(settlement) for stage, settlement in settled.items()},
+        | {stage: _certified(certificate) for stage, certificate in certificates.items()},
         updates=tuple(update for update in updates if update.round == origin.round),
         testers=tuple(tester for tester in testers if tester.round == origin.round),
-        members=_members(session, origin, provenances, updates, testers),
-        dossier=dossier if member else None,
+        members=_members(session, origin, provenance, updates, testers),
+        evidence=evidence if member else None,
         findings=tuple(session.findings.found),
         unchecked=tuple(session.findings.unchecked),
         exit_code=session.findings.exit_code,
@@ -185,16 +187,15 @@ def _transaction(entry: Entry, witnesses: tuple[str, ...] = ()) -> Transaction:
     return Transaction(entry.author, entry.block, entry.time, entry.transaction, witnesses)
 
 
-def _settled(settlement: QuorumCertificate) -> Transaction:
-    return _transaction(settlement.entry, settlement.signers)
+def _certified(certificate: QuorumCertificate) -> Transaction:
+    return _transaction(certificate.entry, certificate.signers)
 
 
 def _metrics(job: Job, tally: Tally | None) -> Metrics:
     if not (tally and tally.examples):
         return {}
-    pairs = zip(
-        job.workload.metrics, tally.sums, strict=False
-    )  # An epoch's are the trainer's word.
+    # Not strict: nobody has checked the length of an epoch's sums.
+    pairs = zip(job.workload.metrics, tally.sums, strict=False)
     return {metric.name: total / metric.scale / tally.examples for metric, total in pairs}
 
 
@@ -252,23 +253,23 @@ def _update(
         others_alone={m: statistics.median(x[m] for x in others) for m in others[0]}
         if others
         else {},
-        testimony=() if solo is None else _testimony(round, solo),
+        tester_results=() if solo is None else _tester_results(round, solo),
         keepers=round.record.keepers_of(trainer) if round.record else (),
         provenance=_transaction(entry) if entry else None,
     )
 
 
-def _testimony(round: Round, task: int) -> tuple[Testimony, ...]:
+def _tester_results(round: Round, task: int) -> tuple[TesterResult, ...]:
     if not (round.recomputed and round.record):
         return ()
-    said, excluded = [], _verdict(round).excluded_testers
+    results, excluded = [], _verdict(round).excluded_testers
     for tester, name in round.record.reports.items():
         report = round.messages[name].message
         assert isinstance(report, Report)
         tally = report.tallies[task]
         metrics = _metrics(round.context.job, tally)
-        said.append(Testimony(tester, name, tally.examples, metrics, tester in excluded))
-    return tuple(said)
+        results.append(TesterResult(tester, name, tally.examples, metrics, tester in excluded))
+    return tuple(results)
 
 
 def _testers(round: Round) -> list[TesterTrace]:
@@ -294,7 +295,7 @@ def _testers(round: Round) -> list[TesterTrace]:
 def _members(
     session: AuditSession,
     origin: Origin,
-    provenances: Provenances,
+    provenance: ProvenanceCheck,
     updates: list[UpdateTrace],
     testers: list[TesterTrace],
 ) -> tuple[MemberTrace, ...]:
@@ -302,7 +303,7 @@ def _members(
     for entry in session.chain.entries:
         if isinstance(call := entry.event, Provenance) and entry.author in lists:
             ours = call.job == origin.job_entry.id
-            opened = provenances.opened.get((entry.author, call.round)) if ours else None
+            opened = provenance.opened.get((entry.author, call.round)) if ours else None
             data, model = (opened.data, opened.epoch_log.model) if opened else (None, None)
             items = lists[entry.author]
             items.append(

@@ -42,14 +42,14 @@ class Reference:
 
 class VerifiedStore:
     def __init__(self, session: AuditSession, job_entry: JobEntry) -> None:
-        self.sought: set[bytes] = set()
+        self.requested: set[bytes] = set()
         """The models that have been looked for."""
         self._session = session
         self._job_entry = job_entry
         self._job = job_entry.id
         self._keys: dict[bytes, bytes | None] = {}
-        settled = reversed(job_entry.quorum_certificates.values())
-        uses = [(key_needed(x.settle.sealed), x.settle.round, x.entry.author) for x in settled]
+        certificates = reversed(job_entry.quorum_certificates.values())
+        uses = [(key_needed(x.settle.sealed), x.settle.round, x.entry.author) for x in certificates]
         uses.append((key_needed(job_entry.submit.sealed), 0, job_entry.submitter))
         self._shared_keys = {use[0]: Reference("key", *use) for use in uses}
         """Those that every site needs, each with its first use."""
@@ -63,14 +63,14 @@ class VerifiedStore:
             "key", key_needed(sealed), round, author, ()
         )
         if reference.name not in self._keys:
-            stored = self._session.archive.keys(self._job)
+            stored = self._session.untrusted.keys(self._job)
             key = next((k for k in stored.values() if fingerprint(k) == reference.name), None)
             state: State = "sound" if key else "altered" if reference.name in stored else "missing"
             reasons: dict[str, str] = {}
-            if key is None and state == "missing" and not (needed or self._owed(reference)):
+            if key is None and state == "missing" and not (needed or self._must_have(reference)):
                 return None
             self._keys[reference.name] = key = key or await self._fetch_key(reference, reasons)
-            self._conclude(reference, state, key is not None, reasons)
+            self._report_copy(reference, state, key is not None, reasons)
             if key and self._session.bundle:
                 self._session.bundle.store.save_key(self._job, key)
         return self._keys[reference.name]
@@ -93,7 +93,7 @@ class VerifiedStore:
         """Those of the wanted messages that can be had, and the round's others that are stored."""
         messages: dict[bytes, SignedMessage[Message]] = {}
         altered = set()
-        for name, stored in self._session.archive.messages(self._job, round).items():
+        for name, stored in self._session.untrusted.messages(self._job, round).items():
             with suppress(InvalidError):
                 signed = self.signed(decode(Envelope, stored))
                 messages[signed.id] = signed
@@ -106,10 +106,10 @@ class VerifiedStore:
         messages |= await self._fetch_messages(lacking, reasons)
         for name, reference in lacking.items():
             state: State = "altered" if name in altered else "missing"
-            self._conclude(reference, state, name in messages, reasons)
+            self._report_copy(reference, state, name in messages, reasons)
         for name in altered - references.keys():
             detail = "the stored copy is not what its author signed"
-            self.find(
+            self.flag(
                 "altered", Reference("letter", name, round, ""), (self._session.holder,), detail
             )
         if self._session.bundle:
@@ -162,28 +162,28 @@ class VerifiedStore:
         rebuild: Callable[[], object] | None = None,
         needed: bool = True,
     ) -> bool:
-        """Whether the model is now on the shelf. Without its size it is asked of nobody."""
+        """Whether the model is now in the scratch folder. With no size, no peer is asked for it."""
         scratch = self._session.scratch
-        self.sought.add(reference.name)
+        self.requested.add(reference.name)
         if scratch.has(reference.name):
             return True
-        state = await asyncio.to_thread(self._shelve, reference.name)
+        state = await asyncio.to_thread(self._link_and_hash, reference.name)
         reasons: dict[str, str] = {}
         if state != "sound" and rebuild:
             await asyncio.to_thread(rebuild)
         elif state != "sound" and size is not None:
             await self._download(reference, size, reasons)
-        if needed or state == "altered" or self._owed(reference):
-            self._conclude(reference, state, scratch.has(reference.name), reasons)
+        if needed or state == "altered" or self._must_have(reference):
+            self._report_copy(reference, state, scratch.has(reference.name), reasons)
         if scratch.has(reference.name) and self._session.bundle:
             await asyncio.to_thread(
                 self._session.bundle.keep_model, reference.name, scratch.path(reference.name)
             )
         return scratch.has(reference.name)
 
-    def _shelve(self, model: bytes) -> State:
-        """Hash the shelf's own link, so that a daemon that prunes cannot take the file away."""
-        source, target = self._session.archive.model(model), self._session.scratch.path(model)
+    def _link_and_hash(self, model: bytes) -> State:
+        """Hash a link in the scratch folder, which a daemon that prunes cannot take away."""
+        source, target = self._session.untrusted.model(model), self._session.scratch.path(model)
         try:
             if not source.is_file():
                 return "missing"
@@ -192,7 +192,7 @@ class VerifiedStore:
                 return "sound"
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise  # The shelf's trouble, not the file's.
+                raise  # The scratch folder's trouble, not the file's.
             target.unlink(missing_ok=True)
             return "missing"
         target.unlink()
@@ -206,7 +206,7 @@ class VerifiedStore:
                     self._session.scratch.adopt(part, reference.name)
                     return
                 reasons[holder] = f"{holder} has an altered copy"
-                self.find(
+                self.flag(
                     "altered", reference, (holder,), f"what {holder} sent does not have its hash"
                 )
             except PeerError as error:
@@ -217,9 +217,9 @@ class VerifiedStore:
         hasher = Hasher()
         with part.open("wb") as file:
             for offset in range(0, size, CHUNK_BYTES):
-                errand = GetChunk(self._job, model, offset, min(CHUNK_BYTES, size - offset))
-                chunk = await self._session.peer_client.ask(holder, errand)
-                if len(chunk) != errand.length:
+                request = GetChunk(self._job, model, offset, min(CHUNK_BYTES, size - offset))
+                chunk = await self._session.peer_client.ask(holder, request)
+                if len(chunk) != request.length:
                     return False
                 file.write(chunk)
                 hasher.update(chunk)
@@ -242,33 +242,33 @@ class VerifiedStore:
         names = dict.fromkeys((*likely, *self._job_entry.witnesses))
         return [name for name in names if name != session.member and name in self._job_entry.roles]
 
-    def _owed(self, reference: Reference) -> bool:
+    def _must_have(self, reference: Reference) -> bool:
         keepers = None if reference.keepers is None else (*reference.keepers, reference.member)
-        return self._session.owes(self._job, reference.round, keepers)
+        return self._session.must_have(self._job, reference.round, keepers)
 
-    def _conclude(
+    def _report_copy(
         self, reference: Reference, state: State, found: bool, reasons: Mapping[str, str]
     ) -> None:
-        session, owed = self._session, self._owed(reference)
+        session, required = self._session, self._must_have(reference)
         ending = "; the audit went on with a true copy" if found else ""
         if state == "altered":
-            self.find(
+            self.flag(
                 state, reference, (session.holder,), f"the stored copy is not the true one{ending}"
             )
-        elif state == "missing" and owed and (found or not session.peer_client):
-            self.find(state, reference, (session.holder,), f"{session.holder} must have it{ending}")
+        elif state == "missing" and required and (found or not session.peer_client):
+            self.flag(state, reference, (session.holder,), f"{session.holder} must have it{ending}")
         elif not found:
             keepers = (
                 reference.keepers if reference.keepers is not None else self._job_entry.witnesses
             )
-            duty = tuple(dict.fromkeys((*[session.holder] * owed, *keepers, reference.member)))
-            # This site's own store is not asked, and answers for nothing that it did not owe.
-            duty = tuple(name for name in duty if name != session.member or owed)
+            duty = tuple(dict.fromkeys((*[session.holder] * required, *keepers, reference.member)))
+            # This site's own store is not asked, and answers only for what it had to keep.
+            duty = tuple(name for name in duty if name != session.member or required)
             why = "; ".join([reasons[name] for name in duty if name in reasons][:4])
             detail = f"{listed(duty)} must keep it ({why or 'no member was asked'})"
-            self.find("missing", reference, duty, detail)
+            self.flag("missing", reference, duty, detail)
 
-    def find(
+    def flag(
         self, kind: Kind, reference: Reference, answerable: Iterable[str], detail: str
     ) -> None:
         self._session.findings.add(

@@ -25,13 +25,13 @@ def approve(
     """Show a proposed job, and consent to exactly that one."""
     from fedjury.node.admin.commands import ApproveJob, Review, ReviewJob
     from fedjury.node.admin.dispatch import ask
-    from fedjury.node.cli.job_summary import show_terms
+    from fedjury.node.cli.job_summary import show_job
     from fedjury.node.config.home import Home
     from fedjury.node.runtime.text import listed
 
     review = ask(folder, ReviewJob(job), Review)
     if not as_json:
-        show_terms(review.job, review.submitter, Home(folder))
+        show_job(review.job, review.submitter, Home(folder))
     if not (show or review.consented):
         if sys.stdin.isatty() and not yes:
             if as_json:

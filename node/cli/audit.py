@@ -35,8 +35,8 @@ def audit(
     from fedjury.node.audit import jobs
 
     options = evidence.options(offline, block, ledger, rules)
-    with evidence.progress() as tell:
-        result = evidence.finish(jobs.audit(folder, options, job, not skip_data, tell))
+    with evidence.progress_line() as progress:
+        result = evidence.run_to_end(jobs.audit(folder, options, job, not skip_data, progress))
     _report(result, as_json)
 
 
@@ -45,7 +45,7 @@ def collect(
         Path, typer.Argument(metavar="DIR", help="A node's home, or an auditor's folder.")
     ],
     out: Annotated[Path, typer.Argument(metavar="BUNDLE", help="A new folder for the evidence.")],
-    permit: Annotated[
+    audit_pass: Annotated[
         str, typer.Option("--pass", metavar="PASS", help="For an auditor: from `fedjury grant`.")
     ] = "",
     job: JobSelector = "",
@@ -56,19 +56,21 @@ def collect(
     as_json: AsJson = False,
 ) -> None:
     """Gather one job's evidence, keys included, into a bundle that can be audited anywhere."""
-    from fedjury.node.audit.access import Pass, from_token
+    from fedjury.node.audit.access import AuditPass, from_token
     from fedjury.node.audit.collect import collect_as_auditor, collect_as_member
 
     options = evidence.options(offline, "", ledger, rules)
-    if permit and (job or offline):
+    if audit_pass and (job or offline):
         raise typer.BadParameter(
             "a pass names its job and needs the network; omit --job and --offline"
         )
-    with evidence.progress() as tell:
-        result = evidence.finish(
-            collect_as_auditor(folder, out, options, from_token(Pass, permit), proxy, tell)
-            if permit
-            else collect_as_member(folder, out, options, job, tell)
+    with evidence.progress_line() as progress:
+        result = evidence.run_to_end(
+            collect_as_auditor(
+                folder, out, options, from_token(AuditPass, audit_pass), proxy, progress
+            )
+            if audit_pass
+            else collect_as_member(folder, out, options, job, progress)
         )
     say(f"Wrote {out}. It holds the job's keys and updates, so keep it private.", stderr=as_json)
     _report(result, as_json)
@@ -90,7 +92,7 @@ def block(
 
 
 def _report(result: "Audit", as_json: bool) -> None:
-    from fedjury.node.audit.show import show_audit
+    from fedjury.node.cli.audit_output import show_audit
 
     (show_json if as_json else show_audit)(result)
     raise typer.Exit(result.exit_code)

@@ -23,7 +23,7 @@ def demo(
     ] = None,
     data: Annotated[
         Path | None,
-        typer.Option(help="Class folders, a table or an .npz to deal out. [default: digits]"),
+        typer.Option(help="Class folders, a table or an .npz to partition. [default: digits]"),
     ] = None,
     label: Annotated[str | None, typer.Option(metavar="COLUMN", help="A table's label.")] = None,
     patient: Annotated[
@@ -52,24 +52,24 @@ def demo(
     )
     plan.check()
     plan.out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _progress() as tell:
-        tell("starting")
-        from fedjury.node.demo import result
+    with _progress_line() as progress:
+        progress("starting")
+        from fedjury.node.cli import demo_output
         from fedjury.node.demo.federation import run_demo
         from fedjury.node.runtime.tasks import run_until_stopped
 
-        outcome = run_until_stopped(run_demo(plan, tell))
+        outcome = run_until_stopped(run_demo(plan, progress))
     if outcome is None:
         say("Interrupted; every daemon has been stopped.", stderr=True)
         raise typer.Exit(130)
     if as_json:
-        show_json(result.as_document(plan, outcome))
+        show_json(demo_output.as_document(plan, outcome))
     else:
-        result.show(plan, outcome)
+        demo_output.show(plan, outcome)
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
+def _progress_line() -> Iterator[Callable[[str], None]]:
     """One line that changes on a terminal; elsewhere a line for each stage."""
     from rich.text import Text
 
@@ -80,9 +80,9 @@ def _progress() -> Iterator[Callable[[str], None]]:
         return
     stages: set[str] = set()
 
-    def tell(line: str) -> None:
+    def progress(line: str) -> None:
         if (stage := line.partition(":")[0]) not in stages:
             stages.add(stage)
             say(stage, stderr=True)
 
-    yield tell
+    yield progress

@@ -56,7 +56,7 @@ def options(
     return Options(offline, bytes.fromhex(digits) or None, ledger, rules or (), named)
 
 
-def finish(work: Coroutine[Any, Any, T]) -> T:
+def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """An interrupted check tidies up, and never looks like one that passed."""
     from fedjury.node.runtime.tasks import run_until_stopped
 
@@ -68,7 +68,7 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
 
 
 @contextmanager
-def progress() -> Iterator[Callable[[str], object]]:
+def progress_line() -> Iterator[Callable[[str], object]]:
     """One line that changes, on a terminal only."""
     with console(stderr=True).status("") as status:
         yield lambda line: status.update(Text(printable(line)))

@@ -38,11 +38,11 @@ def grant(
     from fedjury.node.audit import access
     from fedjury.node.config.home import Home
 
-    asked = access.from_token(access.Request, request)
-    ballot, permit = evidence.finish(access.grant(Home(folder), asked, job))
+    asked = access.from_token(access.AuditRequest, request)
+    ballot, audit_pass = evidence.run_to_end(access.grant(Home(folder), asked, job))
     if as_json:
-        show_json({"job": permit.job, "ballot": ballot, "pass": access.to_token(permit)})
+        show_json({"job": audit_pass.job, "ballot": ballot, "pass": access.to_token(audit_pass)})
         return
     say(ballot.outcome(), stderr=True)
     say("Send the auditor this pass, for `fedjury collect DIR BUNDLE --pass PASS`:", stderr=True)
-    say(access.to_token(permit))
+    say(access.to_token(audit_pass))

@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from fedjury.node.cli import site
+from fedjury.node.cli import new_home
 from fedjury.node.cli.output import AsJson
 
 
 def init(
-    folder: site.NewFolder,
+    folder: new_home.NewFolder,
     name: Annotated[str, typer.Option(help="This site's name. [default: the folder's]")] = "",
     address: Annotated[
         list[str] | None,
@@ -18,11 +18,11 @@ def init(
             help="Where the other sites reach this one. [default: its host name, port 7470]",
         ),
     ] = None,
-    listen: site.Listen = "",
-    data: site.Data = None,
-    workloads: site.Workloads = None,
-    proxy: site.Proxy = "",
-    ledger: site.LedgerUrl = "",
+    listen: new_home.Listen = "",
+    data: new_home.Data = None,
+    workloads: new_home.Workloads = None,
+    proxy: new_home.Proxy = "",
+    ledger: new_home.LedgerUrl = "",
     as_json: AsJson = False,
 ) -> None:
     """Found a federation, with this site as its first member."""
@@ -33,8 +33,8 @@ def init(
     from fedjury.node.config.home import Home
 
     addresses = address or [socket.gethostname()]
-    config = site.configure(addresses, listen, data or [], workloads or [], proxy)
+    config = new_home.configure(addresses, listen, data or [], workloads or [], proxy)
     name = name or folder.resolve().name
-    asyncio.run(found(Home(folder), name, config, site.ledger_access(ledger)))
+    asyncio.run(found(Home(folder), name, config, new_home.ledger_access(ledger)))
     role = "on the external ledger" if ledger else "and hosts its ledger"
-    site.show_site(folder, name, config, f"{name} has founded a federation {role}.", as_json)
+    new_home.show_home(folder, name, config, f"{name} has founded a federation {role}.", as_json)

@@ -9,7 +9,7 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.submission import tolerance
 
 
-def show_terms(job: Job, submitter: str, home: Home) -> None:
+def show_job(job: Job, submitter: str, home: Home) -> None:
     workload, rules = job.workload, job.rules
     data = home.config().data.get(workload.data, "")
     say(f"Job {job.name}, from {submitter}")
@@ -26,7 +26,7 @@ def show_terms(job: Job, submitter: str, home: Home) -> None:
             for kind in rules.__struct_fields__
             for rule in [getattr(rules, kind)]
         ),
-        "figures": "the final model's confusion matrix is pooled by masked sum" * job.figures,
+        "figures": "the final model's confusion matrix is pooled by secure sum" * job.figures,
     }
     for label, fact in facts.items():
         if fact:

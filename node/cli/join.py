@@ -4,12 +4,12 @@ from typing import Annotated
 
 import typer
 
-from fedjury.node.cli import site
+from fedjury.node.cli import new_home
 from fedjury.node.cli.output import AsJson
 
 
 def join(
-    folder: site.NewFolder,
+    folder: new_home.NewFolder,
     token: Annotated[str, typer.Argument(metavar="TOKEN", help="What `fedjury invite` printed.")],
     name: Annotated[
         str, typer.Option(help="This site's name. [default: the invitation's, or the folder's]")
@@ -21,11 +21,11 @@ def join(
             help="Where the other sites reach this one. [default: it only dials out]",
         ),
     ] = None,
-    listen: site.Listen = "",
-    data: site.Data = None,
-    workloads: site.Workloads = None,
-    proxy: site.Proxy = "",
-    ledger: site.LedgerUrl = "",
+    listen: new_home.Listen = "",
+    data: new_home.Data = None,
+    workloads: new_home.Workloads = None,
+    proxy: new_home.Proxy = "",
+    ledger: new_home.LedgerUrl = "",
     as_json: AsJson = False,
 ) -> None:
     """Join a federation by invitation. If it breaks off, run it again."""
@@ -37,10 +37,10 @@ def join(
     from fedjury.node.config.settings import Access
 
     invitation = Invitation.from_token(token)
-    config = site.configure(address or [], listen, data or [], workloads or [], proxy)
+    config = new_home.configure(address or [], listen, data or [], workloads or [], proxy)
     name = name or invitation.name or folder.resolve().name
-    access = site.ledger_access(ledger)
+    access = new_home.ledger_access(ledger)
     if invitation.ledger and not access:
         access = Access(1, invitation.ledger)  # This site's token goes to no URL of another's.
     asyncio.run(founding.join(Home(folder), invitation, name, config, access))
-    site.show_site(folder, name, config, f"{name} has joined the federation.", as_json)
+    new_home.show_home(folder, name, config, f"{name} has joined the federation.", as_json)

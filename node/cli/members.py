@@ -59,12 +59,12 @@ def members(
 def _list(folder: Path, as_json: bool) -> None:
     from fedjury.node.admin.member_list import read_roll
 
-    roll = read_roll(folder)
+    member_list = read_roll(folder)
     if as_json:
-        show_json(roll)
+        show_json(member_list)
         return
     show_table(
-        "Members" if roll.running else "Members, as the stopped daemon last saw them",
+        "Members" if member_list.running else "Members, as the stopped daemon last saw them",
         ("name", "state", "address", "certificate"),
         (
             (
@@ -73,12 +73,12 @@ def _list(folder: Path, as_json: bool) -> None:
                 " ".join(member.endpoints) or "dials out",
                 member.certificate[:16],
             )
-            for member in roll.members
+            for member in member_list.members
         ),
     )
-    for invitation in roll.invitations:
+    for invitation in member_list.invitations:
         say(
             f"An invitation for {invitation.name or 'any name'} is open until {invitation.expires}."
         )
-    for ballot in roll.motions:
+    for ballot in member_list.motions:
         say(f"{ballot.outcome()} (in favour: {', '.join(ballot.voters)})")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from fedjury.node.cli.models import ModelSelector
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
-from fedjury.node.cli.using import ModelSelector
 from fedjury.protocol.errors import FedjuryError
 
 if TYPE_CHECKING:

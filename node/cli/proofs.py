@@ -38,7 +38,7 @@ def prove(
 
     if out.exists():
         raise FedjuryError(f"{out} exists; choose another name")
-    proof = evidence.finish(
+    proof = evidence.run_to_end(
         data.prove(folder, evidence.options(ledger=ledger), job, examples, round)
     )
     save(out, proof)
@@ -62,13 +62,15 @@ def verify(
     """Check a site's proof that an example was in its data. Exits with 3 if it does not hold."""
     from fedjury.node.audit import data
     from fedjury.node.audit.findings import EXIT_ALTERED
-    from fedjury.node.audit.show import short, version
+    from fedjury.node.cli.audit_output import short, version
     from fedjury.node.config.home import load
 
     if proof.stat().st_size > MAX_PROOF_BYTES:
         raise FedjuryError(f"{proof} is too large for a proof; give the proof before the example")
     options = evidence.options(offline, block, ledger, workloads=workloads)
-    result = evidence.finish(data.verify(folder, options, load(proof, data.ExampleProof), examples))
+    result = evidence.run_to_end(
+        data.verify(folder, options, load(proof, data.ExampleProof), examples)
+    )
     if as_json:
         show_json(result)
     else:
@@ -86,9 +88,9 @@ def changes(
 ) -> None:
     """Show whether this site's data has changed since each version that a job used."""
     from fedjury.node.audit import data
-    from fedjury.node.audit.show import spans, version
+    from fedjury.node.cli.audit_output import spans, version
 
-    comparisons = evidence.finish(data.changes(folder, evidence.options(ledger=ledger), job))
+    comparisons = evidence.run_to_end(data.changes(folder, evidence.options(ledger=ledger), job))
     if as_json:
         show_json({"changed": comparisons[-1].changed, "versions": comparisons})
         return

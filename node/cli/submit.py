@@ -21,7 +21,7 @@ def submit(
     from fedjury.node.admin.dispatch import ask
     from fedjury.node.admin.draft import read_draft
     from fedjury.node.admin.status import read_status
-    from fedjury.node.cli.job_summary import show_terms
+    from fedjury.node.cli.job_summary import show_job
     from fedjury.node.config.home import Home
     from fedjury.node.runtime.text import listed
     from fedjury.protocol.job import Job
@@ -37,7 +37,7 @@ def submit(
         tolerates = tolerance(job, home.membership().host_name)
         show_json({"id": job.id, "job": job, "tolerates": tolerates, "to_approve": others})
     else:
-        show_terms(job, status.member, home)
+        show_job(job, status.member, home)
         say("Submitted.")
         if others:
             say(f"At {listed(others)}, run: fedjury approve DIR --job {job.id.hex()[:16]}")

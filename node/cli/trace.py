@@ -35,10 +35,10 @@ def trace(
 ) -> None:
     """Show which updates and data made a model, who tested them and who was held out."""
     from fedjury.node.audit import trace as tracing
-    from fedjury.node.audit.show import short, show_trace
+    from fedjury.node.cli.audit_output import short, show_trace
 
     options = evidence.options(offline, block, ledger, rules, workloads)
-    result = evidence.finish(tracing.trace(folder, options, model, job, member))
+    result = evidence.run_to_end(tracing.trace(folder, options, model, job, member))
     if as_json:
         show_json(result)
     else:

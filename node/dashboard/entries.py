@@ -1,4 +1,4 @@
-"""The ledger's entries, each as a line that people can read."""
+"""The ledger's entries, each as a row that people can read."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,22 +17,22 @@ JobNames = Mapping[bytes, str]
 
 
 @dataclass(frozen=True)
-class Line:
+class LedgerRow:
     position: int
     entry: Entry
     text: str
     sealed_bytes: int
 
 
-def window(mirror: Path, last: int, count: int, names: JobNames) -> list[Line]:
+def window(mirror: Path, last: int, count: int, names: JobNames) -> list[LedgerRow]:
     """Up to `count` entries that end at position `last`, newest first."""
     after = max(0, last - count)
     with closing(Database(mirror, None)) as database:
         entries = list(islice(stored_entries(database, after), last - after))
-    return list(_lines(enumerate(entries, start=after + 1), names))[::-1]
+    return list(_rows(enumerate(entries, start=after + 1), names))[::-1]
 
 
-def of_job(mirror: Path, job: bytes, count: int, names: JobNames) -> tuple[list[Line], int]:
+def of_job(mirror: Path, job: bytes, count: int, names: JobNames) -> tuple[list[LedgerRow], int]:
     """The newest entries about a job or the members, and how many there are in all."""
     newest: deque[tuple[int, Entry]] = deque(maxlen=count)
     total = 0
@@ -42,12 +42,12 @@ def of_job(mirror: Path, job: bytes, count: int, names: JobNames) -> tuple[list[
             if getattr(subject, "job", job) == job:
                 newest.appendleft((position, entry))
                 total += 1
-    return list(_lines(newest, names)), total
+    return list(_rows(newest, names)), total
 
 
-def _lines(entries: Iterable[tuple[int, Entry]], names: JobNames) -> Iterator[Line]:
+def _rows(entries: Iterable[tuple[int, Entry]], names: JobNames) -> Iterator[LedgerRow]:
     for position, entry in entries:
-        yield Line(position, entry, _event(entry.event, names), _sealed_bytes(entry.event))
+        yield LedgerRow(position, entry, _event(entry.event, names), _sealed_bytes(entry.event))
 
 
 def _sealed_bytes(event: Event) -> int:
@@ -80,7 +80,7 @@ def _event(event: Event, names: JobNames) -> str:
             signers = counted(len(event.signatures), "witness", "witnesses")
             return f"{did} {which} of {_job(job, names)}, signed by {signers}"
         case ledger.Post(job):
-            return f"Posted its part of a masked sum for {_job(job, names)}"
+            return f"Posted its part of a secure sum for {_job(job, names)}"
 
 
 def _motion(motion: Motion, names: JobNames) -> str:

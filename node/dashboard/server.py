@@ -155,7 +155,7 @@ class _Dashboard:
 
     async def _page(self, view: str, wanted: str | None, at: str) -> web.Response:
         snapshot = self._snapshot()
-        job = snapshot.foremost
+        job = snapshot.default_job
         if wanted is not None:
             job = next((job for job in snapshot.jobs if job.id == wanted), None)
         lacks_job = job is None and (wanted is not None or view == "report")

@@ -10,7 +10,7 @@ from fedjury.protocol.registry import JobEntry, Registry
 @dataclass(frozen=True)
 class JobSnapshot:
     job_entry: JobEntry
-    """The daemon goes on adding to its settlements and provenance: look up, never iterate."""
+    """The daemon goes on adding to its certificates and provenance: look up, never iterate."""
     job: Job | None
     """None until its key has reached this site."""
     state: str
@@ -47,7 +47,7 @@ class Snapshot:
     removed: bool = False
 
     @property
-    def foremost(self) -> JobSnapshot | None:
+    def default_job(self) -> JobSnapshot | None:
         """The job to show first: the newest that runs, else simply the newest."""
         running = [job for job in self.jobs if job.state == "running"]
         return next(reversed(running or self.jobs), None)

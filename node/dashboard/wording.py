@@ -4,8 +4,8 @@ import datetime
 import math
 from dataclasses import dataclass
 
-from fedjury.node.dashboard.course import Course, Spell
 from fedjury.node.dashboard.snapshot import JobSnapshot
+from fedjury.node.dashboard.timeline import RoundSpan, Timeline
 from fedjury.protocol.job import Metric
 
 STEPS = ("Train", "Test", "Judge", "Record")
@@ -54,16 +54,16 @@ def sentence(clause: str) -> str:
     return f"{clause[:1].upper()}{clause[1:].removesuffix('.')}."
 
 
-def rounds(spell: Spell, course: Course) -> str:
+def rounds(span: RoundSpan, timeline: Timeline) -> str:
     """The final test has a number too, but a job of 8 rounds should not speak of a ninth."""
-    if course.rounds[spell.last - 1].only_tests:
-        return "The final test" if spell.first == spell.last else f"Round {spell.first} to the end"
-    if spell.first == spell.last:
-        return f"Round {spell.first}"
-    return f"Rounds {spell.first} to {spell.last}"
+    if timeline.rounds[span.last - 1].only_tests:
+        return "The final test" if span.first == span.last else f"Round {span.first} to the end"
+    if span.first == span.last:
+        return f"Round {span.first}"
+    return f"Rounds {span.first} to {span.last}"
 
 
-def moment(seconds: float) -> str:
+def timestamp(seconds: float) -> str:
     """The ledger's host chooses the time of a block, and may choose nonsense."""
     try:
         when = datetime.datetime.fromtimestamp(seconds, datetime.UTC)
@@ -85,19 +85,19 @@ class Headline:
     detail: str
 
 
-def headline(job: JobSnapshot, course: Course | None) -> Headline:
-    if course and (measured := course.measured):
-        return _result(course, measured.number - 1, measured.reports_used)
+def headline(job: JobSnapshot, timeline: Timeline | None) -> Headline:
+    if timeline and (measured := timeline.measured):
+        return _result(timeline, measured.number - 1, measured.reports_used)
     if job.state == "proposed":
         missing, sites = len(job.waiting_for), len(job.job_entry.roles)
         return Headline(
             "This job is waiting for approval",
             f"{sites - missing} of {sites} sites have agreed. It starts once all have.",
         )
-    if course and course.trained:
-        why = "No site's report has counted yet" if course.job.testing else "Testing is off"
+    if timeline and timeline.trained:
+        why = "No site's report has counted yet" if timeline.job.testing else "Testing is off"
         return Headline(
-            f"The shared model has trained for {counted(len(course.trained), 'round')}",
+            f"The shared model has trained for {counted(len(timeline.trained), 'round')}",
             f"{why}, so nobody knows how good it is.",
         )
     if job.state == "cancelled":
@@ -105,10 +105,10 @@ def headline(job: JobSnapshot, course: Course | None) -> Headline:
     return Headline("No round has finished yet", "The first results will appear after round 1.")
 
 
-def _result(course: Course, round: int, testers: int) -> Headline:
-    quality = course.quality(round)
-    metric = next(m for m in course.job.workload.metrics if m.name in quality)
-    result, start = quality[metric.name], course.quality(0).get(metric.name)
+def _result(timeline: Timeline, round: int, testers: int) -> Headline:
+    quality = timeline.quality(round)
+    metric = next(m for m in timeline.job.workload.metrics if m.name in quality)
+    result, start = quality[metric.name], timeline.quality(0).get(metric.name)
     value, low, high = (figure(x, metric) for x in (result.value, result.low, result.high))
     model = "shared model" if round else "starting model"
     if metric.name == "accuracy":

@@ -26,8 +26,8 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.work import Assess
 from fedjury.roles.workloads.classifier.demo_split import split_for_demo
 
-Tell = Callable[[str], None]
-"""Is told, often, what is going on."""
+Progress = Callable[[str], None]
+"""Called often, with a line that says what is going on."""
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,9 @@ class Result:
     holdout_examples: int
 
 
-async def run_demo(plan: Plan, tell: Tell) -> Result:
+async def run_demo(plan: Plan, progress: Progress) -> Result:
     """Raises FedjuryError."""
-    tell("dealing the data")
+    progress("partitioning the data")
     folder = plan.out / "data"
     if plan.data:
         deal = split_for_demo(plan.data, plan.label, plan.nodes, plan.seed, folder, plan.patient)
@@ -47,13 +47,13 @@ async def run_demo(plan: Plan, tell: Tell) -> Result:
         deal = deal_digits(folder, plan.nodes, plan.seed)
     homes = [Home(plan.out / name) for name in plan.names]
     async with open_daemons() as daemons:
-        await _start_sites(plan, homes, deal.sites, daemons, tell)
-        tell("submitting the job")
+        await _start_sites(plan, homes, deal.sites, daemons, progress)
+        progress("submitting the job")
         draft = Draft(name="demo", rounds=plan.rounds, settings=deal.settings, seed=plan.seed)
         job = await command(homes[0], SubmitJob(draft, digest("demo", plan.seed)), Job)
         for home in homes:
-            await _watch(daemons, home, job, tell)
-    tell("testing on examples that no site held")
+            await _watch(daemons, home, job, progress)
+    progress("testing on examples that no site held")
     histories = [_read_back(home, job) for home in homes]
     if len({tuple(r.record.verdict + r.record.model for r in h.rounds) for h in histories}) != 1:
         raise FedjuryError(f"the sites disagree; their homes are in {plan.out}")
@@ -62,11 +62,11 @@ async def run_demo(plan: Plan, tell: Tell) -> Result:
 
 
 async def _start_sites(
-    plan: Plan, homes: list[Home], data: Sequence[Path], daemons: Daemons, tell: Tell
+    plan: Plan, homes: list[Home], data: Sequence[Path], daemons: Daemons, progress: Progress
 ) -> None:
     founder, endpoints = homes[0], free_loopback_endpoints(plan.nodes)
     for name, home, path, endpoint in zip(plan.names, homes, data, endpoints, strict=True):
-        tell(f"starting {name}")
+        progress(f"starting {name}")
         config = Config(
             format=1,
             listen=endpoint,
@@ -84,7 +84,7 @@ async def _start_sites(
         await daemons.start(home, plan.adversary(name))
 
 
-async def _watch(daemons: Daemons, home: Home, job: Job, tell: Tell) -> None:
+async def _watch(daemons: Daemons, home: Home, job: Job, progress: Progress) -> None:
     """Return when this site has the whole job."""
     while True:
         status = await daemons.status(home)
@@ -97,7 +97,7 @@ async def _watch(daemons: Daemons, home: Home, job: Job, tell: Tell) -> None:
             stage = f"round {round} of {job.rounds}" if round <= job.rounds else "final test"
             stage = "deploying" if state.state == "finished" else stage
             waiting = f", waiting for {listed(state.waiting_for)}" if state.waiting_for else ""
-            tell(f"{stage}: {state.phase or 'starting'}{waiting}")
+            progress(f"{stage}: {state.phase or 'starting'}{waiting}")
         await asyncio.sleep(LOOK_SECONDS)
 
 

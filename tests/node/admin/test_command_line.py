@@ -9,7 +9,7 @@ import pytest
 
 from fedjury.node.admin.draft import read_draft
 from fedjury.node.cli import main
-from fedjury.node.cli.site import configure
+from fedjury.node.cli.new_home import configure
 from fedjury.node.config.home import Home
 from fedjury.node.runtime import logs
 from fedjury.node.transport.endpoints import free_loopback_endpoints

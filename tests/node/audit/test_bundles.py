@@ -107,7 +107,9 @@ def test_an_auditor_keeps_its_keys_and_its_request_survives_mail(tmp_path, capsy
     token = fedjury(capsys, "auditor", tmp_path / "office", "--name", "board").out.strip()
     assert fedjury(capsys, "auditor", tmp_path / "office").out.strip() == token
     assert (tmp_path / "office" / "auditor.json").stat().st_mode & 0o077 == 0
-    assert access.from_token(access.Request, f" {token[:70]}\r\n{token[70:]}\n").name == "board"
+    assert (
+        access.from_token(access.AuditRequest, f" {token[:70]}\r\n{token[70:]}\n").name == "board"
+    )
     for broken in (token[:-8], token.replace("request", "pass"), "é"):
         assert "no whole request" in fedjury(capsys, "grant", tmp_path, broken).err
 

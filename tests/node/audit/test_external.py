@@ -30,10 +30,10 @@ async def test_a_bundle_verifies_against_the_ledgers_url(tmp_path, monkeypatch):
         async with over_sockets(digit_sites(tmp_path / "data", 2), folder=tmp_path) as federation:
             history = await run_to_the_end(federation, rounds=1, settings=SETTINGS)
             for home in federation.homes.values():
-                _, permit = await access.grant(home, request, "")
+                _, audit_pass = await access.grant(home, request, "")
             registries = [node.context.registry for node in federation.nodes.values()]
-            await federation.until(lambda: all(r.jobs[permit.job].grants for r in registries))
-            assert (await collect_as_auditor(office, out, Options(ledger=url), permit)).passed
+            await federation.until(lambda: all(r.jobs[audit_pass.job].grants for r in registries))
+            assert (await collect_as_auditor(office, out, Options(ledger=url), audit_pass)).passed
 
         assert (await audit(tmp_path / "site-1", OFFLINE, data=False)).passed
         result = await audit(out, Options(ledger=url))

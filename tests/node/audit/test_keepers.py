@@ -93,7 +93,7 @@ async def test_a_job_audits_cleanly_at_any_moment_of_its_run(tmp_path):
 async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path, capsys):
     office, out = tmp_path / "office", tmp_path / "bundle"
     auditor = access.make_auditor(office, "inspectorate")
-    request = access.from_token(access.Request, access.to_token(auditor.request))
+    request = access.from_token(access.AuditRequest, access.to_token(auditor.request))
     async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
         for node in federation.nodes.values():
             node.context.spare_bytes = 0
@@ -102,28 +102,30 @@ async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path,
         homes = federation.homes
 
         for site in ("site-1", "site-2"):
-            ballot, permit = await access.grant(homes[site], request, "shown")
+            ballot, audit_pass = await access.grant(homes[site], request, "shown")
         assert (ballot.carried, ballot.needed) == (False, 1)
         with pytest.raises(FedjuryError, match="fedjury grant"):
-            await collect_as_auditor(office, out, Options(), permit)
+            await collect_as_auditor(office, out, Options(), audit_pass)
         assert not list(tmp_path.glob("bundle*"))
 
         words = ("grant", homes["site-3"].folder, access.to_token(request), "--job", "shown")
         voted = await asyncio.to_thread(fedjury, capsys, *words)
         assert "is carried" in voted.err
         registries = [node.context.registry for node in federation.nodes.values()]
-        await federation.until(lambda: all(r.jobs[permit.job].grants for r in registries))
+        await federation.until(lambda: all(r.jobs[audit_pass.job].grants for r in registries))
         ran = await asyncio.to_thread(fedjury, capsys, "collect", office, out, "--pass", voted.out)
         assert (ran.code, ran.out.splitlines()[-1]) == (0, "The audit passed.")
 
         host = federation.nodes["site-0"]
         async with open_links(auditor.identity, office) as links:
-            links.profiles = {"site-0": permit.host.profile}
+            links.profiles = {"site-0": audit_pass.host.profile}
             key = next(iter(host.context.store.keys(other.job.id)))
             with pytest.raises(PeerError, match="only the job's sites and auditors"):
                 await links.ask("site-0", GetKey(other.job.id, key))
             with pytest.raises(PeerError, match="only read"):
-                await links.ask("site-0", Deliver(host.context.store.messages(permit.job, 1)[0]))
+                await links.ask(
+                    "site-0", Deliver(host.context.store.messages(audit_pass.job, 1)[0])
+                )
         anchor = (await audit(tmp_path / "site-2", Options(), "shown", False)).jobs[0].block_hash
         assert "inspectorate" not in host.context.registry.members
 

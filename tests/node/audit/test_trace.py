@@ -73,7 +73,7 @@ async def test_each_member_has_its_registry_list_and_count(finished, home):
 
 async def test_an_update_leads_to_its_trainer_and_the_start_to_round_0(finished, home):
     found = await trace(home.folder, OFFLINE, finished.record(3).sources["site-2"].model.hex())
-    assert (found.round, found.trainer, found.dossier.member) == (3, "site-2", "site-2")
+    assert (found.round, found.trainer, found.evidence.member) == (3, "site-2", "site-2")
     found = await trace(home.folder, OFFLINE, finished.history.job.model.hex())
     assert (found.round, found.updates, found.members[0].used) == (0, (), ())
 

@@ -236,4 +236,4 @@ def test_rounding_never_claims_perfection_or_a_direction():
     shares = (0, 0.0001, 0.5, 0.9999, 1)
     assert [*map(wording.percent, shares)] == ["0.0%", "<0.1%", "50.0%", ">99.9%", "100.0%"]
     assert wording.gain(-1e-9, ACCURACY) == "0.00"
-    assert wording.moment(2**62) == "an impossible time"
+    assert wording.timestamp(2**62) == "an impossible time"

@@ -7,7 +7,7 @@ from typing import Any
 from fedjury.protocol.errors import FedjuryError
 
 
-class Tables:
+class UntrustedDatabase:
     def __init__(self, path: Path, newest_format: int) -> None:
         """Raises FedjuryError if nothing at all can be read."""
         self.path = path

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.jobs import Audit
-from fedjury.node.audit.trace import Dossier, MemberTrace, Metrics, Trace, UpdateTrace
+from fedjury.node.audit.trace import MemberEvidence, MemberTrace, Metrics, Trace, UpdateTrace
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.work import DataVersion
@@ -43,10 +43,11 @@ def _first(metrics: Metrics) -> str:
 def show_findings(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -> None:
     for finding in findings:
         name = finding.name[:12] if len(finding.name) == 64 else finding.name
+        artifact = finding.artifact.replace("letter", "message")
         place = [
             f"job {short(finding.job)}" if finding.job else "",
             f"round {finding.round}" if finding.round else "",
-            f"{finding.artifact} {name}".strip() + f" by {finding.member}" * bool(finding.member),
+            f"{artifact} {name}".strip() + f" by {finding.member}" * bool(finding.member),
         ]
         say(f"{finding.kind.upper()}: {', '.join(filter(None, place))}")
         say(f"    {finding.detail}. Answerable: {listed(finding.answerable, 20)}")
@@ -68,7 +69,7 @@ def show_audit(audit: Audit) -> None:
             "models were recomputed bit for bit."
         )
         say(
-            f"    Checked {job.updates} updates, {job.messages} signed letters and "
+            f"    Checked {job.updates} updates, {job.messages} signed messages and "
             f"{job.provenance} provenance entries."
         )
         if job.block_hash:
@@ -97,9 +98,9 @@ def show_trace(trace: Trace, again: str) -> None:
     for name, x in trace.quality.items() if not trace.trainer else ():
         say(f"The sites measured its {name} as {x.value:.3f} ({x.low:.3f} to {x.high:.3f}).")
     say()
-    if trace.dossier:
-        member = next(m for m in trace.members if m.member == trace.dossier.member)
-        _show_dossier(trace.dossier, member)
+    if trace.evidence:
+        member = next(m for m in trace.members if m.member == trace.evidence.member)
+        _show_member(trace.evidence, member)
     else:
         _show_round(trace)
         _show_members(trace.members, again)
@@ -177,7 +178,7 @@ def _show_members(members: Sequence[MemberTrace], again: str) -> None:
     say(f"For a member's registry list and the evidence: {again} --member NAME")
 
 
-def _show_dossier(dossier: Dossier, member: MemberTrace) -> None:
+def _show_member(evidence: MemberEvidence, member: MemberTrace) -> None:
     show_table(
         f"{member.member}'s list in the registry: {member.count} entries",
         ("index", "job", "round", "data version", "model", "transaction"),
@@ -193,11 +194,11 @@ def _show_dossier(dossier: Dossier, member: MemberTrace) -> None:
             for item in member.registry
         ),
     )
-    for data, updates in groupby(dossier.updates, lambda update: update.data):
+    for data, updates in groupby(evidence.updates, lambda update: update.data):
         say(f"Data in round {spans(update.round for update in updates)}: {version(data)}")
     say(f"Its updates that are in this model: round {spans(member.used)}")
     say()
-    if dossier.updates:
+    if evidence.updates:
         show_table(
             "Its updates, each tested alone beside the median of the others",
             ("round", "update", "weight", "alone", "others", "contribution"),
@@ -210,12 +211,12 @@ def _show_dossier(dossier: Dossier, member: MemberTrace) -> None:
                     _first(update.others_alone),
                     _signed(update.contribution.value) if update.contribution else NONE,
                 )
-                for update in dossier.updates
+                for update in evidence.updates
             ),
         )
-    if first := next((u for u in dossier.updates if u.held_out is not None), None):
+    if first := next((u for u in evidence.updates if u.held_out is not None), None):
         _show_evidence(first)
-    for report in dossier.reports:
+    for report in evidence.reports:
         if report.excluded:
             say(f"Report {short(report.report)} of round {report.round}: {report.excluded}")
 
@@ -223,12 +224,12 @@ def _show_dossier(dossier: Dossier, member: MemberTrace) -> None:
 def _show_evidence(update: UpdateTrace) -> None:
     say(f"First held out in round {update.round}: {update.held_out}")
     say(f"    the update {update.model.hex()}")
-    say(f"    signed by {update.trainer} in letter {short(update.message_id)}")
+    say(f"    signed by {update.trainer} in message {short(update.message_id)}")
     if update.provenance:
         say(f"    entered in transaction {update.provenance.hash.hex()}")
     say(f"    kept by {listed(update.keepers)}")
     say()
-    if update.testimony:
+    if update.tester_results:
         show_table(
             "What each tester signed of that update alone",
             ("tester", "report", "examples", "metrics"),
@@ -239,6 +240,6 @@ def _show_evidence(update: UpdateTrace) -> None:
                     t.examples,
                     _metrics(t.metrics),
                 )
-                for t in update.testimony
+                for t in update.tester_results
             ),
         )

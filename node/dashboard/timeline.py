@@ -1,4 +1,4 @@
-"""A job's rounds, boiled down as they arrive, so that no page has to read them all again."""
+"""A job's rounds, summarised as they arrive, so that no page has to read them all again."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -8,38 +8,38 @@ from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, QuorumCertificate
 
-Standing = Literal["counted", "out", "idle"]
+Status = Literal["counted", "out", "idle"]
 
 
 @dataclass
-class Spell:
-    """Rounds in a row in which a site's work fared alike."""
+class RoundSpan:
+    """Rounds in a row in which a site's work had the same status."""
 
-    standing: Standing
+    status: Status
     first: int
     last: int
     reason: str
-    """Why the spell began."""
+    """Why the span began."""
 
 
 @dataclass
-class Conduct:
+class SiteActivity:
     """One site's work in one role."""
 
     site: str
-    spells: list[Spell] = field(default_factory=list)
+    spans: list[RoundSpan] = field(default_factory=list)
     reason: str = ""
     """Why it was left out of the latest round, or counted there for less than it claimed."""
     latest: Estimate | None = None
     _scores: int = 0
     _sums: tuple[float, float, float] = (0, 0, 0)
 
-    def note(self, round: int, standing: Standing, reason: str, score: Estimate | None) -> None:
+    def note(self, round: int, status: Status, reason: str, score: Estimate | None) -> None:
         self.reason, self.latest = reason, score
-        if self.spells and self.spells[-1].standing == standing:
-            self.spells[-1].last = round
+        if self.spans and self.spans[-1].status == status:
+            self.spans[-1].last = round
         else:
-            self.spells.append(Spell(standing, round, round, reason))
+            self.spans.append(RoundSpan(status, round, round, reason))
         if score:
             value, low, high = self._sums
             self._sums = (value + score.value, low + score.low, high + score.high)
@@ -52,10 +52,10 @@ class Conduct:
 
     @property
     def is_out(self) -> bool:
-        return bool(self.spells) and self.spells[-1].standing == "out"
+        return bool(self.spans) and self.spans[-1].status == "out"
 
-    def rounds(self, standing: Standing) -> int:
-        return sum(s.last - s.first + 1 for s in self.spells if s.standing == standing)
+    def rounds(self, status: Status) -> int:
+        return sum(s.last - s.first + 1 for s in self.spans if s.status == status)
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ class Round:
         return self.commit.settle.last
 
 
-class Course:
+class Timeline:
     def __init__(self, job: Job, job_entry: JobEntry) -> None:
         self.job = job
         self.job_entry = job_entry
         self.rounds: list[Round] = []
-        self.trainers = {name: Conduct(name) for name in job.members("trainer")}
-        self.testers = {name: Conduct(name) for name in job.members("tester") if job.testing}
+        self.trainers = {name: SiteActivity(name) for name in job.members("trainer")}
+        self.testers = {name: SiteActivity(name) for name in job.members("tester") if job.testing}
         self.credits = dict.fromkeys(job_entry.roles, 0)
         self.own_figures: dict[str, dict[str, float]] = {}
         """By tester and metric: what each last reported of the shared model."""
@@ -135,14 +135,14 @@ class Course:
 
     def _note_trainers(self, number: int, outcome: Outcome) -> None:
         verdict = outcome.verdict
-        for name, conduct in self.trainers.items():
+        for name, activity in self.trainers.items():
             score = verdict.contributions.get(name)
             if name in verdict.held_out_trainers:
-                conduct.note(number, "out", verdict.held_out_trainers[name], score)
+                activity.note(number, "out", verdict.held_out_trainers[name], score)
             elif verdict.weights.get(name):
-                conduct.note(number, "counted", verdict.capped_trainers.get(name, ""), score)
+                activity.note(number, "counted", verdict.capped_trainers.get(name, ""), score)
             else:
-                conduct.note(number, "idle", "", score)
+                activity.note(number, "idle", "", score)
 
     def _note_testers(self, number: int, outcome: Outcome) -> None:
         verdict, reports = outcome.verdict, outcome.record.reports
@@ -150,12 +150,12 @@ class Course:
         carried = outcome.following.standing.excluded_testers
         excluded = {n: why for n, why in carried.items() if n not in reports}
         excluded |= verdict.excluded_testers
-        for name, conduct in self.testers.items():
+        for name, activity in self.testers.items():
             agreement = verdict.agreement.get(name)
             score = None if agreement is None else Estimate(agreement, agreement, agreement)
             if name in excluded:
-                conduct.note(number, "out", excluded[name], score)
+                activity.note(number, "out", excluded[name], score)
             elif name in reports:
-                conduct.note(number, "counted", verdict.capped_testers.get(name, ""), score)
+                activity.note(number, "counted", verdict.capped_testers.get(name, ""), score)
             else:
-                conduct.note(number, "idle", "", score)
+                activity.note(number, "idle", "", score)

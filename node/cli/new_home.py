@@ -100,7 +100,7 @@ def _table(option: str, pairs: list[tuple[str, str]]) -> dict[str, str]:
     return dict(pairs)
 
 
-def show_site(folder: Path, name: str, config: Config, news: str, as_json: bool) -> None:
+def show_home(folder: Path, name: str, config: Config, news: str, as_json: bool) -> None:
     if as_json:
         show_json({"home": str(folder.absolute()), "member": name, "advertise": config.advertise})
         return

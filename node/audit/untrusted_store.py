@@ -2,17 +2,17 @@
 
 from pathlib import Path
 
-from fedjury.node.audit.tables import Tables, blob
+from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
 from fedjury.node.config.home import Home
 from fedjury.node.store import database
 
 
-class Archive:
+class UntrustedStore:
     def __init__(self, folder: Path) -> None:
         """Raises FedjuryError."""
         self.files = Home(folder)
         """A bundle names its ledger, store and models as a home does."""
-        self.tables = Tables(self.files.store, database.FORMAT)
+        self.tables = UntrustedDatabase(self.files.store, database.FORMAT)
         self.finished: dict[bytes, int] = {}
         """The last round of each job that the store claimed to have when it was opened."""
         for job, round in self.tables.rows("outcomes", "job, round"):
