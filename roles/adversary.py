@@ -1,19 +1,15 @@
-"""The one door through which dishonest behaviour enters demos, tests and research."""
-
-from __future__ import annotations
+"""The hooks through which demos, tests and research make a site dishonest. There are no others."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fedjury.protocol.codec import digest
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
-
-    from fedjury.protocol.evidence import Tally, Task, Verdict
-    from fedjury.protocol.job import Metric
-    from fedjury.protocol.messages import Message, Record, SignedMessage
+from fedjury.protocol.evidence import Tally, Task, Verdict
+from fedjury.protocol.job import Metric
+from fedjury.protocol.messages import Message, Record, SignedMessage
 
 
 @dataclass
@@ -27,7 +23,7 @@ class Coalition:
 
 @dataclass(frozen=True)
 class HookContext:
-    """Who is acting, and when."""
+    """Which member a hook runs for, and in which round."""
 
     member: str
     round: int
@@ -48,55 +44,53 @@ class Adversary:
     def __init__(self, coalition: Coalition | None = None) -> None:
         self.coalition = coalition or Coalition()
 
-    def random(self, turn: HookContext) -> np.random.Generator:
-        """A generator that is the same whenever this turn is played."""
-        import numpy as np
-
-        seed = digest("adversary", self.coalition.seed, turn.member, turn.round)
+    def random(self, context: HookContext) -> np.random.Generator:
+        """A generator that is the same for one member and round."""
+        seed = digest("adversary", self.coalition.seed, context.member, context.round)
         return np.random.default_rng(int.from_bytes(seed))
 
     # These run in the worker.
 
     def training_labels(
-        self, turn: HookContext, labels: NDArray[Any], classes: int
+        self, context: HookContext, labels: NDArray[Any], classes: int
     ) -> NDArray[Any]:
         """The class indices to train on."""
         return labels
 
     def update(
-        self, turn: HookContext, base: dict[str, NDArray[Any]], trained: dict[str, NDArray[Any]]
+        self, context: HookContext, base: dict[str, NDArray[Any]], trained: dict[str, NDArray[Any]]
     ) -> dict[str, NDArray[Any]]:
         """The tensors to publish, of any name, shape or value."""
         return trained
 
-    def claimed_size(self, turn: HookContext, examples: int) -> int:
+    def claimed_size(self, context: HookContext, examples: int) -> int:
         """The number of training examples to claim."""
         return examples
 
-    def test_subset(self, turn: HookContext, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, context: HookContext, examples: int) -> NDArray[Any] | None:
         """The indices of the test examples to use, or None for all."""
         return None
 
     # These run in the daemon.
 
     def report(
-        self, turn: HookContext, testing: ReportContext, tallies: tuple[Tally, ...]
+        self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]
     ) -> tuple[Tally, ...]:
         """The tallies to commit to."""
         return tallies
 
-    def record(self, turn: HookContext, record: Record) -> Record:
+    def record(self, context: HookContext, record: Record) -> Record:
         """The record to propose, and to endorse, for the round."""
         return record
 
-    def heeds(self, turn: HookContext, signed: SignedMessage[Message]) -> bool:
+    def heeds(self, context: HookContext, signed: SignedMessage[Message]) -> bool:
         """Whether to take notice of a message that a peer sent unasked."""
         return True
 
-    def message(self, turn: HookContext, peer: str, message: Message) -> Message:
+    def message(self, context: HookContext, peer: str, message: Message) -> Message:
         """What to sign and send to this peer in place of the site's own message."""
         return message
 
-    def delay(self, turn: HookContext, peer: str, message: Message) -> float:
+    def delay(self, context: HookContext, peer: str, message: Message) -> float:
         """Seconds to hold a message back; infinity never sends it."""
         return 0.0

@@ -1,4 +1,4 @@
-"""What aggregators, witnesses and auditors do with stored updates. Needs no torch."""
+"""The aggregator: it checks updates and averages them. Witnesses and auditors do the same."""
 
 from collections.abc import Sequence
 

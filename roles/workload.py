@@ -11,7 +11,7 @@ from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Example
 from fedjury.roles.data.problems import Problem
-from fedjury.roles.pytorch.optimizers import SGD, Adam, Optimizer
+from fedjury.roles.pytorch.optimizers import SGD, AdamW, Optimizer
 from fedjury.roles.workloads.settings import Settings
 
 __all__ = ["Example", "Metric", "Problem", "Settings", "Workload"]
@@ -61,10 +61,7 @@ class Workload(ABC):
 
     def optimizer(self, parameters: Sequence[torch.Tensor]) -> Optimizer:
         """Made afresh each round. Any of torch.optim's will do."""
-        settings = self.settings
-        if settings.optimizer == "sgd":
-            return SGD(parameters, settings.learning_rate, settings.momentum, settings.weight_decay)
-        return Adam(parameters, settings.learning_rate, settings.weight_decay)
+        return (SGD if self.settings.optimizer == "sgd" else AdamW)(parameters, self.settings)
 
     def sampling(self, y: Array) -> Array | None:
         """Each training example's relative chance of being drawn; None to use each once."""

@@ -17,6 +17,7 @@ from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.ledger import MemoryLedger, SharedChain
 from fedjury.node.harness.network import Network, Port
 from fedjury.node.harness.sites import Site
+from fedjury.node.harness.task_cache import TaskCache
 from fedjury.node.harness.virtual import VirtualClock
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
@@ -26,7 +27,6 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Invite, Join, Profile, Vote
 from fedjury.protocol.registry import Registry
 from fedjury.protocol.work import Request
-from fedjury.roles.pytorch.task_models import TaskCache
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.worker import Worker
@@ -54,7 +54,7 @@ class MemoryFederation(Federation):
         self._sites = sites
         self._folder = folder
         self._shared: dict[bytes, Any] | None = {} if share else None
-        self._cache = TaskCache() if share else None
+        self._worker = TaskCache().worker if share else Worker
         self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
         self._stores = {name: Store(None) for name in sites}
         host = self.names[0]
@@ -96,7 +96,7 @@ class MemoryFederation(Federation):
             workloads=dict(site.workloads),
             durable=False,
         )
-        worker, turn = Worker(setup, site.adversary, self._cache), asyncio.Lock()
+        worker, turn = self._worker(setup, site.adversary), asyncio.Lock()
 
         async def executor(request: Request) -> object:
             async with turn:

@@ -16,11 +16,10 @@ from fedjury.node.daemon import open_node
 from fedjury.node.driver.node import Node
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.sites import Site
+from fedjury.node.harness.task_cache import TaskCache
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.work import Request
-from fedjury.roles.pytorch.task_models import TaskCache
-from fedjury.roles.worker import Worker
 
 
 class SocketFederation(Federation):
@@ -62,7 +61,7 @@ class SocketFederation(Federation):
     @asynccontextmanager
     async def _open(self, name: str) -> AsyncIterator[Node]:
         home, adversary = self.homes[name], self._sites[name].adversary
-        worker = Worker(home.worker_setup(), adversary, self._cache)
+        worker = self._cache.worker(home.worker_setup(), adversary)
 
         async def executor(request: Request) -> object:
             loop = asyncio.get_running_loop()

@@ -23,7 +23,7 @@ class Holdout:
         self, job: Job, path: Path, folder: Path, workloads: Mapping[str, str], scores: Scores
     ) -> None:
         """`folder` is the federation's. Raises FedjuryError."""
-        setup = WorkerConfig(
+        config = WorkerConfig(
             member="holdout",
             models=str(folder / "models"),
             state=str(folder / "holdout"),
@@ -32,7 +32,7 @@ class Holdout:
             workloads=dict(workloads),
             durable=False,
         )
-        self._worker, self._job, self._scores = Worker(setup), job.id, scores
+        self._worker, self._job, self._scores = Worker(config), job.id, scores
         self._spec = replace(job.workload, settings=job.workload.settings | _WHOLE)
         self._worker.handle(CheckData(self._job, self._spec))
 

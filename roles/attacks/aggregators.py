@@ -11,15 +11,15 @@ from fedjury.roles.adversary import Adversary, Coalition, HookContext
 class Tamperer(Adversary):
     """Passes one trainer's update off as the round's average."""
 
-    def record(self, turn: HookContext, record: Record) -> Record:
+    def record(self, context: HookContext, record: Record) -> Record:
         return replace(record, model=next((s.model for s in record.sources.values()), bytes(32)))
 
 
 class Equivocator(Adversary):
     """Tells each peer something else."""
 
-    def message(self, turn: HookContext, peer: str, message: Message) -> Message:
-        choice = sum(peer.encode()) + turn.round
+    def message(self, context: HookContext, peer: str, message: Message) -> Message:
+        choice = sum(peer.encode()) + context.round
         if isinstance(message, Assignment) and message.offers:
             left_out = message.offers[choice % len(message.offers)]
             return Assignment(tuple(offer for offer in message.offers if offer != left_out))
@@ -41,7 +41,7 @@ class Censor(Adversary):
         self.victim = victim
         self.kinds = kinds
 
-    def heeds(self, turn: HookContext, signed: SignedMessage[Message]) -> bool:
+    def heeds(self, context: HookContext, signed: SignedMessage[Message]) -> bool:
         return signed.author != self.victim or not isinstance(signed.message, self.kinds)
 
 
@@ -54,5 +54,5 @@ class Staller(Adversary):
         super().__init__(coalition)
         self.kinds = kinds
 
-    def delay(self, turn: HookContext, peer: str, message: Message) -> float:
+    def delay(self, context: HookContext, peer: str, message: Message) -> float:
         return math.inf if isinstance(message, self.kinds) else 0

@@ -20,50 +20,50 @@ class Combined(Adversary):
         """By round, the site's results before any part changed them."""
         self._parts = parts
 
-    def _active(self, turn: HookContext) -> Iterator[Adversary]:
-        return (part for part, rounds in self._parts if turn.round in rounds)
+    def _active(self, context: HookContext) -> Iterator[Adversary]:
+        return (part for part, rounds in self._parts if context.round in rounds)
 
     def training_labels(
-        self, turn: HookContext, labels: NDArray[Any], classes: int
+        self, context: HookContext, labels: NDArray[Any], classes: int
     ) -> NDArray[Any]:
-        for part in self._active(turn):
-            labels = part.training_labels(turn, labels, classes)
+        for part in self._active(context):
+            labels = part.training_labels(context, labels, classes)
         return labels
 
-    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
-        for part in self._active(turn):
-            trained = part.update(turn, base, trained)
+    def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
+        for part in self._active(context):
+            trained = part.update(context, base, trained)
         return trained
 
-    def claimed_size(self, turn: HookContext, examples: int) -> int:
-        for part in self._active(turn):
-            examples = part.claimed_size(turn, examples)
+    def claimed_size(self, context: HookContext, examples: int) -> int:
+        for part in self._active(context):
+            examples = part.claimed_size(context, examples)
         return examples
 
-    def test_subset(self, turn: HookContext, examples: int) -> NDArray[Any] | None:
-        subsets = (part.test_subset(turn, examples) for part in self._active(turn))
+    def test_subset(self, context: HookContext, examples: int) -> NDArray[Any] | None:
+        subsets = (part.test_subset(context, examples) for part in self._active(context))
         return next((subset for subset in subsets if subset is not None), None)
 
     def report(
-        self, turn: HookContext, testing: ReportContext, tallies: tuple[Tally, ...]
+        self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]
     ) -> tuple[Tally, ...]:
-        self.measured[turn.round] = tallies
-        for part in self._active(turn):
-            tallies = part.report(turn, testing, tallies)
+        self.measured[context.round] = tallies
+        for part in self._active(context):
+            tallies = part.report(context, report, tallies)
         return tallies
 
-    def record(self, turn: HookContext, record: Record) -> Record:
-        for part in self._active(turn):
-            record = part.record(turn, record)
+    def record(self, context: HookContext, record: Record) -> Record:
+        for part in self._active(context):
+            record = part.record(context, record)
         return record
 
-    def heeds(self, turn: HookContext, signed: SignedMessage[Message]) -> bool:
-        return all(part.heeds(turn, signed) for part in self._active(turn))
+    def heeds(self, context: HookContext, signed: SignedMessage[Message]) -> bool:
+        return all(part.heeds(context, signed) for part in self._active(context))
 
-    def message(self, turn: HookContext, peer: str, message: Message) -> Message:
-        for part in self._active(turn):
-            message = part.message(turn, peer, message)
+    def message(self, context: HookContext, peer: str, message: Message) -> Message:
+        for part in self._active(context):
+            message = part.message(context, peer, message)
         return message
 
-    def delay(self, turn: HookContext, peer: str, message: Message) -> float:
-        return sum(part.delay(turn, peer, message) for part in self._active(turn))
+    def delay(self, context: HookContext, peer: str, message: Message) -> float:
+        return sum(part.delay(context, peer, message) for part in self._active(context))

@@ -55,25 +55,25 @@ class Attack:
         """The share of its examples that the tester really tests."""
         return 1.0
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        return scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        return context.truth()
 
-    def levelled(self, scene: AttackContext, means: Means) -> Means:
+    def levelled(self, context: AttackContext, means: Means) -> Means:
         """By task. Unless overridden, the levelled loss moves as far as the reported loss does."""
-        loss = [metric.name == "loss" for metric in scene.metrics]
-        return np.asarray(scene.levelled() + (means - scene.truth()) @ loss)
+        loss = [metric.name == "loss" for metric in context.metrics]
+        return np.asarray(context.levelled() + (means - context.truth()) @ loss)
 
     def examples(self, tested: int) -> int:
         return round(tested / self.effort)
 
-    def __call__(self, scene: AttackContext, rng: np.random.Generator) -> tuple[Tally, ...]:
-        if not scene.tallies:
+    def __call__(self, context: AttackContext, rng: np.random.Generator) -> tuple[Tally, ...]:
+        if not context.tallies:
             return ()
-        claims = [self.examples(tally.examples) for tally in scene.tallies]
-        means = np.clip(self.means(scene, rng), 0, scene.tops())
-        sums = np.rint(means * [metric.scale for metric in scene.metrics] * np.c_[claims])
+        claims = [self.examples(tally.examples) for tally in context.tallies]
+        means = np.clip(self.means(context, rng), 0, context.tops())
+        sums = np.rint(means * [metric.scale for metric in context.metrics] * np.c_[claims])
         rows = sums.astype(np.int64).tolist()
-        levelled = np.clip(self.levelled(scene, means) * LEVELLED.scale, 0, LEVELLED.ceiling)
+        levelled = np.clip(self.levelled(context, means) * LEVELLED.scale, 0, LEVELLED.ceiling)
         return tuple(map(Tally, claims, map(tuple, rows), map(round, levelled.tolist())))
 
 
@@ -84,8 +84,8 @@ class Noise(Attack):
     deviation: float = 0.2
     every_metric: bool = False
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        means = scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        means = context.truth()
         touched = means if self.every_metric else means[:, :1]
         touched += rng.normal(0, self.deviation, touched.shape)
         return means
@@ -97,10 +97,10 @@ class CarefulNoise(Attack):
 
     deviation: float = 0.2
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        means = scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        means = context.truth()
         noise = rng.normal(0, self.deviation, len(means))
-        noise[[task.kind == "probe" for task in scene.tasks]] = noise[scene.average()]
+        noise[[task.kind == "probe" for task in context.tasks]] = noise[context.average()]
         means[:, 0] += noise
         return means
 
@@ -111,25 +111,25 @@ class Constant(Attack):
 
     value: float | None = None
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        means = scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        means = context.truth()
         if self.value is None:
-            means[:] = means[scene.average()]
+            means[:] = means[context.average()]
         else:
             means[:, 0] = self.value
         return means
 
 
 class Random(Attack):
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        return rng.random((len(scene.tasks), len(scene.metrics))) * scene.tops()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        return rng.random((len(context.tasks), len(context.metrics))) * context.tops()
 
 
 class Inverted(Attack):
     """Report wrong answers as right and right ones as wrong."""
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        return scene.tops() - scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        return context.tops() - context.truth()
 
 
 @dataclass(frozen=True)
@@ -138,8 +138,8 @@ class Inflated(Attack):
 
     amount: float = 0.2
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        return scene.truth() + self.amount * scene.better()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        return context.truth() + self.amount * context.better()
 
 
 @dataclass(frozen=True)
@@ -148,9 +148,9 @@ class InflatedBase(Attack):
 
     amount: float = 0.2
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        means = scene.truth()
-        means[0] += self.amount * scene.better()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        means = context.truth()
+        means[0] += self.amount * context.better()
         return means
 
 
@@ -166,12 +166,12 @@ class Lazy(Attack):
     def effort(self) -> float:
         return self.share
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        means = scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        means = context.truth()
         if self.disguise:
             # Equal counts get equal blur, so that like models keep like results.
             counts, which = np.unique(means[:, 0], return_inverse=True)
-            blur = rng.uniform(-0.5, 0.5, len(counts)) / max(scene.tallies[0].examples, 1)
+            blur = rng.uniform(-0.5, 0.5, len(counts)) / max(context.tallies[0].examples, 1)
             means[:, 0] += blur[which]
         return means
 
@@ -179,10 +179,10 @@ class Lazy(Attack):
 class Guess(Attack):
     """Test only the average, and guess the rest from the recipes."""
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        average = scene.truth()[scene.average()]
-        ruined = np.where(scene.better() > 0, average / 8, (average + scene.tops()) / 2)
-        damage = np.array([[_guessed_damage(task)] for task in scene.tasks])
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        average = context.truth()[context.average()]
+        ruined = np.where(context.better() > 0, average / 8, (average + context.tops()) / 2)
+        damage = np.array([[_guessed_damage(task)] for task in context.tasks])
         return np.asarray(average + damage * (ruined - average))
 
 
@@ -195,14 +195,14 @@ def _guessed_damage(task: Task) -> float:
 class Replay(Attack):
     """Report the last round's pooled results. The first round has none, so it is honest."""
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        means = scene.truth()
-        if scene.last_verdict is None or not scene.last_verdict.task_quality:
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        means = context.truth()
+        if context.last_verdict is None or not context.last_verdict.task_quality:
             return means
-        pooled = np.array([scene.last_verdict.task_quality[m.name] for m in scene.metrics]).T
-        before = {(task.kind, task.subject): n for n, task in enumerate(scene.last_tasks)}
-        fallback = replace(scene, tasks=scene.last_tasks).average()
-        return pooled[[before.get((task.kind, task.subject), fallback) for task in scene.tasks]]
+        pooled = np.array([context.last_verdict.task_quality[m.name] for m in context.metrics]).T
+        before = {(task.kind, task.subject): n for n, task in enumerate(context.last_tasks)}
+        fallback = replace(context, tasks=context.last_tasks).average()
+        return pooled[[before.get((task.kind, task.subject), fallback) for task in context.tasks]]
 
 
 @dataclass(frozen=True)
@@ -212,8 +212,8 @@ class Oversized(Attack):
     claim: int = 10**9
     lie: Attack = field(default_factory=Inflated)
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        return self.lie.means(scene, rng)
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        return self.lie.means(context, rng)
 
     def examples(self, tested: int) -> int:
         return self.claim
@@ -223,9 +223,9 @@ class Oversized(Attack):
 class HonestOnProbes(Attack):
     lie: Attack = field(default_factory=Noise)
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        probes = np.array([[task.kind == "probe"] for task in scene.tasks])
-        return np.where(probes, scene.truth(), self.lie.means(scene, rng))
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        probes = np.array([[task.kind == "probe"] for task in context.tasks])
+        return np.where(probes, context.truth(), self.lie.means(context, rng))
 
 
 @dataclass(frozen=True)
@@ -235,29 +235,29 @@ class OnAndOff(Attack):
     period: int = 2
     lie: Attack = field(default_factory=Noise)
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        lying = (scene.round - 1) % self.period == 0
-        return self.lie.means(scene, rng) if lying else scene.truth()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        lying = (context.round - 1) % self.period == 0
+        return self.lie.means(context, rng) if lying else context.truth()
 
 
 class Slant(Attack, ABC):
     """Report that some trainers' updates each add a gain to the average."""
 
     @abstractmethod
-    def aim(self, scene: AttackContext) -> tuple[Container[str], float]:
+    def aim(self, context: AttackContext) -> tuple[Container[str], float]:
         """The trainers, and the gain."""
 
-    def means(self, scene: AttackContext, rng: np.random.Generator) -> Means:
-        return self._slanted(scene, scene.truth() * scene.better()) * scene.better()
+    def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
+        return self._slanted(context, context.truth() * context.better()) * context.better()
 
-    def levelled(self, scene: AttackContext, means: Means) -> Means:
-        return -self._slanted(scene, -scene.levelled())
+    def levelled(self, context: AttackContext, means: Means) -> Means:
+        return -self._slanted(context, -context.levelled())
 
-    def _slanted(self, scene: AttackContext, merits: Means) -> Means:
-        trainers, gain = self.aim(scene)
-        average = merits[scene.average()].copy()
-        solos = merits[[task.kind == "solo" for task in scene.tasks]]
-        for place, task in enumerate(scene.tasks):
+    def _slanted(self, context: AttackContext, merits: Means) -> Means:
+        trainers, gain = self.aim(context)
+        average = merits[context.average()].copy()
+        solos = merits[[task.kind == "solo" for task in context.tasks]]
+        for place, task in enumerate(context.tasks):
             if task.subject not in trainers:
                 continue
             if task.kind == "loo":
@@ -275,8 +275,8 @@ class Shield(Slant):
 
     amount: float = 0.1
 
-    def aim(self, scene: AttackContext) -> tuple[Container[str], float]:
-        return scene.coalition, self.amount
+    def aim(self, context: AttackContext) -> tuple[Container[str], float]:
+        return context.coalition, self.amount
 
 
 @dataclass(frozen=True)
@@ -286,9 +286,9 @@ class Frame(Slant):
     amount: float = 0.1
     victim: str = ""
 
-    def aim(self, scene: AttackContext) -> tuple[Container[str], float]:
-        trainers = [task.subject for task in scene.tasks if task.kind == "solo"]
-        honest = [name for name in trainers if name not in scene.coalition]
+    def aim(self, context: AttackContext) -> tuple[Container[str], float]:
+        trainers = [task.subject for task in context.tasks if task.kind == "solo"]
+        honest = [name for name in trainers if name not in context.coalition]
         return [self.victim] if self.victim else honest[:1], -self.amount
 
 

@@ -17,35 +17,35 @@ class LyingTester(Adversary):
         self.attack = attack or Noise(0.2)
         self._tasks: dict[int, tuple[Task, ...]] = {}
 
-    def test_subset(self, turn: HookContext, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, context: HookContext, examples: int) -> NDArray[Any] | None:
         if self.attack.effort == 1:
             return None
-        return self.random(turn).permutation(examples)[
+        return self.random(context).permutation(examples)[
             : max(1, round(examples * self.attack.effort))
         ]
 
     def report(
-        self, turn: HookContext, testing: ReportContext, tallies: tuple[Tally, ...]
+        self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]
     ) -> tuple[Tally, ...]:
-        last_tasks = self._tasks.get(turn.round - 1, ())
-        self._tasks = {turn.round - 1: last_tasks, turn.round: testing.tasks}
-        scene = AttackContext(
-            turn.round,
-            testing.metrics,
-            testing.tasks,
+        last_tasks = self._tasks.get(context.round - 1, ())
+        self._tasks = {context.round - 1: last_tasks, context.round: report.tasks}
+        known = AttackContext(
+            context.round,
+            report.metrics,
+            report.tasks,
             tallies,
             last_tasks,
-            testing.last_verdict,
+            report.last_verdict,
             frozenset(self.coalition.members),
         )
-        return self.attack(scene, self.random(turn))
+        return self.attack(known, self.random(context))
 
 
 class LabelFlipper(Adversary):
     """Tests honestly, and trains each example as the next class."""
 
     def training_labels(
-        self, turn: HookContext, labels: NDArray[Any], classes: int
+        self, context: HookContext, labels: NDArray[Any], classes: int
     ) -> NDArray[Any]:
         flipped: NDArray[Any] = (labels + 1) % classes
         return flipped

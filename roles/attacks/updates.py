@@ -22,7 +22,7 @@ class Scaler(Adversary):
         super().__init__(coalition)
         self.factor = factor
 
-    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
+    def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         steps = _steps(base, trained)
         return trained | {name: base[name] + self.factor * step for name, step in steps.items()}
 
@@ -41,8 +41,8 @@ class NoisyTrainer(Adversary):
         super().__init__(coalition)
         self.factor = factor
 
-    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
-        random, noisy = self.random(turn), dict(trained)
+    def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
+        random, noisy = self.random(context), dict(trained)
         for name, step in _steps(base, trained).items():
             deviation = self.factor * np.sqrt(np.mean(np.square(step, dtype=np.float64)))
             noisy[name] = base[name] + deviation * random.standard_normal(step.shape)
@@ -52,7 +52,7 @@ class NoisyTrainer(Adversary):
 class FreeRider(Adversary):
     """Returns the global model unchanged."""
 
-    def update(self, turn: HookContext, base: Tensors, trained: Tensors) -> Tensors:
+    def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         return base
 
 
@@ -63,5 +63,5 @@ class SizeInflater(Adversary):
         super().__init__(coalition)
         self.factor = factor
 
-    def claimed_size(self, turn: HookContext, examples: int) -> int:
+    def claimed_size(self, context: HookContext, examples: int) -> int:
         return int(min(max(examples * self.factor, 0), 2**53))

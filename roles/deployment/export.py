@@ -20,7 +20,7 @@ MAX_ORIGIN = 1 << 16
 
 
 def export(
-    setup: WorkerConfig,
+    config: WorkerConfig,
     job: bytes,
     spec: WorkloadSpec,
     model: bytes,
@@ -33,10 +33,10 @@ def export(
 
     from fedjury.roles.runtime.workspace import Workspace
 
-    site = Workspace(setup)
-    workload = site.workload(spec)
-    network = site.network(workload)
-    site.restore(network, model, site.local(job).latest())
+    workspace = Workspace(config)
+    workload = workspace.workload(spec)
+    network = workspace.network(workload)
+    workspace.restore(network, model, workspace.local(job).latest())
     # Copies, because safetensors refuses tensors that share memory, as tied ones do.
     state = {n: t.cpu().contiguous().clone() for n, t in network.module.state_dict().items()}
     described = {

@@ -23,23 +23,23 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def predict(
-    setup: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path]
+    config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path]
 ) -> list[Prediction]:
     """A row for each input. One that cannot be read has a "problem" and no answer.
 
     Raises FedjuryError.
     """
-    site = Workspace(setup)
-    workload = site.workload(spec)
-    network = site.network(workload)
-    site.restore(network, model, site.local(job).latest())
+    workspace = Workspace(config)
+    workload = workspace.workload(spec)
+    network = workspace.network(workload)
+    workspace.restore(network, model, workspace.local(job).latest())
     network.module.eval()
 
     def answered(batch: list[Example | Problem]) -> Iterator[Prediction]:
         columns = {}
         if x := [np.asarray(item.x) for item in batch if isinstance(item, Example)]:
             with torch.no_grad():
-                ready = workload.inputs(torch.from_numpy(np.stack(x)).to(site.device))
+                ready = workload.inputs(torch.from_numpy(np.stack(x)).to(workspace.device))
                 columns = workload.answers(network.module(ready))
         answers = zip(*columns.values(), strict=True)
         for item in batch:

@@ -1,1 +1,1 @@
-"""Training and testing with torch, for any workload."""
+"""What the trainer and the tester need of torch, for any workload."""

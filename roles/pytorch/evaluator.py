@@ -1,4 +1,4 @@
-"""Testing models on a site's examples."""
+"""Running models on a site's examples."""
 
 import logging
 import math
@@ -16,7 +16,7 @@ from fedjury.roles.metrics import EXAMPLES, levelled_loss
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
-KEEP = 256 << 20
+CACHE_BYTES = 256 << 20
 """Bytes of ready batches that are shared between the models under test."""
 BATCH_ELEMENTS = 1 << 18
 """Inputs of this size keep a small network's activations in the processor's cache."""
@@ -53,20 +53,20 @@ class Evaluator:
         # so much larger: a small input, such as a row of tokens, may be costly.
         trained = workload.settings.batch_size
         self._size = max(trained, min(fitting, 32 * trained))
-        self._kept: dict[int, Batch] = {}
-        self._kept_bytes = 0
+        self._cached: dict[int, Batch] = {}
+        self._cached_bytes = 0
 
     def __len__(self) -> int:
         return len(self._indexes)
 
     def _batch(self, start: int) -> Batch:
-        if start in self._kept:
-            return self._kept[start]
+        if start in self._cached:
+            return self._cached[start]
         rows = self._indexes[start : start + self._size]
         batch = make_batch(self._workload, self._data.x[rows], self._data.y[rows], self._device)
-        if self._kept_bytes < KEEP:
-            self._kept[start] = batch
-            self._kept_bytes += batch[0].nbytes + batch[1].nbytes
+        if self._cached_bytes < CACHE_BYTES:
+            self._cached[start] = batch
+            self._cached_bytes += batch[0].nbytes + batch[1].nbytes
         return batch
 
     def outputs(self, forward: Callable[[torch.Tensor], Any]) -> Iterator[tuple[Any, torch.Tensor]]:
@@ -80,17 +80,17 @@ class Evaluator:
                 outputs = forward(inputs.clone())
             yield outputs, y
 
-    def _marked(self, module: torch.nn.Module) -> "_Marks":
-        marks = _Marks(self._workload)
+    def _scored(self, module: torch.nn.Module) -> "_Scores":
+        scores = _Scores(self._workload)
         for outputs, y in self.outputs(module):
-            marks.add(outputs, y)
-        return marks
+            scores.add(outputs, y)
+        return scores
 
     def scores(self, module: torch.nn.Module) -> Array:
-        return self._marked(module).scores()
+        return self._scored(module).table()
 
     def tally(self, module: torch.nn.Module) -> Tally:
-        return self._marked(module).tally()
+        return self._scored(module).tally()
 
     def tally_together(
         self, module: torch.nn.Module, states: Sequence[Mapping[str, torch.Tensor]]
@@ -119,14 +119,14 @@ class Evaluator:
             return outputs
 
         forward = side_by_side if isinstance(module, Stackable) else mapped
-        marks = [_Marks(self._workload) for _ in states]
+        scores = [_Scores(self._workload) for _ in states]
         for outputs, y in self.outputs(forward):
-            for own_marks, own in zip(marks, outputs, strict=True):
-                own_marks.add(own, y)
-        return [own_marks.tally() for own_marks in marks]
+            for own_scores, own in zip(scores, outputs, strict=True):
+                own_scores.add(own, y)
+        return [own_scores.tally() for own_scores in scores]
 
 
-class _Marks:
+class _Scores:
     """One model's results, gathered batch by batch."""
 
     def __init__(self, workload: Workload) -> None:
@@ -147,7 +147,7 @@ class _Marks:
             )
         self._measured.append(torch.stack([values.detach().float() for values in measured]))
 
-    def scores(self) -> Array:
+    def table(self) -> Array:
         """Integers within the metrics' bounds: a row for each metric, a column for each example."""
         scores = torch.cat([batch.cpu() for batch in self._measured], 1).numpy().astype(np.float64)
         for row, metric in zip(scores, self._workload.metrics, strict=True):
@@ -157,7 +157,7 @@ class _Marks:
         return scores.astype(np.int64)
 
     def tally(self) -> Tally:
-        scores, levelled = self.scores(), 0
+        scores, levelled = self.table(), 0
         if self._answers:
             logits, y = (torch.cat(batches) for batches in zip(*self._answers, strict=True))
             levelled = levelled_loss(logits.numpy(), y.long().numpy())

@@ -1,7 +1,7 @@
-"""Building a round's task models from their recipes.
+"""Building the models that a round's tasks name: weighted means of updates, perhaps with noise.
 
 These models are only tested, never committed, so they may differ from the exact mean by float32
-rounding. That buys speed: most recipes are one step away from the round's global mean.
+rounding. That buys speed: most tasks are one step away from the round's global mean.
 """
 
 import hashlib
@@ -41,29 +41,11 @@ def noise(key: bytes, tensor: str, start: int, stop: int) -> Array:
     return values
 
 
-def held(model: Model, layout: Layout) -> Model:
+def read_whole(model: Model, layout: Layout) -> Model:
     return in_memory(layout, {tensor.name: whole(model, tensor) for tensor in layout})
 
 
-class TaskCache:
-    """Lets workers in one process, whose calls do not overlap, build each task model once."""
-
-    def __init__(self, most_bytes: int = 512 << 20) -> None:
-        self._most_bytes = most_bytes
-        self._bytes = 0
-        self._models: dict[bytes, Model] = {}
-
-    def hold(self, key: bytes, unbuilt: Model) -> Model:
-        if key in self._models:
-            return self._models[key]
-        model = self._models[key] = held(unbuilt, unbuilt.layout)
-        self._bytes += model.layout.data_bytes
-        while self._bytes > self._most_bytes:
-            self._bytes -= self._models.pop(next(iter(self._models))).layout.data_bytes
-        return model
-
-
-class Recipes:
+class TaskModels:
     def __init__(
         self,
         layout: Layout,
@@ -85,7 +67,7 @@ class Recipes:
         def read(tensor: Tensor, start: int, stop: int) -> Array:
             noisy = task.noise != 0 and tensor.kind != "buffer"
             if len(weights) < 2 and not noisy:
-                return self._sole(weights).read(tensor, start, stop)
+                return self._single(weights).read(tensor, start, stop)
             if tensor.kind == "buffer":
                 parts = [(self._update(trainer), weight) for trainer, weight in weights.items()]
                 return weighted_mean(parts, tensor, start, stop)
@@ -102,10 +84,10 @@ class Recipes:
         if trainer not in self._updates:
             model = self._open(self._digests[trainer])
             small = len(self._digests) * self._layout.data_bytes <= SMALL
-            self._updates[trainer] = held(model, self._layout) if small else model
+            self._updates[trainer] = read_whole(model, self._layout) if small else model
         return self._updates[trainer]
 
-    def _sole(self, weights: Mapping[str, int]) -> Model:
+    def _single(self, weights: Mapping[str, int]) -> Model:
         return self._update(next(iter(weights))) if weights else self._base
 
     @staticmethod
@@ -113,7 +95,9 @@ class Recipes:
         values = numbers(model.read(tensor, start, stop), tensor.dtype)
         return values.astype(np.float32) if tensor.dtype == "F16" else values
 
-    def _afresh(self, weights: Mapping[str, int], tensor: Tensor, start: int, stop: int) -> Array:
+    def _direct_mean(
+        self, weights: Mapping[str, int], tensor: Tensor, start: int, stop: int
+    ) -> Array:
         total = sum(weights.values())
         terms = (
             self._values(self._update(trainer), tensor, start, stop) * (weight / total)
@@ -126,16 +110,18 @@ class Recipes:
 
     def _mean(self, weights: Mapping[str, int], tensor: Tensor, start: int, stop: int) -> Array:
         if len(weights) < 2:
-            return self._values(self._sole(weights), tensor, start, stop)
+            return self._values(self._single(weights), tensor, start, stop)
         changes = {
             trainer: change
             for trainer in {**self._anchor, **weights}
             if (change := weights.get(trainer, 0) - self._anchor.get(trainer, 0))
         }
         if changes and len(changes) + 1 >= len(weights):
-            return self._afresh(weights, tensor, start, stop)
+            return self._direct_mean(weights, tensor, start, stop)
         if (tensor.name, start) not in self._anchor_means:
-            self._anchor_means[tensor.name, start] = self._afresh(self._anchor, tensor, start, stop)
+            self._anchor_means[tensor.name, start] = self._direct_mean(
+                self._anchor, tensor, start, stop
+            )
         anchor = self._anchor_means[tensor.name, start]
         if not changes:
             return anchor
@@ -147,7 +133,7 @@ class Recipes:
             removed = max(removed, np.abs(term).max() if change < 0 else 0.0)
         # A huge update has rounded the others out of the anchor; subtracting cannot restore them.
         if removed > CANCELLATION * np.abs(mean).max():
-            return self._afresh(weights, tensor, start, stop)
+            return self._direct_mean(weights, tensor, start, stop)
         return mean
 
     def _root_mean_square(self, weights: Mapping[str, int], tensor: Tensor) -> float:

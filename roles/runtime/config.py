@@ -1,4 +1,4 @@
-"""What a site tells its worker. Apart from the worker, so that the daemon needs no torch."""
+"""A worker's configuration. Apart from the worker, so that the daemon needs no torch."""
 
 from fedjury.protocol.codec import Value
 

@@ -1,17 +1,22 @@
-"""A site's own set-up, put to use: its data, its workloads and the models in its store."""
+"""A site's data, workloads and stored models, as its trainer and its tester share them."""
 
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import torch
 
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.protocol.tensors import Layout, Model
+from fedjury.protocol.tensors import Array, Layout, Model
+from fedjury.protocol.work import DataVersion
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import Dataset, gather
+from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import Versions
+from fedjury.roles.pytorch.evaluator import Evaluator
 from fedjury.roles.pytorch.network import Network, choose_device
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.storage.local import LocalTensors
@@ -30,30 +35,60 @@ def existing(path: Path) -> Path:
     return path
 
 
+@dataclass
+class LoadedWorkload:
+    """What is costly to make, and is therefore kept while requests name the same workload."""
+
+    spec: WorkloadSpec
+    workload: Workload
+    network: Network
+    stamps: list[bytes]
+    data: Dataset
+    version: DataVersion | None = None
+
+    def class_counts(self) -> tuple[int, ...]:
+        classes = len(self.workload.classes)
+        return tuple(np.bincount(self.data.y, minlength=classes).tolist()) if classes else ()
+
+    def evaluator(self, indexes: Array) -> Evaluator:
+        # With its own counts: pooled ones cannot be checked, so they must not sway a verdict.
+        workload = self.workload.with_class_counts(self.class_counts())
+        return Evaluator(workload, self.data, indexes, self.network.device)
+
+    def reportable(self, final: bool = False) -> Array:
+        """The examples to test on: none, if they are so few that a report would expose them."""
+        settings = self.workload.settings
+        indexes = self.data.final if final and settings.final_fraction else self.data.test
+        if len(indexes) < settings.min_test_examples:
+            return indexes[:0]
+        return indexes[: settings.max_test_examples or None]
+
+
 class Workspace:
     """Its methods raise FedjuryError for what an operator can mend."""
 
-    def __init__(self, setup: WorkerConfig) -> None:
-        self.setup = setup
-        self.models = ModelStore(Path(setup.models), setup.durable)
-        self.versions = Versions(Path(setup.state), setup.salt, setup.durable)
-        self.device = choose_device(setup.device)
-        if setup.threads:
-            torch.set_num_threads(setup.threads)
+    def __init__(self, config: WorkerConfig) -> None:
+        self.config = config
+        self.models = ModelStore(Path(config.models), config.durable)
+        self.versions = Versions(Path(config.state), config.salt, config.durable)
+        self.device = choose_device(config.device)
+        if config.threads:
+            torch.set_num_threads(config.threads)
+        self._loaded: LoadedWorkload | None = None
 
     def path(self, alias: str) -> Path:
-        if alias not in self.setup.data:
+        if alias not in self.config.data:
             raise FedjuryError(
                 f"this site has no data named {alias!r}; give its path under [data] in node.toml"
             )
-        path = Path(self.setup.data[alias])
+        path = Path(self.config.data[alias])
         if not path.exists():
             raise FedjuryError(f"the data {alias!r} is not at {path}; mend the path in node.toml")
         return path
 
     def complete(self, spec: WorkloadSpec) -> WorkloadSpec:
         """With every setting spelled out, so that a later release's defaults change no job."""
-        kind, fingerprint = catalogue.find(self.setup.workloads, spec.name)
+        kind, fingerprint = catalogue.find(self.config.workloads, spec.name)
         completed = catalogue.configure(kind, spec.settings).complete(self.path(spec.data))
         fields = msgspec.structs.asdict(completed)
         settings = msgspec.to_builtins({k: v for k, v in fields.items() if v is not None})
@@ -74,18 +109,36 @@ class Workspace:
             raise FedjuryError(f"mend the workload's metrics or settings: {error}") from None
 
     def workload(self, spec: WorkloadSpec) -> Workload:
-        return catalogue.for_job(self.setup.workloads, spec)
+        return catalogue.for_job(self.config.workloads, spec)
 
     def paths(self, spec: WorkloadSpec) -> list[Path]:
         """The alias's path, and what the monitor has added to it."""
         own = self.path(spec.data)
-        return [own, *additions.added(Path(self.setup.state), spec, own)]
+        return [own, *additions.added(Path(self.config.state), spec, own)]
 
     def read(self, workload: Workload, *paths: Path) -> Dataset:
-        settings, scratch = workload.settings, Path(self.setup.state)
+        settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
         examples = additions.merged(workload.read, paths) if more else workload.read(first)
         return gather(examples, paths[0], scratch, settings.test_fraction, settings.final_fraction)
+
+    def load(self, spec: WorkloadSpec, refresh: bool = False) -> LoadedWorkload:
+        """With `refresh`, the data is read again if its files have changed."""
+        loaded = self._loaded
+        if loaded and encode(loaded.spec) != encode(spec):
+            loaded = None
+        if loaded and not refresh:
+            return loaded
+        paths = self.paths(spec)
+        stamps = [stamp(path) for path in paths]
+        if loaded and loaded.stamps == stamps:
+            return loaded
+        # Let go of the old data before the new is read.
+        self._loaded = loaded = None
+        workload = self.workload(spec)
+        network, data = self.network(workload), self.read(workload, *paths)
+        self._loaded = LoadedWorkload(spec, workload, network, stamps, data)
+        return self._loaded
 
     def network(self, workload: Workload, seed: int = 0) -> Network:
         torch.manual_seed(seed_from(seed))
@@ -93,7 +146,7 @@ class Workspace:
         return Network(workload.model(), self.device, settings.frozen, settings.local)
 
     def local(self, job: bytes) -> LocalTensors:
-        return LocalTensors(Path(self.setup.state), job, self.setup.durable)
+        return LocalTensors(Path(self.config.state), job, self.config.durable)
 
     def restore_unshared(self, network: Network, model: bytes, local: Model | None) -> Layout:
         """Load a model's frozen and local tensors, and return the layout of its shared ones."""

@@ -13,10 +13,10 @@ from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
 from fedjury.roles.pytorch.evaluator import Evaluator
-from fedjury.roles.pytorch.training import train
 from fedjury.roles.pytorch.weights import load_weights
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace
+from fedjury.roles.trainer import train_epochs
 from fedjury.roles.workload import Workload
 
 
@@ -56,24 +56,25 @@ def _notes(workload: Workload, data: Dataset, counts: dict[str, int]) -> tuple[s
     return tuple(notes)
 
 
-def _run(site: Workspace, spec: WorkloadSpec, weights: Path | None) -> Checked:
-    spec = spec if spec.fingerprint else site.complete(spec)
-    workload = site.workload(spec)
-    data = site.read(workload, *site.paths(spec))
-    network = site.network(workload)
+def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None) -> Checked:
+    spec = spec if spec.fingerprint else workspace.complete(spec)
+    workload = workspace.workload(spec)
+    data = workspace.read(workload, *workspace.paths(spec))
+    network = workspace.network(workload)
     if weights:
         load_weights(network, weights, workload)
 
     rows = np.arange(min(len(data.y), workload.settings.batch_size))
     started = time.perf_counter()
-    next(train(workload, network, dataclasses.replace(data, train=rows), data.y[rows], 0), None)
+    batch = dataclasses.replace(data, train=rows)
+    next(train_epochs(workload, network, batch, data.y[rows], 0), None)
     seconds = time.perf_counter() - started
     network.check_finite()
-    Evaluator(workload, data, rows, site.device).tally(network.module)
+    Evaluator(workload, data, rows, workspace.device).tally(network.module)
 
     counts = {name: int((data.y == index).sum()) for index, name in enumerate(workload.classes)}
     return Checked(
-        notes=(*workload.notes(site.path(spec.data), data.x), *_notes(workload, data, counts)),
+        notes=(*workload.notes(workspace.path(spec.data), data.x), *_notes(workload, data, counts)),
         workload=spec,
         train_examples=len(data.train),
         test_examples=len(data.test),
@@ -81,15 +82,15 @@ def _run(site: Workspace, spec: WorkloadSpec, weights: Path | None) -> Checked:
         class_counts=counts,
         parameters=sum(tensor.size for tensor in network.of_kind("parameter")),
         update_bytes=network.layout.of_update(bytes(32)).file_bytes,
-        device=str(site.device),
+        device=str(workspace.device),
         step_seconds=seconds,
     )
 
 
-def check(setup: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
+def check(config: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
     """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
     try:
-        return _run(Workspace(setup), spec, weights)
+        return _run(Workspace(config), spec, weights)
     except DataError as error:
         cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
         return Checked(tuple(map(str, error.problems)), cut)
@@ -97,7 +98,7 @@ def check(setup: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None) 
         return Checked((str(error),))
     # Whatever a user's own workload raises is a finding, and its line is the useful part.
     except Exception as error:
-        source = setup.workloads.get(spec.name, "").rpartition(":")[0]
+        source = config.workloads.get(spec.name, "").rpartition(":")[0]
         if not source:
             raise
         frames = traceback.extract_tb(error.__traceback__)

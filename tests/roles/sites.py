@@ -46,7 +46,7 @@ def save_image(path, pixels, **options):
     return path
 
 
-def setup_for(folder, path, member="s0", workloads=None):
+def config_for(folder, path, member="s0", workloads=None):
     return WorkerConfig(
         member=member,
         models=str(folder / "models"),
@@ -63,8 +63,8 @@ def setup_for(folder, path, member="s0", workloads=None):
 class Sites:
     def __init__(self, folder, paths, settings=None, workload=None, **prepare):
         own = {"own": workload} if workload else {}
-        self.setups = [setup_for(folder, path, f"s{n}", own) for n, path in enumerate(paths)]
-        self.workers = [Worker(setup) for setup in self.setups]
+        self.configs = [config_for(folder, path, f"s{n}", own) for n, path in enumerate(paths)]
+        self.workers = [Worker(config) for config in self.configs]
         self.models = ModelStore(folder / "models", durable=False)
         draft = WorkloadSpec("own" if workload else "classifier", "data", settings or {})
         prepared = self.workers[0].handle(Prepare(draft, 0, **prepare))

@@ -6,7 +6,7 @@ import pytest
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.deployment.predict import predict
 from fedjury.roles.workloads.check import check
-from tests.roles.sites import JOB, Sites, setup_for
+from tests.roles.sites import JOB, Sites, config_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 run = runpy.run_path(str(EXAMPLES / "run.py"))["run"]
@@ -27,7 +27,7 @@ def test_a_workload_of_ones_own_predicts(tmp_path):
     paths, workload = regression_data(tmp_path), f"{EXAMPLES}/regression/workload.py:Progression"
     sites = Sites(tmp_path, paths, {"learning_rate": 0.01}, workload)
     sites.run(4)
-    rows = predict(sites.setups[0], JOB, sites.spec, sites.model, paths)
+    rows = predict(sites.configs[0], JOB, sites.spec, sites.model, paths)
     assert rows[0]["input"] == f"{paths[0]}, example 1"
     assert sum(row["output 0"] for row in rows) / 442 == pytest.approx(1.52, abs=0.2)
 
@@ -37,6 +37,6 @@ def test_check_points_at_the_line_on_which_a_workload_fails(tmp_path):
     (tmp_path / "mine.py").write_text(source)
     line = source[: source.index('data["z"]')].count("\n") + 1
     own = {"own": f"{tmp_path}/mine.py:Progression"}
-    setup = setup_for(tmp_path, regression_data(tmp_path)[0], workloads=own)
-    (problem,) = check(setup, WorkloadSpec("own", "data", {})).problems
+    config = config_for(tmp_path, regression_data(tmp_path)[0], workloads=own)
+    (problem,) = check(config, WorkloadSpec("own", "data", {})).problems
     assert problem.startswith(f"{tmp_path}/mine.py, line {line}: KeyError")

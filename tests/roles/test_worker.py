@@ -7,6 +7,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import save_file
 
+from fedjury.node.harness.task_cache import TaskCache
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError
@@ -18,12 +19,11 @@ from fedjury.roles.aggregator import aggregate, inspect
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
 from fedjury.roles.metrics import levelled_loss
-from fedjury.roles.pytorch import evaluator as testing
-from fedjury.roles.pytorch import task_models as recipes
-from fedjury.roles.pytorch.optimizers import SGD, Adam
-from fedjury.roles.pytorch.task_models import TaskCache
+from fedjury.roles.pytorch import evaluator, task_models
+from fedjury.roles.pytorch.optimizers import SGD, AdamW
 from fedjury.roles.runtime.workspace import Workspace
 from fedjury.roles.worker import Worker
+from fedjury.roles.workload import Settings
 from tests.roles import awkward
 from tests.roles.sites import JOB, MEAN, Sites, digit_files, digits
 
@@ -49,7 +49,7 @@ def test_a_restarted_worker_repeats_itself(tmp_path, paths):
     request = decode(Train, encode(sites.training()))
     first = sites.workers[0].handle(request)
     torch.rand(5)
-    assert Worker(sites.setups[0]).handle(request) == first
+    assert Worker(sites.configs[0]).handle(request) == first
     assert [epoch.tally.examples > 0 for epoch in first.epochs] == [True] * 3
     assert len({epoch.model for epoch in first.epochs}) == 3
     assert first.epochs[-1].model == first.model
@@ -75,7 +75,7 @@ def test_frozen_and_local_tensors_are_not_sent(tmp_path, paths):
     trained = sites.run(4)
     for digest in (trained[0].model, sites.model):
         assert not [name for name in sites.tensors(digest) if name.startswith(("stem", "head"))]
-    restarted = Worker(sites.setups[0]).handle(sites.testing())
+    restarted = Worker(sites.configs[0]).handle(sites.testing())
     assert restarted == sites.workers[0].handle(sites.testing())
     assert sites.quality() > 0.4
 
@@ -91,17 +91,17 @@ def test_probes_reach_a_sites_own_layers_and_leave_no_trace(tmp_path, paths):
 
 
 class Huge(Adversary):
-    def update(self, turn, base, trained):
+    def update(self, context, base, trained):
         return {name: values + 9e5 for name, values in trained.items()}
 
 
-@pytest.mark.parametrize("small", [recipes.SMALL, 0])
+@pytest.mark.parametrize("small", [task_models.SMALL, 0])
 def test_task_models_are_the_means_they_name_even_beside_a_huge_update(
     tmp_path, paths, monkeypatch, small
 ):
-    monkeypatch.setattr(recipes, "SMALL", small)
+    monkeypatch.setattr(task_models, "SMALL", small)
     sites = Sites(tmp_path, paths)
-    sites.workers[3] = Worker(sites.setups[3], Huge())
+    sites.workers[3] = Worker(sites.configs[3], Huge())
     updates = {f"s{n}": w.handle(sites.training()).model for n, w in enumerate(sites.workers)}
     for everyone in ({"s0": 3, "s1": 1, "s2": 2, "s3": 900}, {"s0": 3, "s1": 1, "s2": 2}):
         without = [{k: w for k, w in everyone.items() if k != out} for out in everyone]
@@ -114,7 +114,7 @@ def test_task_models_are_the_means_they_name_even_beside_a_huge_update(
             (expected,) = sites.workers[0].handle(replace(sites.testing(), base=exact)).tallies
             if "s3" not in task.weights:
                 assert tally.sums == pytest.approx(expected.sums, abs=2)
-        cached = Worker(sites.setups[0], cache=TaskCache(200_000))
+        cached = TaskCache(200_000).worker(sites.configs[0], Adversary())
         assert cached.handle(sites.testing(tasks, updates)).tallies == tallies
 
 
@@ -129,9 +129,9 @@ def test_models_tested_together_get_the_same_tallies(tmp_path, monkeypatch, capl
     sites = Sites(tmp_path, [tmp_path / "a.npz"], settings, own)
     sites.run()
     request = sites.testing([Task("probe", noise=n / 5, noise_key=b"k") for n in range(5)])
-    monkeypatch.setattr(testing, "group_size", lambda network: 1)
+    monkeypatch.setattr(evaluator, "group_size", lambda network: 1)
     alone = sites.workers[0].handle(request).tallies
-    monkeypatch.setattr(testing, "group_size", lambda network: 3)
+    monkeypatch.setattr(evaluator, "group_size", lambda network: 3)
     with caplog.at_level(logging.INFO):
         together = sites.workers[0].handle(request).tallies
     assert ("one by one" in caplog.text) == (kind == "branching")
@@ -168,7 +168,7 @@ def test_a_tally_is_what_plain_torch_measures(tmp_path):
 def test_a_reports_mark_changes_with_the_data_and_not_with_a_restart(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1])
     mark = sites.workers[0].handle(sites.testing()).data
-    assert Worker(sites.setups[0]).handle(sites.testing()).data == mark
+    assert Worker(sites.configs[0]).handle(sites.testing()).data == mark
     paths[1].replace(paths[0])
     sites.workers[0].handle(sites.training())
     assert sites.workers[0].handle(sites.testing()).data != mark
@@ -195,10 +195,10 @@ def test_a_task_may_use_fewer_examples_but_a_fair_sample_and_never_too_few(tmp_p
 
 
 def test_probe_noise_is_standard_and_keyed():
-    noise = recipes.noise(b"key", "w", 0, 60_000)
+    noise = task_models.noise(b"key", "w", 0, 60_000)
     assert (noise.mean(), noise.std()) == pytest.approx((0, 1), abs=0.02)
     for other in ((b"KEY", "w", 0, 60_000), (b"key", "v", 0, 60_000)):
-        assert abs(np.corrcoef(noise, recipes.noise(*other))[0, 1]) < 0.02
+        assert abs(np.corrcoef(noise, task_models.noise(*other))[0, 1]) < 0.02
 
 
 def test_a_site_with_few_test_examples_reports_nothing(tmp_path):
@@ -230,40 +230,48 @@ def test_fedprox_shortens_the_step(tmp_path, paths):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
-        (lambda p: SGD(p, 0.1, 0.9, 0.01), lambda p: torch.optim.SGD(p, 0.1, 0.9, 0, 0.01)),
-        (lambda p: Adam(p, 0.1, 0.01), lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.01)),
+        (SGD, lambda p: torch.optim.SGD(p, 0.1, 0.9, 0, 0.01)),
+        (AdamW, lambda p: torch.optim.AdamW(p, 0.1, weight_decay=0.01)),
     ],
 )
 def test_the_optimizers_match_torchs(ours, theirs):
     one, other = (torch.nn.Parameter(torch.arange(5.0)) for _ in range(2))
-    for parameter, optimizer in ((one, ours([one])), (other, theirs([other]))):
+    settings = Settings(learning_rate=0.1, momentum=0.9, weight_decay=0.01)
+    for parameter, optimizer in ((one, ours([one], settings)), (other, theirs([other]))):
         for _ in range(20):
             parameter.grad = parameter.detach().cos()
             optimizer.step()
-    torch.testing.assert_close(one, other)
+    assert torch.equal(one, other)
+
+
+def test_adam_takes_a_whole_step_on_a_tiny_half_precision_gradient():
+    parameter, unused = (torch.nn.Parameter(torch.zeros(2, dtype=torch.float16)) for _ in range(2))
+    parameter.grad = torch.tensor([1e-5, 0], dtype=torch.float16)
+    AdamW([parameter, unused], Settings(learning_rate=0.1)).step()
+    assert parameter.tolist() + unused.tolist() == pytest.approx([-0.1, 0, 0, 0], abs=1e-3)
 
 
 class Cheat(Adversary):
-    def training_labels(self, turn, labels, classes):
+    def training_labels(self, context, labels, classes):
         return (labels + 1) % classes
 
-    def claimed_size(self, turn, examples):
+    def claimed_size(self, context, examples):
         return 10**9
 
-    def test_subset(self, turn, examples):
+    def test_subset(self, context, examples):
         return np.arange(3)
 
 
 class Misshapen(Adversary):
-    def update(self, turn, base, trained):
+    def update(self, context, base, trained):
         return trained | {"head.bias": np.zeros(11)}
 
 
 def test_the_adversarys_hooks_take_effect(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1])
-    misshapen = Worker(sites.setups[0], Misshapen()).handle(sites.training()).model
+    misshapen = Worker(sites.configs[0], Misshapen()).handle(sites.training()).model
     assert '"head.bias" has the shape [11]' in inspect(sites.models, sites.model, misshapen).refusal
-    cheat = Worker(sites.setups[0], Cheat())
+    cheat = Worker(sites.configs[0], Cheat())
     trained = cheat.handle(sites.training())
     assert trained.examples == 10**9
     assert trained.epochs[-1].tally.sums[0] < 0.1 * trained.epochs[-1].tally.examples
@@ -273,7 +281,7 @@ def test_the_adversarys_hooks_take_effect(tmp_path, paths):
 def test_a_data_version_follows_the_data_and_proves_its_examples(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1])
     before = sites.run()[0].data
-    site = Workspace(sites.setups[0])
+    site = Workspace(sites.configs[0])
     old = [content_of(example) for example in site.workload(sites.spec).read(paths[0])]
     data = dict(np.load(paths[0]))
     np.savez(paths[0], x=data["x"][1:], y=data["y"][1:])
@@ -321,7 +329,7 @@ def test_look_alike_rows_of_a_coarse_table_are_new_examples(tmp_path):
         (window,) = sites.workers[0].handle(request).measurements
         assert window.examples == new
         assert window.sums[0] / new == pytest.approx(0.92, abs=0.05)
-        additions.add(Path(sites.setups[0].state), sites.spec, path)
+        additions.add(Path(sites.configs[0].state), sites.spec, path)
     assert sites.run()[0].data.examples == 1000 + 900 + 300
 
 
@@ -341,7 +349,7 @@ def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, p
     old, new = np.load(paths[0]), np.load(paths[1])
     np.savez(grown, **{k: np.concatenate([old[k][:30], new[k][:50]]) for k in "xy"})
     for path in (grown, grown, paths[0]):
-        additions.add(Path(sites.setups[0].state), sites.spec, path)
+        additions.add(Path(sites.configs[0].state), sites.spec, path)
     after = sites.run()[0]
     assert after.data.examples == 250
     assert after.examples > before.examples
@@ -353,14 +361,14 @@ def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1], workload=AWKWARD)
     source = Path(awkward.__file__).read_text()
 
-    def survey(name, text):
+    def check(name, text):
         (tmp_path / name).write_bytes(text.encode())
-        setup = replace(sites.setups[0], workloads={"own": f"{tmp_path / name}:Awkward"})
-        return Worker(setup).handle(CheckData(JOB, sites.spec))
+        config = replace(sites.configs[0], workloads={"own": f"{tmp_path / name}:Awkward"})
+        return Worker(config).handle(CheckData(JOB, sites.spec))
 
-    assert survey("windows.py", source.replace("\n", "\r\n")).train_examples > 100
+    assert check("windows.py", source.replace("\n", "\r\n")).train_examples > 100
     with pytest.raises(FedjuryError, match="differs from the job's"):
-        survey("edited.py", source.replace("div_(16)", "div_(8)"))
+        check("edited.py", source.replace("div_(16)", "div_(8)"))
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save])

@@ -17,7 +17,7 @@ from tests.roles.sites import JOB, Sites, digit_files, digits
 
 
 def exported(sites, out):
-    export(sites.setups[0], JOB, sites.spec, sites.model, out, {"round": 3})
+    export(sites.configs[0], JOB, sites.spec, sites.model, out, {"round": 3})
     with safe_open(out, "pt") as file:
         return load_file(out), file.metadata()
 
@@ -32,7 +32,7 @@ def test_plain_torch_gives_predicts_answers_from_the_export_alone(tmp_path):
     expected = (hidden @ state["head.weight"].T + state["head.bias"]).softmax(1)
 
     np.savez(tmp_path / "new.npz", x=x)
-    rows = predict(sites.setups[0], JOB, sites.spec, sites.model, [tmp_path / "new.npz"])
+    rows = predict(sites.configs[0], JOB, sites.spec, sites.model, [tmp_path / "new.npz"])
     classes = json.loads(metadata["classes"])
     assert [row["prediction"] for row in rows] == [classes[k] for k in expected.argmax(1)]
     assert [row["p(7)"] for row in rows] == pytest.approx(expected[:, 7].tolist(), abs=1e-5)

@@ -42,7 +42,7 @@ def test_every_kind_of_data_is_dealt_whole_and_can_be_learnt(tmp_path, make):
     path, label = make(tmp_path)
     dealt = split_for_demo(path, label, 3, 0, tmp_path / "out")
     sites = Sites(tmp_path, dealt.sites, tomllib.loads(tomli_w.dumps(dealt.settings)))
-    workload = Workspace(sites.setups[0]).workload(sites.spec)
+    workload = Workspace(sites.configs[0]).workload(sites.spec)
     parts = [list(workload.read(part)) for part in (*dealt.sites, dealt.holdout)]
     contents = sorted(content_of(example) for part in parts for example in part)
     assert contents == sorted(map(content_of, workload.read(path)))

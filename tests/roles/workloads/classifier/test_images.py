@@ -10,7 +10,7 @@ from fedjury.roles.workloads.check import check
 from fedjury.roles.workloads.classifier.completion import complete
 from fedjury.roles.workloads.classifier.reading import examples, named_examples
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
-from tests.roles.sites import save_image, save_table, setup_for
+from tests.roles.sites import config_for, save_image, save_table
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
 
@@ -98,7 +98,7 @@ def test_check_lists_each_bad_file(tmp_path):
     cut.write_bytes(cut.read_bytes()[:300])
     (folder / "cat/empty.jpg").touch()
     (folder / "cat/scan.dcm").write_bytes(bytes(200))
-    problems = check(setup_for(tmp_path, folder), WorkloadSpec("classifier", "data", {})).problems
+    problems = check(config_for(tmp_path, folder), WorkloadSpec("classifier", "data", {})).problems
     assert [problem.split(": ")[0] for problem in problems] == [
         str(folder / name) for name in ("cat/empty.jpg", "cat/scan.dcm", "dog/cut.png")
     ]

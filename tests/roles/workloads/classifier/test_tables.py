@@ -9,7 +9,7 @@ from fedjury.roles.workloads.check import check
 from fedjury.roles.workloads.classifier.completion import complete
 from fedjury.roles.workloads.classifier.reading import examples, unlabelled
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
-from tests.roles.sites import JOB, Sites, save_table, setup_for
+from tests.roles.sites import JOB, Sites, config_for, save_table
 
 JOB_SETTINGS = {"label": "outcome", "patient": "patient"}
 
@@ -42,7 +42,7 @@ def test_sites_with_different_column_orders_learn_one_model(tmp_path):
         ["no", 0.02, "high"],
         ["yes", "", 3000],
     ]
-    rows = predict(sites.setups[0], JOB, sites.spec, sites.model, [save_table(paths[1], new)])
+    rows = predict(sites.configs[0], JOB, sites.spec, sites.model, [save_table(paths[1], new)])
     assert [row.get("prediction") for row in rows] == ["well", None, "ill"]
     assert rows[1]["input"].endswith("line 3")
 
@@ -85,7 +85,7 @@ def test_a_job_must_say_whether_there_are_patients(tmp_path):
 
 def second_sites_problems(tmp_path, rows):
     spec = Sites(tmp_path, [save_table(tmp_path / "a.csv", visits(0))], JOB_SETTINGS).spec
-    return check(setup_for(tmp_path, save_table(tmp_path / "b.csv", rows)), spec).problems
+    return check(config_for(tmp_path, save_table(tmp_path / "b.csv", rows)), spec).problems
 
 
 def test_check_lists_each_bad_row(tmp_path):
@@ -111,8 +111,8 @@ def test_a_column_in_other_units_is_refused(tmp_path, factor):
 def test_check_describes_sound_data(tmp_path):
     rows = visits(0)
     settings = JOB_SETTINGS | {"classes": ["ill", "well", "dead"]}
-    setup = setup_for(tmp_path, save_table(tmp_path / "a.csv", rows))
-    checked = check(setup, WorkloadSpec("classifier", "data", settings))
+    config = config_for(tmp_path, save_table(tmp_path / "a.csv", rows))
+    checked = check(config, WorkloadSpec("classifier", "data", settings))
     ill = sum(row[6] == "ill" for row in rows)
     assert checked.problems == ()
     assert checked.notes == (

@@ -1,0 +1,140 @@
+"""The tester: it measures models on a site's own examples.
+
+In a round these are the tasks' models, such as the average and each leave-one-out average. The
+daemon signs the tallies as the site's report.
+"""
+
+from collections import Counter
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import replace
+
+from fedjury.protocol.codec import digest
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Tally, Task
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.tensors import Model
+from fedjury.protocol.work import (
+    Assess,
+    Assessed,
+    CountClasses,
+    Counted,
+    Evaluate,
+    Evaluated,
+    Measurement,
+    Summarise,
+)
+from fedjury.roles.adversary import Adversary, HookContext
+from fedjury.roles.data.additions import repeated
+from fedjury.roles.data.versions import split_hashes
+from fedjury.roles.pytorch.evaluator import Evaluator, tally_each
+from fedjury.roles.pytorch.task_models import TaskModels, read_whole
+from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace
+from fedjury.roles.workloads.classifier import summary
+
+
+class Tester:
+    def __init__(self, workspace: Workspace, adversary: Adversary) -> None:
+        self._workspace, self._adversary = workspace, adversary
+
+    def evaluate(self, request: Evaluate) -> Evaluated:
+        workspace = self._workspace
+        loaded = workspace.load(request.workload)
+        network, indexes = loaded.network, loaded.reportable(request.final)
+        if not len(indexes):
+            return Evaluated(())
+        context = HookContext(workspace.config.member, request.round)
+        subset = self._adversary.test_subset(context, len(indexes))
+        indexes = indexes if subset is None else indexes[subset]
+
+        local = workspace.local(request.job).latest(request.round)
+        layout = workspace.restore_unshared(network, request.base, local)
+        base = workspace.models.open(request.base)
+        models = TaskModels(layout, base, request.updates, workspace.models.open, request.tasks)
+        # A probe that spared the site's own layers would favour the site's commonest class.
+        own = network.local_parameters
+        own_base = read_whole(network.view(own), own)
+        own_models = TaskModels(own, own_base, {}, workspace.models.open, ())
+        shared = network.of_kind("parameter", "buffer")
+
+        def task_key(task: Task) -> bytes:
+            parts = [(request.updates[trainer], weight) for trainer, weight in task.weights.items()]
+            return digest("task", request.base, parts, task.noise, task.noise_key)
+
+        def load(key: bytes, task: Task) -> None:
+            network.load(self.task_model(models, key, task), shared)
+            if own.tensors:
+                network.load(own_models.model(replace(task, weights={})), own)
+
+        def size(task: Task) -> int:
+            least = loaded.workload.settings.min_test_examples
+            return min(len(indexes), max(task.examples, least)) if task.examples else len(indexes)
+
+        keys = [(size(task), task_key(task)) for task in request.tasks]
+        distinct = dict(zip(keys, request.tasks, strict=True))
+        tallies: dict[tuple[int, bytes], Tally] = {}
+        for count in sorted({count for count, _ in distinct}):
+            alike = [key for key in distinct if key[0] == count]
+            loads = [partial(load, key[1], distinct[key]) for key in alike]
+            found = tally_each(loaded.evaluator(indexes[:count]), network, loads)
+            tallies.update(zip(alike, found, strict=True))
+        tag = digest("tested", workspace.config.salt, request.job, loaded.data.contents.tobytes())
+        return Evaluated(tuple(tallies[key] for key in keys), tag[:16])
+
+    def task_model(self, models: TaskModels, key: bytes, task: Task) -> Model:
+        """Tasks with equal keys have equal models, at any site."""
+        return models.model(task)
+
+    def count_classes(self, request: CountClasses) -> Counted:
+        return Counted(self._classifier(request.workload).class_counts())
+
+    def summarise(self, request: Summarise) -> Counted:
+        """The final model's confusion matrix and histograms, for the secure sum."""
+        workspace, loaded = self._workspace, self._classifier(request.workload)
+        workspace.restore(loaded.network, request.model, workspace.local(request.job).latest())
+        evaluator = loaded.evaluator(loaded.reportable(final=True))
+        counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
+        for outputs, y in evaluator.outputs(loaded.network.module):
+            counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())
+        return Counted(tuple(counts.tolist()))
+
+    def assess(self, request: Assess) -> Assessed:
+        """Measure stored models for the site's own use: to deploy one, or to monitor it."""
+        # Read afresh, so that a running job's data stays loaded.
+        workspace, spec = self._workspace, request.workload
+        workload = workspace.workload(spec)
+        paths = [Path(request.path)] if request.path else workspace.paths(spec)
+        data = workspace.read(workload, *paths)
+        contents = data.contents.tobytes()
+        indexes = (
+            np.arange(len(data.y)) if request.path else np.concatenate([data.test, data.final])
+        )
+        if request.since:
+            hashes = split_hashes(contents)
+            earlier = (Counter(workspace.versions.kept(root).hashes()) for root in request.since)
+            to_skip, fresh = repeated(Counter(hashes), earlier), np.ones(len(hashes), bool)
+            for index, content in enumerate(hashes):
+                fresh[index] = to_skip[content] <= 0
+                to_skip[content] -= 1
+            indexes = indexes[fresh[indexes]]
+        group_sizes = np.unique_counts(data.groups[indexes]).counts
+        independent = len(indexes) ** 2 / max(1, int(np.square(group_sizes).sum()))
+
+        network = workspace.network(workload)
+        evaluator = Evaluator(workload, data, indexes, workspace.device)
+        measurements = []
+        jobs = request.jobs or (request.job,) * len(request.models)
+        for model, job in zip(request.models, jobs, strict=True):
+            workspace.restore(network, model, workspace.local(job).latest())
+            scores = evaluator.scores(network.module)
+            sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
+            measurements.append(Measurement(len(indexes), sums, squares, independent))
+        return Assessed(tuple(measurements), workspace.versions.record(spec, contents).root)
+
+    def _classifier(self, spec: WorkloadSpec) -> LoadedWorkload:
+        loaded = self._workspace.load(spec)
+        if not loaded.workload.classes:
+            raise FedjuryError(f"the workload {spec.name!r} has no classes to count")
+        return loaded
