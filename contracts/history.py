@@ -6,11 +6,11 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import VANITY, Block, Header, Page, child
 from fedjury.contracts.database import Database
 from fedjury.contracts.ethereum import Log, Transaction, keccak, receipt, root_of_one
-from fedjury.contracts.replay import Replay
 from fedjury.contracts.wire import PAGE_BLOCKS, PAGE_BYTES
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Domain, Entry, Join, RefusedError
+from fedjury.protocol.registry import Registry
 
 
 def authentic(block: Block, domain: Domain) -> tuple[Header, bytes]:
@@ -28,10 +28,10 @@ def authentic(block: Block, domain: Domain) -> tuple[Header, bytes]:
 
 
 def derive(
-    block: Block, header: Header, parent: Header, authority: bytes, replay: Replay, domain: Domain
+    block: Block, header: Header, parent: Header, authority: bytes, registry: Registry
 ) -> list[Entry]:
     """An authentic block's entries, if its sender signed for them. Raises InvalidError."""
-    logs = tuple(Log(*log) for log in block.logs)
+    domain, logs = registry.domain, tuple(Log(*log) for log in block.logs)
     expected = child(
         parent,
         authority,
@@ -44,7 +44,7 @@ def derive(
     if header.unsealed != expected.unsealed:
         raise InvalidError("it does not follow the block before it")
     transaction, sender = Transaction.opened(block.transaction, domain.chain_id)
-    if transaction.nonce != replay.sent.get(sender, 0):
+    if transaction.nonce != registry.nonces.get(sender, 0):
         raise InvalidError("it repeats a transaction or takes one out of order")
     entries = abi.decode_logs(logs, header.number, keccak(block.transaction))
     if not entries or (entries[0].sender, entries[0].time) != (sender, header.time):

@@ -5,10 +5,10 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from fedjury.contracts.database import Database
-from fedjury.contracts.replay import Replay, by_call
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Call, Change, Domain, Entry, Provenance
+from fedjury.protocol.registry import Registry, by_call
 
 SCHEMA = """
 CREATE TABLE entries (
@@ -44,7 +44,7 @@ class Mirror:
 
     def __init__(self, path: Path | None, domain: Domain) -> None:
         self.domain = domain
-        self.replay = Replay(domain)
+        self.registry = Registry(domain)
         self.count = 0
         self._stale = False
         self.database = Database(path, SCHEMA)
@@ -60,16 +60,16 @@ class Mirror:
             raise
 
     def _load(self) -> None:
-        replay, count = Replay(self.domain), 0
+        registry, count = Registry(self.domain), 0
         try:
             for entries in by_call(stored_entries(self.database)):
-                replay.take(entries, checked_before=True)
+                registry.apply_call(entries, verify_signatures=False)
                 count += len(entries)
         except InvalidError:
             raise FedjuryError(
                 f"{self.database.path} is damaged; move it away, and it will be fetched again"
             ) from None
-        self.replay, self.count, self._stale = replay, count, False
+        self.registry, self.count, self._stale = registry, count, False
 
     @contextmanager
     def writing(self) -> Iterator[None]:
@@ -87,7 +87,7 @@ class Mirror:
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Add one call's entries, inside `writing()`. Raises InvalidError."""
-        self.replay.take(entries)
+        self.registry.apply_call(entries)
         for entry in entries:
             self.count += 1
             event = digest("event", entry.event)
@@ -132,7 +132,7 @@ class Mirror:
 
     def has_call(self, sender: bytes, call: Call) -> bool:
         """Whether this sender, under this key or an earlier one, has already made the call."""
-        member = self.replay.acting.get(sender)
+        member = self.registry.accounts.get(sender)
         with self.database.guarded():
             query = "SELECT entry FROM entries WHERE event = ?"
             rows = self.database.sql.execute(query, (digest("event", call),)).fetchall()
@@ -141,6 +141,6 @@ class Mirror:
             entry.author for entry in made if entry.sender == sender or entry.author == member
         ]
         if isinstance(call, Change):
-            current = self.replay.profiles
-            return any(current.get(author) == call.profile for author in (member or "", *authors))
+            current = filter(self.registry.is_member, (member or "", *authors))
+            return any(self.registry.members[name].profile == call.profile for name in current)
         return bool(authors)

@@ -90,7 +90,7 @@ async def open_operator(
             )
         )
         if chain:
-            peers.screen = InviteeFilter(registry, ledger.mirror).screen
+            peers.screen = InviteeFilter(registry).screen
         peers.gossip = Gossip(ledger.head, ledger.compare)
         compute = Compute(ModelStore(home.models), clock, executor)
         context = Context(

@@ -15,12 +15,12 @@ from fedjury.contracts.client.route import OUTAGES, Route, describe
 from fedjury.contracts.client.rpc import Rpc, TooLongError
 from fedjury.contracts.ethereum import Log
 from fedjury.contracts.mirror import Mirror
-from fedjury.contracts.replay import by_call
 from fedjury.contracts.wire import Hash, Quantity, RpcError, from_hex, to_hex
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Call, Entry, HistoryError
+from fedjury.protocol.registry import by_call
 
 POLL = 0.25
 MAX_SPAN = 2000

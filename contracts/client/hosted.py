@@ -170,7 +170,7 @@ class HostedRoute(Route):
         parent = self._head or genesis(authority)
         try:
             with self.appending():
-                entries = derive(block, header, parent, authority, self.mirror.replay, self.domain)
+                entries = derive(block, header, parent, authority, self.mirror.registry)
                 self.mirror.append(entries)
                 store_block(self.mirror.database, header.number, block)
             self._head = header
@@ -203,7 +203,7 @@ class HostedRoute(Route):
     async def _attempt(self, signer: Signer, call: Call, data: bytes) -> bool:
         if not self._in_step:
             await self.catch_up()
-        nonce = self.mirror.replay.sent.get(signer.address, 0)
+        nonce = self.mirror.registry.nonces.get(signer.address, 0)
         transaction = Transaction(nonce, 0, CALL_GAS, self.domain.registry, 0, data)
         raw = transaction.signed(signer, self.domain.chain_id)
         try:

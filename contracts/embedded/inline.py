@@ -48,7 +48,7 @@ class InlineChain:
     ) -> None:
         self.domain = domain_of(founder.address)
         self.entries: list[Entry] = []
-        self._clock = clock
+        self.clock = clock
         self._history = b""
         self._code = b""
         self._storage: dict[int, int] = {}
@@ -59,7 +59,7 @@ class InlineChain:
     def apply(self, signer: Signer, call: Call) -> list[Entry]:
         """Return the entries that the call adds. Raises RefusedError."""
         number = self._number + 1
-        time = max(int(self._clock()), self._time)
+        time = max(int(self.clock()), self._time)
         history = hashlib.sha256(encode((self._history, signer.address, time, call))).digest()
 
         def compute() -> tuple[Outcome, list[Entry]]:

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.admin.commands import Status
-from fedjury.node.admin.invitees import lapsed_invitations
 from fedjury.node.admin.motions import Ballot, ballot, moment, open_motions
 from fedjury.node.admin.status import read_status
 from fedjury.node.admin.tokens import Card
@@ -48,14 +47,13 @@ def read_roll(folder: Path) -> MemberList:
     registry, entries = Registry(home.membership().domain), read_entries(home.mirror)
     for entry in entries:
         registry.apply(entry)
-    lapsed = lapsed_invitations(entries)
     return MemberList(
         status.running,
         tuple(_calls(member, status, host) for member in registry.members.values()),
         tuple(
             OpenInvitation(invite.name, moment(invite.expires))
             for address, invite in registry.invitations.items()
-            if invite.expires > now and address not in lapsed
+            if not registry.invitation_fault(address, now)
         ),
         tuple(ballot(registry, motion) for motion in open_motions(registry, now)),
     )

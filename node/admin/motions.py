@@ -31,19 +31,6 @@ class Ballot(Value, frozen=True, kw_only=True, omit_defaults=False):
         )
 
 
-def is_governed(registry: Registry) -> bool:
-    """Whether a majority decides who is a member. Until a job has started, the founder does."""
-    return any(job_entry.started_at for job_entry in registry.jobs.values())
-
-
-def electorate(registry: Registry, motion: Motion) -> list[str]:
-    if isinstance(motion, Cancel | Grant):
-        names = list(registry.jobs[motion.job].roles)
-    else:
-        names = list(registry.members)[: None if is_governed(registry) else 1]
-    return list(filter(registry.is_member, names))
-
-
 def is_carried(registry: Registry, motion: Motion) -> bool:
     match motion:
         case Invite(address):
@@ -57,17 +44,17 @@ def is_carried(registry: Registry, motion: Motion) -> bool:
 
 
 def ballot(registry: Registry, motion: Motion) -> Ballot:
-    carried, cast = is_carried(registry, motion), registry.motions.get(motion, ())
-    entitled = [] if carried else electorate(registry, motion)
-    voters = tuple(name for name in entitled if name in cast)
-    undecided = tuple(name for name in entitled if name not in cast)
+    carried, in_favour = is_carried(registry, motion), registry.motions.get(motion, ())
+    electorate = [] if carried else registry.electorate(motion)
+    voters = tuple(name for name in electorate if name in in_favour)
+    undecided = tuple(name for name in electorate if name not in in_favour)
     return Ballot(
-        id=_whole_id(motion)[:16],
+        id=_full_id(motion)[:16],
         subject=_subject(motion),
         carried=carried,
         voters=voters,
         # Removals can make a majority of old votes, but only another vote carries the motion.
-        needed=0 if carried else max(1, len(entitled) // 2 + 1 - len(voters)),
+        needed=0 if carried else max(1, len(electorate) // 2 + 1 - len(voters)),
         undecided=undecided or voters,
     )
 
@@ -89,16 +76,16 @@ def open_motions(registry: Registry, now: float) -> list[Motion]:
 def find_motion(registry: Registry, name: str) -> Motion | None:
     """The undecided motion with this id. Raises FedjuryError."""
     prefix = name.strip().lower()
-    found = [m for m in registry.motions if len(prefix) >= 8 and _whole_id(m).startswith(prefix)]
+    found = [m for m in registry.motions if len(prefix) >= 8 and _full_id(m).startswith(prefix)]
     if len(found) > 1:
         raise FedjuryError(f"several motions begin with {name}; give more of the id")
     return found[0] if found else None
 
 
-def invitation_for(registry: Registry, guest: bytes) -> Invite:
+def invitation_for(registry: Registry, address: bytes) -> Invite:
     """The one that was just made for this one-time key, carried or not."""
     motions = (*registry.invitations.values(), *registry.motions)
-    return next(m for m in motions if isinstance(m, Invite) and m.address == guest)
+    return next(m for m in motions if isinstance(m, Invite) and m.address == address)
 
 
 def moment(seconds: int) -> str:
@@ -107,7 +94,7 @@ def moment(seconds: int) -> str:
     return f"{datetime.datetime.fromtimestamp(latest, datetime.UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def _whole_id(motion: Motion) -> str:
+def _full_id(motion: Motion) -> str:
     return digest("motion", motion).hex()
 
 

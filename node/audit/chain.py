@@ -13,13 +13,12 @@ from fedjury.contracts import abi, database
 from fedjury.contracts.blocks import Block, Header, genesis
 from fedjury.contracts.ethereum import Log, keccak
 from fedjury.contracts.history import authentic, derive
-from fedjury.contracts.replay import Replay, by_call
 from fedjury.node.audit.findings import Finding, Findings, Kind
 from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.ledger import Domain, Entry, HistoryError, Provenance, Settle
-from fedjury.protocol.registry import Registry
+from fedjury.protocol.ledger import Domain, Entry, Provenance, Settle
+from fedjury.protocol.registry import Registry, by_call
 
 
 @dataclass
@@ -67,7 +66,6 @@ class LedgerCopy:
         if tables.damage:
             self._flag("altered", path.name, (), f"the ledger's file is damaged ({tables.damage})")
         self._chain = Chain(Registry(domain))
-        self._replay = Replay(domain)
         self._position = 1
 
     def verify_blocks(self) -> Chain:
@@ -87,7 +85,7 @@ class LedgerCopy:
                 if signed:
                     self._compare(entries)
                 self._take(entries)
-            except (InvalidError, HistoryError) as error:
+            except InvalidError as error:
                 self._give_up(number, signed, error)
                 return chain
             number, parent = number + 1, signed.header if signed else None
@@ -147,7 +145,7 @@ class LedgerCopy:
         block, header = signed.block, signed.header
         parent = genesis(signed.authority) if header.number == 1 else parent
         if parent and self._chain.whole:
-            return derive(block, header, parent, signed.authority, self._replay, self._domain)
+            return derive(block, header, parent, signed.authority, self._chain.registry)
         # Behind damage there is no parent, or no count of a sender's calls, to hold it to.
         logs = tuple(Log(*log) for log in block.logs)
         return abi.decode_logs(logs, header.number, keccak(block.transaction))
@@ -162,9 +160,7 @@ class LedgerCopy:
     def _take(self, entries: Sequence[Entry]) -> None:
         if not entries:
             raise InvalidError("it has no entry")
-        self._replay.take(entries)
-        for entry in entries:
-            self._chain.registry.apply(entry)
+        self._chain.registry.apply_call(entries)
         self._chain.entries += entries
         self._position += len(entries)
 

@@ -1,6 +1,7 @@
 """Members with fixed keys, and the calls that they make."""
 
 import hashlib
+from functools import cache
 
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Invite, Profile, Settle, Submit, endorsement_digest
@@ -13,6 +14,7 @@ def word(label):
     return hashlib.sha256(label.encode()).digest()
 
 
+@cache
 def key(label):
     return Signer(word(label))
 

@@ -1,11 +1,8 @@
-"""The contract's rules, on the real EVM. Every accepted call is also put to the members' replay."""
+"""The contract's rules, on the real EVM. The Python rules must take each accepted call too."""
 
-import random
 import shutil
 import subprocess
 import sys
-from itertools import groupby
-from typing import get_args
 
 import pytest
 from eth_abi import encode
@@ -17,15 +14,11 @@ from fedjury.contracts import abi
 from fedjury.contracts.blocks import domain_of
 from fedjury.contracts.embedded.evm import execute
 from fedjury.contracts.embedded.inline import InlineChain
-from fedjury.contracts.replay import Replay
-from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import (
     Approve,
-    Call,
     Cancel,
     Carried,
     Change,
-    Entry,
     Grant,
     Join,
     Post,
@@ -36,6 +29,7 @@ from fedjury.protocol.ledger import (
     Submit,
     Vote,
 )
+from fedjury.protocol.registry import Registry
 from tests.contracts.cast import EVERY_ROLE, guest, invite, key, profile, settle, submit, word
 from tests.contracts.networks import ROOT, npm_program
 
@@ -46,8 +40,8 @@ class Federation:
     def __init__(self, names, job=None):
         self.now = 1000
         self.chain = InlineChain(key("a"), "a", profile("a"), lambda: self.now)
-        self.replay = Replay(self.chain.domain)
-        self.replay.take(self.chain.entries)
+        self.registry = Registry(self.chain.domain)
+        self.registry.apply_call(self.chain.entries)
         for name in names[1:]:
             self.do("a", Vote(invite(name)))
             self.do(guest(name), Join(name, profile(name)))
@@ -60,7 +54,7 @@ class Federation:
         """Return what followed the call's own event."""
         entries = self.chain.apply(key(sender) if isinstance(sender, str) else sender, call)
         assert entries[0].event == call
-        self.replay.take(entries)
+        self.registry.apply_call(entries)
         return [entry.event for entry in entries[1:]]
 
     def refuses(self, sender, call, reason):
@@ -322,71 +316,3 @@ def test_the_contract_takes_a_name_exactly_if_python_can_read_it(deployed, paddi
         ("address", "bytes", "uint64", "bytes"), fields
     )
     assert run_raw(*deployed, data).succeeded == (readable and raw != b"a")
-
-
-def random_call(site, chance):
-    """Mostly a call that could be right, by a site that could be entitled to it."""
-    name, other = chance.choice("aabbcde"), chance.choice("abcde")
-    job = chance.choice(["job", "job", "next"])
-    round = chance.randint(1, 2)
-    signers = chance.sample(chance.choice(["abc", "abc", "abcde"]), chance.randint(1, 3))
-    stage, last = chance.choice(["close", "record"]), chance.random() < 0.2
-    return chance.choice(
-        [
-            (key(name), Vote(invite("e", expires=1100))),
-            (guest("e"), Join(chance.choice("ae"), profile("e"))),
-            (key(name), Vote(Remove(chance.choice("dddd" + other)))),
-            (key(name), Vote(Grant(word(job), "auditor", b"certificate", JOB))),
-            (key(name), Vote(Cancel(word("next")))),
-            (key(name), Change(profile(other, (f"host:{chance.random()}",)))),
-            (key(name), submit(job, signers)),
-            *[(key(name), Approve(word(job)))] * 3,
-            (key(name), Provenance(word(job), round, b"", b"")),
-            (key(name), Post(word(job), round, b"")),
-            *[(key(name), settle(site.chain.domain, job, round, stage, name, signers, last))] * 4,
-        ]
-    )
-
-
-def replayed(site):
-    replay = Replay(site.chain.domain)
-    for _, entries in groupby(site.chain.entries, lambda entry: entry.block):
-        replay.take(list(entries), checked_before=True)
-    return replay
-
-
-def test_the_replay_agrees_with_the_contract_on_random_calls():
-    taken = set().union(*map(compare_on_random_calls, range(6)))
-    assert taken == set(get_args(Call))
-
-
-def compare_on_random_calls(seed):
-    chance = random.Random(seed)
-    site = Federation("abcd", job="abc" if seed % 2 else None)
-    taken = set()
-    for _ in range(250):
-        site.now += chance.random() < 0.5
-        signer, call = random_call(site, chance)
-        try:
-            site.do(signer, call)
-            taken.add(type(call))
-        except RefusedError as refusal:
-            if "voted for this already" in str(refusal) or (
-                "expired" in str(refusal) and isinstance(call, Vote)
-            ):
-                continue  # neither gives anyone a right
-            author = (
-                call.name if isinstance(call, Join) else site.replay.acting.get(signer.address, "x")
-            )
-            outcome = (
-                Carried(call.motion)
-                if isinstance(call, Vote)
-                else Started(getattr(call, "job", JOB))
-            )
-            for events in ([call], [call, outcome]):
-                forged = [
-                    Entry(author, event, signer.address, 0, site.now, JOB) for event in events
-                ]
-                with pytest.raises(InvalidError):
-                    replayed(site).take(forged)
-    return taken

@@ -33,23 +33,30 @@ JOB = Job(
 COMMITMENT = Commitment(bytes(32), None)
 
 
-def record(registry, author, event):
-    registry.apply(ledger.Entry(author, event, bytes(20), registry.position, 0, bytes(32)))
+def record(registry, author, event, sender=None):
+    sender = sender or registry.members[author].profile.address
+    registry.apply(ledger.Entry(author, event, sender, 1, 0, bytes(32)))
 
 
 def profile(key):
-    return ledger.Profile(SIGNERS[key].address, b"", bytes(32))
+    return ledger.Profile(SIGNERS[key].address, key.encode(), bytes(32), ("host:1",))
 
 
 @pytest.fixture
 def registry():
     registry = Registry(DOMAIN)
-    for name in "abcd":
-        record(registry, name, ledger.Join(name, profile(name)))
+    record(registry, "a", ledger.Join("a", profile("a")), SIGNERS["a"].address)
+    for name in "bcd":
+        invite = ledger.Invite(name.encode() * 20, b"invitation " + name.encode(), 1)
+        record(registry, "a", ledger.Vote(invite))
+        record(registry, "a", ledger.Carried(invite))
+        record(registry, name, ledger.Join(name, profile(name)), invite.address)
     record(
         registry, "a", ledger.Submit(JOB.id, tuple((s.member, s.roles) for s in PARTICIPANTS), b"")
     )
-    record(registry, "a", ledger.Started(JOB.id))
+    for name in "bc":
+        record(registry, name, ledger.Approve(JOB.id))
+    record(registry, "c", ledger.Started(JOB.id))
     return registry
 
 
@@ -76,12 +83,12 @@ def context(registry, round=1):
         replace(settle("ab"), sealed=b"other"),
     ],
 )
-def test_a_settlement_that_the_contract_cannot_have_taken_is_noticed(registry, false):
+def test_a_certificate_that_the_contract_cannot_have_taken_is_noticed(registry, false):
     with pytest.raises(ledger.HistoryError):
         record(registry, "a", false)
 
 
-def test_a_settlement_names_its_signers(registry):
+def test_a_certificate_names_its_signers(registry):
     record(registry, "a", settle("ca"))
     assert registry.jobs[JOB.id].quorum_certificates[1, "close"].signers == ("a", "c")
 
@@ -89,7 +96,7 @@ def test_a_settlement_names_its_signers(registry):
 @pytest.mark.parametrize(
     "change", [{"author": "c"}, {"round": 2}, {"job": b"k" * 32}, {"body": b"\x80"}]
 )
-def test_a_letter_cannot_be_altered(registry, change):
+def test_a_signed_message_cannot_be_altered(registry, change):
     signed = sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT)
     context(registry).check(read(DOMAIN, signed.envelope))
     with pytest.raises(InvalidError):
@@ -100,7 +107,7 @@ def test_a_letter_cannot_be_altered(registry, change):
     ("domain", "job", "round"),
     [(ledger.Domain(8, DOMAIN.registry), JOB.id, 1), (DOMAIN, b"k" * 32, 1), (DOMAIN, JOB.id, 2)],
 )
-def test_a_letter_cannot_be_replayed_elsewhere(registry, domain, job, round):
+def test_a_signed_message_cannot_be_replayed_elsewhere(registry, domain, job, round):
     envelope = sign(domain, SIGNERS["b"], "b", job, round, COMMITMENT).envelope
     with pytest.raises(InvalidError, match="not signed by b"):
         context(registry).check(read(DOMAIN, replace(envelope, job=JOB.id, round=1)))

@@ -3,8 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from fedjury.protocol.crypto.keys import recover
-from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
 from fedjury.protocol.ledger import (
     Approve,
@@ -14,7 +12,6 @@ from fedjury.protocol.ledger import (
     Domain,
     Entry,
     Grant,
-    HistoryError,
     Invite,
     Join,
     Motion,
@@ -27,8 +24,6 @@ from fedjury.protocol.ledger import (
     Started,
     Submit,
     Vote,
-    endorsement_digest,
-    quorum,
 )
 
 JobState = Literal["proposed", "running", "finished", "cancelled"]
@@ -86,122 +81,112 @@ class JobEntry:
     def committed_rounds(self) -> int:
         return len(self.quorum_certificates) // 2
 
+    @property
+    def current_round(self) -> int:
+        """The last round that has begun; 0 before the job starts."""
+        return self.committed_rounds + (self.state != "finished") if self.started_at else 0
+
     def opened_at(self, round: int) -> int:
         return (
             self.quorum_certificates[round - 1, "record"].position if round > 1 else self.started_at
         )
 
 
-class Registry:
-    """Folds entries in order. It counts the witnesses' signatures itself."""
+class RegistryState:
+    """Folds entries in order. `Registry` adds the rules, and folds only what passes them."""
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
         self.position = 0
         self.removals = 0
+        self.governed = False
+        """Whether a majority decides who is a member. Until a job has started, the founder does."""
         self.members: dict[str, Member] = {}
+        self.accounts: dict[bytes, str] = {}
+        """The current members, by the address that each signs with."""
+        self.nonces: dict[bytes, int] = {}
+        """How many calls the registry has taken from each address."""
         self.invitations: dict[bytes, Invite] = {}
-        """Carried and not yet used, by address."""
+        """Carried and not yet used, by address. See `invitation_fault` for which still hold."""
         self.motions: dict[Motion, set[str]] = {}
         """Undecided, with their voters."""
         self.jobs: dict[bytes, JobEntry] = {}
+        self._address_owners: dict[bytes, str] = {}
+        self._certificate_owners: dict[bytes, object] = {}
+        """A member's name, an invitation's address, or `Grant` for every auditor."""
+        self._used_invitations: set[bytes] = set()
+        self._lapsed_invitations: set[bytes] = set()
+        self._carried: set[Motion] = set()
+
+    @property
+    def founder(self) -> str:
+        return next(iter(self.members), "")
 
     def is_member(self, name: str) -> bool:
         return name in self.members and self.members[name].removed_at is None
 
-    def quorum(self, job_entry: JobEntry) -> int:
-        return quorum(len(job_entry.witnesses), sum(map(self.is_member, job_entry.witnesses)))
-
-    def apply(self, entry: Entry) -> None:
-        """Raises HistoryError for an entry that the contract cannot have taken."""
+    def _fold(self, entry: Entry, signers: tuple[str, ...] = ()) -> None:
         self.position += 1
-        if not isinstance(entry.event, Join | Carried | Started) and not (
-            self.is_member(entry.author)
-        ):
-            raise self._forged(entry, "is not a member's")
-        try:
-            self._fold(entry)
-        except KeyError:
-            raise self._forged(entry, "names an unknown member or job") from None
-
-    def _fold(self, entry: Entry) -> None:
+        if not isinstance(entry.event, Carried | Started):
+            self.nonces[entry.sender] = self.nonces.get(entry.sender, 0) + 1
         match entry.event:
             case Join(name, profile):
-                if name in self.members:
-                    raise self._forged(entry, "takes a name twice")
                 self.members[name] = Member(name, profile)
-                self.invitations.pop(entry.sender, None)
+                if self.invitations.pop(entry.sender, None):
+                    self._used_invitations.add(entry.sender)
+                self._bind(name, profile)
             case Change(profile):
                 member = self.members[entry.author]
+                del self.accounts[member.profile.address]
                 member.retired[member.profile.address] = self.position
                 member.profile = profile
+                self._bind(entry.author, profile)
             case Vote(motion):
                 self.motions.setdefault(motion, set()).add(entry.author)
             case Carried(motion):
-                self.motions.pop(motion, None)
                 self._carry(motion)
             case Submit(job) as submit:
-                if job in self.jobs:
-                    raise self._forged(entry, "rewrites a job")
                 self.jobs[job] = JobEntry(entry, submit, {entry.author})
             case Approve(job):
                 self.jobs[job].approvals.add(entry.author)
             case Started(job):
-                self.jobs[job].state = "running"
-                self.jobs[job].started_at = self.position
+                self._start(self.jobs[job])
             case Provenance(job, round):
-                self.jobs[job].provenance.setdefault((entry.author, round), entry)
+                self.jobs[job].provenance[entry.author, round] = entry
             case Post(job, topic, sealed):
-                self.jobs[job].posts.setdefault((entry.author, topic), sealed)
-            case Settle() as settle:
-                self._settle(entry, settle)
+                self.jobs[job].posts[entry.author, topic] = sealed
+            case Settle(job, round, stage, last) as settle:
+                certificate = QuorumCertificate(entry, settle, signers, self.position)
+                self.jobs[job].quorum_certificates[round, stage] = certificate
+                if last and stage == "record":
+                    self.jobs[job].state = "finished"
+
+    def _bind(self, name: str, profile: Profile) -> None:
+        self.accounts[profile.address] = self._address_owners[profile.address] = name
+        self._certificate_owners[profile.certificate] = name
+
+    def _start(self, job: JobEntry) -> None:
+        job.state, job.started_at = "running", self.position
+        if not self.governed:
+            # Or the founder could keep invitations in hand and pack the jury later.
+            self._lapsed_invitations = set(self.invitations)
+            self._carried = {motion for motion in self._carried if not isinstance(motion, Invite)}
+            self.governed = True
 
     def _carry(self, motion: Motion) -> None:
+        del self.motions[motion]
+        self._carried.add(motion)
         match motion:
-            case Invite(address):
+            case Invite(address, certificate):
                 self.invitations[address] = motion
+                self._lapsed_invitations.discard(address)
+                self._certificate_owners[certificate] = address
             case Remove(member):
                 self.members[member].removed_at = self.position
+                del self.accounts[self.members[member].profile.address]
                 self.removals += 1
             case Cancel(job):
                 self.jobs[job].state = "cancelled"
-            case Grant(job):
+            case Grant(job, _, certificate):
                 self.jobs[job].grants.append(motion)
-
-    def _settle(self, entry: Entry, settle: Settle) -> None:
-        job_entry = self.jobs[settle.job]
-        stage = "record" if len(job_entry.quorum_certificates) % 2 else "close"
-        due = ("running", job_entry.committed_rounds + 1, stage)
-        if (job_entry.state, settle.round, settle.stage) != due:
-            raise self._forged(entry, f"settles round {settle.round} out of order")
-        signed = endorsement_digest(
-            self.domain,
-            settle.job,
-            settle.round,
-            settle.stage,
-            settle.last,
-            entry.author,
-            settle.sealed,
-        )
-        try:
-            addresses = {recover(signed, signature) for signature in settle.signatures}
-        except InvalidError:
-            raise self._forged(entry, "has a malformed signature") from None
-        signers = tuple(
-            name
-            for name in job_entry.witnesses
-            if self.is_member(name) and self.members[name].profile.address in addresses
-        )
-        if len(signers) < self.quorum(job_entry):
-            raise self._forged(entry, f"settles round {settle.round} without a quorum")
-        job_entry.quorum_certificates[settle.round, settle.stage] = QuorumCertificate(
-            entry, settle, signers, self.position
-        )
-        if settle.last and settle.stage == "record":
-            job_entry.state = "finished"
-
-    def _forged(self, entry: Entry, fault: str) -> HistoryError:
-        return HistoryError(
-            f"the ledger's entry in block {entry.block}, by {entry.author}, {fault}; "
-            "the ledger does not run the registry's rules and cannot be trusted"
-        )
+                self._certificate_owners[certificate] = Grant
