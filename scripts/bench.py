@@ -9,7 +9,7 @@ import sys
 import time
 from pathlib import Path
 
-from fedjury.scripts.benchmarks.rig import Rig
+from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.suite import GROUPS, report, take_all
 
 ANVIL = shutil.which("anvil") or str(
@@ -32,10 +32,12 @@ def main() -> None:
         parser.error(f"there is no folder {options.scratch}; make it, or leave --scratch out")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no node is left running.
 
-    rig = Rig(options.quick, options.flower_python, options.fashion, options.anvil, options.scratch)
+    bench = BenchContext(
+        options.quick, options.flower_python, options.fashion, options.anvil, options.scratch
+    )
     load, start = os.getloadavg()[0], time.monotonic()
-    rows = take_all(rig, options.only)
-    tables = report(rig, rows, load, time.monotonic() - start)
+    rows = take_all(bench, options.only)
+    tables = report(bench, rows, load, time.monotonic() - start)
     print(tables, file=sys.stderr if options.json else sys.stdout)
     if options.json:
         print(json.dumps([row.document() for row in rows], indent=2, allow_nan=False))

@@ -7,18 +7,16 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fedjury.node.admin.control import serving
-from fedjury.node.admin.founding import found, join
-from fedjury.node.admin.invitation import Invitation
 from fedjury.node.admin.operator import Operator
 from fedjury.node.config.home import Home
-from fedjury.node.config.settings import Config, Consent
+from fedjury.node.config.settings import Consent
 from fedjury.node.daemon import open_node
 from fedjury.node.driver.node import Node
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.task_cache import TaskCache
+from fedjury.node.launcher.homes import Settings, make_homes
 from fedjury.node.runtime.clock import Clock
-from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.work import Request
 
 
@@ -39,24 +37,16 @@ class SocketFederation(Federation):
         self._cache = TaskCache()
 
     async def found(self) -> None:
-        """Make every home. The founder is left running."""
-        founder = self.names[0]
-        endpoints = free_loopback_endpoints(len(self.names))
-        for (name, site), endpoint in zip(self._sites.items(), endpoints, strict=True):
-            config = Config(
-                format=1,
-                listen=endpoint * site.listens,
-                advertise=(endpoint,) * site.listens,
-                data=site.aliases,
-                workloads=dict(site.workloads),
-                consent=Consent(submitters=(founder,) * site.consents),
-            )
-            if name == founder:
-                await found(self.homes[name], name, config)
-                operator = Operator(await self.start(name))
-            else:
-                invitation = Invitation.from_token(await operator.invite(name, hours=1))
-                await join(self.homes[name], invitation, name, config)
+        await make_homes({name: (self.homes[name], self._settings(name)) for name in self.names})
+
+    def _settings(self, name: str) -> Settings:
+        site = self._sites[name]
+        return {
+            "data": site.aliases,
+            "workloads": dict(site.workloads),
+            "consent": Consent(submitters=(self.names[0],) * site.consents),
+            **({} if site.listens else {"listen": "", "advertise": ()}),
+        }
 
     @asynccontextmanager
     async def _open(self, name: str) -> AsyncIterator[Node]:

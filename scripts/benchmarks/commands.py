@@ -3,43 +3,45 @@
 import asyncio
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
 from fedjury.node.config.home import Home
+from fedjury.node.launcher.processes import (
+    FEDJURY,
+    daemon_command,
+)
 from fedjury.protocol.errors import FedjuryError
+from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.federation import run_fedjury
-from fedjury.scripts.benchmarks.processes import environment, open_nodes
+from fedjury.scripts.benchmarks.meter import environment, open_meter
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target
-from fedjury.scripts.benchmarks.rig import Rig
 from fedjury.scripts.benchmarks.runs import MB, Case
 
-FEDJURY = (sys.executable, "-P", "-m", "fedjury.node")
 ROUNDS = 10
 
 
-def commands(rig: Rig) -> Iterator[Measure]:
-    repeats, target = rig.sizes.repeats, Target("under", 0.5)
-    status = cache(lambda: asyncio.run(_time_status(rig)))
+def commands(bench: BenchContext) -> Iterator[Measure]:
+    repeats, target = bench.sizes.repeats, Target("under", 0.5)
+    status = cache(lambda: asyncio.run(_time_status(bench)))
     yield Measure("`fedjury --help`", "s", target, lambda: _time(repeats, "--help"))
     yield Measure("`fedjury status`, daemon stopped", "s", target, lambda: status()[0])
     yield Measure("`fedjury status`, daemon running", "s", target, lambda: status()[1])
 
 
-async def _time_status(rig: Rig) -> tuple[Figure, Figure]:
-    with rig.folder() as name:
-        await run_fedjury(Case(2, ROUNDS, ballast=MB // 4), Path(name), [])
+async def _time_status(bench: BenchContext) -> tuple[Figure, Figure]:
+    with bench.folder() as name:
+        await run_fedjury(Case(2, ROUNDS, dummy_bytes=MB // 4), Path(name), [])
         home = Home(Path(name) / "site-0")
-        stopped = _time(rig.sizes.repeats, "status", str(home.folder))
+        stopped = _time(bench.sizes.repeats, "status", str(home.folder))
         home.control_file.unlink(missing_ok=True)  # A daemon that was killed leaves it behind.
-        with open_nodes(Path(name), environment(1)) as nodes:
-            nodes.start("again", *FEDJURY, "run", home.folder, "--tied")
-            await nodes.until(home.control_file.exists)
-            await nodes.settle()
-            return stopped, _time(rig.sizes.repeats, "status", str(home.folder))
+        with open_meter(Path(name), environment(1)) as meter:
+            meter.start("again", *daemon_command(home))
+            await meter.until(home.control_file.exists)
+            await meter.until_idle()
+            return stopped, _time(bench.sizes.repeats, "status", str(home.folder))
 
 
 def _time(repeats: int, *arguments: str) -> Figure:

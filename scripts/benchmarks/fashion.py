@@ -1,4 +1,4 @@
-"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), dealt evenly to sites."""
+"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), partitioned evenly among sites."""
 
 import gzip
 from pathlib import Path
@@ -23,7 +23,7 @@ LENET: dict[str, Any] = {
 }
 
 
-def deal_fashion(source: Path, out: Path, sites: int, examples: int) -> list[Path]:
+def partition_fashion(source: Path, out: Path, sites: int, examples: int) -> list[Path]:
     """So many training images in all, and a sixth as many test images. Raises AbsentError."""
 
     def read(name: str, header: int, *shape: int) -> NDArray[np.uint8]:

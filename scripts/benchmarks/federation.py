@@ -2,24 +2,25 @@
 
 import asyncio
 import json
-import sys
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
 
-from fedjury.node.admin.commands import MakeInvitation, SubmitJob
+from fedjury.node.admin.commands import SubmitJob
 from fedjury.node.admin.control import command
 from fedjury.node.admin.draft import Draft
-from fedjury.node.admin.founding import found, join
-from fedjury.node.admin.invitation import Invitation
 from fedjury.node.config.home import Home
-from fedjury.node.config.settings import Config, Consent
-from fedjury.node.store.history import JobHistory, job_history, open_records
-from fedjury.node.transport.endpoints import free_loopback_endpoints, parse_endpoint
+from fedjury.node.launcher.homes import make_homes
+from fedjury.node.launcher.processes import (
+    daemon_command,
+    read_history,
+)
+from fedjury.node.store.history import JobHistory
+from fedjury.node.transport.endpoints import parse_endpoint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.scripts.benchmarks.fashion import LENET
-from fedjury.scripts.benchmarks.processes import Nodes, environment, open_nodes
+from fedjury.scripts.benchmarks.meter import environment, open_meter
 from fedjury.scripts.benchmarks.runs import Case, Run
 
 
@@ -44,8 +45,8 @@ class Log:
 
 
 def draft(case: Case) -> Draft:
-    if case.ballast:
-        settings = {"size": case.ballast, "epochs": 0}
+    if case.dummy_bytes:
+        settings = {"size": case.dummy_bytes, "epochs": 0}
         return Draft(rounds=case.rounds, workload="idle", settings=settings, testing=False)
     if case.jury:
         return Draft(rounds=case.rounds, settings=LENET)
@@ -57,31 +58,44 @@ def draft(case: Case) -> Draft:
 async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     """Raises FedjuryError."""
     homes = [Home(folder / f"site-{number}") for number in range(case.sites)]
-    endpoints = free_loopback_endpoints(case.sites)
-    ports = [parse_endpoint(endpoint)[1] for endpoint in endpoints]
-    with open_nodes(folder, environment(case.threads)) as nodes:
-        # The idle workload reads nothing, but a path that changed would be loaded anew each round.
-        await _start(nodes, case, homes, endpoints, data or [Path(__file__)] * case.sites)
-        idle = await nodes.settle()
-        before = nodes.traffic(ports)
-        logs = [Log(nodes.log(home.folder.name)) for home in homes]
+    settings = {
+        "threads": case.threads,
+        "device": "cpu",
+        "rules": ("fedjury.scripts.benchmarks.plan",),
+        "workloads": {"idle": "fedjury.scripts.benchmarks.workload:Idle"},
+    }
+    # The idle workload reads nothing, but a path that changed would be loaded anew each round.
+    paths = data or [Path(__file__)] * case.sites
+    await make_homes(
+        {
+            home.folder.name: (home, settings | {"data": {"main": str(path)}})
+            for home, path in zip(homes, paths, strict=True)
+        }
+    )
+    ports = [parse_endpoint(home.config().listen)[1] for home in homes]
+    with open_meter(folder, environment(case.threads)) as meter:
+        for home in homes:
+            meter.start(home.folder.name, *daemon_command(home, "--json"))
+        await meter.until(lambda: all(home.control_file.exists() for home in homes))
+        idle = await meter.until_idle()
+        before = meter.traffic(ports)
+        logs = [Log(meter.log(home.folder.name)) for home in homes]
         try:
             async with asyncio.TaskGroup() as owner:
                 submitting = owner.create_task(command(homes[0], SubmitJob(draft(case)), Job))
-                await nodes.until(lambda: all(len(log.ends()) > case.rounds for log in logs))
+                await meter.until(lambda: all(len(log.ends()) > case.rounds for log in logs))
         except* FedjuryError as errors:
             raise errors.exceptions[0] from None
-        after = nodes.traffic(ports)
+        after = meter.traffic(ports)
     job = submitting.result()
-    with open_records(homes[0]) as (store, registry):
-        history = job_history(store, registry.jobs[job.id])
+    history = read_history(homes[0], job.id)
     check_work(history, case)
     traffic = None
     if before and after:
         traffic = {n: (after[n][0] - before[n][0], after[n][1] - before[n][1]) for n in after}
     return Run(
         ends=[max(log.ends()[round] for log in logs) for round in range(case.rounds)],
-        samples=nodes.samples,
+        samples=meter.samples,
         idle=idle.resident,
         accuracy=history.rounds[-1].accuracy,
         model_bytes=job.model_bytes,
@@ -89,46 +103,18 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     )
 
 
-async def _start(
-    nodes: Nodes, case: Case, homes: list[Home], endpoints: list[str], data: Sequence[Path]
-) -> None:
-    founder = homes[0]
-    for home, endpoint, path in zip(homes, endpoints, data, strict=True):
-        name = home.folder.name
-        config = Config(
-            format=1,
-            listen=endpoint,
-            advertise=(endpoint,),
-            threads=case.threads,
-            device="cpu",
-            rules=("fedjury.scripts.benchmarks.plan",),
-            data={"main": str(path)},
-            workloads={"idle": "fedjury.scripts.benchmarks.workload:Idle"},
-            consent=Consent(submitters=(founder.folder.name,)),
-        )
-        if home is founder:
-            await found(home, name, config)
-        else:
-            await nodes.until(founder.control_file.exists)
-            token = await command(founder, MakeInvitation(name), str)
-            await join(home, Invitation.from_token(token), name, config)
-        daemon = (sys.executable, "-P", "-m", "fedjury.node", "run", home.folder)
-        nodes.start(name, *daemon, "--tied", "--json")
-    await nodes.until(lambda: all(home.control_file.exists() for home in homes))
-
-
 def check_work(history: JobHistory, case: Case) -> None:
     """Raises FedjuryError if a round could skip any of the work that is being timed."""
     models = [history.job.model]
     for round in history.rounds:
         sources = round.record.sources.values()
-        if len(sources) != case.sites or (case.ballast and not all(s.weight for s in sources)):
+        if len(sources) != case.sites or (case.dummy_bytes and not all(s.weight for s in sources)):
             raise FedjuryError(f"round {round.round} did not take every site's update")
         models += [source.model for source in sources]
-        models += [round.record.model] if case.ballast else []
+        models += [round.record.model] if case.dummy_bytes else []
     if len(set(models)) != len(models):
         raise FedjuryError("two of the job's models are the same file, which spares a transfer")
-    if not case.ballast and not all(
+    if not case.dummy_bytes and not all(
         len(r.verdict.site_quality) == case.sites for r in history.rounds
     ):
         raise FedjuryError("a site did not test in every round")

@@ -22,8 +22,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from fedjury.node.transport.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.fashion import LENET
-from fedjury.scripts.benchmarks.portable.orders import FOLDER, Orders
-from fedjury.scripts.benchmarks.processes import Nodes, environment, open_nodes
+from fedjury.scripts.benchmarks.meter import Meter, environment, open_meter
+from fedjury.scripts.benchmarks.portable.run_config import FOLDER, RunConfig
 from fedjury.scripts.benchmarks.results import AbsentError
 from fedjury.scripts.benchmarks.runs import Case, Run, Side
 
@@ -72,7 +72,10 @@ async def run_flower(
 ) -> Run:
     """Raises FedjuryError."""
     tuned = side == "Flower, fastest, tuned"
-    _furnish(folder, Orders(case.sites, case.rounds, case.ballast, [*map(str, data)], LENET, tuned))
+    _write_app(
+        folder,
+        RunConfig(case.sites, case.rounds, case.dummy_bytes, [*map(str, data)], LENET, tuned),
+    )
     env = environment(case.threads) | OFFLINE
     env |= {FOLDER: str(folder), "PATH": f"{flower.programs}{os.pathsep}{env['PATH']}"}
     env |= {"FLWR_HOME": str(folder / "home")}
@@ -80,28 +83,28 @@ async def run_flower(
     def rounds() -> list[dict[str, Any]]:
         ended = [json.loads(x) for x in (folder / "rounds.jsonl").read_text().split("\n")[:-1]]
         if any(round["answers"] != case.sites for round in ended):
-            raise FedjuryError(f"a Flower client failed: {nodes.log('site-0').read_text()[-600:]}")
+            raise FedjuryError(f"a Flower client failed: {meter.log('site-0').read_text()[-600:]}")
         return ended
 
-    with open_nodes(folder, env) as nodes:
+    with open_meter(folder, env) as meter:
         start = _start_current if side == "Flower, current" else _start_fastest
-        await start(nodes, flower, case.sites, folder)
-        await nodes.until(lambda: len(rounds()) == case.rounds)
+        await start(meter, flower, case.sites, folder)
+        await meter.until(lambda: len(rounds()) == case.rounds)
     return Run(
-        [round["time"] for round in rounds()], nodes.samples, accuracy=rounds()[-1]["accuracy"]
+        [round["time"] for round in rounds()], meter.samples, accuracy=rounds()[-1]["accuracy"]
     )
 
 
-async def _start_fastest(nodes: Nodes, flower: Flower, sites: int, folder: Path) -> None:
+async def _start_fastest(meter: Meter, flower: Flower, sites: int, folder: Path) -> None:
     [address] = free_loopback_endpoints(1)
     program = ("env", "--chdir=app", flower.python, "-m", "portable.fastest", address)
-    nodes.start("server", *program)
-    await nodes.until(lambda: _listens(address))
+    meter.start("server", *program)
+    await meter.until(lambda: _listens(address))
     for site in range(sites):
-        nodes.start(f"site-{site}", *program, str(site))
+        meter.start(f"site-{site}", *program, str(site))
 
 
-async def _start_current(nodes: Nodes, flower: Flower, sites: int, folder: Path) -> None:
+async def _start_current(meter: Meter, flower: Flower, sites: int, folder: Path) -> None:
     address, *own = free_loopback_endpoints(1 + sites)
     connection = {"address": address, "root-certificates": str(folder / "ca.pem")}
     (folder / "home").mkdir()
@@ -111,7 +114,7 @@ async def _start_current(nodes: Nodes, flower: Flower, sites: int, folder: Path)
     def bound(endpoint: str) -> tuple[str, ...]:
         return "--host=127.0.0.1", f"--port={parse_endpoint(endpoint)[1]}"
 
-    nodes.start(
+    meter.start(
         "server",
         flower.programs / "flower-superlink",
         *bound(address),
@@ -120,9 +123,9 @@ async def _start_current(nodes: Nodes, flower: Flower, sites: int, folder: Path)
         f"--ssl-keyfile={folder / 'server.key'}",
         "--disable-runtime-dependency-installation",
     )
-    await nodes.until(lambda: _listens(address))
+    await meter.until(lambda: _listens(address))
     for site, endpoint in enumerate(own):
-        nodes.start(
+        meter.start(
             f"site-{site}",
             *("env", f"FLWR_HOME={folder / f'home-{site}'}", flower.programs / "flower-supernode"),
             *bound(endpoint),
@@ -130,7 +133,7 @@ async def _start_current(nodes: Nodes, flower: Flower, sites: int, folder: Path)
             f"--root-certificates={folder / 'ca.pem'}",
             f"--node-config=site={site}",
         )
-    nodes.start("submitter", flower.programs / "flwr", "run", folder / "app", "bench")
+    meter.start("submitter", flower.programs / "flwr", "run", folder / "app", "bench")
 
 
 def _listens(endpoint: str) -> bool:
@@ -138,24 +141,24 @@ def _listens(endpoint: str) -> bool:
         return probe.connect_ex(parse_endpoint(endpoint)) == 0
 
 
-def _furnish(folder: Path, orders: Orders) -> None:
+def _write_app(folder: Path, config: RunConfig) -> None:
     import torch
 
-    from fedjury.scripts.benchmarks.portable.ballast import Ballast
+    from fedjury.scripts.benchmarks.portable.dummy_model import DummyModel
     from fedjury.scripts.benchmarks.portable.lenet import lenet
 
     source, caches = Path(__file__).with_name("portable"), shutil.ignore_patterns("__pycache__")
     shutil.copytree(source, folder / "app/portable", ignore=caches)
     (folder / "app/pyproject.toml").write_text(tomli_w.dumps(APP))
-    (folder / "orders.json").write_text(json.dumps(asdict(orders)))
+    (folder / "config.json").write_text(json.dumps(asdict(config)))
     (folder / "rounds.jsonl").touch()
     torch.manual_seed(0)
-    model = Ballast(orders.ballast) if orders.ballast else lenet()
+    model = DummyModel(config.dummy_bytes) if config.dummy_bytes else lenet()
     np.savez(folder / "start.npz", *(values.numpy() for values in model.state_dict().values()))
-    _certify(folder)
+    _write_certificates(folder)
 
 
-def _certify(folder: Path) -> None:
+def _write_certificates(folder: Path) -> None:
     """A throw-away authority, and the server's certificate from it."""
     keys = {name: ec.generate_private_key(ec.SECP256R1()) for name in ("ca", "server")}
     now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 
-from fedjury.scripts.benchmarks.processes import environment, open_nodes
+from fedjury.scripts.benchmarks.context import BenchContext
+from fedjury.scripts.benchmarks.meter import environment, open_meter
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
-from fedjury.scripts.benchmarks.rig import Rig
 
 Times = dict[str, list[float]]
 PAPER = {"one upload": 2340, "three in series": 5933, "three at once": 3420, "a read": 4.3}
@@ -18,19 +18,21 @@ PAPER = {"one upload": 2340, "three in series": 5933, "three at once": 3420, "a 
 READ = Target("under", 1)
 
 
-def embedded(rig: Rig) -> Iterator[Measure]:
+def embedded(bench: BenchContext) -> Iterator[Measure]:
     def run() -> Times:
         from fedjury.scripts.benchmarks.uploads import measure
 
-        return asyncio.run(measure(None, rig.sizes.tries))
+        return asyncio.run(measure(None, bench.sizes.tries))
 
     targets = {"one upload": Target("under", 50), "a read": READ}
     yield from _measures("the embedded chain", cache(run), targets)
 
 
-def anvil(rig: Rig) -> Iterator[Measure]:
+def anvil(bench: BenchContext) -> Iterator[Measure]:
     targets = {"three at once": Target("at most", 5000), "a read": READ}
-    yield from _measures("anvil, 5 s blocks", cache(lambda: asyncio.run(_on_anvils(rig))), targets)
+    yield from _measures(
+        "anvil, 5 s blocks", cache(lambda: asyncio.run(_on_anvils(bench))), targets
+    )
 
 
 def _measures(
@@ -48,23 +50,23 @@ def _measures(
         yield Measure(f"ledger, {chain}: {test}", "ms", targets.get(test), partial(mean, test))
 
 
-async def _on_anvils(rig: Rig) -> Times:
+async def _on_anvils(bench: BenchContext) -> Times:
     """A try mostly waits for a block, so the tries are shared out over chains that run at once."""
-    if not (program := shutil.which(rig.anvil)):
+    if not (program := shutil.which(bench.anvil)):
         raise AbsentError("anvil is absent; run `npm ci`, or name it with --anvil")
     from fedjury.scripts.benchmarks.uploads import measure
 
-    names = [f"anvil-{number}" for number in range(rig.sizes.anvils)]
-    with rig.folder() as folder, open_nodes(Path(folder), environment(1)) as nodes:
+    names = [f"anvil-{number}" for number in range(bench.sizes.anvils)]
+    with bench.folder() as folder, open_meter(Path(folder), environment(1)) as meter:
         for name in names:
             options = ("--host=127.0.0.1", "--port=0", "--hardfork=london", f"--cache-path={name}")
-            nodes.start(name, Path(program).absolute(), *options)
+            meter.start(name, Path(program).absolute(), *options)
 
         def urls() -> list[str]:
-            logs = "".join(nodes.log(name).read_text() for name in names)
+            logs = "".join(meter.log(name).read_text() for name in names)
             return [f"http://{found}" for found in re.findall(r"Listening on (\S+)\n", logs)]
 
-        await nodes.until(lambda: len(urls()) == len(names))
-        tries = rig.sizes.tries // len(names)
+        await meter.until(lambda: len(urls()) == len(names))
+        tries = bench.sizes.tries // len(names)
         shares = await asyncio.gather(*(measure(url, tries) for url in urls()))
     return {test: [seconds for share in shares for seconds in share[test]] for test in PAPER}

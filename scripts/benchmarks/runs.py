@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from fedjury.scripts.benchmarks.processes import Sample, peaks
+from fedjury.scripts.benchmarks.meter import Sample, peaks
 from fedjury.scripts.benchmarks.results import short
 
 MB = 1_000_000
@@ -19,7 +19,7 @@ Side = Literal["fedjury", "Flower, fastest", "Flower, fastest, tuned", "Flower, 
 class Case:
     sites: int
     rounds: int
-    ballast: int = 0
+    dummy_bytes: int = 0
     """The model's bytes, for rounds with no training or testing."""
     examples: int = 0
     """Or the training images, for LeNet."""
@@ -33,7 +33,9 @@ class Case:
     def __str__(self) -> str:
         tested = "default testing" if self.jury else "global model tested"
         lenet = f"LeNet, {self.examples:,} images, {tested}"
-        return f"{f'{self.ballast / MB:g} MB' if self.ballast else lenet}, {self.sites} sites"
+        return (
+            f"{f'{self.dummy_bytes / MB:g} MB' if self.dummy_bytes else lenet}, {self.sites} sites"
+        )
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
-from fedjury.scripts.benchmarks.rig import Rig
 from fedjury.scripts.benchmarks.rounds import jury_case, large_case, small_case
 from fedjury.scripts.benchmarks.runs import MB, Case
 
@@ -21,52 +21,52 @@ def expected_bytes(sites: int, rounds: int, model: int) -> float:
     return models * model + (rounds + 1) * (sites - 1) * MESSAGE_BYTES
 
 
-def sites(rig: Rig) -> Iterator[Measure]:
-    few = Case(2, 2 * rig.sizes.rounds, ballast=MB)
-    many = replace(few, sites=rig.sizes.most_sites, rounds=rig.sizes.slow_rounds)
+def sites(bench: BenchContext) -> Iterator[Measure]:
+    few = Case(2, 2 * bench.sizes.rounds, dummy_bytes=MB)
+    many = replace(few, sites=bench.sizes.most_sites, rounds=bench.sizes.slow_rounds)
     # A node's work is the updates that it fetches and checks: one from each of the others.
     work = (many.sites - 1) / (few.sites - 1)
-    yield from _growth(rig, f"{few.sites} to {many.sites} sites", few, many, work)
-    yield _bytes(rig, many)
+    yield from _growth(bench, f"{few.sites} to {many.sites} sites", few, many, work)
+    yield _bytes(bench, many)
 
 
-def model(rig: Rig) -> Iterator[Measure]:
-    large = large_case(rig)
-    yield from _growth(rig, "10 to 100 MB", replace(large, ballast=10 * MB), large, 10)
-    yield _bytes(rig, large)
+def model(bench: BenchContext) -> Iterator[Measure]:
+    large = large_case(bench)
+    yield from _growth(bench, "10 to 100 MB", replace(large, dummy_bytes=10 * MB), large, 10)
+    yield _bytes(bench, large)
 
 
-def rounds(rig: Rig) -> Iterator[Measure]:
-    few = small_case(rig)
+def rounds(bench: BenchContext) -> Iterator[Measure]:
+    few = small_case(bench)
     many = replace(few, rounds=10 * (few.rounds - 1) + 1)
     name = f"{few.rounds - 1} to {many.rounds - 1} rounds"
-    yield from _growth(rig, name, few, many, 10, whole_job=True)
-    yield _bytes(rig, many)
+    yield from _growth(bench, name, few, many, 10, whole_job=True)
+    yield _bytes(bench, many)
 
 
-def examples(rig: Rig) -> Iterator[Measure]:
-    many = jury_case(rig)
+def examples(bench: BenchContext) -> Iterator[Measure]:
+    many = jury_case(bench)
     few = replace(many, examples=many.examples // 10)
-    yield from _growth(rig, f"{few.examples:,} to {many.examples:,} examples", few, many, 10)
+    yield from _growth(bench, f"{few.examples:,} to {many.examples:,} examples", few, many, 10)
 
 
 def _growth(
-    rig: Rig, name: str, less: Case, more: Case, work: float, whole_job: bool = False
+    bench: BenchContext, name: str, less: Case, more: Case, work: float, whole_job: bool = False
 ) -> Iterator[Measure]:
     def seconds(case: Case) -> float:
-        run = rig.run(case)
+        run = bench.run(case)
         return sum(run.times) if whole_job else run.seconds
 
     def time() -> Figure:
         before, after = seconds(less), seconds(more)
         # The sites share this machine's cores, so its work is one node's times their number.
         total = work * more.sites / less.sites
-        cpu = " to ".join(short(rig.run(case).cpu_seconds / case.sites) for case in (less, more))
+        cpu = " to ".join(short(bench.run(case).cpu_seconds / case.sites) for case in (less, more))
         note = f"{short(before)} to {short(after)} s, for {total:g} × the work; "
         return Figure(after / before / total, f"{note}{cpu} CPU s a node and round")
 
     def memory() -> Figure:
-        before, after = (rig.run(case).peak_above_idle / MB for case in (less, more))
+        before, after = (bench.run(case).peak_above_idle / MB for case in (less, more))
         note = f"{short(before)} to {short(after)} MB above idle, for {work:g} × a node's work"
         return Figure(after / before / work, note)
 
@@ -74,13 +74,13 @@ def _growth(
     yield Measure(f"growth of memory: {name}", "× the work's", Target("at most", 1), memory)
 
 
-def _bytes(rig: Rig, case: Case) -> Measure:
+def _bytes(bench: BenchContext, case: Case) -> Measure:
     name = f"a node's bytes, off the formula: {case}, {case.rounds} rounds"
-    return Measure(name, "%", Target("at most", 10), partial(_counted, rig, case))
+    return Measure(name, "%", Target("at most", 10), partial(_counted, bench, case))
 
 
-def _counted(rig: Rig, case: Case) -> Figure:
-    run = rig.run(case)
+def _counted(bench: BenchContext, case: Case) -> Figure:
+    run = bench.run(case)
     if run.traffic is None:
         raise AbsentError("bytes are counted by `ss`, which is absent; install iproute2")
     sent, received = zip(*run.traffic.values(), strict=True)

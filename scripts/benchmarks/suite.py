@@ -9,11 +9,11 @@ from importlib.metadata import version
 import psutil
 
 from fedjury.scripts.benchmarks import commands, ledger, rounds, scaling, tester, verdict
+from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.results import Measure, Row, markdown, take
-from fedjury.scripts.benchmarks.rig import Rig
 from fedjury.scripts.benchmarks.runs import COLUMNS
 
-GROUPS: dict[str, Callable[[Rig], Iterator[Measure]]] = {
+GROUPS: dict[str, Callable[[BenchContext], Iterator[Measure]]] = {
     "large": rounds.large,
     "crowd": rounds.crowd,
     "small": rounds.small,
@@ -31,30 +31,32 @@ GROUPS: dict[str, Callable[[Rig], Iterator[Measure]]] = {
 }
 
 
-def take_all(rig: Rig, only: Sequence[str]) -> list[Row]:
+def take_all(bench: BenchContext, only: Sequence[str]) -> list[Row]:
     rows = []
-    for group in only or [name for name in GROUPS if not (rig.quick and name == "huge")]:
-        for measure in GROUPS[group](rig):
+    for group in only or [name for name in GROUPS if not (bench.quick and name == "huge")]:
+        for measure in GROUPS[group](bench):
             rows.append(take(measure))
             print(" | ".join(filter(None, rows[-1].cells())), file=sys.stderr, flush=True)
     return rows
 
 
-def report(rig: Rig, rows: Sequence[Row], load: float, seconds: float) -> str:
+def report(bench: BenchContext, rows: Sequence[Row], load: float, seconds: float) -> str:
     """Markdown. `load` is the machine's load average from before the first measure."""
     machine = (
         f"{os.cpu_count()} cores ({platform.machine()}), "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
         f"Python {platform.python_version()}, torch {version('torch')}"
     )
-    if any(side != "fedjury" for side, _ in rig.runs):
-        machine += f", Flower {rig.flower.version}"
-    kind = "A quick run, at reduced sizes," if rig.quick else "A run"
+    if any(side != "fedjury" for side, _ in bench.runs):
+        machine += f", Flower {bench.flower.version}"
+    kind = "A quick run, at reduced sizes," if bench.quick else "A run"
     parts = [
         f"{kind} of {seconds / 60:.1f} minutes on {machine}; load beforehand {load:.1f}.",
         markdown(("measure", "result", "target", "met", "detail"), map(Row.cells, rows)),
     ]
-    timed = [(str(case), side, *run.cells()) for (side, case), run in rig.runs.items() if run.times]
+    timed = [
+        (str(case), side, *run.cells()) for (side, case), run in bench.runs.items() if run.times
+    ]
     if timed:
         parts.append(markdown(("job", "system", *COLUMNS), timed))
     return "\n\n".join(parts)

@@ -14,9 +14,9 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Candidate, Standing, Task
 from fedjury.protocol.job import Participant, WorkloadSpec
 from fedjury.protocol.work import Evaluate, Prepare, Train
-from fedjury.scripts.benchmarks.fashion import LENET, deal_fashion
+from fedjury.scripts.benchmarks.context import BenchContext
+from fedjury.scripts.benchmarks.fashion import LENET, partition_fashion
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
-from fedjury.scripts.benchmarks.rig import Rig
 
 if TYPE_CHECKING:
     import torch
@@ -29,8 +29,8 @@ Loops = dict[str, Callable[[], list[int]]]
 """Each returns the correct answers on every task."""
 
 
-def tasks(rig: Rig) -> Iterator[Measure]:
-    timed = cache(partial(_time, rig))
+def tasks(bench: BenchContext) -> Iterator[Measure]:
+    timed = cache(partial(_time, bench))
 
     def speed(device: str, plain: str) -> Figure:
         seconds, what = timed(device)
@@ -45,17 +45,17 @@ def tasks(rig: Rig) -> Iterator[Measure]:
         yield Measure(f"a round's tasks {name}", "× as fast", target, partial(speed, device, plain))
 
 
-def _time(rig: Rig, device: str) -> tuple[dict[str, float], str]:
+def _time(bench: BenchContext, device: str) -> tuple[dict[str, float], str]:
     import torch
 
     if device == "cuda" and not torch.cuda.is_available():
         raise AbsentError("this machine has no GPU")
-    with rig.folder() as name:
-        data = deal_fashion(rig.fashion, Path(name), 3, rig.sizes.examples)[0]
+    with bench.folder() as name:
+        data = partition_fashion(bench.fashion, Path(name), 3, bench.sizes.examples)[0]
         planned, examples, loops = prepare_loops(Path(name), data, device)
         check_agreement(planned, examples, {name: loop() for name, loop in loops.items()})
         times: dict[str, list[float]] = {name: [] for name in loops}
-        for _ in range(rig.sizes.repeats):
+        for _ in range(bench.sizes.repeats):
             for way, loop in loops.items():
                 start = time.perf_counter()
                 loop()

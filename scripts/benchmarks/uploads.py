@@ -66,23 +66,27 @@ async def measure(anvil: str | None, tries: int, interval: int = 5) -> dict[str,
     signer, founder = newcomer("founder")
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(TemporaryDirectory()))
-        way: Transport
+        transport: Transport
         if anvil:
-            way = await stack.enter_async_context(over_http(anvil))
-            await Rpc(way).ask(type(None), "anvil_setBalance", to_hex(signer.address), hex(10**24))
+            transport = await stack.enter_async_context(over_http(anvil))
+            await Rpc(transport).ask(
+                type(None), "anvil_setBalance", to_hex(signer.address), hex(10**24)
+            )
         else:
             chain = EmbeddedChain.open(folder / "chain", signer)
-            way = (await stack.enter_async_context(chain)).answer
-        domain = await deploy(way, signer, founder.name, founder.profile)
+            transport = (await stack.enter_async_context(chain)).answer
+        domain = await deploy(transport, signer, founder.name, founder.profile)
         keys = {test: newcomer(test) for test in TESTS}
-        async with Client.open(None, domain, signer, way) as host:
+        async with Client.open(None, domain, signer, transport) as host:
             for _, member in keys.values():
-                guest = Signer(os.urandom(32))
-                await host.send(Vote(Invite(guest.address, os.urandom(300), 2**40)))
-                await join(way, domain, guest, member.name, member.profile)
+                invitee = Signer(os.urandom(32))
+                await host.send(Vote(Invite(invitee.address, os.urandom(300), 2**40)))
+                await join(transport, domain, invitee, member.name, member.profile)
             await open_jobs(host, founder.name, 1)  # The first job must include the founder.
         clients = {
-            test: await stack.enter_async_context(Client.open(folder / test, domain, key, way))
+            test: await stack.enter_async_context(
+                Client.open(folder / test, domain, key, transport)
+            )
             for test, (key, _) in keys.items()
         }
         records = await asyncio.gather(
@@ -93,7 +97,7 @@ async def measure(anvil: str | None, tries: int, interval: int = 5) -> dict[str,
             for test, own in zip(TESTS, records, strict=True)
         ]
         if anvil:  # waiting for blocks takes no CPU, so the tests can share them
-            await Rpc(way).ask(type(None), "evm_setIntervalMining", interval)
+            await Rpc(transport).ask(type(None), "evm_setIntervalMining", interval)
             times = await asyncio.gather(*runs)
         else:
             times = [await run for run in runs]

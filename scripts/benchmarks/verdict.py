@@ -10,23 +10,23 @@ import numpy as np
 from fedjury.protocol import rules
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Tally, Task
 from fedjury.protocol.job import Metric, Participant
+from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target
-from fedjury.scripts.benchmarks.rig import Rig
 
 TESTERS, TASKS = 1000, 100
 METRICS = (Metric("accuracy", 1, 1, True), Metric("loss", 8192, 1024, False))
 
 
-def verdict(rig: Rig) -> Iterator[Measure]:
+def verdict(bench: BenchContext) -> Iterator[Measure]:
     name = f"a verdict for {TESTERS:,} testers and {TASKS} tasks"
-    yield Measure(name, "s", Target("under", 1), partial(_time, rig.sizes.repeats))
+    yield Measure(name, "s", Target("under", 1), partial(_time, bench.sizes.repeats))
 
 
 def _time(repeats: int) -> Figure:
     judge = rules.resolve("judge", rules.newest("judge", "jury"))
     standing, times = Standing(), []
     for round in range(1, repeats + 1):
-        evidence = made_up_round(standing, round, TESTERS, TASKS)
+        evidence = synthetic_round(standing, round, TESTERS, TASKS)
         start = time.perf_counter()
         standing, found = judge.judge(standing, evidence)
         times.append(time.perf_counter() - start)
@@ -34,7 +34,7 @@ def _time(repeats: int) -> Figure:
     return Figure(statistics.median(times), f"{note}{len(found.excluded_testers)} excluded")
 
 
-def made_up_round(standing: Standing, round: int, testers: int, tasks: int) -> Evidence:
+def synthetic_round(standing: Standing, round: int, testers: int, tasks: int) -> Evidence:
     """The default plan, with enough trainers for so many tasks. Every tenth tester guesses."""
     random, seed = np.random.default_rng(round), round.to_bytes(32)
     roster = tuple(Participant(f"site-{n}", ("trainer", "tester")) for n in range(testers))

@@ -8,7 +8,7 @@ import torch
 
 from fedjury.roles import workload
 from fedjury.roles.workload import Example, Metric
-from fedjury.scripts.benchmarks.portable.ballast import Ballast
+from fedjury.scripts.benchmarks.portable.dummy_model import DummyModel
 
 
 class IdleSettings(workload.Settings, frozen=True):
@@ -20,7 +20,7 @@ class Idle(workload.Workload):
     metrics = (Metric("loss", 1, 1, False),)
 
     def model(self) -> torch.nn.Module:
-        return Ballast(self.settings.size)
+        return DummyModel(self.settings.size)
 
     def read(self, path: Path) -> Iterator[Example]:
         yield Example(0.0, 0.0, test=False)  # An update from no examples would be refused.

@@ -7,8 +7,19 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from fedjury.scripts.drills import trap
-from fedjury.scripts.drills.rig import Site, expect, finish, make_homes, reach, tended, until
+from fedjury.node.launcher.processes import (
+    read_history,
+)
+from fedjury.scripts.drills import failpoints
+from fedjury.scripts.drills.sites import (
+    DrillSite,
+    await_round,
+    expect,
+    finish,
+    make_sites,
+    supervised,
+    until,
+)
 
 ROLES = {
     "host": ["trainer", "tester"],
@@ -18,40 +29,38 @@ ROLES = {
 }
 """Of two aggregators, the first leads the odd rounds."""
 EVERY_CRASH = (
-    *((victim, phase) for victim in ROLES for phase in trap.PHASES),
+    *((victim, phase) for victim in ROLES for phase in failpoints.PHASES),
     ("all", "testing"),
     ("all", "recording"),
 )
 FAILOVER_SECONDS = 10
 
 
-def _trapped(sites: Sequence[Site], folder: Path) -> None:
+def _add_failpoints(sites: Sequence[DrillSite], folder: Path) -> None:
     for site in sites:
-        site.options = trap.OPTIONS
-        site.environment[trap.FOLDER] = str(folder)
+        site.options = failpoints.OPTIONS
+        site.environment[failpoints.FOLDER] = str(folder)
 
 
 def crashes(folder: Path, plan: Sequence[tuple[str, str]] = EVERY_CRASH) -> dict[str, object]:
     """One crash every other round. The models must be those of a run with none."""
-    sites = make_homes(folder / "crashed", list(ROLES))
+    sites = make_sites(folder / "crashed", list(ROLES))
     shutil.copytree(folder / "crashed", folder / "calm")
-    calm = [Site(folder / "calm" / name) for name in ROLES]
-    rounds, participants = (
-        2 * len(plan) - 1,
-        {name: {"roles": roles} for name, roles in ROLES.items()},
-    )
-    submit = partial(Site.submit, rounds=rounds, sites=participants, grace=600)
-    with tended(calm):
+    calm = [DrillSite(folder / "calm" / name) for name in ROLES]
+    rounds = 2 * len(plan) - 1
+    participants = {name: {"roles": roles} for name, roles in ROLES.items()}
+    submit = partial(DrillSite.submit, rounds=rounds, sites=participants, grace=600)
+    with supervised(calm):
         job = submit(calm[0]).id
         undisturbed = finish(calm, job, rounds)
     expect(len(set(undisturbed)) == rounds, "a round left the model as it was")
 
-    _trapped(sites, folder)
-    with tended(sites):
+    _add_failpoints(sites, folder)
+    with supervised(sites):
         for number, (who, phase) in enumerate(plan):
             # The round after a crash waits for the victim's work, so this one has not begun.
             round, victims = 2 * number + 1, [s for s in sites if who in ("all", s.name)]
-            trap.set_trap(folder, round, phase, [s.pid for s in victims], signal.SIGKILL)
+            failpoints.arm(folder, round, phase, [s.pid for s in victims], signal.SIGKILL)
             if number == 0:
                 expect(submit(sites[0]).id == job, "the two jobs differ")
             for site in victims:
@@ -66,28 +75,28 @@ def crashes(folder: Path, plan: Sequence[tuple[str, str]] = EVERY_CRASH) -> dict
     return {"crashes": len(plan), "rounds": rounds, "model": undisturbed[-1].hex()}
 
 
-def _is_dead(site: Site) -> bool:
+def _is_dead(site: DrillSite) -> bool:
     return not site.is_alive
 
 
 def failover(folder: Path) -> dict[str, object]:
     """Seconds from an aggregator's death until another has committed its round."""
     roles = {"host": ROLES["host"], "aggregator": ["aggregator"], "deputy": ROLES["aggregator"]}
-    host, victim, _ = sites = make_homes(folder, list(roles), without_data=["aggregator"])
+    host, victim, _ = sites = make_sites(folder, list(roles), without_data=["aggregator"])
     participants = {name: {"roles": own} for name, own in roles.items()}
     # A frozen process is silent, like a machine that has lost its power.
-    blows = [(phase, signal.SIGKILL) for phase in ("recording", "closing", "assigning")]
+    faults = [(phase, signal.SIGKILL) for phase in ("recording", "closing", "assigning")]
     seconds: dict[str, object] = {}
-    _trapped(sites, folder)
-    with tended(sites):
-        for nonce, (phase, blow) in enumerate([*blows, ("assigning", signal.SIGSTOP)]):
-            sprung = trap.set_trap(folder, 1, phase, [victim.pid], blow)
+    _add_failpoints(sites, folder)
+    with supervised(sites):
+        for nonce, (phase, fault) in enumerate([*faults, ("assigning", signal.SIGSTOP)]):
+            fired = failpoints.arm(folder, 1, phase, [victim.pid], fault)
             job = host.submit(nonce, rounds=1, sites=participants).id
-            reach(host, job, 1)
-            took = time.monotonic() - float(sprung.read_text())
-            seconds[f"{blow.name} while {phase}"] = round(took, 1)
+            await_round(host, job, 1)
+            took = time.monotonic() - float(fired.read_text())
+            seconds[f"{fault.name} while {phase}"] = round(took, 1)
             expect(took < FAILOVER_SECONDS, f"the aggregator was replaced slowly: {seconds}")
-            first = host.history(job).rounds[0]
+            first = read_history(host.home, job).rounds[0]
             expect(first.aggregator == "deputy", f"{first.aggregator} committed the round")
             victim.stop(kill=True)
             victim.start()

@@ -5,8 +5,19 @@ import re
 import subprocess
 from pathlib import Path
 
+from fedjury.node.launcher.processes import (
+    read_history,
+)
 from fedjury.scripts.drills.namespaces import small_disk
-from fedjury.scripts.drills.rig import Site, expect, finish, make_homes, reach, tended, until
+from fedjury.scripts.drills.sites import (
+    DrillSite,
+    await_round,
+    expect,
+    finish,
+    make_sites,
+    supervised,
+    until,
+)
 
 NAMES = ("north", "south", "east")
 MOST_GROWTH_MIB = 8
@@ -17,25 +28,25 @@ def full_disk(folder: Path, victims: tuple[str, ...] = ("north", "south")) -> di
     """Fill the disk of the ledger's host, and in another job that of another site."""
     said: dict[str, object] = {}
     for name in victims:
-        sites, rounds = make_homes(folder / name, NAMES), 12
+        sites, rounds = make_sites(folder / name, NAMES), 12
         victim = sites[NAMES.index(name)]
-        with small_disk(victim, 64), tended(sites):
+        with small_disk(victim, 64), supervised(sites):
             job = sites[0].submit(rounds=rounds, grace=600).id
             said[name] = _fill_and_free(victim, rounds)
             for site in set(sites) - {victim}:
-                reach(site, job, rounds + 1)
+                await_round(site, job, rounds + 1)
         models = finish(sites, job, rounds)
         expect(len(set(models)) == rounds, "a round left the model as it was")
         _expect_every_update(victim, job)
     return said
 
 
-def _expect_every_update(site: Site, job: bytes) -> None:
-    for round in site.history(job).rounds:
+def _expect_every_update(site: DrillSite, job: bytes) -> None:
+    for round in read_history(site.home, job).rounds:
         expect(set(round.record.sources) == set(NAMES), f"round {round.round} lacks an update")
 
 
-def _fill_and_free(site: Site, rounds: int) -> str:
+def _fill_and_free(site: DrillSite, rounds: int) -> str:
     def rounds_done() -> int:
         return max((job.rounds_done for job in site.status().jobs), default=0)
 
@@ -57,7 +68,7 @@ def _fill_and_free(site: Site, rounds: int) -> str:
 
 def clocks(folder: Path) -> dict[str, object]:
     """The host's clock is an hour behind one site's and an hour ahead of the other's."""
-    north, south, east = sites = [*make_homes(folder, NAMES[:2]), Site(folder / "east")]
+    north, south, east = sites = [*make_sites(folder, NAMES[:2]), DrillSite(folder / "east")]
     # `faketime` would stand between this process and the daemon, so only its library is used.
     preload = subprocess.check_output(
         ["faketime", "-m", "now", "printenv", "LD_PRELOAD"], text=True
@@ -70,7 +81,7 @@ def clocks(folder: Path) -> dict[str, object]:
         }
     times = [int(site.run("date", "+%s").stdout) for site in (east, north, south)]
     expect(min(times[1] - times[0], times[2] - times[1]) > 3500, f"the clocks agree: {times}")
-    with tended(sites, start=False):
+    with supervised(sites, start=False):
         north.start()
         south.start()
         token = north.fedjury("invite").strip()
@@ -89,12 +100,12 @@ def clocks(folder: Path) -> dict[str, object]:
 
 def endurance(folder: Path, rounds: int = 200) -> dict[str, object]:
     """Each process's memory and descriptors, after each quarter of a job."""
-    sites = make_homes(folder, NAMES)
-    with tended(sites):
+    sites = make_sites(folder, NAMES)
+    with supervised(sites):
         job = sites[0].submit(rounds=rounds).id
         samples = []
         for round in (rounds // 4, rounds // 2, 3 * rounds // 4, rounds - 3):
-            reach(sites[0], job, round)
+            await_round(sites[0], job, round)
             samples.append({k: v for site in sites for k, v in _usage(site).items()})
         finish(sites, job, rounds)
     for process, (memory, descriptors) in samples[0].items():
@@ -104,7 +115,7 @@ def endurance(folder: Path, rounds: int = 200) -> dict[str, object]:
     return {process: [sample[process] for sample in samples] for process in samples[0]}
 
 
-def _usage(site: Site) -> dict[str, tuple[float, int]]:
+def _usage(site: DrillSite) -> dict[str, tuple[float, int]]:
     """Resident MiB and open descriptors."""
     children = Path(f"/proc/{site.pid}/task/{site.pid}/children").read_text().split()
     usage = {}

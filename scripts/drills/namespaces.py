@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from fedjury.node.config.home import Home
-from fedjury.scripts.drills.rig import Site, expect
+from fedjury.scripts.drills.sites import DrillSite, expect
 
 
 @contextmanager
@@ -28,20 +28,20 @@ def _ip(prefix: Sequence[str], *lines: str) -> None:
 
 
 class Switch:
-    def __init__(self, prefix: Sequence[str], sites: Sequence[Site]) -> None:
+    def __init__(self, prefix: Sequence[str], sites: Sequence[DrillSite]) -> None:
         self._prefix = prefix
         self._ports = {site.name: f"port{number}" for number, site in enumerate(sites, 1)}
 
-    def cut(self, site: Site) -> None:
+    def cut(self, site: DrillSite) -> None:
         """Its packets vanish, and nothing tells it so."""
         _ip(self._prefix, f"link set {self._ports[site.name]} nomaster")
 
-    def mend(self, site: Site) -> None:
+    def reconnect(self, site: DrillSite) -> None:
         _ip(self._prefix, f"link set {self._ports[site.name]} master switch")
 
 
 @contextmanager
-def network(sites: Sequence[Site]) -> Iterator[Switch]:
+def network(sites: Sequence[DrillSite]) -> Iterator[Switch]:
     """Give the sites the addresses 10.0.0.1, 10.0.0.2 and so on, with no way to anything else."""
     with ExitStack() as stack:
         hub = _enter(stack.enter_context(_held("unshare", "--map-root-user", "--net")), "--net")
@@ -64,7 +64,7 @@ def network(sites: Sequence[Site]) -> Iterator[Switch]:
 
 
 @contextmanager
-def small_disk(site: Site, mebibytes: int) -> Iterator[None]:
+def small_disk(site: DrillSite, mebibytes: int) -> Iterator[None]:
     """Move the site's home onto a disk of its own, which only the site sees, and then back."""
     home = site.home.folder
     outside = Path(f"{home}-outside")
@@ -72,11 +72,11 @@ def small_disk(site: Site, mebibytes: int) -> Iterator[None]:
     home.mkdir()
     with _held("unshare", "--map-root-user", "--mount") as pid:
         site.prefix = _enter(pid, "--mount")
-        site.reachable_home = Home(Path(f"/proc/{pid}/root{home}"))
+        site.control_home = Home(Path(f"/proc/{pid}/root{home}"))
         site.run("mount", "-t", "tmpfs", "-o", f"size={mebibytes}m", "disk", home)
         site.run("cp", "-a", f"{outside}/.", home)
         yield
         site.run("find", outside, "-mindepth", "1", "-delete")
         site.run("cp", "-a", f"{home}/.", outside)
-    site.prefix, site.reachable_home = (), site.home
+    site.prefix, site.control_home = (), site.home
     outside.replace(home)

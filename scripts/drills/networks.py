@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedjury.node.demo.digits import deal_digits
 from fedjury.scripts.drills.namespaces import Switch, network
-from fedjury.scripts.drills.rig import Site, expect, finish, reach, tended, until
+from fedjury.scripts.drills.sites import DrillSite, await_round, expect, finish, supervised, until
 
 JOB = """\
 name = "digits"
@@ -20,12 +20,12 @@ classes = 10
 
 
 @contextmanager
-def _by_the_manual(folder: Path, job_file: str) -> Iterator[tuple[list[Site], Switch, bytes]]:
+def _by_the_manual(folder: Path, job_file: str) -> Iterator[tuple[list[DrillSite], Switch, bytes]]:
     """The eleven commands of docs/operating.md."""
-    north, south, east = sites = [Site(folder / name) for name in ("north", "south", "east")]
+    north, south, east = sites = [DrillSite(folder / name) for name in ("north", "south", "east")]
     data = deal_digits(folder / "data", 3, 0).sites
     (folder / "job.toml").write_text(job_file)
-    with network(sites) as switch, tended(sites, start=False):
+    with network(sites) as switch, supervised(sites, start=False):
         north.fedjury("init", "--address", "10.0.0.1", "--data", data[0])
         north.start()
         tokens = [north.fedjury("invite").strip() for _ in range(2)]
@@ -57,21 +57,21 @@ def partition(folder: Path) -> dict[str, object]:
     rounds = 30
     with _by_the_manual(folder, "grace = 3\n" + JOB.format(rounds=rounds)) as (sites, switch, job):
         north, south, _ = sites
-        reach(south, job, 1)
+        await_round(south, job, 1)
         switch.cut(south)
-        reach(north, job, south.rounds_done(job) + 3)
+        await_round(north, job, south.rounds_done(job) + 3)
         until(lambda: "No link to south" in north.fedjury("status"), "north to miss south")
-        switch.mend(south)
-        reach(south, job, north.rounds_done(job))
+        switch.reconnect(south)
+        await_round(south, job, north.rounds_done(job))
         switch.cut(north)
         until(lambda: "ledger is unavailable" in south.fedjury("status"), "south to say why")
         stalled_at = north.rounds_done(job)
         expect(stalled_at < rounds, "the job ended before the second cut")
         # At most a round that the ledger had committed before the cut can still end.
         expect(south.rounds_done(job) <= stalled_at + 1, "rounds went on without the ledger")
-        switch.mend(north)
-        mended = time.monotonic()
-        reach(south, job, stalled_at + 1)
-        resumed = time.monotonic() - mended
+        switch.reconnect(north)
+        reconnected = time.monotonic()
+        await_round(south, job, stalled_at + 1)
+        resumed = time.monotonic() - reconnected
         finish(sites, job, rounds)
     return {"seconds from mending to the next round": round(resumed, 1)}

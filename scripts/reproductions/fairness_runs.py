@@ -9,20 +9,20 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from fedjury.node.admin.commands import MakeInvitation, SubmitJob
-from fedjury.node.admin.control import command
+from fedjury.node.admin.commands import SubmitJob
 from fedjury.node.admin.draft import Draft
-from fedjury.node.admin.founding import found, join
-from fedjury.node.admin.invitation import Invitation
 from fedjury.node.cli.output import say
 from fedjury.node.config.home import Home
-from fedjury.node.config.settings import Config, Consent
-from fedjury.node.demo.daemons import LOOK_SECONDS, open_daemons
 from fedjury.node.harness import Site, in_memory
-from fedjury.node.store.history import JobHistory, job_history, open_records
-from fedjury.node.transport.endpoints import free_loopback_endpoints
+from fedjury.node.launcher.homes import make_homes
+from fedjury.node.launcher.processes import (
+    Daemon,
+    await_job,
+    read_history,
+    running,
+)
+from fedjury.node.store.history import JobHistory
 from fedjury.protocol.codec import Value, digest
-from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.work import Summarise
 from fedjury.roles.runtime.config import WorkerConfig
@@ -66,7 +66,7 @@ def decoded(folder: Path, setting: Setting) -> Path:
     return path
 
 
-def _deal(images: Path, setting: Setting, seed: int, folder: Path) -> list[Path]:
+def _partition(images: Path, setting: Setting, seed: int, folder: Path) -> list[Path]:
     """Even shares, as in the paper. The last is the test set."""
     with np.load(images) as data:
         x, y = data["x"], data["y"]
@@ -86,39 +86,25 @@ async def _in_process(data: list[Path], draft: Draft, folder: Path) -> tuple[Job
 
 async def _with_daemons(data: list[Path], draft: Draft, folder: Path) -> tuple[JobHistory, Path]:
     homes = [Home(folder / f"site-{number}") for number in range(SITES)]
-    founder = homes[0]
-    async with open_daemons() as daemons:
-        for home, path, endpoint in zip(homes, data, free_loopback_endpoints(SITES), strict=True):
-            config = Config(
-                format=1,
-                listen=endpoint,
-                advertise=(endpoint,),
-                dashboard="off",
-                threads=1,
-                data={"main": str(path)},
-                consent=Consent(submitters=(founder.folder.name,)),
+    await make_homes(
+        {
+            home.folder.name: (
+                home,
+                {"dashboard": "off", "threads": 1, "data": {"main": str(path)}},
             )
-            if home is founder:
-                await found(home, home.folder.name, config)
-            else:
-                token = await command(founder, MakeInvitation(home.folder.name), str)
-                await join(home, Invitation.from_token(token), home.folder.name, config)
-            await daemons.start(home)
-            await daemons.status(home)
-        job = await command(founder, SubmitJob(draft, digest("fairness", draft.seed)), Job)
-        while not any(
-            s.state == "finished" and not s.phase for s in (await daemons.status(founder)).jobs
-        ):
-            if halted := [s.halted for s in (await daemons.status(founder)).jobs if s.halted]:
-                raise FedjuryError(f"the job has halted: {halted[0]}")
-            await asyncio.sleep(10 * LOOK_SECONDS)
-    with open_records(founder) as (store, registry):
-        return job_history(store, registry.jobs[job.id]), Path(founder.worker_setup().models)
+            for home, path in zip(homes, data, strict=True)
+        }
+    )
+    daemons = [Daemon(home) for home in homes]
+    with running(daemons):
+        job = await daemons[0].request(SubmitJob(draft, digest("fairness", draft.seed)), Job)
+        await await_job(daemons, job.id)
+    return read_history(homes[0], job.id), homes[0].models
 
 
 def play(images: Path, setting: Setting, seed: int, balance: bool, folder: Path) -> Run:
     """Raises FedjuryError."""
-    *data, test = _deal(images, setting, seed, folder)
+    *data, test = _partition(images, setting, seed, folder)
     settings: dict[str, Any] = {
         "model": setting.model,
         "balance": balance,

@@ -13,8 +13,8 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.roles.workloads.classifier.networks import cnn
 from fedjury.scripts.benchmarks.federation import run_fedjury
+from fedjury.scripts.benchmarks.meter import Sample, environment, open_meter
 from fedjury.scripts.benchmarks.portable.lenet import lenet
-from fedjury.scripts.benchmarks.processes import Sample, environment, open_nodes
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target, markdown, take
 from fedjury.scripts.benchmarks.runs import MB, Case, Run
 from fedjury.scripts.benchmarks.scaling import expected_bytes
@@ -77,7 +77,7 @@ async def test_the_meter_sees_a_grandchilds_brief_peak_and_a_nodes_bytes(tmp_pat
     child = "b'x' * 200_000_000; print('freed', flush=True); input()"
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
-        open_nodes(tmp_path, environment(1)) as nodes,
+        open_meter(tmp_path, environment(1)) as meter,
     ):
         port = server.getsockname()[1]
         parent = (
@@ -86,19 +86,19 @@ async def test_the_meter_sees_a_grandchilds_brief_peak_and_a_nodes_bytes(tmp_pat
             "link.recv(5000, socket.MSG_WAITALL);"
             f"subprocess.run([sys.executable, '-c', {child!r}])"
         )
-        nodes.start("node", sys.executable, "-c", parent)
+        meter.start("node", sys.executable, "-c", parent)
         with server.accept()[0] as link:
             link.sendall(bytes(5000))
-            await nodes.until(lambda: "freed" in nodes.log("node").read_text())
-            last = await nodes.settle()
-            assert nodes.traffic([port])["node"][1] == 5000
+            await meter.until(lambda: "freed" in meter.log("node").read_text())
+            last = await meter.until_idle()
+            assert meter.traffic([port])["node"][1] == 5000
     assert last.resident["node"] < 100 * MB < 200 * MB < last.peak["node"]
 
 
 @on_linux
 async def test_every_update_of_an_idle_job_crosses_the_network(tmp_path):
     require("ss", "install iproute2")
-    run = await run_fedjury(Case(2, 3, ballast=4 * MB), tmp_path, [])
+    run = await run_fedjury(Case(2, 3, dummy_bytes=4 * MB), tmp_path, [])
     received = [run.traffic[name][1] for name in ("site-0", "site-1")]
     assert [round(count / (4 * MB)) for count in received] == [3, 4]
     assert sum(received) / 2 == pytest.approx(expected_bytes(2, 3, run.model_bytes), rel=0.05)

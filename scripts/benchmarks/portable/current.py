@@ -8,7 +8,7 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 
-from .orders import end_round, orders, starting_weights
+from .run_config import end_round, read_config, starting_weights
 
 server = ServerApp()
 client = ClientApp()
@@ -33,9 +33,9 @@ class Strategy(FedAvg):
 
 @server.main()
 def serve(grid: Grid, context: Context) -> None:
-    run = orders()
+    run = read_config()
     strategy = Strategy(
-        fraction_evaluate=0.0 if run.ballast else 1.0,
+        fraction_evaluate=0.0 if run.dummy_bytes else 1.0,
         min_train_nodes=run.sites,
         min_evaluate_nodes=run.sites,
         min_available_nodes=run.sites,

@@ -11,7 +11,7 @@ from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerConfig, start_server
 from flwr.server.strategy import FedAvg
 
-from .orders import Weights, end_round, folder, orders, starting_weights
+from .run_config import Weights, end_round, folder, read_config, starting_weights
 
 
 class Strategy(FedAvg):
@@ -45,7 +45,7 @@ class Client(NumPyClient):
 
 
 def main(address: str, site: str = "") -> None:
-    run = orders()
+    run = read_config()
     authority, certificate, key = (
         (folder() / name).read_bytes() for name in ("ca.pem", "server.pem", "server.key")
     )
@@ -54,7 +54,7 @@ def main(address: str, site: str = "") -> None:
         start_client(server_address=address, client=client, root_certificates=authority)
         return
     strategy = Strategy(
-        fraction_evaluate=0.0 if run.ballast else 1.0,
+        fraction_evaluate=0.0 if run.dummy_bytes else 1.0,
         min_fit_clients=run.sites,
         min_evaluate_clients=run.sites,
         min_available_clients=run.sites,

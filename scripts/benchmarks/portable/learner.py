@@ -6,27 +6,27 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from .ballast import Ballast
+from .dummy_model import DummyModel
 from .lenet import TEST_BATCH, Batches, evaluate, lenet
-from .orders import Weights, orders
+from .run_config import Weights, read_config
 
 
 class Learner:
     def __init__(self, site: int) -> None:
-        self._site, self._orders = site, orders()
-        size = self._orders.ballast
-        self._model = Ballast(size) if size else lenet(self._orders.tuned)
+        self._site, self._config = site, read_config()
+        size = self._config.dummy_bytes
+        self._model = DummyModel(size) if size else lenet(self._config.tuned)
 
     def fit(self, weights: Weights) -> tuple[Weights, int]:
         self._load(weights)
-        examples = 1 if self._orders.ballast else self._train()
+        examples = 1 if self._config.dummy_bytes else self._train()
         return [values.numpy() for values in self._model.state_dict().values()], examples
 
     def test(self, weights: Weights) -> tuple[float, int, float]:
         """The mean loss, the examples and the accuracy."""
         self._load(weights)
         x, y = self._testing
-        if self._orders.tuned:
+        if self._config.tuned:
             batches: Batches = zip(
                 torch.split(x, TEST_BATCH), torch.split(y, TEST_BATCH), strict=True
             )
@@ -41,8 +41,8 @@ class Learner:
             parameter.detach().numpy()[...] = values
 
     def _train(self) -> int:
-        model, settings, (x, y) = self._model, self._orders.settings, self._training
-        if self._orders.tuned:
+        model, settings, (x, y) = self._model, self._config.settings, self._training
+        if self._config.tuned:
             batches: Batches = (
                 (x[rows].clone(memory_format=torch.channels_last), y[rows])
                 for rows in torch.split(torch.randperm(len(y)), settings["batch_size"])
@@ -68,7 +68,7 @@ class Learner:
         return self._read("x_test", "y_test")
 
     def _read(self, x: str, y: str) -> tuple[torch.Tensor, torch.Tensor]:
-        [center], [spread] = self._orders.settings["center"], self._orders.settings["spread"]
-        with np.load(self._orders.data[self._site]) as arrays:
+        [center], [spread] = self._config.settings["center"], self._config.settings["spread"]
+        with np.load(self._config.data[self._site]) as arrays:
             images = torch.from_numpy(arrays[x]).float()[:, None]
             return (images - center) / spread, torch.from_numpy(arrays[y]).long()

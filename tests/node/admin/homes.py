@@ -18,7 +18,7 @@ from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.worker import Worker
-from fedjury.scripts.drills.rig import SMALL
+from fedjury.scripts.drills.sites import SMALL
 
 
 async def eventually(condition, seconds=60):

@@ -11,10 +11,13 @@ from fedjury.node.admin.draft import read_draft
 from fedjury.node.cli import main
 from fedjury.node.cli.new_home import configure
 from fedjury.node.config.home import Home
+from fedjury.node.launcher.processes import (
+    FEDJURY,
+)
 from fedjury.node.runtime import logs
 from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.errors import FedjuryError
-from fedjury.scripts.drills.rig import FEDJURY, Site, tended
+from fedjury.scripts.drills.sites import DrillSite, supervised
 
 
 @pytest.fixture
@@ -37,12 +40,12 @@ def north(tmp_path, fedjury):
     (endpoint,) = free_loopback_endpoints(1)
     made = fedjury("init", tmp_path / "north", "--address", endpoint, "--json")
     assert (made["member"], made["advertise"]) == ("north", [endpoint])
-    return Site(tmp_path / "north")
+    return DrillSite(tmp_path / "north")
 
 
 def test_one_daemon_runs_in_a_home_logs_json_and_stops_cleanly(north, fedjury, tmp_path):
     north.options, folder = ["--json"], north.home.folder
-    with tended([north]):
+    with supervised([north]):
         north.status()
         second = north.run(*FEDJURY, "run", folder, check=False)
         assert second.returncode == 1 and "already running" in second.stderr

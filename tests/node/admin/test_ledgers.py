@@ -21,7 +21,7 @@ from fedjury.node.config.settings import Access
 from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.scripts.drills.rig import Site, tended, until
+from fedjury.scripts.drills.sites import DrillSite, supervised, until
 from tests.contracts.networks import anvil
 from tests.node.admin.homes import eventually
 
@@ -96,7 +96,7 @@ async def test_a_job_runs_on_an_external_ledger_whose_credentials_stay_at_home(
 
 def daemon(homes, name):
     homes.edit(name, data={}, dashboard="off")
-    return Site(homes[name].folder)
+    return DrillSite(homes[name].folder)
 
 
 def halt_of(site):
@@ -113,7 +113,7 @@ async def test_a_daemon_notices_a_reorganisation(homes, tmp_path):
     with anvil(tmp_path, bytes(20)) as url:
         await found_on(homes, url, Access(1, url))
         site = daemon(homes, "a")
-        with tended([site]):
+        with supervised([site]):
             token = await asyncio.to_thread(site.ask, MakeInvitation(), str)
             assert Invitation.from_token(token).ledger == url
             await rpc(url, "anvil_reorg", 1, [])
@@ -145,7 +145,7 @@ async def test_a_daemon_notices_that_the_host_has_rewritten_the_chain(homes, tmp
     await homes.start("a")
     await homes.invite(name="second")
     site = daemon(homes, "b")
-    with tended([site]):
+    with supervised([site]):
         assert "sealed two histories" in await asyncio.to_thread(halt_of, site)
 
 
@@ -165,6 +165,6 @@ async def test_a_daemon_notices_from_a_peer_that_the_host_has_forked_the_chain(
         await rewind(homes, tmp_path / "backup")
     await homes.start("c")
     site = daemon(homes, "b")
-    with tended([site]):
+    with supervised([site]):
         assert "sealed two histories" in await asyncio.to_thread(halt_of, site)
         await eventually(lambda: "sealed two histories" in homes.status("c").halted)

@@ -10,7 +10,8 @@ from fedjury.node.audit.collect import collect_as_auditor
 from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.session import Options
 from fedjury.node.config.settings import Access
-from fedjury.node.harness import digit_sites, over_sockets, sockets
+from fedjury.node.harness import digit_sites, over_sockets
+from fedjury.node.launcher import homes
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from tests.contracts.networks import anvil
@@ -24,9 +25,7 @@ async def test_a_bundle_verifies_against_the_ledgers_url(tmp_path, monkeypatch):
         tmp_path, bytes(20), "--base-fee=0", "--gas-price=0", "--disable-min-priority-fee"
     ) as url:
         for step in ("found", "join"):
-            monkeypatch.setattr(
-                sockets, step, partial(getattr(sockets, step), access=Access(1, url))
-            )
+            monkeypatch.setattr(homes, step, partial(getattr(homes, step), access=Access(1, url)))
         async with over_sockets(digit_sites(tmp_path / "data", 2), folder=tmp_path) as federation:
             history = await run_to_the_end(federation, rounds=1, settings=SETTINGS)
             for home in federation.homes.values():

@@ -25,7 +25,7 @@ from fedjury.node.transport.wire import (
 )
 from fedjury.protocol.codec import encode
 from fedjury.protocol.messages import MAX_MESSAGE_BYTES, Envelope
-from fedjury.scripts.drills.rig import make_homes, tended
+from fedjury.scripts.drills.sites import make_sites, supervised
 from tests.node.transport.ends import SERVER, caller, server
 
 LISTS = b"\xdd" + (4_000_000).to_bytes(4) + b"\x90" * 4_000_000
@@ -86,9 +86,9 @@ def peak_mib(pid):
 
 @pytest.mark.skipif(not psutil.LINUX, reason="it reads the peak of memory from /proc")
 def test_malformed_frames_and_floods_neither_crash_nor_bloat_a_daemon(tmp_path):
-    host, member = make_homes(tmp_path, ["a", "b"], without_data=["a"])
+    host, member = make_sites(tmp_path, ["a", "b"], without_data=["a"])
     profile = host.home.identity().profile(host.home.config().advertise)
-    with tended([host]):
+    with supervised([host]):
         host.status()
         before, descriptors = peak_mib(host.pid), psutil.Process(host.pid).num_fds()
         asyncio.run(misuse(member.home, profile))

@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from fedjury.protocol.errors import FedjuryError
-from fedjury.scripts.benchmarks.fashion import deal_fashion
+from fedjury.scripts.benchmarks.fashion import partition_fashion
 from fedjury.scripts.benchmarks.federation import run_fedjury
 from fedjury.scripts.benchmarks.flower import Flower, find_flower, run_flower
 from fedjury.scripts.benchmarks.results import AbsentError
@@ -34,7 +34,7 @@ QUICK = Sizes(3, 2, 11, 12_000, 6, 3, 10, 10)
 
 
 @dataclass
-class Rig:
+class BenchContext:
     quick: bool
     flower_python: str
     fashion: Path
@@ -77,8 +77,8 @@ class Rig:
             folder = Path(name)
             data = (
                 []
-                if case.ballast
-                else deal_fashion(self.fashion, folder, case.sites, case.examples)
+                if case.dummy_bytes
+                else partition_fashion(self.fashion, folder, case.sites, case.examples)
             )
             if flower:
                 return asyncio.run(run_flower(flower, side, case, folder, data))

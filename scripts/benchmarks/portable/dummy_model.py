@@ -8,7 +8,7 @@ TENSORS = 10
 STRIDE = 1024
 
 
-class Ballast(torch.nn.Module):
+class DummyModel(torch.nn.Module):
     """Drifts whenever its weights are read, so that no two updates are the same file."""
 
     def __init__(self, size: int) -> None:
@@ -19,7 +19,7 @@ class Ballast(torch.nn.Module):
         self.register_state_dict_pre_hook(_drift)  # type: ignore[no-untyped-call]
 
 
-def _drift(module: Ballast, prefix: str, keep_vars: bool) -> None:
+def _drift(module: DummyModel, prefix: str, keep_vars: bool) -> None:
     for values in module.weights:
         # Every site seeds torch alike, so the step comes from elsewhere.
         values.detach()[::STRIDE] += random.SystemRandom().uniform(0.001, 0.002)

@@ -15,10 +15,10 @@ FOLDER = "FEDJURY_BENCH_FOLDER"
 
 
 @dataclass(frozen=True)
-class Orders:
+class RunConfig:
     sites: int
     rounds: int
-    ballast: int
+    dummy_bytes: int
     """The model's bytes, for a round with no training or testing; 0 for LeNet."""
     data: list[str]
     settings: dict[str, Any]
@@ -29,8 +29,8 @@ def folder() -> Path:
     return Path(os.environ[FOLDER])
 
 
-def orders() -> Orders:
-    return Orders(**json.loads((folder() / "orders.json").read_text()))
+def read_config() -> RunConfig:
+    return RunConfig(**json.loads((folder() / "config.json").read_text()))
 
 
 def starting_weights() -> Weights:

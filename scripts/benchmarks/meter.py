@@ -1,4 +1,4 @@
-"""Starting nodes, and counting the CPU time, memory and bytes of their processes on Linux."""
+"""Counting the CPU time, memory and bytes of nodes on Linux."""
 
 import asyncio
 import os
@@ -14,10 +14,13 @@ from pathlib import Path
 
 import psutil
 
+from fedjury.node.launcher.processes import (
+    spawn,
+)
 from fedjury.protocol.errors import FedjuryError
 
 SAMPLE_SECONDS = 0.2
-PATIENCE_SECONDS = 900
+TIMEOUT_SECONDS = 900
 QUIET_SAMPLES = 4
 QUIET_CORES = 0.05
 """A node that uses no more than this has finished starting."""
@@ -43,7 +46,7 @@ def environment(threads: int) -> dict[str, str]:
     return kept | {"OMP_NUM_THREADS": str(threads), "CUDA_VISIBLE_DEVICES": ""}
 
 
-class Nodes:
+class Meter:
     """Each node is a process and all its descendants."""
 
     def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
@@ -53,36 +56,27 @@ class Nodes:
         self._cpu: dict[str, float] = {}
 
     def start(self, name: str, *command: str | Path) -> None:
-        with self.log(name).open("wb") as log:
-            self._roots[name] = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=log,
-                cwd=self._folder,
-                env=self._env,
-                start_new_session=True,
-            )
+        self._roots[name] = spawn(command, self.log(name), self._env, self._folder)
 
     def log(self, name: str) -> Path:
         return self._folder / f"{name}.log"
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Take samples meanwhile. Raises FedjuryError if a node fails or time runs out."""
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             self._sample()
             if condition():
                 return
             for name, root in self._roots.items():
                 if root.poll():
-                    raise FedjuryError(f"{name} has stopped: {self._last_words(name)}")
+                    raise FedjuryError(f"{name} has stopped: {self._log_tail(name)}")
             if time.monotonic() > deadline:
                 first = next(iter(self._roots))
-                raise FedjuryError(f"the run is stuck; {first} says: {self._last_words(first)}")
+                raise FedjuryError(f"the run is stuck; {first} says: {self._log_tail(first)}")
             await asyncio.sleep(SAMPLE_SECONDS)
 
-    async def settle(self) -> Sample:
+    async def until_idle(self) -> Sample:
         """Wait until the nodes have nothing left to do."""
         first = len(self.samples)
 
@@ -101,11 +95,12 @@ class Nodes:
             return None
         ends = " or ".join(f"sport = :{port} or dport = :{port}" for port in ports)
         command = [ss, "--tcp", "--info", "--numeric", "--processes", "--oneline", f"( {ends} )"]
-        job_entry = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        counts = bytes_by_process(job_entry)
+        ss_output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        counts = bytes_by_process(ss_output)
         return {name: counts.get(root.pid, (0, 0)) for name, root in self._roots.items()}
 
     def stop(self) -> None:
+        """Flower and anvil do not end with their standard input, so whole trees are killed."""
         processes = [process for tree in self._trees().values() for process in tree]
         for process in processes:
             with suppress(psutil.NoSuchProcess):
@@ -113,7 +108,7 @@ class Nodes:
         for root in self._roots.values():
             root.communicate()
 
-    def _last_words(self, name: str) -> str:
+    def _log_tail(self, name: str) -> str:
         return self.log(name).read_text(errors="replace")[-600:]
 
     def _has_work(self) -> bool:
@@ -148,12 +143,12 @@ class Nodes:
 
 
 @contextmanager
-def open_nodes(folder: Path, env: Mapping[str, str]) -> Iterator[Nodes]:
-    nodes = Nodes(folder, env)
+def open_meter(folder: Path, env: Mapping[str, str]) -> Iterator[Meter]:
+    meter = Meter(folder, env)
     try:
-        yield nodes
+        yield meter
     finally:
-        nodes.stop()
+        meter.stop()
 
 
 def peaks(samples: Sequence[Sample]) -> dict[str, int]:
@@ -161,10 +156,10 @@ def peaks(samples: Sequence[Sample]) -> dict[str, int]:
     return {name: max(sample.peak.get(name, 0) for sample in samples) for name in sorted(names)}
 
 
-def bytes_by_process(job_entry: str) -> dict[int, tuple[int, int]]:
+def bytes_by_process(ss_output: str) -> dict[int, tuple[int, int]]:
     """Sum the lines of `ss`, which leaves out a counter that is zero."""
     sent, received = Counter[int](), Counter[int]()
-    for line in job_entry.splitlines():
+    for line in ss_output.splitlines():
         if pid := _number("pid=", line):
             sent[pid] += _number("bytes_acked:", line)
             received[pid] += _number("bytes_received:", line)

@@ -1,0 +1,1 @@
+"""A federation on this machine: its homes and its daemon processes. Nothing here imports torch."""
