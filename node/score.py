@@ -20,12 +20,12 @@ from fedjury.roles.data.table import Table
 
 COLUMNS = ("round", "tester", "task", "kind", "examples", "correct")
 KINDS = ("global", "loo", "solo", "probe")
-MOST_BYTES = 100 << 20
-MOST_EXAMPLES = 10**15
-MOST_LOSS = 16
+MAX_BYTES = 100 << 20
+MAX_EXAMPLES = 10**15
+MAX_LOSS = 16
 
 ACCURACY = Metric("accuracy", 1, 1, True)
-LOSS = Metric("loss", MOST_LOSS << 16, 1 << 16, False)
+LOSS = Metric("loss", MAX_LOSS << 16, 1 << 16, False)
 
 Key = tuple[str, str]
 """A task's kind and name."""
@@ -51,7 +51,7 @@ class Result:
             raise FedjuryError(f"the kind {self.kind[:40]!r} is unknown; use {', '.join(KINDS)}")
         if not self.tester or not (self.task or self.kind == "global"):
             raise FedjuryError("the tester or the task has no name; give it one")
-        if not 0 <= self.correct <= self.examples <= MOST_EXAMPLES:
+        if not 0 <= self.correct <= self.examples <= MAX_EXAMPLES:
             raise FedjuryError(
                 f"{self.correct} correct of {self.examples} examples is impossible; "
                 "mend it, or remove that tester's rows"
@@ -80,8 +80,8 @@ class ScoredRound:
 
 def read_reports(path: Path) -> Iterator[Result]:
     """Raises FedjuryError, naming the line."""
-    if path.is_file() and path.stat().st_size > MOST_BYTES:
-        raise FedjuryError(f"{path} is over {MOST_BYTES >> 20} MiB; score fewer rounds at a time")
+    if path.is_file() and path.stat().st_size > MAX_BYTES:
+        raise FedjuryError(f"{path} is over {MAX_BYTES >> 20} MiB; score fewer rounds at a time")
     table = Table(path, COLUMNS)
     has_loss = table.has("loss")
     for row in table.rows():
@@ -180,8 +180,8 @@ def _losses(reports: Mapping[str, list[Result]], notes: list[str]) -> dict[str, 
             notes.append(f"{tester} lacks some losses; its median loss stands in for them")
         usual = statistics.median(known[tester])
         losses[tester] = [(result.loss or 0.0) if result.has_loss else usual for result in report]
-    if any(own[0] > MOST_LOSS for own in losses.values()):
-        notes.append(f"losses over {MOST_LOSS} count as {MOST_LOSS}")
+    if any(own[0] > MAX_LOSS for own in losses.values()):
+        notes.append(f"losses over {MAX_LOSS} count as {MAX_LOSS}")
     return losses
 
 
@@ -200,7 +200,7 @@ def _evidence(
         for place, result in enumerate(reports[tester]):
             examples, sums = int(result.examples), [int(result.correct)]
             if losses:
-                sums.append(int(min(losses[tester][place], MOST_LOSS) * LOSS.scale * examples))
+                sums.append(int(min(losses[tester][place], MAX_LOSS) * LOSS.scale * examples))
             yield Tally(examples, tuple(sums))
 
     trainers = sorted({name for kind, name in keys if kind in ("loo", "solo")})

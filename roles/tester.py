@@ -113,7 +113,7 @@ class Tester:
         )
         if request.since:
             hashes = split_hashes(contents)
-            earlier = (Counter(workspace.versions.kept(root).hashes()) for root in request.since)
+            earlier = (Counter(workspace.versions.stored(root).hashes()) for root in request.since)
             to_skip, fresh = repeated(Counter(hashes), earlier), np.ones(len(hashes), bool)
             for index, content in enumerate(hashes):
                 fresh[index] = to_skip[content] <= 0

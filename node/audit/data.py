@@ -110,7 +110,7 @@ def _contents(setup: WorkerConfig, version: DataVersion) -> list[bytes]:
     """The site's list of a version's examples, if it gives the root. Raises FedjuryError."""
     versions = Versions(Path(setup.state), setup.salt)
     versions.prove(version.root, b"")
-    return versions.kept(version.root).hashes()
+    return versions.stored(version.root).hashes()
 
 
 async def check_own_data(session: AuditSession, own: list[OwnVersion], examples: bool) -> None:

@@ -9,7 +9,7 @@ from fedjury.node.admin.commands import JobStatus, SubmitJob
 from fedjury.node.admin.draft import Draft
 from fedjury.node.config.home import Home
 from fedjury.node.dashboard.report import write_report
-from fedjury.node.demo.digits import deal_digits
+from fedjury.node.demo.digits import partition_digits
 from fedjury.node.demo.plan import Plan
 from fedjury.node.launcher.homes import make_homes
 from fedjury.node.launcher.processes import Daemon, await_job, read_history, running
@@ -41,7 +41,7 @@ async def run_demo(plan: Plan, progress: Progress) -> Result:
             plan.data, plan.label, plan.nodes, plan.seed, folder, plan.patient
         )
     else:
-        partition = deal_digits(folder, plan.nodes, plan.seed)
+        partition = partition_digits(folder, plan.nodes, plan.seed)
     homes = [Home(plan.out / name) for name in plan.names]
     progress("making the sites' homes")
     threads = max(1, (os.cpu_count() or 1) // plan.nodes)
@@ -62,6 +62,7 @@ async def run_demo(plan: Plan, progress: Progress) -> Result:
     if len({tuple(r.record.verdict + r.record.model for r in h.rounds) for h in histories}) != 1:
         raise FedjuryError(f"the sites disagree; their homes are in {plan.out}")
     write_report(homes[0], plan.report)
+    assert partition.holdout
     return Result(histories[0], *_test(homes[0], histories[0], partition.holdout))
 
 

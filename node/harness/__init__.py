@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
-from fedjury.node.demo.digits import DIGITS, deal_digits
+from fedjury.node.demo.digits import DIGITS, partition_digits
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.harness.sites import Site
@@ -24,7 +24,7 @@ __all__ = ["DIGITS", "Federation", "Site", "digit_sites", "in_memory", "over_soc
 
 def digit_sites(folder: Path, count: int, seed: int = 0) -> list[Site]:
     """Honest sites that hold uneven shares of real handwritten digits."""
-    return [Site(path) for path in deal_digits(folder, count, seed).sites]
+    return [Site(path) for path in partition_digits(folder, count, seed).sites]
 
 
 @asynccontextmanager

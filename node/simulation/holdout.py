@@ -13,7 +13,7 @@ from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.worker import Worker
 
 Scores = MutableMapping[bytes, Tally]
-"""Results by recipe. Runs with one hold-out and one workload may share them."""
+"""Results by model. Runs with one hold-out and one workload may share them."""
 
 _WHOLE = {"test_fraction": 1, "final_fraction": 0, "min_test_examples": 1, "max_test_examples": 0}
 

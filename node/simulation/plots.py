@@ -14,21 +14,21 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fedjury.node.runtime.text import printable
-from fedjury.node.simulation.summary import SIDES, Summary, cheats, left_out, present
+from fedjury.node.simulation.summary import SIDES, Summary, dishonest_sites, left_out, submitters
 from fedjury.node.simulation.tables import judge_name
 from fedjury.node.simulation.trace import Trace
-from fedjury.roles.attacks.catalogue import Side
+from fedjury.roles.attacks.catalogue import AttackRole
 
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9")
 MEASURES = {"pearson": "Pearson correlation", "distance": "Euclidean distance", "cosine": "cosine"}
-_FATES = {
+_OUTCOMES = {
     "no turn": "white",
     "honest, kept": "#dddddd",
     "honest, left out": "black",
     "cheating, kept": "#d55e00",
     "cheating, left out": "#0072b2",
 }
-MOST_ROWS = 40
+MAX_ROWS = 40
 
 
 @contextmanager
@@ -44,8 +44,8 @@ def draw(folder: Path, trace: Trace, summaries: Sequence[Summary]) -> None:
     """The first summary is the trace's own."""
     draw_quality(folder / "quality.png", summaries)
     draw_verdicts(folder / "verdicts.png", trace)
-    if any(round.likeness for round in summaries[0].rounds):
-        draw_likeness(folder / "likeness.png", {judge_name(s.judge): s for s in summaries})
+    if any(round.similarity for round in summaries[0].rounds):
+        draw_similarity(folder / "likeness.png", {judge_name(s.judge): s for s in summaries})
 
 
 def draw_quality(path: Path, summaries: Sequence[Summary]) -> None:
@@ -75,16 +75,16 @@ def draw_verdicts(path: Path, trace: Trace) -> None:
     """A row for each site. Of many, those that cheated or were left out come first."""
     with figure(path, 8, 4.6) as drawn:
         for axes, side in zip(drawn.subplots(1, 2), SIDES, strict=True):
-            fates = _fates(trace, side)
-            names = sorted(fates, key=lambda name: -max(fates[name]))[:MOST_ROWS]
-            shown = f": {len(names)} of {len(fates)}" if len(names) < len(fates) else ""
+            outcomes = _outcomes(trace, side)
+            names = sorted(outcomes, key=lambda name: -max(outcomes[name]))[:MAX_ROWS]
+            shown = f": {len(names)} of {len(outcomes)}" if len(names) < len(outcomes) else ""
             axes.set_title(f"{side}s{shown}")
             if names:
                 axes.imshow(
-                    [fates[name] for name in names],
-                    ListedColormap(list(_FATES.values())),
+                    [outcomes[name] for name in names],
+                    ListedColormap(list(_OUTCOMES.values())),
                     vmin=-0.5,
-                    vmax=len(_FATES) - 0.5,
+                    vmax=len(_OUTCOMES) - 0.5,
                     aspect="auto",
                     interpolation="nearest",
                     extent=(0.5, len(trace.rounds) + 0.5, len(names) - 0.5, -0.5),
@@ -92,14 +92,16 @@ def draw_verdicts(path: Path, trace: Trace) -> None:
             labels = [_labelled(trace, side, name) for name in names]
             axes.set_yticks(range(len(names)), labels, fontsize=6 if len(names) > 20 else 8)
             _by_round(axes, "")
-        keys = [Patch(facecolor=c, edgecolor="grey", label=fate) for fate, c in _FATES.items()]
+        keys = [
+            Patch(facecolor=c, edgecolor="grey", label=outcome) for outcome, c in _OUTCOMES.items()
+        ]
         drawn.legend(handles=keys, loc="outside lower center", ncols=len(keys), frameon=False)
 
 
-def draw_likeness(path: Path, summaries: Mapping[str, Summary], exploring: int = 0) -> None:
+def draw_similarity(path: Path, summaries: Mapping[str, Summary], exploring: int = 0) -> None:
     """A row for each metric and a column for each measure. `exploring` rounds are shaded."""
     metrics = list(
-        dict.fromkeys(m for s in summaries.values() for r in s.rounds for m in r.likeness)
+        dict.fromkeys(m for s in summaries.values() for r in s.rounds for m in r.similarity)
     )
     with figure(path, 10, 0.6 + 2.4 * len(metrics)) as drawn:
         grid = drawn.subplots(len(metrics), len(MEASURES), squeeze=False)
@@ -107,7 +109,7 @@ def draw_likeness(path: Path, summaries: Mapping[str, Summary], exploring: int =
             for axes, (measure, title) in zip(row, MEASURES.items(), strict=True):
                 for number, (label, summary) in enumerate(summaries.items()):
                     values = [
-                        getattr(r.likeness.get(metric), measure, None) for r in summary.rounds
+                        getattr(r.similarity.get(metric), measure, None) for r in summary.rounds
                     ]
                     if measure == "cosine":
                         values = [None if value is None else 1 - value for value in values]
@@ -143,16 +145,19 @@ def _by_round(axes: Axes, label: str) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _fates(trace: Trace, side: Side) -> dict[str, list[int]]:
-    """By site and round, a place in `_FATES`."""
-    fates = {name: [0] * len(trace.rounds) for name in trace.header.job.members(side)}
-    for column, played in enumerate(trace.rounds):
-        cheating, out = cheats(trace.header, side, played.evidence.round), left_out(played, side)
-        for name in present(played, side):
-            fates[name][column] = 1 + 2 * (name in cheating) + (name in out)
-    return fates
+def _outcomes(trace: Trace, side: AttackRole) -> dict[str, list[int]]:
+    """By site and round, a place in `_OUTCOMES`."""
+    outcomes = {name: [0] * len(trace.rounds) for name in trace.header.job.members(side)}
+    for column, traced in enumerate(trace.rounds):
+        cheating, out = (
+            dishonest_sites(trace.header, side, traced.evidence.round),
+            left_out(traced, side),
+        )
+        for name in submitters(traced, side):
+            outcomes[name][column] = 1 + 2 * (name in cheating) + (name in out)
+    return outcomes
 
 
-def _labelled(trace: Trace, side: Side, name: str) -> str:
+def _labelled(trace: Trace, side: AttackRole, name: str) -> str:
     attacks = [p.attack for p in trace.header.planted if side in p.sides and name in p.sites]
     return printable(f"{', '.join(attacks)}  {name}".strip())

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from msgspec.structs import replace
 
 from fedjury.node.admin.draft import Draft
-from fedjury.node.simulation.scenario import Choice
-from fedjury.node.simulation.trace import Header, Played, Trace
+from fedjury.node.simulation.scenario import RuleChoice
+from fedjury.node.simulation.trace import Header, Trace, TracedRound
 from fedjury.protocol.evidence import Standing, Tally, TaskKind
 from fedjury.protocol.job import Rule
 from fedjury.protocol.rules import Judge, resolve
 
 
-def judge_named(choice: Choice) -> Rule:
+def judge_named(choice: RuleChoice) -> Rule:
     """Raises FedjuryError."""
     rule = Draft(rounds=1, rules={"judge": choice}).rule("judge")
     resolve("judge", rule)
@@ -23,15 +23,15 @@ def replay(trace: Trace, rule: Rule) -> Trace:
     """The same testers, tasks and models, with that judge's verdicts. Raises FedjuryError."""
     judge: Judge = resolve("judge", rule)
     standing, rounds = Standing(), []
-    for played in trace.rounds:
-        standing, verdict = judge.judge(standing, played.evidence)
-        rounds.append(replace(played, verdict=verdict))
+    for traced in trace.rounds:
+        standing, verdict = judge.judge(standing, traced.evidence)
+        rounds.append(replace(traced, verdict=verdict))
     job = trace.header.job
     job = replace(job, rules=replace(job.rules, judge=rule))
     return Trace(replace(trace.header, job=job), tuple(rounds))
 
 
-def parting(recorded: Trace, replayed: Trace) -> int | None:
+def first_divergence(recorded: Trace, replayed: Trace) -> int | None:
     """The first round in which the replayed judge would have averaged other updates.
 
     From the next round on, it judges models that would not have been trained under it.
@@ -45,13 +45,13 @@ def parting(recorded: Trace, replayed: Trace) -> int | None:
 def without_lies(trace: Trace) -> Trace:
     """Each liar reports what it measured. The verdicts are stale until this is replayed."""
     rounds = []
-    for played in trace.rounds:
-        evidence = replace(played.evidence, reports=played.evidence.reports | played.measured)
-        rounds.append(replace(played, evidence=evidence, measured={}))
+    for traced in trace.rounds:
+        evidence = replace(traced.evidence, reports=traced.evidence.reports | traced.measured)
+        rounds.append(replace(traced, evidence=evidence, measured={}))
     planted = (
-        replace(plant, sides=("trainer",))
-        for plant in trace.header.planted
-        if "trainer" in plant.sides
+        replace(injected, sides=("trainer",))
+        for injected in trace.header.planted
+        if "trainer" in injected.sides
     )
     return Trace(Header(trace.header.job, tuple(planted)), tuple(rounds))
 
@@ -61,23 +61,23 @@ def only_tasks(trace: Trace, kinds: Collection[TaskKind]) -> Trace:
 
     The verdicts are stale until this is replayed.
     """
-    return Trace(trace.header, tuple(_narrowed(played, kinds) for played in trace.rounds))
+    return Trace(trace.header, tuple(_narrowed(traced, kinds) for traced in trace.rounds))
 
 
-def _narrowed(played: Played, kinds: Collection[TaskKind]) -> Played:
-    tasks = played.evidence.tasks
+def _narrowed(traced: TracedRound, kinds: Collection[TaskKind]) -> TracedRound:
+    tasks = traced.evidence.tasks
     kept = [place for place, task in enumerate(tasks) if task.kind in kinds] or [0][: len(tasks)]
 
     def narrow(reports: dict[str, tuple[Tally, ...]]) -> dict[str, tuple[Tally, ...]]:
         return {name: tuple(report[place] for place in kept) for name, report in reports.items()}
 
     return replace(
-        played,
+        traced,
         evidence=replace(
-            played.evidence,
+            traced.evidence,
             tasks=tuple(tasks[place] for place in kept),
-            reports=narrow(played.evidence.reports),
+            reports=narrow(traced.evidence.reports),
         ),
-        measured=narrow(played.measured),
-        holdout=tuple(played.holdout[place] for place in kept),
+        measured=narrow(traced.measured),
+        holdout=tuple(traced.holdout[place] for place in kept),
     )

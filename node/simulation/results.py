@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from fedjury.node.simulation import tables
-from fedjury.node.simulation.replay import parting, replay
+from fedjury.node.simulation.replay import first_divergence, replay
 from fedjury.node.simulation.summary import Summary, summarise
 from fedjury.node.simulation.trace import Trace
 from fedjury.protocol.errors import FedjuryError
@@ -22,20 +22,20 @@ FORMAT = 1
 class Results:
     traces: tuple[Trace, ...]
     summaries: tuple[Summary, ...]
-    partings: tuple[int | None, ...]
+    divergences: tuple[int | None, ...]
 
     @classmethod
     def of(cls, recorded: Trace, judges: Sequence[Rule], with_recorded: bool = True) -> "Results":
         """Raises FedjuryError."""
         traces = (recorded,) * with_recorded + tuple(replay(recorded, rule) for rule in judges)
-        partings = tuple(parting(recorded, trace) for trace in traces)
-        return cls(traces, tuple(map(summarise, traces)), partings)
+        divergences = tuple(first_divergence(recorded, trace) for trace in traces)
+        return cls(traces, tuple(map(summarise, traces)), divergences)
 
     def document(self) -> dict[str, Any]:
         header = self.traces[0].header
         own, *others = (
             msgspec.structs.asdict(summary) | {"other_model_from": round}
-            for summary, round in zip(self.summaries, self.partings, strict=True)
+            for summary, round in zip(self.summaries, self.divergences, strict=True)
         )
         return {
             "format": FORMAT,
@@ -48,7 +48,7 @@ class Results:
         }
 
     def save(self, folder: Path) -> None:
-        from fedjury.node.simulation import plots
+        from fedjury.node.simulation import plots  # matplotlib is slow to import.
 
         plain = msgspec.to_builtins(self.document(), builtin_types=(bytes,))
         text = json.dumps(plain, indent=2, allow_nan=False, default=bytes.hex)
@@ -57,8 +57,8 @@ class Results:
 
     def show(self) -> None:
         tables.show(self.summaries[0])
-        if len(self.summaries) > 1 or self.partings[0] is not None:
-            tables.show_comparison(self.summaries, self.partings)
+        if len(self.summaries) > 1 or self.divergences[0] is not None:
+            tables.show_comparison(self.summaries, self.divergences)
 
 
 def check_unused(folder: Path | None) -> None:

@@ -1,4 +1,4 @@
-"""Playing a scenario."""
+"""Running a scenario."""
 
 import gc
 import tempfile
@@ -13,19 +13,20 @@ from fedjury.node.harness import Federation, Site, in_memory
 from fedjury.node.runtime.plugins import load_rules
 from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
-from fedjury.node.simulation.attackers import Cast, cast
+from fedjury.node.simulation.attackers import Attackers, choose_attackers
 from fedjury.node.simulation.holdout import Holdout, Scores
-from fedjury.node.simulation.partition import Partition, deal
+from fedjury.node.simulation.partition import partition_data
 from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.shared_rounds import Committed, SharedRounds
-from fedjury.node.simulation.trace import Header, Played, Trace, writing
+from fedjury.node.simulation.trace import Header, Trace, TracedRound, writing
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.rules import resolve
 from fedjury.roles.adversary import Adversary
+from fedjury.roles.data.partition import Partition
 
-LOOK_SECONDS = 5.0
+POLL_SECONDS = 5.0
 STALL_GRACES = 20
 """A round that takes so many times the job's `grace`, by the virtual clock, will never end."""
 
@@ -33,44 +34,44 @@ STALL_GRACES = 20
 async def simulate(
     scenario: Scenario,
     trace: Path | None = None,
-    tell: Callable[[str], object] = lambda stage: None,
-    watch: Callable[[Header, Played], object] | None = None,
+    on_stage: Callable[[str], object] = lambda stage: None,
+    on_round: Callable[[Header, TracedRound], object] | None = None,
     scores: Scores | None = None,
 ) -> Trace:
     """Run it, and write its trace to that file as it goes. Raises FedjuryError.
 
-    `tell` hears of each stage before the rounds, and `watch` of each round.
+    `on_stage` hears of each stage before the rounds, and `on_round` of each round.
     """
-    plot = check(scenario)
+    attackers = check(scenario)
     with tempfile.TemporaryDirectory(prefix="fedjury-") as temporary, _seldom_collecting():
         folder = Path(temporary)
-        tell("dealing the data")
-        dealt = deal(scenario, folder)
-        tell(f"starting {scenario.sites.count} nodes")
-        sites = _sites(scenario, dealt, plot)
+        on_stage("partitioning the data")
+        partition = partition_data(scenario, folder)
+        on_stage(f"starting {scenario.sites.count} nodes")
+        sites = _sites(scenario, partition, attackers)
         async with in_memory(sites, seed=scenario.seed, share=True, folder=folder) as federation:
             shared_rounds = SharedRounds(federation.names[0])
             for node in federation.nodes.values():
                 node.context.round_driver = shared_rounds.driver
-            draft = replace(scenario.draft(), settings=dealt.settings)
+            draft = replace(scenario.draft(), settings=partition.settings)
             job = await federation.submit(**msgspec.to_builtins(draft))
             holdout, known = None, {} if scores is None else scores
-            if dealt.holdout:
-                holdout = Holdout(job, dealt.holdout, folder, scenario.workloads, known)
-            header, rounds = Header(job, plot.planted), list[Played]()
+            if partition.holdout:
+                holdout = Holdout(job, partition.holdout, folder, scenario.workloads, known)
+            header, rounds = Header(job, attackers.planted), list[TracedRound]()
             job_entry = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
             with writing(trace or folder / "trace", header) as write:
                 while job_entry.state != "finished" or len(rounds) < job_entry.committed_rounds:
-                    async with running(_guard(federation, STALL_GRACES * job.grace, plot)):
+                    async with running(_guard(federation, STALL_GRACES * job.grace, attackers)):
                         committed = await shared_rounds.committed.get()
-                    rounds.append(_played(committed, plot, holdout, scenario.correlate))
+                    rounds.append(_traced(committed, attackers, holdout, scenario.correlate))
                     write(rounds[-1])
-                    if watch:
-                        watch(header, rounds[-1])
+                    if on_round:
+                        on_round(header, rounds[-1])
     return Trace(header, tuple(rounds))
 
 
-def check(scenario: Scenario) -> Cast:
+def check(scenario: Scenario) -> Attackers:
     """Find what mistakes can be found without reading the data. Raises FedjuryError."""
     scenario.check()
     load_rules(scenario.plugins)
@@ -78,29 +79,29 @@ def check(scenario: Scenario) -> Cast:
         resolve(kind, scenario.job.rule(kind))
     for choice in scenario.compare:
         judge_named(choice)
-    return cast(scenario)
+    return choose_attackers(scenario)
 
 
-def _sites(scenario: Scenario, dealt: Partition, plot: Cast) -> list[Site]:
+def _sites(scenario: Scenario, partition: Partition, attackers: Attackers) -> list[Site]:
     witnesses = scenario.sites.having("witness")
     return [
         Site(
             path,
-            plot.adversaries.get(name) or Adversary(),
+            attackers.adversaries.get(name) or Adversary(),
             listens=name in witnesses,
             workloads=scenario.workloads,
         )
-        for name, path in zip(scenario.sites.names, dealt.sites, strict=True)
+        for name, path in zip(scenario.sites.names, partition.sites, strict=True)
     ]
 
 
-async def _guard(federation: Federation, patience: float, plot: Cast) -> None:
+async def _guard(federation: Federation, timeout: float, attackers: Attackers) -> None:
     """Real nodes wait for an operator to mend things. Here nobody will, so raise FedjuryError."""
-    end = federation.clock.now() + patience
+    end = federation.clock.now() + timeout
     # An attack on the round's messages gives honest nodes trouble that they are meant to outlast.
-    strict = all(plant.sides for plant in plot.planted)
+    strict = all(injected.sides for injected in attackers.planted)
     while federation.clock.now() < end:
-        await federation.clock.sleep(LOOK_SECONDS)
+        await federation.clock.sleep(POLL_SECONDS)
         for name, node in federation.nodes.items():
             if node.context.diagnostics.bugs:
                 raise node.context.diagnostics.bugs.popleft()
@@ -116,10 +117,12 @@ async def _guard(federation: Federation, patience: float, plot: Cast) -> None:
     )
 
 
-def _played(committed: Committed, plot: Cast, holdout: Holdout | None, correlate: bool) -> Played:
+def _traced(
+    committed: Committed, attackers: Attackers, holdout: Holdout | None, correlate: bool
+) -> TracedRound:
     evidence, model = committed.evidence, committed.outcome.record.model
     measured = {}
-    for name, adversary in plot.adversaries.items():
+    for name, adversary in attackers.adversaries.items():
         tallies = adversary.measured.pop(evidence.round, ())
         if tallies and name in evidence.reports and tallies != evidence.reports[name]:
             measured[name] = tallies
@@ -137,7 +140,7 @@ def _played(committed: Committed, plot: Cast, holdout: Holdout | None, correlate
         results = dict(zip(places, tested, strict=True))
         [final] = holdout.test(model, {}, [Task("base")])
     by_task = tuple(map(results.get, range(len(evidence.tasks))))
-    return Played(evidence, committed.outcome.verdict, model, measured, by_task, final)
+    return TracedRound(evidence, committed.outcome.verdict, model, measured, by_task, final)
 
 
 @contextmanager

@@ -14,10 +14,10 @@ from fedjury.protocol.job import MAX_PARTICIPANTS, Role
 
 BUNDLED = "digits"
 
-Several = Annotated[int, Meta(ge=1, le=MAX_PARTICIPANTS)]
+SiteCount = Annotated[int, Meta(ge=1, le=MAX_PARTICIPANTS)]
 Round = Annotated[int, Meta(ge=1, le=2**31)]
 Concentration = Annotated[float, Meta(ge=0.001)]
-Choice = str | dict[str, Any]
+RuleChoice = str | dict[str, Any]
 """A rule's name, or a table of its `name`, its `version` and its parameters."""
 
 
@@ -44,17 +44,17 @@ class Data(Value, frozen=True, kw_only=True):
     """The same for each site's mix of classes."""
     sole_holders: tuple[SoleHolder, ...] = ()
     parts: tuple[str, ...] = ()
-    """One path for each site, in place of dealing. Any workload can read these."""
+    """One path for each site, in place of a partition. Any workload can read these."""
 
 
 class Sites(Value, frozen=True, kw_only=True):
-    count: Several
-    trainers: Several | None = None
+    count: SiteCount
+    trainers: SiteCount | None = None
     """So many from the first site on. By default all."""
-    testers: Several | None = None
+    testers: SiteCount | None = None
     """So many from the last site back. By default all."""
-    aggregators: Several = 1
-    witnesses: Several = 1
+    aggregators: SiteCount = 1
+    witnesses: SiteCount = 1
     """Both from the first site on. Every aggregator is a witness anyway."""
 
     @property
@@ -74,7 +74,7 @@ class Sites(Value, frozen=True, kw_only=True):
         return {name: tuple(r for r in every if name in holders[r]) for name in self.names}
 
 
-class Planting(Value, frozen=True, kw_only=True):
+class AttackSettings(Value, frozen=True, kw_only=True):
     """One attack, on sites chosen by exactly one of `count`, `sites` and `same_sites`."""
 
     name: str
@@ -97,11 +97,11 @@ class Scenario(Value, frozen=True, kw_only=True):
     data: Data = Data()
     sites: Sites
     job: Draft
-    attacks: tuple[Planting, ...] = ()
+    attacks: tuple[AttackSettings, ...] = ()
     plugins: tuple[str, ...] = ()
     """Files or modules that register rules."""
     workloads: dict[str, str] = {}
-    compare: tuple[Choice, ...] = ()
+    compare: tuple[RuleChoice, ...] = ()
     """Other judges, to be replayed on the run's trace."""
     correlate: bool = False
     """Whether the hold-out also tests each round's average and its leave-one-out averages."""
@@ -131,13 +131,17 @@ class Scenario(Value, frozen=True, kw_only=True):
             if getattr(self.job, setting) != getattr(usual, setting):
                 raise FedjuryError(f"the scenario itself sets `{setting}`; take it out of [job]")
         if data.parts and data != Data(parts=data.parts, holdout=data.holdout):
-            raise FedjuryError("`parts` are not dealt; leave only them and `holdout` under [data]")
+            raise FedjuryError(
+                "`parts` are not partitioned; leave only them and `holdout` under [data]"
+            )
         if data.parts and len(data.parts) != sites.count:
             raise FedjuryError(f"give one of the `parts` for each of the {sites.count} sites")
         if data.parts and not self.has_holdout and data.holdout not in (0, "", Data().holdout):
             raise FedjuryError("nothing is held out of `parts`; give `holdout` as a path")
         if not data.parts and self.job.workload != "classifier":
-            raise FedjuryError("only the classifier's data can be dealt; give `parts` under [data]")
+            raise FedjuryError(
+                "only the classifier's data can be partitioned; give `parts` under [data]"
+            )
         if self.correlate and not self.has_holdout:
             raise FedjuryError("`correlate` needs a hold-out; give `holdout` under [data]")
         for holder in data.sole_holders:

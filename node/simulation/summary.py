@@ -1,18 +1,20 @@
-"""What a trace comes to: planted against caught, and the pooled figures against the truth."""
+"""A trace in sum: which attacks were detected, and how far the pooled figures were out."""
 
 from collections.abc import Collection, Iterable
 
-from fedjury.node.simulation.similarity import Similarity, likeness
-from fedjury.node.simulation.trace import Header, Planted, Played, Trace
+import msgspec
+
+from fedjury.node.simulation.similarity import Similarity, similarity
+from fedjury.node.simulation.trace import Header, InjectedAttack, Trace, TracedRound
 from fedjury.protocol.codec import Value
 from fedjury.protocol.evidence import Estimate, Tally
 from fedjury.protocol.job import Metric, Rule
-from fedjury.roles.attacks.catalogue import Side
+from fedjury.roles.attacks.catalogue import AttackRole
 
-SIDES: tuple[Side, ...] = ("tester", "trainer")
+SIDES: tuple[AttackRole, ...] = ("tester", "trainer")
 
 
-class Tested(Value, frozen=True, kw_only=True):
+class RoundSummary(Value, frozen=True, kw_only=True):
     """One round. Its figures are the first metric's, for the model of its first task."""
 
     round: int
@@ -29,16 +31,16 @@ class Tested(Value, frozen=True, kw_only=True):
     liars: tuple[str, ...]
     """The planted ones that took part in the round, while their attack was on."""
     harmful_trainers: tuple[str, ...]
-    likeness: dict[str, Similarity]
+    similarity: dict[str, Similarity] = msgspec.field(name="likeness")
     model: bytes
 
 
-class Catch(Value, frozen=True):
-    """How some sites fared in one role. A turn is one site's report or update in one round."""
+class Detection(Value, frozen=True):
+    """How often sites were left out. A turn is one site's report or update in one round."""
 
     attack: str
     """Empty for the honest sites."""
-    side: Side
+    side: AttackRole
     sites: tuple[str, ...]
     """Those that had a turn."""
     first_out: dict[str, int]
@@ -51,8 +53,8 @@ class Catch(Value, frozen=True):
 class Summary(Value, frozen=True, kw_only=True):
     judge: Rule
     metric: str
-    catches: tuple[Catch, ...]
-    rounds: tuple[Tested, ...]
+    catches: tuple[Detection, ...]
+    rounds: tuple[RoundSummary, ...]
     largest_error: float | None
     """Of the pooled figure against the honest testers' own, in any round that has one."""
     rounds_without_figure: int
@@ -63,9 +65,11 @@ class Summary(Value, frozen=True, kw_only=True):
 
 def summarise(trace: Trace) -> Summary:
     header, metrics = trace.header, trace.header.job.workload.metrics
-    rounds = tuple(tested(header, played) for played in trace.rounds)
-    catches = [_catch(trace, side, plant) for plant in header.planted for side in plant.sides]
-    catches += [_catch(trace, side, None) for side in SIDES]
+    rounds = tuple(summarise_round(header, traced) for traced in trace.rounds)
+    catches = [
+        _detection(trace, side, injected) for injected in header.planted for side in injected.sides
+    ]
+    catches += [_detection(trace, side, None) for side in SIDES]
     errors = [abs(r.pooled.value - r.honest) for r in rounds if r.pooled and r.honest is not None]
     return Summary(
         judge=header.job.rules.judge,
@@ -78,32 +82,32 @@ def summarise(trace: Trace) -> Summary:
     )
 
 
-def tested(header: Header, played: Played) -> Tested:
-    evidence, verdict, metric = played.evidence, played.verdict, played.evidence.metrics[0]
-    liars = cheats(header, "tester", evidence.round)
-    harmful = cheats(header, "trainer", evidence.round)
+def summarise_round(header: Header, traced: TracedRound) -> RoundSummary:
+    evidence, verdict, metric = traced.evidence, traced.verdict, traced.evidence.metrics[0]
+    liars = dishonest_sites(header, "tester", evidence.round)
+    harmful = dishonest_sites(header, "trainer", evidence.round)
     honest = [report[0] for name, report in evidence.reports.items() if name not in liars]
-    alike = {m.name: likeness(played, number) for number, m in enumerate(evidence.metrics)}
-    testers = present(played, "tester")
-    return Tested(
+    similar = {m.name: similarity(traced, number) for number, m in enumerate(evidence.metrics)}
+    testers = submitters(traced, "tester")
+    return RoundSummary(
         round=evidence.round,
         testers=len(evidence.reports),
         examples=sum(tally.examples for tally in honest),
         pooled=verdict.quality.get(metric.name),
         honest=_mean(honest, metric),
-        holdout=_mean(played.holdout[:1], metric),
+        holdout=_mean(traced.holdout[:1], metric),
         excluded_testers={n: why for n, why in verdict.excluded_testers.items() if n in testers},
         held_out_trainers=verdict.held_out_trainers,
         liars=tuple(name for name in testers if name in liars),
-        harmful_trainers=tuple(name for name in present(played, "trainer") if name in harmful),
-        likeness={name: figures for name, figures in alike.items() if figures},
-        model=played.model,
+        harmful_trainers=tuple(name for name in submitters(traced, "trainer") if name in harmful),
+        similarity={name: figures for name, figures in similar.items() if figures},
+        model=traced.model,
     )
 
 
-def progress_line(header: Header, played: Played) -> str:
-    round, job = tested(header, played), header.job
-    figure = f"{played.evidence.metrics[0].name} {round.pooled.value:.3f}, " if round.pooled else ""
+def progress_line(header: Header, traced: TracedRound) -> str:
+    round, job = summarise_round(header, traced), header.job
+    figure = f"{traced.evidence.metrics[0].name} {round.pooled.value:.3f}, " if round.pooled else ""
     return (
         f"round {round.round} of {job.rounds + 1}: {figure}"
         f"{len(round.excluded_testers)} of {round.testers} reports excluded, "
@@ -111,35 +115,39 @@ def progress_line(header: Header, played: Played) -> str:
     )
 
 
-def cheats(header: Header, side: Side, round: int) -> set[str]:
-    active = (plant for plant in header.planted if side in plant.sides and round in plant.rounds)
-    return {name for plant in active for name in plant.sites}
+def dishonest_sites(header: Header, side: AttackRole, round: int) -> set[str]:
+    active = (
+        injected
+        for injected in header.planted
+        if side in injected.sides and round in injected.rounds
+    )
+    return {name for injected in active for name in injected.sites}
 
 
-def present(played: Played, side: Side) -> tuple[str, ...]:
-    evidence = played.evidence
+def submitters(traced: TracedRound, side: AttackRole) -> tuple[str, ...]:
+    evidence = traced.evidence
     if side == "tester":
         return (*evidence.reports, *evidence.withheld)
     return (*(candidate.trainer for candidate in evidence.candidates), *evidence.refused)
 
 
-def left_out(played: Played, side: Side) -> Collection[str]:
-    verdict = played.verdict
+def left_out(traced: TracedRound, side: AttackRole) -> Collection[str]:
+    verdict = traced.verdict
     return verdict.excluded_testers if side == "tester" else verdict.held_out_trainers
 
 
-def _catch(trace: Trace, side: Side, plant: Planted | None) -> Catch:
+def _detection(trace: Trace, side: AttackRole, injected: InjectedAttack | None) -> Detection:
     """With no attack, of the sites that never cheat in that role."""
     dishonest = {name for p in trace.header.planted if side in p.sides for name in p.sites}
     turns = [
-        (name, played)
-        for played in trace.rounds
-        if plant is None or played.evidence.round in plant.rounds
-        for name in present(played, side)
-        if (name in plant.sites if plant else name not in dishonest)
+        (name, traced)
+        for traced in trace.rounds
+        if injected is None or traced.evidence.round in injected.rounds
+        for name in submitters(traced, side)
+        if (name in injected.sites if injected else name not in dishonest)
     ]
     out = [
-        (name, played.evidence.round) for name, played in turns if name in left_out(played, side)
+        (name, traced.evidence.round) for name, traced in turns if name in left_out(traced, side)
     ]
     capped = sum(
         name in (p.verdict.capped_testers if side == "tester" else p.verdict.capped_trainers)
@@ -149,8 +157,8 @@ def _catch(trace: Trace, side: Side, plant: Planted | None) -> Catch:
     sites = tuple(
         participant.member for participant in trace.header.job.roster if participant.member in seen
     )
-    attack = plant.attack if plant else ""
-    return Catch(attack, side, sites, dict(reversed(out)), len(turns), len(out), capped)
+    attack = injected.attack if injected else ""
+    return Detection(attack, side, sites, dict(reversed(out)), len(turns), len(out), capped)
 
 
 def _mean(tallies: Iterable[Tally | None], metric: Metric) -> float | None:

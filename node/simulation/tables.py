@@ -5,11 +5,11 @@ from statistics import median_low
 
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.runtime.text import listed
-from fedjury.node.simulation.summary import Catch, Summary, Tested
+from fedjury.node.simulation.summary import Detection, RoundSummary, Summary
 from fedjury.protocol.job import Rule
 
-MOST_ROUNDS = 20
-MOST_REASONS = 12
+MAX_ROUNDS = 20
+MAX_REASONS = 12
 
 
 def judge_name(rule: Rule) -> str:
@@ -20,7 +20,7 @@ def judge_name(rule: Rule) -> str:
 def show(summary: Summary) -> None:
     rounds = summary.rounds
     # Every so many, but never without the last.
-    shown = rounds[:: -(-len(rounds) // MOST_ROUNDS)]
+    shown = rounds[:: -(-len(rounds) // MAX_ROUNDS)]
     show_table(
         f"Rounds: {summary.metric} of the model under test, judged by {judge_name(summary.judge)}",
         ("round", "testers", "pooled", "honest testers", "hold-out", "excluded", "held out"),
@@ -29,16 +29,22 @@ def show(summary: Summary) -> None:
     show_table(
         "Planted against caught. A turn is one site's report or update in one round",
         ("attack", "role", "sites", "ever out", "median first round", "turns out", "capped"),
-        (_catch(catch) for catch in summary.catches if catch.attack or catch.turns),
+        (
+            _detection(detection)
+            for detection in summary.catches
+            if detection.attack or detection.turns
+        ),
     )
-    if wronged := list(_wronged(summary)):
-        title = f"Honest sites that were left out: the first {min(len(wronged), MOST_REASONS)}"
-        show_table(title, ("round", "site", "role", "why"), sorted(wronged)[:MOST_REASONS])
+    if false_positives := list(_false_positives(summary)):
+        title = (
+            f"Honest sites that were left out: the first {min(len(false_positives), MAX_REASONS)}"
+        )
+        show_table(title, ("round", "site", "role", "why"), sorted(false_positives)[:MAX_REASONS])
     if summary.final_holdout is not None:
         say(f"Final {summary.metric} on the hold-out: {_figure(summary.final_holdout)}")
 
 
-def show_comparison(summaries: Sequence[Summary], partings: Sequence[int | None]) -> None:
+def show_comparison(summaries: Sequence[Summary], divergences: Sequence[int | None]) -> None:
     show_table(
         "Judges on the same reports: the share of turns left out, and the largest pooled error",
         ("judge", "liars", "honest testers", "harmful trainers", "honest trainers", "error"),
@@ -55,12 +61,12 @@ def show_comparison(summaries: Sequence[Summary], partings: Sequence[int | None]
             for summary in summaries
         ),
     )
-    for summary, round in zip(summaries, partings, strict=True):
+    for summary, round in zip(summaries, divergences, strict=True):
         if round is not None:
-            say(parting_notice(summary.judge, round))
+            say(divergence_notice(summary.judge, round))
 
 
-def parting_notice(rule: Rule, round: int) -> str:
+def divergence_notice(rule: Rule, round: int) -> str:
     return (
         f"The judge {judge_name(rule)} would have averaged other updates in round {round}; "
         "to see the model that it leads to, run a scenario under it."
@@ -76,7 +82,7 @@ def _error(summary: Summary) -> str:
     return _figure(summary.largest_error) + f", no figure in {gaps} rounds" * bool(gaps)
 
 
-def _round(round: Tested) -> tuple[object, ...]:
+def _round(round: RoundSummary) -> tuple[object, ...]:
     return (
         round.round,
         round.testers,
@@ -92,28 +98,30 @@ def _names(names: Sequence[str]) -> str:
     return f"{len(names)} sites" if len(names) > 2 else listed(names) or "-"
 
 
-def _catch(catch: Catch) -> tuple[object, ...]:
+def _detection(detection: Detection) -> tuple[object, ...]:
     return (
-        catch.attack or "(honest)",
-        catch.side,
-        len(catch.sites),
-        len(catch.first_out),
-        median_low(catch.first_out.values()) if catch.first_out else "-",
-        f"{catch.turns_out} of {catch.turns}",
-        catch.turns_capped,
+        detection.attack or "(honest)",
+        detection.side,
+        len(detection.sites),
+        len(detection.first_out),
+        median_low(detection.first_out.values()) if detection.first_out else "-",
+        f"{detection.turns_out} of {detection.turns}",
+        detection.turns_capped,
     )
 
 
-def _wronged(summary: Summary) -> Iterator[tuple[int, str, str, str]]:
+def _false_positives(summary: Summary) -> Iterator[tuple[int, str, str, str]]:
     rounds = {round.round: round for round in summary.rounds}
-    for catch in summary.catches:
-        for name, number in () if catch.attack else catch.first_out.items():
+    for detection in summary.catches:
+        for name, number in () if detection.attack else detection.first_out.items():
             round = rounds[number]
-            reasons = round.excluded_testers if catch.side == "tester" else round.held_out_trainers
-            yield number, name, catch.side, reasons[name]
+            reasons = (
+                round.excluded_testers if detection.side == "tester" else round.held_out_trainers
+            )
+            yield number, name, detection.side, reasons[name]
 
 
 def _share_out(summary: Summary, side: str, planted: bool) -> str:
     catches = [c for c in summary.catches if c.side == side and bool(c.attack) == planted]
-    turns = sum(catch.turns for catch in catches)
-    return f"{sum(catch.turns_out for catch in catches) / turns:.1%}" if turns else "-"
+    turns = sum(detection.turns for detection in catches)
+    return f"{sum(detection.turns_out for detection in catches) / turns:.1%}" if turns else "-"

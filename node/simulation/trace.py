@@ -23,7 +23,7 @@ FORMAT = 1
 MAX_ROUND_BYTES = 512 * 2**20
 
 
-class Planted(Value, frozen=True):
+class InjectedAttack(Value, frozen=True):
     attack: str
     sides: tuple[Literal["tester", "trainer"], ...]
     sites: tuple[str, ...]
@@ -37,10 +37,10 @@ class Planted(Value, frozen=True):
 
 class Header(Value, frozen=True):
     job: Job
-    planted: tuple[Planted, ...]
+    planted: tuple[InjectedAttack, ...]
 
 
-class Played(Value, frozen=True):
+class TracedRound(Value, frozen=True):
     """One committed round."""
 
     evidence: Evidence
@@ -57,15 +57,15 @@ class Played(Value, frozen=True):
 @dataclass(frozen=True)
 class Trace:
     header: Header
-    rounds: tuple[Played, ...]
+    rounds: tuple[TracedRound, ...]
 
 
 @contextmanager
-def writing(path: Path, header: Header) -> Iterator[Callable[[Played], None]]:
+def writing(path: Path, header: Header) -> Iterator[Callable[[TracedRound], None]]:
     """A run that is interrupted leaves the rounds that it has finished."""
     with gzip.GzipFile(path, "wb", mtime=0) as file:
 
-        def write(value: Header | Played) -> None:
+        def write(value: Header | TracedRound) -> None:
             file.write(msgpack.packb(encode(value)))
 
         file.write(encode((TAG, FORMAT)))
@@ -84,7 +84,7 @@ def read_trace(path: Path) -> Trace:
             if version > FORMAT:
                 raise FedjuryError(f"{path} was written by a newer fedjury; upgrade to read it")
             header = decode(Header, next(items))
-            rounds = tuple(_checked(decode(Played, item)) for item in items)
+            rounds = tuple(_checked(decode(TracedRound, item)) for item in items)
     except (
         gzip.BadGzipFile,
         zlib.error,
@@ -103,11 +103,11 @@ def read_trace(path: Path) -> Trace:
     return Trace(header, rounds)
 
 
-def _checked(played: Played) -> Played:
-    evidence = played.evidence
-    for report in (*evidence.reports.values(), *played.measured.values()):
+def _checked(traced: TracedRound) -> TracedRound:
+    evidence = traced.evidence
+    for report in (*evidence.reports.values(), *traced.measured.values()):
         if [len(tally.sums) for tally in report] != [len(evidence.metrics)] * len(evidence.tasks):
             raise ValueError("a report does not fit the tasks")
-    if len(played.holdout) != len(evidence.tasks):
+    if len(traced.holdout) != len(evidence.tasks):
         raise ValueError("the hold-out's results do not fit the tasks")
-    return played
+    return traced

@@ -16,7 +16,7 @@ from fedjury.roles.attacks.reports import ATTACKS, Attack
 from fedjury.roles.attacks.sites import LabelFlipper, LyingTester
 from fedjury.roles.runtime.plugins import load_class
 
-Side = Literal["tester", "trainer"]
+AttackRole = Literal["tester", "trainer"]
 
 TRAINER_ATTACKS: dict[str, type[Adversary]] = {
     "label-flip": LabelFlipper,
@@ -26,19 +26,19 @@ TRAINER_ATTACKS: dict[str, type[Adversary]] = {
     "unchanged": updates.FreeRider,
     "inflated-size": updates.SizeInflater,
 }
-HOOKS: dict[Side, tuple[str, ...]] = {
+HOOKS: dict[AttackRole, tuple[str, ...]] = {
     "tester": ("test_subset", "report"),
     "trainer": ("training_labels", "update", "claimed_size"),
 }
 
 
-class Cheat(NamedTuple):
-    sides: tuple[Side, ...]
+class ResolvedAttack(NamedTuple):
+    sides: tuple[AttackRole, ...]
     """The roles that a site needs for it, and in which it is dishonest."""
     build: Callable[[Coalition], Adversary]
 
 
-def find(name: str, params: Mapping[str, Any]) -> Cheat:
+def find(name: str, params: Mapping[str, Any]) -> ResolvedAttack:
     """Raises FedjuryError."""
     if name in ATTACKS:
         return _lying(_with_params(name, params))
@@ -57,13 +57,13 @@ def find(name: str, params: Mapping[str, Any]) -> Cheat:
         for side, hooks in HOOKS.items()
         if any(getattr(kind, hook) is not getattr(Adversary, hook) for hook in hooks)
     )
-    return Cheat(sides, partial(kind, **_arguments(name, kind, params)))
+    return ResolvedAttack(sides, partial(kind, **_arguments(name, kind, params)))
 
 
-def _lying(attack: Attack) -> Cheat:
+def _lying(attack: Attack) -> ResolvedAttack:
     if not 0 < attack.effort <= 1:
         raise FedjuryError("the share of its examples that a liar tests must be in (0, 1]; mend it")
-    return Cheat(("tester",), partial(LyingTester, attack=attack))
+    return ResolvedAttack(("tester",), partial(LyingTester, attack=attack))
 
 
 def _with_params(name: str, params: Mapping[str, Any]) -> Attack:

@@ -16,7 +16,7 @@ Means = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class AttackContext:
-    """What a tester knows when it writes its report."""
+    """What a lying tester knows when it writes its report."""
 
     round: int
     metrics: tuple[Metric, ...]
@@ -36,10 +36,10 @@ class AttackContext:
     def levelled(self) -> Means:
         return np.array([tally.levelled / LEVELLED.scale for tally in self.tallies])
 
-    def better(self) -> Means:
+    def directions(self) -> Means:
         return np.array([1.0 if metric.higher_is_better else -1.0 for metric in self.metrics])
 
-    def tops(self) -> Means:
+    def ceilings(self) -> Means:
         return np.array([metric.ceiling / metric.scale for metric in self.metrics])
 
     def average(self) -> int:
@@ -70,7 +70,7 @@ class Attack:
         if not context.tallies:
             return ()
         claims = [self.examples(tally.examples) for tally in context.tallies]
-        means = np.clip(self.means(context, rng), 0, context.tops())
+        means = np.clip(self.means(context, rng), 0, context.ceilings())
         sums = np.rint(means * [metric.scale for metric in context.metrics] * np.c_[claims])
         rows = sums.astype(np.int64).tolist()
         levelled = np.clip(self.levelled(context, means) * LEVELLED.scale, 0, LEVELLED.ceiling)
@@ -122,14 +122,14 @@ class Constant(Attack):
 
 class Random(Attack):
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
-        return rng.random((len(context.tasks), len(context.metrics))) * context.tops()
+        return rng.random((len(context.tasks), len(context.metrics))) * context.ceilings()
 
 
 class Inverted(Attack):
     """Report wrong answers as right and right ones as wrong."""
 
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
-        return context.tops() - context.truth()
+        return context.ceilings() - context.truth()
 
 
 @dataclass(frozen=True)
@@ -139,7 +139,7 @@ class Inflated(Attack):
     amount: float = 0.2
 
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
-        return context.truth() + self.amount * context.better()
+        return context.truth() + self.amount * context.directions()
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class InflatedBase(Attack):
 
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
         means = context.truth()
-        means[0] += self.amount * context.better()
+        means[0] += self.amount * context.directions()
         return means
 
 
@@ -177,11 +177,11 @@ class Lazy(Attack):
 
 
 class Guess(Attack):
-    """Test only the average, and guess the rest from the recipes."""
+    """Test only the average, and guess the rest from the tasks."""
 
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
         average = context.truth()[context.average()]
-        ruined = np.where(context.better() > 0, average / 8, (average + context.tops()) / 2)
+        ruined = np.where(context.directions() > 0, average / 8, (average + context.ceilings()) / 2)
         damage = np.array([[_guessed_damage(task)] for task in context.tasks])
         return np.asarray(average + damage * (ruined - average))
 
@@ -240,21 +240,21 @@ class OnAndOff(Attack):
         return self.lie.means(context, rng) if lying else context.truth()
 
 
-class Slant(Attack, ABC):
+class TrainerBias(Attack, ABC):
     """Report that some trainers' updates each add a gain to the average."""
 
     @abstractmethod
-    def aim(self, context: AttackContext) -> tuple[Container[str], float]:
+    def target(self, context: AttackContext) -> tuple[Container[str], float]:
         """The trainers, and the gain."""
 
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
-        return self._slanted(context, context.truth() * context.better()) * context.better()
+        return self._biased(context, context.truth() * context.directions()) * context.directions()
 
     def levelled(self, context: AttackContext, means: Means) -> Means:
-        return -self._slanted(context, -context.levelled())
+        return -self._biased(context, -context.levelled())
 
-    def _slanted(self, context: AttackContext, merits: Means) -> Means:
-        trainers, gain = self.aim(context)
+    def _biased(self, context: AttackContext, merits: Means) -> Means:
+        trainers, gain = self.target(context)
         average = merits[context.average()].copy()
         solos = merits[[task.kind == "solo" for task in context.tasks]]
         for place, task in enumerate(context.tasks):
@@ -270,23 +270,23 @@ class Slant(Attack, ABC):
 
 
 @dataclass(frozen=True)
-class Shield(Slant):
+class Shield(TrainerBias):
     """Make the coalition's updates look as good as the best, and lie about nothing else."""
 
     amount: float = 0.1
 
-    def aim(self, context: AttackContext) -> tuple[Container[str], float]:
+    def target(self, context: AttackContext) -> tuple[Container[str], float]:
         return context.coalition, self.amount
 
 
 @dataclass(frozen=True)
-class Frame(Slant):
+class Frame(TrainerBias):
     """Make one honest update look harmful: the victim's, or the first outside the coalition."""
 
     amount: float = 0.1
     victim: str = ""
 
-    def aim(self, context: AttackContext) -> tuple[Container[str], float]:
+    def target(self, context: AttackContext) -> tuple[Container[str], float]:
         trainers = [task.subject for task in context.tasks if task.kind == "solo"]
         honest = [name for name in trainers if name not in context.coalition]
         return [self.victim] if self.victim else honest[:1], -self.amount

@@ -139,7 +139,7 @@ def _is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I")
 
 
-class Look(NamedTuple):
+class ImageFormat(NamedTuple):
     size: tuple[int, int]
     """Height and width."""
     coloured: bool
@@ -147,16 +147,16 @@ class Look(NamedTuple):
     """How many its brightest pixel needs, if it is stored with more than eight; else 0."""
 
 
-def look(path: Path) -> Look:
+def image_format(path: Path) -> ImageFormat:
     """Raises DataError."""
     image, _ = _open(path)
     size = (image.height, image.width)
     if _is_deep(image):
-        return Look(size, False, max(1, int(np.asarray(image).max()).bit_length()))
+        return ImageFormat(size, False, max(1, int(np.asarray(image).max()).bit_length()))
     if image.mode in ("1", "L", "LA", "F"):
-        return Look(size, False, 0)
+        return ImageFormat(size, False, 0)
     pixels = np.asarray(image.convert("RGBA"))
-    return Look(size, bool((pixels[..., :2] != pixels[..., 1:3]).any()), 0)
+    return ImageFormat(size, bool((pixels[..., :2] != pixels[..., 1:3]).any()), 0)
 
 
 def _eight_bits(image: Image.Image, bits: int, path: Path) -> Image.Image:

@@ -15,7 +15,7 @@ from fedjury.roles.storage import files
 VERSION_FORMAT = 1
 
 
-class Kept(Value, frozen=True):
+class StoredVersion(Value, frozen=True):
     format: int
     version: DataVersion
     workload: WorkloadSpec
@@ -43,20 +43,22 @@ class Versions:
         root = merkle.Tree(self._secret, hashes).root()
         path = self._folder / root.hex()
         if path.exists():
-            return self.kept(root).version
+            return self.stored(root).version
         version = DataVersion(root, len(hashes), int(time.time()))
         files.write(
-            path, [encode(Kept(VERSION_FORMAT, version, workload, contents))], self._durable
+            path,
+            [encode(StoredVersion(VERSION_FORMAT, version, workload, contents))],
+            self._durable,
         )
         return version
 
-    def kept(self, root: bytes) -> Kept:
+    def stored(self, root: bytes) -> StoredVersion:
         """Raises FedjuryError."""
         path = self._folder / root.hex()
         try:
-            kept = decode(Kept, path.read_bytes())
-            if kept.format <= VERSION_FORMAT:
-                return kept
+            stored = decode(StoredVersion, path.read_bytes())
+            if stored.format <= VERSION_FORMAT:
+                return stored
         except FileNotFoundError:
             raise FedjuryError(
                 f"data version {root.hex()[:12]} was not made at this site; ask its author"
@@ -69,7 +71,7 @@ class Versions:
 
     def prove(self, root: bytes, content: bytes) -> merkle.Proof | None:
         """None if the example was not in that version. Raises FedjuryError."""
-        tree = merkle.Tree(self._secret, self.kept(root).hashes())
+        tree = merkle.Tree(self._secret, self.stored(root).hashes())
         if tree.root() != root:
             raise FedjuryError(
                 f"{self._folder / root.hex()} or this site's salt was altered; restore it"
@@ -78,5 +80,5 @@ class Versions:
 
     def changes(self, root: bytes, contents: Iterable[bytes]) -> tuple[int, int]:
         """How many of these examples are new since that version, and how many of its are gone."""
-        then, now = Counter(self.kept(root).hashes()), Counter(contents)
+        then, now = Counter(self.stored(root).hashes()), Counter(contents)
         return (now - then).total(), (then - now).total()

@@ -34,6 +34,8 @@ def compare(
         return None
     both, scale = (reference, window), metrics[metric].scale
 
+    # A worker sends only sums, whose variance is exact in integers. scipy.stats has nothing for
+    # them, and importing it would cost the daemon a second of CPU and 70 MiB.
     def variance(*samples: Measurement) -> float:
         count = sum(sample.examples for sample in samples)
         total = sum(sample.sums[metric] for sample in samples)

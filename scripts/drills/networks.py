@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedjury.node.demo.digits import deal_digits
+from fedjury.node.demo.digits import partition_digits
 from fedjury.scripts.drills.namespaces import Switch, network
 from fedjury.scripts.drills.sites import DrillSite, await_round, expect, finish, supervised, until
 
@@ -23,7 +23,7 @@ classes = 10
 def _by_the_manual(folder: Path, job_file: str) -> Iterator[tuple[list[DrillSite], Switch, bytes]]:
     """The eleven commands of docs/operating.md."""
     north, south, east = sites = [DrillSite(folder / name) for name in ("north", "south", "east")]
-    data = deal_digits(folder / "data", 3, 0).sites
+    data = partition_digits(folder / "data", 3, 0).sites
     (folder / "job.toml").write_text(job_file)
     with network(sites) as switch, supervised(sites, start=False):
         north.fedjury("init", "--address", "10.0.0.1", "--data", data[0])

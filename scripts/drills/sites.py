@@ -13,7 +13,7 @@ import msgspec
 from fedjury.node.admin.commands import Command, GetStatus, Status, SubmitJob
 from fedjury.node.admin.draft import Draft
 from fedjury.node.config.home import Home
-from fedjury.node.demo.digits import DIGITS, deal_digits
+from fedjury.node.demo.digits import DIGITS, partition_digits
 from fedjury.node.launcher.homes import make_homes
 from fedjury.node.launcher.processes import (
     FEDJURY,
@@ -113,7 +113,7 @@ def make_sites(
 ) -> list[DrillSite]:
     """A federation on loopback that approves its founder's jobs. No daemon runs yet."""
     sites = [DrillSite(folder / name) for name in names]
-    shares = deal_digits(folder / "data", len(sites), 0).sites
+    shares = partition_digits(folder / "data", len(sites), 0).sites
     homes = {}
     for site, share in zip(sites, shares, strict=True):
         data = {} if site.name in without_data else {"main": str(share)}

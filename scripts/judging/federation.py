@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import Candidate, Tally, Task
+from fedjury.roles.data.partition import assign, dirichlet
 from fedjury.roles.metrics import levelled_loss
 from fedjury.scripts.judging.corpus import Corpus, Features, Labels
 from fedjury.scripts.judging.network import Network, scores
@@ -36,13 +37,14 @@ def site(number: int) -> str:
 
 def split(labels: Labels, sites: int, skew: float, rng: np.random.Generator) -> list[Labels]:
     """Share out each class by a Dirichlet draw, among sites of uneven size."""
+    shares = np.zeros((sites, labels.max() + 1))
     while True:
         scales = rng.lognormal(0, 0.4, sites)
         owners = np.empty(len(labels), dtype=np.intp)
         for label in np.unique(labels):
-            shares = rng.dirichlet([skew] * sites) * scales
+            shares[:, label] = dirichlet(skew, 1, sites, rng)[0] * scales
             members = labels == label
-            owners[members] = rng.choice(sites, members.sum(), p=shares / shares.sum())
+            owners[members] = assign(labels[members], shares, rng)
         if np.bincount(owners, minlength=sites).min() >= 50:
             return [np.flatnonzero(owners == owner) for owner in range(sites)]
 

@@ -10,6 +10,7 @@ from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, update_weights
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.protocol.rules import Judge
 from fedjury.roles.attacks.reports import Attack, AttackContext
+from fedjury.roles.data.partition import dirichlet
 from fedjury.scripts.judging.corpus import Labels
 from fedjury.scripts.judging.federation import (
     Federation,
@@ -101,7 +102,7 @@ def draw_panel(
     recording: Recording, testers: int, size: int, liars: int, rng: np.random.Generator
 ) -> Panel:
     """Sites of about `size` examples. Those that also train test on the same mix of classes."""
-    mixes = rng.dirichlet([recording.skew] * recording.mixes.shape[1], testers)
+    mixes = dirichlet(recording.skew, testers, recording.mixes.shape[1], rng)
     both = min(testers, len(recording.mixes)) if rng.random() < 0.5 else 0
     mixes[:both] = recording.mixes[:both]
     sizes = np.maximum(size * rng.lognormal(0, 0.35, testers), 10).astype(int).tolist()

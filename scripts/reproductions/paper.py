@@ -14,9 +14,15 @@ import typer
 
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.simulation import tables
-from fedjury.node.simulation.plots import MEASURES, draw_likeness
-from fedjury.node.simulation.replay import judge_named, only_tasks, parting, replay, without_lies
-from fedjury.node.simulation.summary import Summary, Tested, summarise
+from fedjury.node.simulation.plots import MEASURES, draw_similarity
+from fedjury.node.simulation.replay import (
+    first_divergence,
+    judge_named,
+    only_tasks,
+    replay,
+    without_lies,
+)
+from fedjury.node.simulation.summary import RoundSummary, Summary, summarise
 from fedjury.node.simulation.trace import Trace
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.reproductions.paper_runs import Setting, decode_images, played
@@ -43,12 +49,12 @@ def variants(trace: Trace) -> Iterator[tuple[str, Trace]]:
         yield "no CA, no liars", replay(without_lies(narrow), judge_named("none"))
 
 
-def _figures(rounds: Sequence[Tested], metric: str, measure: str) -> list[float]:
-    found = (getattr(round.likeness.get(metric), measure, None) for round in rounds)
+def _figures(rounds: Sequence[RoundSummary], metric: str, measure: str) -> list[float]:
+    found = (getattr(round.similarity.get(metric), measure, None) for round in rounds)
     return [value for value in found if value is not None]
 
 
-def _mean(rounds: Sequence[Tested], metric: str, measure: str) -> str:
+def _mean(rounds: Sequence[RoundSummary], metric: str, measure: str) -> str:
     known = _figures(rounds, metric, measure)
     if not known:
         return "-"
@@ -94,10 +100,10 @@ def reproduce(folder: Path, setting: Setting) -> None:
         trace = played(setting, experiment)
         judged = dict(variants(trace))
         summaries = {label: summarise(variant) for label, variant in judged.items()}
-        draw_likeness(setting.out / f"figure-{experiment + 1}.png", summaries, exploring)
+        draw_similarity(setting.out / f"figure-{experiment + 1}.png", summaries, exploring)
         show(experiment, trace, summaries, exploring)
         for label, variant in judged.items():
-            if round := parting(trace, variant):
+            if round := first_divergence(trace, variant):
                 say(f"From round {round} on, {label} would have averaged with other weights.")
     say(f"Unlike the paper: {setting.epochs} local epochs, not 50;")
     for departure in DEPARTURES:

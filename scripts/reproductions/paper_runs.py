@@ -9,8 +9,8 @@ from typing import Any
 import msgspec
 
 from fedjury.node.cli.output import say
+from fedjury.node.simulation.examples import completed, read_examples, write_part
 from fedjury.node.simulation.holdout import Scores
-from fedjury.node.simulation.pool import completed, read_pool, write_part
 from fedjury.node.simulation.run import simulate
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.summary import progress_line
@@ -100,7 +100,7 @@ def decode_images(folder: Path, setting: Setting) -> None:
         settings = completed({}, folder / "train")
         for part in ("train", "test"):
             unfinished = setting.out / "unfinished.npz"
-            write_part(unfinished, settings, read_pool(settings, folder / part), None)
+            write_part(unfinished, settings, read_examples(settings, folder / part), None)
             unfinished.replace(setting.out / f"{part}.npz")
 
 

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedjury.node.admin.jobs import Jobs
-from fedjury.node.demo.digits import deal_digits
+from fedjury.node.demo.digits import partition_digits
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.deployment.monitoring import look
 from fedjury.node.deployment.retraining import only_retrains, retraining
@@ -45,7 +45,7 @@ def mirrored(source, target):
 
 
 async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
-    deal = deal_digits(tmp_path, 4, seed=0)
+    deal = partition_digits(tmp_path, 4, seed=0)
     sites = [Site(path) for path in deal.sites[:3]]
     drifted = mirrored(deal.sites[3], tmp_path / "drifted.npz")
     unseen = mirrored(deal.holdout, tmp_path / "unseen.npz")
@@ -151,7 +151,7 @@ async def test_check_reports_a_problem_by_file_and_row(tmp_path):
 
 
 async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_path):
-    deal = deal_digits(tmp_path, 2, seed=0)
+    deal = partition_digits(tmp_path, 2, seed=0)
     async with over_sockets([Site(path) for path in deal.sites]) as federation:
         await federation.conclude(await federation.submit(rounds=1, settings=DIGITS))
         home, node = federation.homes["site-0"], federation.nodes["site-0"]

@@ -115,7 +115,8 @@ def test_a_failed_write_leaves_nothing(models):
 
 
 def test_what_the_daemon_uses_needs_no_torch():
-    names = "aggregator setup monitor export data.versions classifier.summary classifier.dealing"
+    names = """aggregator adversary runtime.config deployment.monitor deployment.export
+        data.versions workloads.classifier.summary workloads.classifier.demo_split"""
     imports = "; ".join(f"import fedjury.roles.{name}" for name in names.split())
     code = f"{imports}; import sys; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -165,7 +165,7 @@ def test_a_tally_is_what_plain_torch_measures(tmp_path):
     assert tally.levelled == pytest.approx(levelled_loss(logits.numpy(), y[300:400]), abs=20)
 
 
-def test_a_reports_mark_changes_with_the_data_and_not_with_a_restart(tmp_path, paths):
+def test_a_reports_data_tag_changes_with_the_data_and_not_with_a_restart(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1])
     mark = sites.workers[0].handle(sites.testing()).data
     assert Worker(sites.configs[0]).handle(sites.testing()).data == mark

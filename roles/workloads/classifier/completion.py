@@ -112,8 +112,9 @@ def _with_columns(settings: ClassifierSettings, path: Path, listing: Path) -> Cl
 def _with_images(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
     found = list(sound(reading.pictures(settings, path), path))
     sample = found[:: -(-len(found) // IMAGE_SAMPLE)]
-    looks = list(sound(reading.each(lambda picture: images.look(picture.path), sample), path))
-    sizes = {look.size for look in looks}
+    each = reading.each(lambda picture: images.image_format(picture.path), sample)
+    formats = list(sound(each, path))
+    sizes = {image.size for image in formats}
     longest = max(max(size) for size in sizes)
     if settings.image_size or settings.model.startswith("timm:"):
         size = (settings.image_size or TIMM_SIDE,) * 2
@@ -121,8 +122,8 @@ def _with_images(settings: ClassifierSettings, path: Path) -> ClassifierSettings
         size = sizes.pop()
     else:
         size = (min(longest, DEFAULT_SIDE),) * 2
-    channels = settings.channels or (3 if any(look.coloured for look in looks) else 1)
-    deepest = max(look.bits for look in looks)
+    channels = settings.channels or (3 if any(image.coloured for image in formats) else 1)
+    deepest = max(image.bits for image in formats)
     bits = next((depth for depth in (0, 8, 10, 12, 14) if deepest <= depth), 16)
     settings = replace(
         settings, shape=settings.shape or (channels, *size), bits=settings.bits or bits

@@ -1,12 +1,11 @@
-"""Dealing one data set unevenly to the sites of a demo, with a hold-out that none of them gets."""
+"""Partitioning a user's data set among the demo's sites, with a hold-out that none of them gets."""
 
 import csv
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,39 +17,28 @@ from fedjury.roles.data.columns import names_patient
 from fedjury.roles.data.examples import Example, group_of
 from fedjury.roles.data.labels import label_key
 from fedjury.roles.data.numerals import readings
+from fedjury.roles.data.partition import Partition, assign, dirichlet, fit_shares
 from fedjury.roles.data.table import Table
 from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.completion import complete, sound
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 
 HOLDOUT = 0.15
+CONCENTRATION = 5.0
+"""Mildly uneven, so that no site is left with next to none of a class."""
 MIN_PER_SITE = 10
 STEPS_PER_ROUND = 25
 
 
-class Partition(NamedTuple):
-    sites: tuple[Path, ...]
-    holdout: Path
-    settings: dict[str, Any]
-    """Complete, for the classifier."""
-
-
-def _places(labels: Sequence[str], groups: Sequence[bytes], sites: int, seed: int) -> list[int]:
-    """Each example's site, or `sites` for the hold-out. A group goes by its first label."""
-    by_label: dict[str, list[bytes]] = defaultdict(list)
-    for group, label in dict(zip(reversed(groups), reversed(labels), strict=True)).items():
-        by_label[label].append(group)
+def _owners(labels: Sequence[str], groups: Sequence[bytes], sites: int, seed: int) -> list[int]:
+    """Each example's site, or `sites` for the hold-out."""
+    _, y, counts = np.unique(labels, return_inverse=True, return_counts=True)
     random = np.random.default_rng(seed)
-    place: dict[bytes, int] = {}
     sizes = random.permutation(np.linspace(1, 2, sites))
-    for label in sorted(by_label):
-        # Half by size and half by chance: uneven, yet no site is left with next to nothing.
-        shares = (sizes / sizes.sum() + random.dirichlet(np.full(sites, 0.7))) / 2
-        members = sorted(by_label[label])
-        positions = (random.permutation(len(members)) + random.random()) / len(members)
-        chosen = np.searchsorted(np.cumsum(shares) * (1 - HOLDOUT), positions)
-        place.update(zip(members, chosen.tolist(), strict=True))
-    return [place[group] for group in groups]
+    shares = fit_shares(dirichlet(CONCENTRATION, sites, len(counts), random), sizes, counts)
+    shares = np.vstack([shares * (1 - HOLDOUT), np.full(len(counts), HOLDOUT)])
+    owners: list[int] = assign(y, shares, random, np.array(groups)).tolist()
+    return owners
 
 
 def _plain(value: str | float | None) -> str:
@@ -114,8 +102,8 @@ def split_for_demo(
     for example in sound(reading.named_examples(settings, path), path):
         groups.append(group_of(example))
         listed.append(example._replace(x=None, identity=b"", source=b""))
-    places = _places([label_key(example.y) for example in listed], groups, sites, seed)
-    sizes = Counter(places)
+    owners = _owners([label_key(example.y) for example in listed], groups, sites, seed)
+    sizes = Counter(owners)
     if min(sizes[site] for site in range(sites)) < MIN_PER_SITE or not sizes[sites]:
         raise FedjuryError(
             f"the {len(set(groups))} distinct examples or patients in {path} are too few for "
@@ -132,7 +120,7 @@ def split_for_demo(
             settings, image=settings.image or "file", label=settings.label or "label"
         )
     for number, part in enumerate(paths):
-        wanted = [place == number for place in places]
+        wanted = [owner == number for owner in owners]
         if reading.is_arrays(path):
             found = sound(reading.named_examples(settings, path), path)
             write_arrays(part, itertools.compress(found, wanted), sizes[number])

@@ -48,7 +48,7 @@ def test_another_site_verifies_that_an_example_was_in_a_version(finished, proof,
 
 def test_a_proof_holds_no_other_examples_hash(finished, home, proof):
     setup, root = home.worker_setup(), finished.record(2).sources["site-1"].data.root
-    hashes = set(Versions(home.folder / "worker", setup.salt).kept(root).hashes())
+    hashes = set(Versions(home.folder / "worker", setup.salt).stored(root).hashes())
     (inclusion,) = load(proof, ExampleProof).examples
     shown = {inclusion.content, inclusion.proof.salt, *inclusion.proof.path}
     assert shown & hashes == {inclusion.content}

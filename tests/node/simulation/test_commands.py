@@ -25,14 +25,14 @@ def own(tmp_path_factory):
 
 def test_a_rule_and_attacks_from_ones_own_file_run(own):
     out, result = own
-    [pessimist], [poisoner] = (plant["sites"] for plant in result["planted"])
+    [pessimist], [poisoner] = (injected["sites"] for injected in result["planted"])
     assert result["rounds"][-1]["excluded_testers"][pessimist] == "far from the median"
     assert not any(round["held_out_trainers"] for round in result["rounds"])
     [jury] = result["compared"]
     assert poisoner in jury["rounds"][-2]["held_out_trainers"]
     assert json.loads((out / "result.json").read_text()) | {"out": str(out)} == result
-    for plot in ("quality.png", "verdicts.png"):
-        assert len(Image.open(out / plot).getcolors(1 << 24)) > 10
+    for attackers in ("quality.png", "verdicts.png"):
+        assert len(Image.open(out / attackers).getcolors(1 << 24)) > 10
 
 
 def test_replay_gives_the_verdicts_of_the_run_and_takes_parameters(own):

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fedjury.node.simulation.partition import deal
+from fedjury.node.simulation.partition import partition_data
 from fedjury.protocol.errors import FedjuryError
 from tests.node.simulation.scenarios import scenario
 
 
-def parts(dealt):
-    return [dict(np.load(path)) for path in dealt.sites]
+def parts(partition):
+    return [dict(np.load(path)) for path in partition.sites]
 
 
 def labels(part):
@@ -26,8 +26,8 @@ def numbered(tmp_path):
 
 
 def test_each_example_goes_to_one_place_with_its_own_label(tmp_path, numbered):
-    dealt = deal(scenario(30, data={"source": numbered, "holdout": 0.1}), tmp_path)
-    held, sites = np.load(dealt.holdout), parts(dealt)
+    partition = partition_data(scenario(30, data={"source": numbered, "holdout": 0.1}), tmp_path)
+    held, sites = np.load(partition.holdout), parts(partition)
     x = np.concatenate([held["x"], *(p[key] for p in sites for key in ("x", "x_test"))])[:, 0]
     y = np.concatenate([held["y"].astype(int), *map(labels, sites)])
     assert sorted(x) == list(range(20_000))
@@ -41,7 +41,7 @@ def test_sizes_and_mixes_spread_as_dirichlet_draws_do(tmp_path, numbered):
     counts = np.array(
         [
             np.bincount(labels(p), minlength=10)
-            for p in parts(deal(scenario(150, data=data), tmp_path))
+            for p in parts(partition_data(scenario(150, data=data), tmp_path))
         ]
     )
     sizes = counts.sum(axis=1)
@@ -50,40 +50,45 @@ def test_sizes_and_mixes_spread_as_dirichlet_draws_do(tmp_path, numbered):
     assert (counts / sizes[:, None]).var() == pytest.approx(9 / (100 * 4), rel=0.2)
 
 
-def test_infinite_concentrations_deal_evenly(tmp_path, numbered):
+def test_infinite_concentrations_partition_evenly(tmp_path, numbered):
     even = {"size_concentration": math.inf, "label_concentration": math.inf}
-    dealt = deal(scenario(8, data={"source": numbered, "holdout": 0, **even}), tmp_path)
-    assert all(abs(np.bincount(labels(part)) - 250).max() <= 2 for part in parts(dealt))
+    partition = partition_data(
+        scenario(8, data={"source": numbered, "holdout": 0, **even}), tmp_path
+    )
+    assert all(abs(np.bincount(labels(part)) - 250).max() <= 2 for part in parts(partition))
 
 
 @pytest.mark.parametrize("nothing_else", [False, True])
 def test_a_sole_holder_has_all_of_its_class(tmp_path, nothing_else):
     holder = {"site": "site-2", "label": 7, "nothing_else": nothing_else}
-    dealt = deal(scenario(4, data={"sole_holders": [holder]}), tmp_path)
-    held = [set(labels(part)) for part in parts(dealt)]
+    partition = partition_data(scenario(4, data={"sole_holders": [holder]}), tmp_path)
+    held = [set(labels(part)) for part in parts(partition)]
     assert [7 in classes for classes in held] == [False, False, True, False]
     assert (held[2] == {7}) == nothing_else
-    assert "7" in np.load(dealt.holdout)["y"]
+    assert "7" in np.load(partition.holdout)["y"]
 
 
-def test_a_patient_of_a_table_is_never_parted(tmp_path):
+def test_a_patient_of_a_table_is_never_split(tmp_path):
     rows = [f"p{n // 4};{n // 4};{n % 4};{'ill' if n % 3 else 'well'}" for n in range(800)]
     (tmp_path / "t.csv").write_text("\n".join(["who;number;visit;state", *rows]))
     settings = {"label": "state", "patient": "who", "columns": ["number", "visit"]}
     plan = scenario(3, data={"source": str(tmp_path / "t.csv")}, job={"settings": settings})
-    dealt = deal(plan, tmp_path)
-    places = [np.load(dealt.holdout)["x"], *(p[k] for p in parts(dealt) for k in ("x", "x_test"))]
+    partition = partition_data(plan, tmp_path)
+    places = [
+        np.load(partition.holdout)["x"],
+        *(p[k] for p in parts(partition) for k in ("x", "x_test")),
+    ]
     assert sum(len(set(x[:, 0])) for x in places) == 200
     assert sum(map(len, places)) == 800
 
 
-def test_class_folders_are_dealt_with_their_names(tmp_path):
+def test_class_folders_are_partitioned_with_their_names(tmp_path):
     for number in range(120):
         folder = tmp_path / "images" / ("dark", "light")[number // 60]
         folder.mkdir(parents=True, exist_ok=True)
         Image.new("L", (8, 8), 2 * number).save(folder / f"{number}.png")
-    dealt = deal(scenario(2, data={"source": str(tmp_path / "images")}), tmp_path)
-    for part in parts(dealt):
+    partition = partition_data(scenario(2, data={"source": str(tmp_path / "images")}), tmp_path)
+    for part in parts(partition):
         assert ((part["x"][:, 0, 0, 0] >= 120) == (part["y"] == "light")).all()
         assert len(part["y"])
 
@@ -97,6 +102,6 @@ def test_class_folders_are_dealt_with_their_names(tmp_path):
         (3, {"sole_holders": [{"site": "site-1", "label": "cat"}]}, "no class 'cat'"),
     ],
 )
-def test_data_that_cannot_be_dealt_is_refused(tmp_path, count, data, message):
+def test_data_that_cannot_be_partitioned_is_refused(tmp_path, count, data, message):
     with pytest.raises(FedjuryError, match=message):
-        deal(scenario(count, data=data), tmp_path)
+        partition_data(scenario(count, data=data), tmp_path)

@@ -8,11 +8,17 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.node.harness import Site, in_memory
-from fedjury.node.simulation.attackers import cast
-from fedjury.node.simulation.partition import deal
-from fedjury.node.simulation.replay import judge_named, only_tasks, parting, replay, without_lies
+from fedjury.node.simulation.attackers import choose_attackers
+from fedjury.node.simulation.partition import partition_data
+from fedjury.node.simulation.replay import (
+    first_divergence,
+    judge_named,
+    only_tasks,
+    replay,
+    without_lies,
+)
 from fedjury.node.simulation.run import simulate
-from fedjury.node.simulation.similarity import likeness
+from fedjury.node.simulation.similarity import similarity
 from fedjury.node.simulation.summary import summarise
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.errors import FedjuryError
@@ -43,17 +49,17 @@ def trace(path):
 
 
 async def test_nodes_that_share_nothing_reach_the_same_models_and_verdicts(trace, tmp_path):
-    dealt, adversaries = deal(CHEATS, tmp_path), cast(CHEATS).adversaries
+    partition, adversaries = partition_data(CHEATS, tmp_path), choose_attackers(CHEATS).adversaries
     sites = [
         Site(part, adversaries.get(f"site-{number}", Adversary()))
-        for number, part in enumerate(dealt.sites)
+        for number, part in enumerate(partition.sites)
     ]
     async with in_memory(sites) as federation:
-        draft = replace(CHEATS.draft(), settings=dealt.settings)
+        draft = replace(CHEATS.draft(), settings=partition.settings)
         job = await federation.submit(**msgspec.to_builtins(draft))
         history = await federation.finish(job, ["site-8"])
     plain = [(r.record.model, r.verdict) for r in (*history.rounds, history.final_test)]
-    assert plain == [(played.model, played.verdict) for played in trace.rounds]
+    assert plain == [(traced.model, traced.verdict) for traced in trace.rounds]
     assert len({model for model, _ in plain}) == 3
 
 
@@ -68,7 +74,7 @@ def test_the_file_holds_the_run_and_its_own_judge_replays_it_exactly(trace, path
     assert replay(stored, stored.header.job.rules.judge) == stored
 
 
-def test_the_summary_tells_planted_against_caught(trace):
+def test_the_summary_says_which_attacks_were_detected(trace):
     summary = summarise(trace)
     liars, scaler, testers, trainers = summary.catches
     assert set(liars.first_out) == {"site-7", "site-8"}
@@ -84,24 +90,24 @@ def test_with_no_judge_the_lies_reach_the_pooled_figure_and_the_scaler_the_model
     none = judge_named("none")
     naive = replay(trace, none)
     assert summarise(naive).largest_error > 0.03
-    assert parting(trace, naive) == 1
+    assert first_divergence(trace, naive) == 1
     assert summarise(replay(without_lies(trace), none)).largest_error == pytest.approx(0)
 
 
 def test_the_trace_keeps_what_the_liars_really_measured(trace):
-    played = trace.rounds[2]
-    assert played.measured.keys() == {"site-7", "site-8"} & played.evidence.reports.keys() != set()
-    for base, *_ in played.measured.values():
+    traced = trace.rounds[2]
+    assert traced.measured.keys() == {"site-7", "site-8"} & traced.evidence.reports.keys() != set()
+    for base, *_ in traced.measured.values():
         assert base.sums[0] / base.examples > 0.5
     assert trace.rounds[3].measured == {}
 
 
-def test_likeness_is_over_the_average_and_its_leave_one_outs(trace):
-    played = trace.rounds[0]
-    places = [n for n, task in enumerate(played.evidence.tasks) if task.kind in ("global", "loo")]
-    pooled = np.array(played.verdict.task_quality["loss"])[places]
-    true = np.array([played.holdout[n].sums[1] / played.holdout[n].examples for n in places]) / 1024
-    found = likeness(played, 1)
+def test_similarity_is_over_the_average_and_its_leave_one_outs(trace):
+    traced = trace.rounds[0]
+    places = [n for n, task in enumerate(traced.evidence.tasks) if task.kind in ("global", "loo")]
+    pooled = np.array(traced.verdict.task_quality["loss"])[places]
+    true = np.array([traced.holdout[n].sums[1] / traced.holdout[n].examples for n in places]) / 1024
+    found = similarity(traced, 1)
     assert found.pearson == pytest.approx(np.corrcoef(pooled, true)[0, 1])
     assert found.distance == pytest.approx(np.hypot.reduce(pooled - true))
     none = judge_named("none")
@@ -109,7 +115,7 @@ def test_likeness_is_over_the_average_and_its_leave_one_outs(trace):
         replay(t, none).rounds[0] for t in (trace, only_tasks(trace, ("global", "loo")))
     )
     assert len(narrow.evidence.tasks) == len(places)
-    assert likeness(narrow, 1) == likeness(whole, 1)
+    assert similarity(narrow, 1) == similarity(whole, 1)
 
 
 @pytest.mark.parametrize(
@@ -130,14 +136,14 @@ def test_a_damaged_or_newer_trace_is_refused(trace, path, tmp_path, spoil, messa
 
 async def test_an_interrupted_run_leaves_its_finished_rounds(tmp_path):
     plan = scenario(3, rounds=50)
-    run = asyncio.create_task(simulate(plan, tmp_path / "trace", watch=lambda *_: run.cancel()))
+    run = asyncio.create_task(simulate(plan, tmp_path / "trace", on_round=lambda *_: run.cancel()))
     with pytest.raises(asyncio.CancelledError):
         await run
     assert len(read_trace(tmp_path / "trace").rounds) == 1
 
 
 async def test_a_site_that_cannot_work_ends_the_run_with_its_reason(tmp_path):
-    parts = [str(path) for path in deal(scenario(3), tmp_path).sites]
+    parts = [str(path) for path in partition_data(scenario(3), tmp_path).sites]
     (tmp_path / "site-2.npz").write_text("not arrays")
     plan = scenario(3, data={"parts": parts}, job={"settings": QUICK | {"classes": 10}})
     with pytest.raises(FedjuryError, match=r"site-2 has stopped the run: .*cannot read"):

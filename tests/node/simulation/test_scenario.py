@@ -1,6 +1,6 @@
 import pytest
 
-from fedjury.node.simulation.attackers import cast
+from fedjury.node.simulation.attackers import choose_attackers
 from fedjury.node.simulation.run import check
 from fedjury.node.simulation.scenario import read_scenario
 from fedjury.protocol.errors import FedjuryError
@@ -60,7 +60,7 @@ def test_attacks_are_drawn_apart_among_the_sites_with_their_role():
     drawn = set()
     for seed in range(5):
         plan = scenario(12, sites={"trainers": 6}, attacks=attacks, seed=seed)
-        scalers, liars, named = (set(plant.sites) for plant in cast(plan).planted)
+        scalers, liars, named = (set(injected.sites) for injected in choose_attackers(plan).planted)
         assert scalers < {"site-2", "site-3", "site-4", "site-5"}
         assert len(scalers | liars | named | {"site-0"}) == 10
         drawn.add(frozenset(liars))

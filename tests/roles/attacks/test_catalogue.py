@@ -9,7 +9,7 @@ from fedjury.roles.attacks.catalogue import TRAINER_ATTACKS, find
 from fedjury.roles.attacks.combined import Combined
 from fedjury.roles.attacks.reports import ATTACKS
 
-TURN = HookContext("site-1", 1)
+CONTEXT = HookContext("site-1", 1)
 BASE = {"w": np.array([1.0, 2.0], np.float32), "count": np.array(3)}
 TRAINED = {"w": np.array([2.0, 0.0], np.float32), "count": np.array(7)}
 
@@ -28,20 +28,20 @@ def built(name, **params):
     ],
 )
 def test_an_attack_changes_the_step_as_its_name_says(name, params, weights, count):
-    update = built(name, **params).update(TURN, BASE, TRAINED)
+    update = built(name, **params).update(CONTEXT, BASE, TRAINED)
     assert (update["w"].tolist(), update["count"]) == (weights, count)
 
 
 def test_noise_takes_the_place_of_the_step_and_repeats():
     base, trained = {"w": np.ones(10_000)}, {"w": np.full(10_000, 1.5)}
-    first, again = (built("update-noise").update(TURN, base, trained)["w"] for _ in range(2))
+    first, again = (built("update-noise").update(CONTEXT, base, trained)["w"] for _ in range(2))
     assert (first.mean(), first.std()) == pytest.approx((1, 1), abs=0.04)
     assert (first == again).all()
 
 
 def test_an_inflated_size_stays_within_what_a_message_holds():
-    assert built("inflated-size", factor=10).claimed_size(TURN, 70) == 700
-    assert built("inflated-size", factor=1e300).claimed_size(TURN, 70) == 2**53
+    assert built("inflated-size", factor=10).claimed_size(CONTEXT, 70) == 700
+    assert built("inflated-size", factor=1e300).claimed_size(CONTEXT, 70) == 2**53
 
 
 def test_each_attack_needs_its_own_role():

@@ -13,12 +13,12 @@ TASKS = (
     Task("probe", noise=1.0),
 )
 TRUTH = tuple(Tally(100, (correct, 1000)) for correct in (60, 70, 71, 69, 20, 50, 30))
-SCENE = AttackContext(1, METRICS, TASKS, TRUTH, coalition=frozenset({"ally"}))
+CONTEXT = AttackContext(1, METRICS, TASKS, TRUTH, coalition=frozenset({"ally"}))
 
 
 @pytest.mark.parametrize("name", ATTACKS)
 def test_every_lie_is_within_the_bounds(name):
-    report = ATTACKS[name](SCENE, np.random.default_rng(0))
+    report = ATTACKS[name](CONTEXT, np.random.default_rng(0))
     assert len(report) == len(TASKS)
     for tally in report:
         assert 0 <= tally.sums[0] <= tally.examples and 0 <= tally.sums[1] <= 80 * tally.examples
@@ -37,4 +37,4 @@ def test_every_lie_is_within_the_bounds(name):
     ],
 )
 def test_a_lie_is_what_its_name_says(name, correct):
-    assert [tally.sums[0] for tally in ATTACKS[name](SCENE, np.random.default_rng(0))] == correct
+    assert [tally.sums[0] for tally in ATTACKS[name](CONTEXT, np.random.default_rng(0))] == correct

@@ -38,19 +38,19 @@ def table(folder):
 
 
 @pytest.mark.parametrize("make", [arrays, class_folders, label_table, table])
-def test_every_kind_of_data_is_dealt_whole_and_can_be_learnt(tmp_path, make):
+def test_every_kind_of_data_is_partitioned_whole_and_can_be_learnt(tmp_path, make):
     path, label = make(tmp_path)
-    dealt = split_for_demo(path, label, 3, 0, tmp_path / "out")
-    sites = Sites(tmp_path, dealt.sites, tomllib.loads(tomli_w.dumps(dealt.settings)))
+    partition = split_for_demo(path, label, 3, 0, tmp_path / "out")
+    sites = Sites(tmp_path, partition.sites, tomllib.loads(tomli_w.dumps(partition.settings)))
     workload = Workspace(sites.configs[0]).workload(sites.spec)
-    parts = [list(workload.read(part)) for part in (*dealt.sites, dealt.holdout)]
+    parts = [list(workload.read(part)) for part in (*partition.sites, partition.holdout)]
     contents = sorted(content_of(example) for part in parts for example in part)
     assert contents == sorted(map(content_of, workload.read(path)))
     patients = [{example.group for example in part} - {""} for part in parts]
     assert sum(map(len, patients)) == (167 if make is table else 0)
 
     sites.run(3)
-    request = Assess(JOB, sites.spec, (sites.model,), str(dealt.holdout))
+    request = Assess(JOB, sites.spec, (sites.model,), str(partition.holdout))
     (held_out,) = sites.workers[0].handle(request).measurements
     assert held_out.sums[0] > 0.85 * held_out.examples > 50
 

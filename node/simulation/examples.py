@@ -20,27 +20,18 @@ from fedjury.roles.workloads.classifier.workload import Classifier
 
 
 @dataclass(frozen=True)
-class Pool:
+class Examples:
     x: Array
     y: Array
     """Indexes among the job's classes."""
     groups: Array
-    """Examples with one number, such as a patient's, must not be parted."""
+    """Examples with one number, such as a patient's, stay together."""
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def __getitem__(self, chosen: Array) -> "Pool":
-        return Pool(self.x[chosen], self.y[chosen], self.groups[chosen])
-
-
-def write_digits(path: Path) -> Path:
-    """The UCI handwritten digits, by E. Alpaydin and C. Kaynak, as scikit-learn ships them."""
-    from sklearn.datasets import load_digits
-
-    x, y = load_digits(return_X_y=True)
-    np.savez(path, x=(x / 16).astype(np.float32), y=y)
-    return path
+    def __getitem__(self, chosen: Array) -> "Examples":
+        return Examples(self.x[chosen], self.y[chosen], self.groups[chosen])
 
 
 def completed(settings: Mapping[str, Any], path: Path) -> ClassifierSettings:
@@ -50,13 +41,13 @@ def completed(settings: Mapping[str, Any], path: Path) -> ClassifierSettings:
     return workload.complete(existing(path))
 
 
-def read_pool(settings: ClassifierSettings, path: Path) -> Pool:
+def read_examples(settings: ClassifierSettings, path: Path) -> Examples:
     """Raises FedjuryError."""
     examples = list(sound(reading.examples(settings, existing(path)), path))
-    # By content, so that neither the files' order nor their names decide the deal.
+    # By content, so that neither the files' order nor their names decide the partition.
     keys = [group_of(example) for example in examples]
     numbers = {key: number for number, key in enumerate(sorted(set(keys)))}
-    return Pool(
+    return Examples(
         np.stack([example.x for example in examples]),
         np.array([example.y for example in examples]),
         np.array([numbers[key] for key in keys]),
@@ -71,7 +62,9 @@ def for_arrays(settings: ClassifierSettings) -> dict[str, Any]:
     return plain
 
 
-def write_part(path: Path, settings: ClassifierSettings, train: Pool, test: Pool | None) -> Path:
+def write_part(
+    path: Path, settings: ClassifierSettings, train: Examples, test: Examples | None
+) -> Path:
     names = np.array(settings.class_names)
     arrays: dict[str, Any] = {"x": train.x, "y": names[train.y]}
     if test is not None:
