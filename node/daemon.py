@@ -19,9 +19,9 @@ from fedjury.node.admin.invitees import InviteeFilter
 from fedjury.node.admin.operator import Operator
 from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.config.home import BusyError, Home, Secret, load
-from fedjury.node.driver.compute import Compute, Executor
-from fedjury.node.driver.context import Context
+from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.node import Node
+from fedjury.node.executors.compute import Compute, Executor
 from fedjury.node.executors.frames import Start
 from fedjury.node.executors.local import WorkerProcess
 from fedjury.node.runtime import plugins
@@ -29,6 +29,7 @@ from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Store
+from fedjury.node.store.retention import Retention
 from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.session import Gossip
@@ -49,8 +50,8 @@ async def open_chain(home: Home, authority: Signer) -> AsyncIterator[Transport]:
 
 
 def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:
-    """The way to a home's external ledger, with its credentials."""
-    from fedjury.contracts.client.http import over_http
+    """The transport to a home's external ledger, with its credentials."""
+    from fedjury.contracts.client.http import over_http  # Slow to import, and seldom needed.
 
     access = home.access()
     return over_http(access.url, access.token)
@@ -71,33 +72,48 @@ async def open_operator(
     sockets = Sockets(identity, home.keys, config.listen, config.proxy)
     peers = Peers(sockets, clock, diagnostics)
     async with AsyncExitStack() as stack:
-        store = stack.enter_context(closing(Store(home.store)))
+        store = stack.enter_context(closing(await clock.offload(Store, home.store)))
         chain = None
         if host is None:
-            way = await stack.enter_async_context(open_external(home))
+            transport = await stack.enter_async_context(open_external(home))
         elif host.name != name:
             relay = LedgerRelay(peers, clock, host.name)
-            way, peers.screen = relay.ask, relay.forward
+            transport, peers.screen = relay.ask, relay.forward
         elif config.listen:
             authority = Signer(load(home.authority_file, Secret).secret)
-            way = chain = await stack.enter_async_context(open_chain(home, authority))
+            transport = chain = await stack.enter_async_context(open_chain(home, authority))
         else:
             raise FedjuryError(f"this site hosts the ledger; set `listen` in {home.config_file}")
         confirmations = config.confirmations if isinstance(config.confirmations, int) else None
         ledger = await stack.enter_async_context(
             Client.open(
-                home.mirror, membership.domain, identity.signer, way, confirmations=confirmations
+                home.mirror,
+                membership.domain,
+                identity.signer,
+                transport,
+                confirmations=confirmations,
             )
         )
         if chain:
             peers.screen = InviteeFilter(registry).screen
         peers.gossip = Gossip(ledger.head, ledger.compare)
-        compute = Compute(ModelStore(home.models), clock, executor)
-        context = Context(
-            name, identity, clock, diagnostics, store, compute, peers, ledger, registry, adversary
+        models = ModelStore(home.models)
+        node = Node(
+            Keyring(name, identity),
+            config.consent,
+            registry,
+            ledger,
+            store,
+            Retention(store, models, name, config.spare_updates_mib << 20),
+            Compute(models, clock, executor),
+            peers,
+            clock,
+            diagnostics,
+            adversary,
+            host,
+            chain,
+            works,
         )
-        context.spare_bytes = config.spare_updates_mib << 20
-        node = Node(context, config.consent, host, chain, works)
         profile_sync = ProfileSync(home, node, sockets, ledger)
         await stack.enter_async_context(running(profile_sync.run()))
         await stack.enter_async_context(running(node.run()))

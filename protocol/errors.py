@@ -1,4 +1,4 @@
-"""The two kinds of failure that are not our own bugs."""
+"""The kinds of failure that are not our own bugs."""
 
 
 class FedjuryError(Exception):
@@ -7,3 +7,7 @@ class FedjuryError(Exception):
 
 class InvalidError(FedjuryError):
     """Bytes or a value that break the protocol: the sender's fault, never the receiver's."""
+
+
+class PermanentError(FedjuryError):
+    """Trying again cannot help while the daemon runs, so nothing retries it."""

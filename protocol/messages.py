@@ -1,5 +1,9 @@
-"""What members sign during a round, and what they seal for the ledger."""
+"""What members sign during a round, and what they seal for the ledger.
 
+Field names are part of what is signed, so a field that is renamed keeps its key with `name=`.
+"""
+
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Annotated, Generic, Literal, TypeVar, cast
@@ -30,14 +34,16 @@ class Update(Value, frozen=True, tag="update"):
 
 class AssignedUpdate(Value, frozen=True):
     trainer: Name
-    message_id: Digest = field(name="letter")  # The key that signed messages have for it.
+    message_id: Digest = field(name="letter")
     inspection: Inspection
 
 
 class Assignment(Value, frozen=True, tag="assignment"):
     """The updates to test, in member order. The tasks follow from them by the job's rules."""
 
-    offers: Annotated[tuple[AssignedUpdate, ...], Meta(max_length=MAX_PARTICIPANTS)]
+    updates: Annotated[tuple[AssignedUpdate, ...], Meta(max_length=MAX_PARTICIPANTS)] = field(
+        name="offers"
+    )
 
     @property
     def id(self) -> bytes:
@@ -72,7 +78,7 @@ class Proposal(Value, frozen=True, tag="proposal"):
 class Endorsement(Value, frozen=True, tag="endorsement"):
     proposal: Digest
     signature: Signature
-    """Over the settlement digest, for the contract to check."""
+    """Over `endorsement_digest`, for the contract to check."""
 
 
 Message = Update | Assignment | Report | Commitment | Proposal | Endorsement
@@ -92,11 +98,14 @@ AUTHOR_ROLE: dict[type, Role] = {
 class Close(Value, frozen=True):
     assignment: Assignment
     commitments: dict[Name, Digest]
-    """Each tester's message."""
+    """The id of each tester's signed message."""
 
     @property
-    def messages(self) -> tuple[bytes, ...]:
-        return (*(offer.message_id for offer in self.assignment.offers), *self.commitments.values())
+    def message_ids(self) -> tuple[bytes, ...]:
+        return (
+            *(update.message_id for update in self.assignment.updates),
+            *self.commitments.values(),
+        )
 
 
 class Source(Value, frozen=True):
@@ -113,7 +122,7 @@ class Record(Value, frozen=True):
     model_bytes: Count
     sources: dict[Name, Source]
     reports: dict[Name, Digest]
-    """Each tester's message."""
+    """The id of each tester's signed message."""
     verdict: Digest
     """Covers the verdict, with its credits, and the standing that the next round starts from."""
     keepers: tuple[Name, ...] = ()
@@ -146,7 +155,7 @@ class Envelope(Value, frozen=True):
 
 @dataclass(frozen=True, eq=False)
 class SignedMessage(Generic[M_co]):
-    """An opened envelope. Whether `signer` is the author's is for the reader to check."""
+    """A decoded envelope. `round.validate.check_message` checks that `signer` is the author."""
 
     id: bytes
     signer: bytes
@@ -162,6 +171,10 @@ class SignedMessage(Generic[M_co]):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, SignedMessage) and other.id == self.id
+
+
+Messages = Mapping[bytes, SignedMessage[Message]]
+"""By id."""
 
 
 def sign(
@@ -200,8 +213,8 @@ def slot(message: Message) -> tuple[object, ...]:
     match message:
         case Update():
             return ("update",)
-        case Assignment(offers):
-            return ("assignment", len(offers))
+        case Assignment(updates):
+            return ("assignment", len(updates))
         case Report(assignment):
             return ("report", assignment)
         case Commitment(assignment):

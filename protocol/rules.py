@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 import msgspec
 
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
 from fedjury.protocol.job import Participant, Rule
 
@@ -62,7 +62,7 @@ def _installed(kind: Kind) -> dict[tuple[str, int], type]:
 
 
 def newest(kind: Kind, name: str, params: dict[str, Any] | None = None) -> Rule:
-    """Name the latest installed version of a rule. Raises FedjuryError."""
+    """Name the latest installed version of a rule. Raises PermanentError."""
     version = max((version for known, version in _installed(kind) if known == name), default=1)
     rule = Rule(name, version, params or {})
     resolve(kind, rule)
@@ -70,15 +70,17 @@ def newest(kind: Kind, name: str, params: dict[str, Any] | None = None) -> Rule:
 
 
 def resolve(kind: Kind, rule: Rule) -> Any:
-    """Build the rule that a job names. Raises FedjuryError."""
+    """Build the rule that a job names. Raises PermanentError."""
     installed = _installed(kind)
     if (rule.name, rule.version) not in installed:
         known = ", ".join(f"{name} {version}" for name, version in sorted(installed))
-        raise FedjuryError(
+        raise PermanentError(
             f"the {kind} rule {rule.name!r}, version {rule.version}, is not installed here; "
             f"install it or choose from: {known}"
         )
     try:
         return msgspec.convert(rule.params, installed[rule.name, rule.version])
     except msgspec.ValidationError as error:
-        raise FedjuryError(f"the {kind} rule {rule.name!r} has a bad parameter: {error}") from None
+        raise PermanentError(
+            f"the {kind} rule {rule.name!r} has a bad parameter: {error}"
+        ) from None

@@ -1,17 +1,16 @@
 """A job on its way to and from the ledger, and what makes one fit to run."""
 
 from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
-from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
 from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, needs_class_counts
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.rules import resolve
+from fedjury.protocol.work import MAX_REFUSAL
 
 MAX_MODEL_BYTES = 64 * 2**30
 MAX_SEALED_BYTES = 256 * 2**10
-MAX_REFUSAL = 120
-"""Characters. A refusal can quote an update's own text, and must not make a close too large."""
 
 
 def submission(domain: Domain, job: Job, submitter: str, key: bytes) -> Submit:
@@ -34,36 +33,36 @@ def open_job(domain: Domain, job_entry: JobEntry, key: bytes) -> Job:
 
 
 def check_job(job: Job) -> None:
-    """Raise FedjuryError unless this installation can run the job."""
+    """Raise PermanentError unless this installation can run the job."""
     resolve("recruit", job.rules.recruit)
     resolve("plan", job.rules.plan)
     resolve("judge", job.rules.judge)
     resolve("average", job.rules.average)
     if not job.members("trainer"):
-        raise FedjuryError("the job has no trainer; give a site that role")
+        raise PermanentError("the job has no trainer; give a site that role")
     if not job.members("aggregator"):
-        raise FedjuryError("the job has no aggregator; give that role to a site that listens")
+        raise PermanentError("the job has no aggregator; give that role to a site that listens")
     if job.testing and not job.members("tester"):
-        raise FedjuryError("the job has no tester; give a site that role, or set testing = false")
+        raise PermanentError("the job has no tester; give a site that role, or set testing = false")
     if job.testing and not job.workload.metrics:
-        raise FedjuryError("the job's workload declares no metric to test by")
+        raise PermanentError("the job's workload declares no metric to test by")
     if job.patience and not (job.testing and "loss" in (m.name for m in job.workload.metrics)):
-        raise FedjuryError("`patience` needs testing, and a workload with a metric named loss")
+        raise PermanentError("`patience` needs testing, and a workload with a metric named loss")
     if needs_class_counts(job) and len(cohort(job)) < SMALLEST_COHORT:
-        raise FedjuryError(
+        raise PermanentError(
             "a sum over fewer than three sites would give away their class counts; "
             "to balance the classes, write agreed `class_counts` in the job's settings"
         )
-    if _largest_settlement(job) > MAX_SEALED_BYTES:
-        raise FedjuryError(
+    if _largest_record(job) > MAX_SEALED_BYTES:
+        raise PermanentError(
             "with so many trainers and testers a round's record may not fit on the ledger; "
             "give the job fewer"
         )
     if job.model_bytes > MAX_MODEL_BYTES:
-        raise FedjuryError(f"the job's model is larger than {MAX_MODEL_BYTES >> 30} GiB")
+        raise PermanentError(f"the job's model is larger than {MAX_MODEL_BYTES >> 30} GiB")
 
 
-def _largest_settlement(job: Job) -> int:
+def _largest_record(job: Job) -> int:
     """A bound on a close or a record, with a third of the updates refused at full length."""
     beside_name = {"trainer": 150 + 4 * MAX_REFUSAL // 3, "tester": 40, "witness": 4}
     return 1024 + sum(

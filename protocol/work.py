@@ -144,12 +144,21 @@ class Assessed(Value, frozen=True):
     """The root of all that was read, for a later request's `since`."""
 
 
+MAX_REFUSAL = 120
+"""Characters. A refusal can quote an update's own text, and must not make a close too large."""
+
+
 class Inspection(Value, frozen=True):
     """What anyone who holds an update and its base finds, bit for bit."""
 
     refusal: str = ""
     """Why the update is malformed, naming the tensor; empty if it is not."""
     step: float = 0.0
+    """Euclidean distance of its parameters from the base's."""
+
+    @classmethod
+    def refused(cls, reason: str) -> "Inspection":
+        return cls(reason[:MAX_REFUSAL])
 
 
 Request = Prepare | CheckData | Train | Evaluate | CountClasses | Summarise | Assess

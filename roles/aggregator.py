@@ -19,7 +19,7 @@ def inspect(models: ModelStore, base: bytes, update: bytes) -> Inspection:
         check_layout(committed.layout.of_update(base), offered.layout)
         return Inspection(step=distance(committed, offered, check=True))
     except InvalidError as error:
-        return Inspection(refusal=str(error))
+        return Inspection.refused(str(error))
 
 
 def update_bytes(models: ModelStore, base: bytes) -> int:

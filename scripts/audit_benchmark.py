@@ -30,7 +30,7 @@ from fedjury.node.audit.session import read_ledger
 from fedjury.node.config.home import Home, Secret, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Config, Host, Membership
-from fedjury.node.driver.context import Context
+from fedjury.node.driver.node import Node
 from fedjury.node.harness import Site, in_memory
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import digest
@@ -74,32 +74,32 @@ async def make_home(folder: Path, count: int, rounds: int) -> None:
     async with in_memory(sites, share=True, folder=folder) as federation:
         job = await federation.submit(rounds=rounds, settings=SETTINGS, figures=False)
         await federation.finish(job, seconds=10**6)
-        contexts = [federation.nodes[name].context for name in federation.names]
-        site, entries = federation.nodes[AUDITED].context, federation.chain.entries
+        nodes = [federation.nodes[name] for name in federation.names]
+        site, entries = federation.nodes[AUDITED], federation.chain.entries
         write_store(home, site, job)
-    await write_ledger(home, contexts, entries)
+    await write_ledger(home, nodes, entries)
     (folder / "models").rename(home.models)
     home.save_config(Config(format=1, data=sites[1].aliases))
     save(home.salt_file, Secret(1, digest("salt", AUDITED)))  # As the harness derives it.
-    host = Host(contexts[0].name, site.registry.members[contexts[0].name].profile, 1)
+    host = Host(nodes[0].name, site.registry.members[nodes[0].name].profile, 1)
     save(home.membership_file, Membership(1, AUDITED, site.registry.domain, host))
 
 
-def write_store(home: Home, site: Context, job: Job) -> None:
+def write_store(home: Home, site: Node, job: Job) -> None:
     name = job.id
     with closing(Store(home.store)) as store:
         store.save_job(job)
         for key in site.store.keys(name).values():
             store.save_key(name, key)
         for outcome in site.store.outcomes(name):
-            for envelope in site.store.messages(name, outcome.verdict.round):
-                store.save_message(read(site.registry.domain, envelope))
+            envelopes = site.store.messages(name, outcome.round)
+            store.save_messages(read(site.registry.domain, envelope) for envelope in envelopes)
             store.save_outcome(name, outcome, ())
 
 
-async def write_ledger(home: Home, sites: list[Context], entries: list[Entry]) -> None:
-    founder, members = sites[0].identity.signer, sites[0].registry.members
-    signers = {site.name: site.identity.signer for site in sites}
+async def write_ledger(home: Home, sites: list[Node], entries: list[Entry]) -> None:
+    founder, members = sites[0].keyring.identity.signer, sites[0].registry.members
+    signers = {site.name: site.keyring.identity.signer for site in sites}
     calls: list[tuple[Signer, Call]] = []
     for site in sites[1:]:
         guest = Identity.from_seed(os.urandom(32))

@@ -11,7 +11,7 @@ from functools import partial
 from fedjury.contracts.client.ledger import Client, deploy
 from fedjury.contracts.wire import Transport
 from fedjury.node.admin.invitation import Invitation
-from fedjury.node.admin.ledger_calls import patiently, sync
+from fedjury.node.admin.ledger_calls import sync, with_outage_timeout
 from fedjury.node.admin.names import check_name
 from fedjury.node.config.home import Home, Secret, save
 from fedjury.node.config.identity import Identity
@@ -73,13 +73,13 @@ async def join(
             ) as ledger,
         ):
             remedy = "repeat this command when it is back"
-            await patiently(ledger, clock, sync(ledger, clock), remedy)
+            await with_outage_timeout(ledger, clock, sync(ledger, clock), remedy)
             # An attempt that broke off may have got as far as the ledger.
             joins = (entry.event for entry in ledger.entries() if isinstance(entry.event, Join))
             mine = next((j for j in joins if j.profile.certificate == identity.certificate), None)
             if mine is None:
                 mine = Join(name, identity.profile(config.advertise))
-                await patiently(ledger, clock, ledger.send(mine), remedy)
+                await with_outage_timeout(ledger, clock, ledger.send(mine), remedy)
         if mine.name != name:
             raise FedjuryError(f"this site has joined as {mine.name}; repeat this with that name")
         save(home.membership_file, Membership(1, name, invitation.domain, host))

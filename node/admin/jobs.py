@@ -4,7 +4,7 @@ import os
 
 from fedjury.node.admin.commands import Review
 from fedjury.node.admin.draft import Draft
-from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, lose_patience
+from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
 from fedjury.node.admin.selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.status import needs_consent
 from fedjury.node.deployment.retraining import retraining
@@ -37,45 +37,51 @@ class Jobs:
 
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._context = node.context
-        self._calls = LedgerCalls(node)
+        self._ledger = LedgerCalls(node)
 
     async def submit(self, draft: Draft, nonce: bytes) -> Job:
-        context, registry = self._context, self._context.registry
-        await self._calls.catch_up()
+        node, registry = self._node, self._node.registry
+        await self._ledger.catch_up()
         members = {n: m.profile for n, m in registry.members.items() if m.removed_at is None}
         roster = draft.roster(members)
-        if all(participant.member != context.name for participant in roster):
-            raise FedjuryError(f"a job's submitter must take part; add {context.name} to its sites")
-        prepared = await context.compute.ask(self._preparation(draft), Prepared)
+        if all(participant.member != node.name for participant in roster):
+            raise FedjuryError(f"a job's submitter must take part; add {node.name} to its sites")
+        prepared = await node.compute.ask(self._preparation(draft), Prepared)
         return await self._propose(draft.job(roster, prepared, nonce or os.urandom(32)))
 
     async def retrain(self, job: bytes, reason: str) -> Job:
-        await self._calls.catch_up()
-        return await self._propose(await retraining(self._context, job, reason))
+        node = self._node
+        await self._ledger.catch_up()
+        return await self._propose(
+            await retraining(job, reason, node.registry, node.store, node.compute)
+        )
 
     async def _propose(self, job: Job) -> Job:
-        context, registry = self._context, self._context.registry
+        node, registry = self._node, self._node.registry
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
-        if context.name in (*job.members("trainer"), *job.members("tester")):
-            await context.compute.ask(CheckData(job.id, job.workload, job.parent), DataChecked)
-        key = job_key(context.identity.sealing, registry.domain, job.id, registry.removals)
-        context.store.save_key(job.id, key)
-        context.store.hold(job.id, job.model, "global", 0)
-        context.store.save_job(job)
-        context.store.consent(job.id)
-        await context.flush()
-        await self._calls.send(submission(registry.domain, job, context.name, key))
-        await self._calls.until(lambda: job.id in self._node.jobs)
+        if node.name in (*job.members("trainer"), *job.members("tester")):
+            await node.compute.ask(CheckData(job.id, job.workload, job.parent), DataChecked)
+        key = job_key(node.keyring.identity.sealing, registry.domain, job.id, registry.removals)
+
+        def save() -> None:
+            node.store.save_key(job.id, key)
+            node.store.hold(job.id, job.model, "global", 0)
+            node.store.save_job(job)
+            node.store.consent(job.id)
+            node.store.flush()
+
+        await node.clock.offload(save)
+        await self._ledger.send(submission(registry.domain, job, node.name, key))
+        await self._ledger.until(lambda: job.id in self._node.jobs)
         return job
 
     def _preparation(self, draft: Draft) -> Prepare:
         if not draft.start:
             return Prepare(draft.spec, draft.seed, draft.weights)
-        context = self._context
-        earlier = select_job(context.registry, context.store, context.name, draft.start)
-        job, last = context.store.job(earlier.id), context.store.last_outcome(earlier.id)
+        node = self._node
+        earlier = select_job(node.registry, node.store, node.name, draft.start)
+        job, last = node.store.job(earlier.id), node.store.last_outcome(earlier.id)
         if job is None or last is None:
             raise FedjuryError(f"job {draft.start} has no model here yet; let it finish a round")
         if job.workload.name != draft.workload:
@@ -89,45 +95,45 @@ class Jobs:
         return Prepare(spec, draft.seed, start=last.record.model)
 
     async def review(self, selector: str) -> Review:
-        context = self._context
-        await self._calls.catch_up()
-        waiting = [x for x in self._mine() if needs_consent(context.name, context.store, x)]
-        if not matching(waiting, context.store, selector):
+        node = self._node
+        await self._ledger.catch_up()
+        waiting = [x for x in self._mine() if needs_consent(node.name, node.store, x)]
+        if not matching(waiting, node.store, selector):
             for job_entry in waiting:  # A job's name is sealed, like the rest of it.
                 await self._open(self._driver(job_entry.id))
-        chosen = matching(waiting, context.store, selector)
+        chosen = matching(waiting, node.store, selector)
         if len(chosen) > 1:
             raise FedjuryError(
                 f"{self._named(chosen)} await this site's consent; choose one with --job ID"
             )
         if not chosen:
-            chosen = [select_job(context.registry, context.store, context.name, selector)]
+            chosen = [select_job(node.registry, node.store, node.name, selector)]
         self._check_open(chosen[0])
         return await self._review(self._driver(chosen[0].id))
 
     async def approve(self, job: bytes) -> Review:
-        await self._calls.catch_up()
+        await self._ledger.catch_up()
         driver = self._driver(job)
         self._check_open(driver.job_entry)
         await self._open(driver)
         async with running(self._watch_approval(job)):
             await driver.approve()
-        await self._calls.until(lambda: self._context.name in driver.job_entry.approvals)
+        await self._ledger.until(lambda: self._node.name in driver.job_entry.approvals)
         return await self._review(driver)
 
     async def _watch_approval(self, job: bytes) -> None:
         """Reading the data, which comes before consent, may take as long as it needs."""
-        context = self._context
-        await context.changed.until(lambda: context.store.has_consent(job))
+        node = self._node
+        await node.changed.until(lambda: node.store.has_consent(job))
         remedy = "this site's consent is saved, and its daemon will send it"
-        await lose_patience(context.ledger, context.clock, remedy)
+        await fail_on_outage(node.ledger, node.clock, remedy)
 
     async def unfinished(self, selector: str) -> bytes:
         """The one job that is meant. Cancelling cannot be undone, so the latest is not guessed."""
-        context = self._context
-        await self._calls.catch_up()
-        latest = select_job(context.registry, context.store, context.name, selector)
-        fitting = matching(self._mine(), context.store, selector)
+        node = self._node
+        await self._ledger.catch_up()
+        latest = select_job(node.registry, node.store, node.name, selector)
+        fitting = matching(self._mine(), node.store, selector)
         chosen = [x for x in fitting if x.state in ("proposed", "running")]
         if len(chosen) > 1:
             raise FedjuryError(f"{self._named(chosen)} are unfinished; choose one with --job ID")
@@ -137,24 +143,24 @@ class Jobs:
 
     def _check_open(self, job_entry: JobEntry) -> None:
         has_ended = job_entry.state in ("finished", "cancelled")
-        if has_ended and not needs_consent(self._context.name, self._context.store, job_entry):
+        if has_ended and not needs_consent(self._node.name, self._node.store, job_entry):
             raise FedjuryError(
                 f"there is nothing to approve: job {short(job_entry.id)} is {job_entry.state}"
             )
 
     def _mine(self) -> list[JobEntry]:
-        return jobs_of(self._context.registry, self._context.name)
+        return jobs_of(self._node.registry, self._node.name)
 
     def _named(self, job_entries: list[JobEntry]) -> str:
         return "the jobs " + listed(f"{short(x.id)} (from {x.submitter})" for x in job_entries)
 
     def _driver(self, job: bytes) -> JobDriver:
         if job not in self._node.jobs:
-            raise FedjuryError(f"this site has no seat in job {short(job)}; see `fedjury status`")
+            raise FedjuryError(f"this site takes no part in job {short(job)}; see `fedjury status`")
         return self._node.jobs[job]
 
     async def _open(self, driver: JobDriver) -> Job:
-        clock = self._context.clock
+        clock = self._node.clock
         deadline = clock.now() + OUTAGE_SECONDS
         while True:
             try:
@@ -165,14 +171,14 @@ class Jobs:
                         f"job {short(driver.job_entry.id)} is sealed and its key cannot be fetched "
                         f"({error}); try again when {driver.job_entry.submitter}'s daemon runs"
                     ) from None
-            await clock.wait(self._context.peers.changed.next, 0.5)
+            await clock.wait(self._node.peers.changed.next, 0.5)
 
     async def _review(self, driver: JobDriver) -> Review:
-        context, job_entry = self._context, driver.job_entry
+        node, job_entry = self._node, driver.job_entry
         return Review(
             id=job_entry.id,
             job=await self._open(driver),
             submitter=job_entry.submitter,
-            consented=not needs_consent(context.name, context.store, job_entry),
+            consented=not needs_consent(node.name, node.store, job_entry),
             waiting_for=tuple(site for site in job_entry.roles if site not in job_entry.approvals),
         )

@@ -28,13 +28,13 @@ class Mirrored(Protocol):
     async def sync(self) -> None: ...
 
 
-async def patiently(ledger: Ledger, clock: Clock, work: Awaitable[T], remedy: str) -> T:
+async def with_outage_timeout(ledger: Ledger, clock: Clock, work: Awaitable[T], remedy: str) -> T:
     """Raises FedjuryError if the ledger stays out of reach, or does not get the work done."""
-    async with running(lose_patience(ledger, clock, remedy)):
+    async with running(fail_on_outage(ledger, clock, remedy)):
         return await work
 
 
-async def lose_patience(ledger: Ledger, clock: Clock, remedy: str) -> NoReturn:
+async def fail_on_outage(ledger: Ledger, clock: Clock, remedy: str) -> NoReturn:
     outage = 0
     for _ in range(LONGEST_SECONDS):
         await clock.sleep(1)
@@ -56,21 +56,20 @@ async def sync(ledger: Mirrored, clock: Clock) -> None:
 class LedgerCalls:
     def __init__(self, node: Node) -> None:
         self._node = node
-        self._context = node.context
 
     async def catch_up(self) -> None:
         """Have the registry show all that the ledger has now. Raises FedjuryError."""
-        context = self._context
+        node = self._node
         self._check()
-        if isinstance(context.ledger, Mirrored):
+        if isinstance(node.ledger, Mirrored):
             remedy = "nothing was sent, so try again when it is back"
-            await self._bounded(sync(context.ledger, context.clock), remedy)
+            await self._bounded(sync(node.ledger, node.clock), remedy)
             await self._read_mirror()
         self._check()
 
     def now(self) -> float:
         """The ledger's time never goes back, so it may be ahead of this site's clock."""
-        ledger = self._context.ledger
+        ledger = self._node.ledger
         if isinstance(ledger, Mirrored) and ledger.mirror.count:
             return max(time.time(), ledger.mirror.entries(ledger.mirror.count - 1)[0].time)
         return time.time()
@@ -78,27 +77,27 @@ class LedgerCalls:
     async def send(self, call: Call) -> None:
         """Raises FedjuryError."""
         remedy = "the call may still land, so look at `fedjury status` before you repeat it"
-        await self._bounded(self._context.ledger.send(call), remedy)
+        await self._bounded(self._node.ledger.send(call), remedy)
         await self._read_mirror()
 
     async def until(self, condition: Callable[[], object], remedy: str = "try again") -> None:
         """Wait for the registry to show something. Raises FedjuryError."""
-        waiting = self._context.changed.until(lambda: self._node.halted or condition())
+        waiting = self._node.changed.until(lambda: self._node.halted or condition())
         await self._bounded(waiting, remedy)
         if self._node.halted:
             raise FedjuryError(self._node.halted)
 
     async def _read_mirror(self) -> None:
-        ledger, registry = self._context.ledger, self._context.registry
+        ledger, registry = self._node.ledger, self._node.registry
         if isinstance(ledger, Mirrored):
             count = ledger.mirror.count
             await self.until(lambda: registry.position >= count)
 
     async def _bounded(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
-        await patiently(self._context.ledger, self._context.clock, work, remedy)
+        await with_outage_timeout(self._node.ledger, self._node.clock, work, remedy)
 
     def _check(self) -> None:
-        name, registry = self._context.name, self._context.registry
+        name, registry = self._node.name, self._node.registry
         if self._node.halted:
             raise FedjuryError(self._node.halted)
         if name in registry.members and not registry.is_member(name):

@@ -40,7 +40,7 @@ class MemberList(Value, frozen=True):
     motions: tuple[Ballot, ...]
 
 
-def read_roll(folder: Path) -> MemberList:
+def read_members(folder: Path) -> MemberList:
     """Raises FedjuryError."""
     home, now = Home(folder), time.time()
     status, host = asyncio.run(read_status(home)), home.membership().host
@@ -49,7 +49,7 @@ def read_roll(folder: Path) -> MemberList:
         registry.apply(entry)
     return MemberList(
         status.running,
-        tuple(_calls(member, status, host) for member in registry.members.values()),
+        tuple(_member_info(member, status, host) for member in registry.members.values()),
         tuple(
             OpenInvitation(invite.name, moment(invite.expires))
             for address, invite in registry.invitations.items()
@@ -59,7 +59,7 @@ def read_roll(folder: Path) -> MemberList:
     )
 
 
-def _calls(member: Member, status: Status, host: Host | None) -> MemberInfo:
+def _member_info(member: Member, status: Status, host: Host | None) -> MemberInfo:
     name, profile = member.name, member.profile
     if member.removed_at is not None:
         state = "removed"

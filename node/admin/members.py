@@ -1,14 +1,12 @@
 """Inviting, voting, replacing this site's keys, and finding the other members again."""
 
-from __future__ import annotations
-
 import os
-from typing import TYPE_CHECKING
 
 from fedjury.node.admin.invitation import LONGEST_HOURS, Invitation
 from fedjury.node.admin.ledger_calls import LedgerCalls
 from fedjury.node.admin.motions import Ballot, ballot, find_motion, is_carried
 from fedjury.node.admin.names import check_name
+from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.admin.tokens import Card
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Host
@@ -16,9 +14,6 @@ from fedjury.node.driver.node import Node
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Invite, Motion, Remove, Vote
-
-if TYPE_CHECKING:
-    from fedjury.node.admin.profile_sync import ProfileSync
 
 MEETING_SECONDS = 30
 """How long a meeting goes on with no new entry from the ledger."""
@@ -29,18 +24,17 @@ class Members:
 
     def __init__(self, node: Node, profile_sync: ProfileSync | None) -> None:
         self._node = node
-        self._context = node.context
         self._profile_sync = profile_sync
-        self._calls = LedgerCalls(node)
+        self._ledger = LedgerCalls(node)
 
     async def invite(self, name: str, hours: float) -> str:
         if not 0 < hours <= LONGEST_HOURS:
             raise FedjuryError(f"an invitation lasts more than 0 and at most {LONGEST_HOURS} hours")
         if name:
             check_name(name)
-        await self._calls.catch_up()
-        registry, seed = self._context.registry, os.urandom(32)
-        guest, expires = Identity.from_seed(seed), int(self._calls.now() + hours * 3600)
+        await self._ledger.catch_up()
+        registry, seed = self._node.registry, os.urandom(32)
+        guest, expires = Identity.from_seed(seed), int(self._ledger.now() + hours * 3600)
         await self.vote(Invite(guest.signer.address, guest.certificate, expires, name))
         host, url = self._node.host, ""
         if host:
@@ -50,27 +44,27 @@ class Members:
         return Invitation(1, registry.domain, host, seed, name, url).token()
 
     async def vote(self, motion: Motion) -> Ballot:
-        registry, name = self._context.registry, self._context.name
-        await self._calls.catch_up()
+        registry, name = self._node.registry, self._node.name
+        await self._ledger.catch_up()
         if isinstance(motion, Remove):
             self._check_removal(motion.member)
         if not is_carried(registry, motion):
-            await self._calls.send(Vote(motion))
-            await self._calls.until(
+            await self._ledger.send(Vote(motion))
+            await self._ledger.until(
                 lambda: is_carried(registry, motion) or name in registry.motions.get(motion, ())
             )
         return ballot(registry, motion)
 
     async def support(self, name: str) -> Ballot:
-        await self._calls.catch_up()
-        if motion := find_motion(self._context.registry, name):
+        await self._ledger.catch_up()
+        if motion := find_motion(self._node.registry, name):
             return await self.vote(motion)
         raise FedjuryError(
             f"no motion {name!r} is open; it may be carried already, and `fedjury members` tells"
         )
 
     def _check_removal(self, member: str) -> None:
-        registry, host = self._context.registry, self._node.host
+        registry, host = self._node.registry, self._node.host
         if member not in registry.members:
             members = listed(filter(registry.is_member, registry.members))
             raise FedjuryError(f"{member!r} is not a member; choose from {members}")
@@ -84,28 +78,28 @@ class Members:
         profile_sync = self._profile_sync
         if profile_sync is None:
             raise FedjuryError("this node has no home to keep new keys in")
-        await self._calls.catch_up()
+        await self._ledger.catch_up()
         profile_sync.begin_replacing_keys()
-        await self._calls.until(
+        await self._ledger.until(
             lambda: not profile_sync.is_replacing_keys,
             "the new keys are saved, and the daemon will put them in force when it can",
         )
-        return self._context.identity.signer.address
+        return self._node.keyring.identity.signer.address
 
     async def meet(self, card: Card) -> int:
         """Exchange the ledger's blocks with a member that this site's own copy does not know."""
-        context, registry, member = self._context, self._context.registry, card.member
-        if card.domain != registry.domain or member.name == context.name:
+        node, registry, member = self._node, self._node.registry, card.member
+        if card.domain != registry.domain or member.name == node.name:
             raise FedjuryError("that card is not from another member of this federation; get one")
         if self._node.host is None:
             raise FedjuryError("an external ledger needs no card; check its URL instead")
-        with context.peers.meeting(member.name, member.profile) as courier:
+        with node.peers.meeting(member.name, member.profile) as courier:
             while registry.position < member.position:
                 try:
-                    async with context.clock.timeout(MEETING_SECONDS):
+                    async with node.clock.timeout(MEETING_SECONDS):
                         await self._next_entry()
                 except TimeoutError:
-                    reason = context.peers.reasons.get(courier.name, "it brought no blocks")
+                    reason = node.peers.reasons.get(courier.name, "it brought no blocks")
                     raise FedjuryError(
                         f"the meeting with {member.name} failed ({reason}); check that its daemon "
                         "and the host's run, or try another member's card"
@@ -113,8 +107,8 @@ class Members:
         return registry.position
 
     async def _next_entry(self) -> None:
-        registry = self._context.registry
+        registry = self._node.registry
         position = registry.position
-        await self._context.changed.until(lambda: self._node.halted or registry.position > position)
+        await self._node.changed.until(lambda: self._node.halted or registry.position > position)
         if self._node.halted:
             raise FedjuryError(self._node.halted)

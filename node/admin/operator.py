@@ -1,9 +1,5 @@
 """Carries out an operator's commands on a running node."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
 from fedjury.node.admin import commands
@@ -12,6 +8,7 @@ from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.members import Members
 from fedjury.node.admin.motions import Ballot
+from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.admin.status import (
     awaiting_vote,
     deployed,
@@ -26,9 +23,6 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Cancel, Motion
 from fedjury.protocol.round.state import Progress
 
-if TYPE_CHECKING:
-    from fedjury.node.admin.profile_sync import ProfileSync
-
 
 class Operator:
     def __init__(self, node: Node, profile_sync: ProfileSync | None = None) -> None:
@@ -36,7 +30,6 @@ class Operator:
         self.node = node
         self.dashboard = ""
         """Its address, for the status."""
-        self._context = node.context
         self._jobs = Jobs(node)
         self._members = Members(node, profile_sync)
 
@@ -45,7 +38,7 @@ class Operator:
         match command:
             case commands.GetStatus():
                 status = self.status()
-                return replace(status, jobs=with_faults(status.jobs, self._context.store))
+                return replace(status, jobs=with_faults(status.jobs, self.node.store))
             case commands.MakeInvitation(name, hours):
                 return await self.invite(name, hours)
             case commands.SubmitJob(draft, nonce):
@@ -67,8 +60,8 @@ class Operator:
             case commands.MeetMember(card):
                 return await self._members.meet(card)
             case commands.Relay(peer, request):
-                await self._context.peers.await_link(peer)
-                return await self._context.peers.ask(peer, request, 30)
+                await self.node.peers.await_link(peer)
+                return await self.node.peers.ask(peer, request, 30)
 
     async def invite(self, name: str, hours: float) -> str:
         return await self._members.invite(name, hours)
@@ -80,31 +73,31 @@ class Operator:
         return await self._members.vote(motion)
 
     def status(self) -> Status:
-        context, peers = self._context, self._context.peers
+        node, peers = self.node, self.node.peers
         offline = {name: peers.absence(name) for name in peers.offline}
-        troubles = [context.ledger.trouble, *context.diagnostics.troubles.values()]
-        if self.node.host and not context.registry.position:
+        troubles = [node.ledger.trouble, *node.diagnostics.troubles.values()]
+        if self.node.host and not node.registry.position:
             troubles.append(
                 "this site has no copy of the ledger; if none comes, get a card from another "
                 "member with `fedjury members --card`, and give it to `fedjury members --meet`"
             )
         return Status(
-            member=context.name,
-            removed=is_removed(context.registry, context.name),
+            member=node.name,
+            removed=is_removed(node.registry, node.name),
             jobs=tuple(self._job_status(driver, offline) for driver in self.node.jobs.values()),
-            linked=tuple(filter(peers.is_linked, context.registry.members)),
+            linked=tuple(filter(peers.is_linked, node.registry.members)),
             offline=offline,
             troubles=tuple(dict.fromkeys(filter(None, troubles))),
-            motions=awaiting_vote(context.registry, context.name),
-            deployed=deployed(context.store),
+            motions=awaiting_vote(node.registry, node.name),
+            deployed=deployed(node.store),
             dashboard=self.dashboard,
             halted=self.node.halted,
         )
 
     def _job_status(self, driver: JobDriver, offline: dict[str, str]) -> JobStatus:
-        context = self._context
+        node = self.node
         status = job_status(
-            context.name, context.registry, context.store, driver.job_entry, driver.job, driver.last
+            node.name, node.registry, node.store, driver.job_entry, driver.job, driver.last
         )
         progress = Progress(status.phase, "", status.waiting_for)
         if driver.round:
@@ -113,5 +106,5 @@ class Operator:
             progress.phase = "preparing"
         elif status.state == "finished" and not (driver.concluded or driver.halted):
             progress.phase = "deploying"
-        status = with_progress(status, context.name, progress, offline)
+        status = with_progress(status, node.name, progress, offline)
         return replace(status, halted=driver.halted or status.halted)

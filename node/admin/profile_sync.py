@@ -19,11 +19,11 @@ from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Host
 from fedjury.node.driver.node import Node
 from fedjury.node.transport.sockets import Sockets
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.ledger import Change, HistoryError, Profile
 from fedjury.roles.storage import files
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # The daemon loads web3 only once its worker is starting.
     from fedjury.contracts.client.ledger import Client
 
 
@@ -31,7 +31,6 @@ class ProfileSync:
     def __init__(self, home: Home, node: Node, sockets: Sockets, ledger: Client) -> None:
         self.home = home
         self._node = node
-        self._context = node.context
         self._sockets = sockets
         self._ledger = ledger
         self._advertise = home.config().advertise
@@ -45,7 +44,7 @@ class ProfileSync:
             identity = Identity.from_seed(os.urandom(32))
             save(self.home.next_identity_file, identity)
             self._expect(identity)
-            self._context.changed.notify()
+            self._node.changed.notify()
 
     @property
     def is_replacing_keys(self) -> bool:
@@ -60,16 +59,16 @@ class ProfileSync:
             owner.create_task(self._notice_removal())
 
     def _expect(self, identity: Identity) -> None:
-        self._sockets.present(self._context.identity, identity)
+        self._sockets.present(self._node.keyring.identity, identity)
         self._next = identity
 
     def _listed(self) -> Profile | None:
-        context = self._context
-        is_member = context.registry.is_member(context.name)
-        return context.registry.members[context.name].profile if is_member else None
+        node = self._node
+        is_member = node.registry.is_member(node.name)
+        return node.registry.members[node.name].profile if is_member else None
 
     def _wanted(self) -> Profile:
-        return (self._next or self._context.identity).profile(self._advertise)
+        return (self._next or self._node.keyring.identity).profile(self._advertise)
 
     def _is_out_of_date(self) -> bool:
         return not self._node.halted and self._listed() not in (None, self._wanted())
@@ -79,65 +78,60 @@ class ProfileSync:
         return bool(self._next and listed and listed.certificate == self._next.certificate)
 
     async def _adopt_keys(self) -> None:
-        context = self._context
+        node = self._node
         while True:
-            await context.changed.until(self._has_next_keys_listed)
+            await node.changed.until(self._has_next_keys_listed)
             assert self._next
-            context.identity = self._next
-            self._ledger.signer = signer = self._next.signer
-            for driver in self._node.jobs.values():
-                if driver.round:
-                    driver.round.state.site.signer = signer
-                    driver.round.nudge()
+            node.keyring.identity = self._next
+            self._ledger.signer = self._next.signer
+            node.wake_rounds()
             self._sockets.present(self._next)
-            await context.diagnostics.retry("put the new keys in place", self._promote)
+            await node.diagnostics.retry("put the new keys in place", self._promote)
             self._next = None
-            context.diagnostics.log.info(
-                "this site's keys are replaced; back up %s", self.home.keys
-            )
-            context.changed.notify()
+            node.diagnostics.log.info("this site's keys are replaced; back up %s", self.home.keys)
+            node.changed.notify()
 
     async def _promote(self) -> None:
         if self.home.next_identity_file.exists():
             files.move(self.home.next_identity_file, self.home.identity_file, durable=True)
 
     async def _announce(self) -> None:
-        context = self._context
+        node = self._node
         while True:
-            await context.changed.until(self._is_out_of_date)
-            await context.diagnostics.retry(
-                "put this site's address and keys on record", self._send
-            )
+            await node.changed.until(self._is_out_of_date)
+            doing = "put this site's address and keys on record"
+            await node.diagnostics.retry(doing, self._send)
 
     async def _send(self) -> None:
-        context = self._context
+        node = self._node
         try:
             # A copy that is behind may show a profile that was replaced long ago.
-            await sync(self._ledger, context.clock)
+            await sync(self._ledger, node.clock)
             await self._read_mirror()
             listed, wanted = self._listed(), self._wanted()
             if listed is None or not self._is_out_of_date():
                 return
-            if listed.certificate != context.identity.certificate:
-                raise FedjuryError(
-                    f"the ledger lists other keys; restore the newest backup of {self.home.keys}"
+            if listed.certificate != node.keyring.identity.certificate:
+                raise PermanentError(
+                    f"the ledger lists other keys; restore the newest backup of {self.home.keys} "
+                    "and restart the daemon"
                 )
             await self._ledger.send(Change(wanted))
             await self._read_mirror()
         except HistoryError:  # The node halts, and reports it.
-            await context.changed.until(lambda: self._node.halted)
+            await node.changed.until(lambda: self._node.halted)
             return
         if listed.endpoints != wanted.endpoints:
             where = ", ".join(wanted.endpoints) or "no open port"
-            context.diagnostics.log.info("the members now know this site by %s", where)
+            node.diagnostics.log.info("the members now know this site by %s", where)
 
     async def _read_mirror(self) -> None:
-        count, registry = self._ledger.mirror.count, self._context.registry
-        await self._context.changed.until(lambda: registry.position >= count)
+        count, registry = self._ledger.mirror.count, self._node.registry
+        await self._node.changed.until(lambda: registry.position >= count)
 
     async def _remember_host(self) -> None:
         """So that a site that loses its copy of the ledger still finds the host."""
-        context, registry = self._context, self._context.registry
+        node, registry = self._node, self._node.registry
 
         def has_moved(host: Host) -> bool:
             is_known = registry.position >= host.position and host.name in registry.members
@@ -149,15 +143,11 @@ class ProfileSync:
 
         host = self._node.host
         while host:
-            await context.changed.until(partial(has_moved, host))
+            await node.changed.until(partial(has_moved, host))
             host = Host(host.name, registry.members[host.name].profile, registry.position)
-            await context.diagnostics.retry("note the host's new address", partial(remember, host))
+            await node.diagnostics.retry("note the host's new address", partial(remember, host))
 
     async def _notice_removal(self) -> None:
-        context = self._context
-        await context.changed.until(
-            lambda: context.name in context.registry.members and not self._listed()
-        )
-        context.diagnostics.log.error(
-            "the members have removed this site; its daemon can be stopped"
-        )
+        node = self._node
+        await node.changed.until(lambda: node.name in node.registry.members and not self._listed())
+        node.diagnostics.log.error("the members have removed this site; its daemon can be stopped")

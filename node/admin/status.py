@@ -12,7 +12,7 @@ from fedjury.node.config.home import BusyError, Home
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Outcome, Store
-from fedjury.node.store.history import open_records
+from fedjury.node.store.history import notices, open_records
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.state import Progress
@@ -91,7 +91,7 @@ def job_status(
     last: Outcome | None,
 ) -> JobStatus:
     """What the disk alone can tell."""
-    done = last.following.round - 1 if last else 0
+    done = last.round if last else 0
     state = job_entry.state if done >= job_entry.committed_rounds else "running"
     unapproved = tuple(site for site in job_entry.roles if site not in job_entry.approvals)
     if state == "running" and needs_consent(name, store, job_entry):
@@ -103,7 +103,7 @@ def job_status(
         state=state,
         rounds_done=done,
         model=last.record.model if last else None,
-        notices=_notices(name, last) if last else (),
+        notices=notices(name, last.verdict) if last else (),
         halted=_dead_end(registry, job_entry),
     )
     if unapproved and state != "cancelled":
@@ -137,21 +137,6 @@ def with_progress(
         aggregator=progress.aggregator,
         waiting_for=progress.waiting_for,
         reasons={member: reason(member) for member in progress.waiting_for},
-    )
-
-
-def _notices(name: str, last: Outcome) -> tuple[str, ...]:
-    verdict = last.verdict
-    findings = {
-        "report is excluded": verdict.excluded_testers,
-        "update is held out": verdict.held_out_trainers,
-        "report is capped": verdict.capped_testers,
-        "update is capped": verdict.capped_trainers,
-    }
-    return tuple(
-        f"round {verdict.round}: this site's {what}: {reasons[name]}"
-        for what, reasons in findings.items()
-        if name in reasons
     )
 
 

@@ -13,11 +13,11 @@ from fedjury.node.admin.commands import CastVote
 from fedjury.node.admin.dispatch import carry_out
 from fedjury.node.admin.motions import Ballot
 from fedjury.node.admin.selection import select_job
+from fedjury.node.config import certificates
 from fedjury.node.config.home import Home, load, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Host
 from fedjury.node.store.history import open_records
-from fedjury.node.transport import certificates
 from fedjury.protocol.codec import Digest, Name, Value, decode, digest, encode
 from fedjury.protocol.crypto.sealing import exchange_key
 from fedjury.protocol.errors import FedjuryError, InvalidError

@@ -3,11 +3,14 @@
 import asyncio
 from functools import partial
 
+from msgspec.structs import replace
+
 from fedjury.node.audit.rounds import Round, blame
 from fedjury.node.audit.session import AuditSession
 from fedjury.node.audit.verified_store import Reference, VerifiedStore
-from fedjury.protocol.codec import encode
+from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import AssignedUpdate, Record
+from fedjury.protocol.round import validate
 from fedjury.protocol.work import Inspection
 from fedjury.roles import aggregator
 
@@ -20,7 +23,7 @@ class Models:
         self._verified = verified
 
     async def check(self, round: Round) -> None:
-        """The round's base is on the shelf if it could be had; afterwards only its model is."""
+        """The base is in the scratch folder if it could be had; afterwards only the model is."""
         record = round.record or round.claimed
         if round.record:
             await self._rebuild(round, round.record, await self._inspect(round, round.record))
@@ -31,16 +34,18 @@ class Models:
         self._verified.clear_scratch(but=[record.model] if record else [])
 
     async def _inspect(self, round: Round, record: Record) -> set[str]:
-        """Return the trainers whose updates are on the shelf and well formed."""
+        """Return the trainers whose updates are in the scratch folder and well formed."""
         scratch, base, sound = self._session.scratch, round.base, set()
-        offers = {o.trainer: o for o in round.close.assignment.offers} if round.close else {}
+        listed = {a.trainer: a for a in round.close.assignment.updates} if round.close else {}
         for trainer, source in record.sources.items():
-            offer, update = offers.get(trainer), round.updates.get(trainer)
-            if update and base and (refusal := round.context.refusal(update)):
-                self._compare(round, offer, Inspection(refusal))
+            assigned, update = listed.get(trainer), round.updates.get(trainer)
+            if update and base and (refused := validate.screen_update(round.context, update)):
+                self._compare(round, assigned, refused)
                 continue
             # Nobody fetches, and so nobody keeps, an update that is refused on its message alone.
-            maybe_unfetched = not (update and base) and (not offer or offer.inspection.refusal)
+            maybe_unfetched = not (update and base) and (
+                not assigned or assigned.inspection.refusal
+            )
             stored = self._session.untrusted.model(source.model).exists()
             if maybe_unfetched and not (source.weight or stored):
                 continue
@@ -51,17 +56,19 @@ class Models:
             self.updates += here
             if here and base and scratch.has(base):
                 found = await asyncio.to_thread(aggregator.inspect, scratch, base, source.model)
-                self._compare(round, offer, found)
+                self._compare(round, assigned, found)
                 if not found.refusal:
                     sound.add(trainer)
             elif here and not source.weight:
                 self._skip(round, f"the inspection of {trainer}'s update")
         return sound
 
-    def _compare(self, round: Round, offer: AssignedUpdate | None, found: Inspection) -> None:
-        if offer and encode(offer.inspection) != encode(found):
-            detail = f"it misreports {offer.trainer}'s update"
-            blame(self._verified, round.closed, "close", detail)
+    def _compare(self, round: Round, assigned: AssignedUpdate | None, found: Inspection) -> None:
+        try:
+            if assigned:
+                validate.check_inspection(assigned, found)
+        except InvalidError as error:
+            blame(self._verified, round.closed, "close", str(error))
 
     async def _rebuild(self, round: Round, record: Record, sound: set[str]) -> None:
         scratch, job, base = self._session.scratch, round.context.job, round.base
@@ -75,16 +82,20 @@ class Models:
                 rebuild = partial(aggregator.aggregate, *recipe)
                 self.rebuilt += 1
             else:
-                detail = f"the updates give {built.hex()[:12]}, not {record.model.hex()[:12]}"
-                blame(self._verified, round.committed, "global model", detail)
+                self._blame(round, record, replace(record, model=built))
         else:
             self._skip(round, "whether the updates give the global model")
         reference = Reference(
             "global model", record.model, round.number, round.committed.entry.author
         )
         here = await self._verified.model(reference, record.model_bytes, rebuild)
-        if here and scratch.path(record.model).stat().st_size != record.model_bytes:
-            blame(self._verified, round.committed, "record", "it misstates the model's size")
+        if here:
+            size = scratch.path(record.model).stat().st_size
+            self._blame(round, record, replace(record, model_bytes=size))
+
+    def _blame(self, round: Round, record: Record, rebuilt: Record) -> None:
+        for artifact, detail in validate.record_faults(record, rebuilt):
+            blame(self._verified, round.committed, artifact, detail)
 
     async def _hash_claimed(self, round: Round, claimed: Record) -> None:
         """A lost key must not hide a damaged file. The claim can accuse only this store."""

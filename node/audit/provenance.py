@@ -77,7 +77,7 @@ class ProvenanceCheck:
             if update.examples > update.data.examples:
                 assert round.close
                 name = next(
-                    o.message_id for o in round.close.assignment.offers if o.trainer == trainer
+                    o.message_id for o in round.close.assignment.updates if o.trainer == trainer
                 )
                 self._verified.flag(
                     "false",

@@ -1,4 +1,4 @@
-"""Plays a job's committed rounds again, through the same `RoundContext` as its witnesses did.
+"""Plays a job's committed rounds again, with the checks and steps that its witnesses used.
 
 Two threads run through a job: the model, and the standing that each verdict leaves. The ledger's
 record pins both in every round, so a round that cannot be recomputed costs only its own check: the
@@ -23,7 +23,9 @@ from fedjury.protocol.evidence import Standing, Task, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Assignment, Close, Message, Record, SignedMessage, Update
 from fedjury.protocol.registry import JobEntry, QuorumCertificate
-from fedjury.protocol.round.context import Judgement, RoundContext, RoundStart
+from fedjury.protocol.round import results, validate
+from fedjury.protocol.round.context import RoundContext, RoundStart
+from fedjury.protocol.round.results import Judgement
 from fedjury.protocol.submission import check_job, open_job
 
 T = TypeVar("T")
@@ -59,7 +61,7 @@ def blame(verified: VerifiedStore, by: QuorumCertificate, artifact: Artifact, de
     verified.flag("false", reference, (by.entry.author, *by.signers), detail)
 
 
-async def open_settlement(
+async def unseal_certified(
     session: AuditSession, verified: VerifiedStore, settled: QuorumCertificate, kind: type[T]
 ) -> T | None:
     settle, author = settled.settle, settled.entry.author
@@ -81,7 +83,7 @@ async def read_records(
     records = {}
     for (round, stage), settled in job_entry.quorum_certificates.items():
         if stage == "record" and (
-            record := await open_settlement(session, verified, settled, Record)
+            record := await unseal_certified(session, verified, settled, Record)
         ):
             records[round] = record
     return records
@@ -124,17 +126,17 @@ class Rounds:
         self._job_entry = job_entry
         self._job = job
         self._verified = verified
-        self._opening = RoundStart.first(job)
+        self._start = RoundStart.first(job)
         self._base: bytes | None = job.model
         self._standing_known = True
         self._unbroken = True
-        """Whether every close and verdict so far is known, and so all of the opening."""
+        """Whether every close and verdict so far is known, and so all of the round's start."""
 
     async def __aiter__(self) -> AsyncIterator[Round]:
         for number in range(1, self._job_entry.committed_rounds + 1):
-            yield await self._play(number)
+            yield await self._replay(number)
 
-    async def _play(self, number: int) -> Round:
+    async def _replay(self, number: int) -> Round:
         session, job_entry = self._session, self._job_entry
         closed, committed = (
             job_entry.quorum_certificates[number, stage] for stage in ("close", "record")
@@ -142,22 +144,23 @@ class Rounds:
         if not self._unbroken:
             # Rounds without a better loss can no longer be counted, so take the ledger's word.
             stale = self._job.patience * committed.settle.last
-            self._opening = replace(self._opening, stale_rounds=stale)
-        context = RoundContext(session.registry, job_entry, self._job, self._opening)
+            self._start = replace(self._start, stale_rounds=stale)
+        context = RoundContext(session.registry, job_entry, self._job, self._start)
         round = Round(context, closed, committed, self._base)
-        round.close = await open_settlement(session, self._verified, closed, Close)
-        round.record = await open_settlement(session, self._verified, committed, Record)
+        round.close = await unseal_certified(session, self._verified, closed, Close)
+        round.record = await unseal_certified(session, self._verified, committed, Record)
         await self._gather(round)
-        if committed.settle.last != context.last:
-            when = "before" if committed.settle.last else "after"
-            blame(self._verified, committed, "record", f"it ends the job {when} the rules do")
+        try:
+            validate.check_last(context, committed.settle.last)
+        except InvalidError as error:
+            blame(self._verified, committed, "record", str(error))
 
         stored = session.untrusted.outcome(job_entry.id, number)
         outcome = _decoded(Outcome, stored) if stored is not None else None
         judgement = await asyncio.to_thread(self._judge, round)
         round.recomputed = judgement is not None
         if judgement is None and outcome and round.record:
-            kept = Judgement(outcome.following.standing, outcome.verdict, ())
+            kept = Judgement(outcome.next_start.standing, outcome.verdict, ())
             judgement = kept if kept.id == round.record.verdict else None
         if round.record is None and outcome:
             round.claimed = outcome.record
@@ -167,9 +170,9 @@ class Rounds:
 
     async def _gather(self, round: Round) -> None:
         close, record = round.close, round.record
-        offers = {o.trainer: o.message_id for o in close.assignment.offers} if close else {}
+        assigned = {a.trainer: a.message_id for a in close.assignment.updates} if close else {}
         named: dict[Artifact, dict[str, bytes]] = {
-            "update letter": offers,
+            "update letter": assigned,
             "commitment": close.commitments if close else {},
             "report": record.reports if record else {},
         }
@@ -181,12 +184,12 @@ class Rounds:
         round.messages = await self._verified.messages(round.number, references)
         for name in references.keys() & round.messages.keys():
             try:
-                round.context.check(round.messages[name])
+                validate.check_message(round.context, round.messages[name])
             except InvalidError as error:
                 by = round.committed if references[name].artifact == "report" else round.closed
-                blame(self._verified, by, by.settle.stage, f"it names a false letter: {error}")
+                blame(self._verified, by, by.settle.stage, f"it names a false message: {error}")
                 del round.messages[name]
-        for trainer, name in offers.items():
+        for trainer, name in assigned.items():
             signed = round.messages.get(name)
             if signed and signed.author == trainer and isinstance(signed.message, Update):
                 round.updates[trainer] = signed.message
@@ -195,13 +198,12 @@ class Rounds:
         """The round's own verdict, if it can be recomputed and is the one that was recorded."""
         context, close, record, messages = round.context, round.close, round.record, round.messages
         skip, job = self._session.findings.skip, self._job_entry.id
-        if not (self._standing_known and close and messages.keys() >= set(close.messages)):
+        if not (self._standing_known and close and messages.keys() >= set(close.message_ids)):
             skip(job, round.number, "the recruitment and the verdict")
             return None
         try:
-            context.promises(close, messages)
-            round.tasks = context.tasks(close.assignment, messages)
-            context.updates(close.assignment, messages)
+            validate.check_close(context, close, messages)
+            round.tasks = results.tasks(context, close.assignment, messages)
         except InvalidError as error:
             blame(self._verified, round.closed, "close", str(error))
             return None
@@ -209,23 +211,17 @@ class Rounds:
             skip(job, round.number, "the verdict")
             return None
         try:
-            judgement = context.judge(close, record.reports, messages)
+            judgement = results.judge(context, close, record.reports, messages)
         except InvalidError as error:
             blame(self._verified, round.committed, "record", str(error))
             return None
-        if judgement.id != record.verdict:
-            blame(self._verified, round.committed, "verdict", "the reports give another verdict")
-            return None
-        due = context.record(
-            close, record.reports, messages, judgement, record.model, record.model_bytes
+        # The model is taken on trust here; `models.py` rebuilds it from the updates.
+        rebuilt = results.record(
+            context, close, record.reports, messages, judgement, record.model, record.model_bytes
         )
-        for trainer in sorted({*due.sources, *record.sources}):
-            if due.sources.get(trainer) != record.sources.get(trainer):
-                detail = f"it misstates {trainer}'s update, data version or weight"
-                blame(self._verified, round.committed, "record", detail)
-        if due.keepers != record.keepers:
-            blame(self._verified, round.committed, "record", "it names the wrong keepers")
-        return judgement
+        for artifact, detail in validate.record_faults(record, rebuilt):
+            blame(self._verified, round.committed, artifact, detail)
+        return judgement if judgement.id == record.verdict else None
 
     def _advance(self, round: Round, judgement: Judgement | None) -> None:
         record = round.record
@@ -235,16 +231,16 @@ class Rounds:
         if record and judgement:
             round.verdict = judgement.verdict
             close = round.close or Close(Assignment(()), {})
-            self._opening = round.context.following(close, record, judgement)
+            self._start = results.next_start(round.context, close, record, judgement)
         else:
-            self._opening = RoundStart(round.number + 1, self._base or bytes(32), 0, Standing())
+            self._start = RoundStart(round.number + 1, self._base or bytes(32), 0, Standing())
 
     def _check_outcome(self, round: Round, stored: bytes | None, outcome: Outcome | None) -> None:
         """The dashboard and the export believe the store's own account of a round."""
         session, record, author = self._session, round.record, round.committed.entry.author
         reference = Reference("record", round.committed.entry.transaction, round.number, author)
         if record and round.verdict and session.bundle:
-            true = Outcome(record, round.verdict, self._opening)
+            true = Outcome(record, round.verdict, self._start)
             session.bundle.store.save_outcome(self._job_entry.id, true, ())
         if stored is None:
             if session.member and session.must_have(self._job_entry.id, round.number):
@@ -254,8 +250,8 @@ class Rounds:
             detail = "the stored copy is not the one that the ledger seals"
             self._verified.flag("altered", reference, (session.holder,), detail)
         elif record:
-            kept = Judgement(outcome.following.standing, outcome.verdict, ())
-            drifted = self._unbroken and encode(outcome.following) != encode(self._opening)
+            kept = Judgement(outcome.next_start.standing, outcome.verdict, ())
+            drifted = self._unbroken and encode(outcome.next_start) != encode(self._start)
             if kept.id != record.verdict or drifted:
                 detail = "the stored copy is not the one that the round's record pins"
                 reference = Reference("verdict", record.verdict, round.number, author)

@@ -232,7 +232,7 @@ def _update(
     solo: int | None,
 ) -> UpdateTrace:
     job, verdict, update = round.context.job, _verdict(round), round.updates.get(trainer)
-    offers = round.close.assignment.offers if round.close else ()
+    offers = round.close.assignment.updates if round.close else ()
     others = [metrics for other, metrics in alone.items() if other != trainer]
     entry = round.context.job_entry.provenance.get((trainer, round.number))
     return UpdateTrace(

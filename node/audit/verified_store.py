@@ -114,7 +114,7 @@ class VerifiedStore:
             )
         if self._session.bundle:
             for name in references.keys() & messages.keys():
-                self._session.bundle.store.save_message(messages[name])
+                self._session.bundle.store.save_messages([messages[name]])
         return messages
 
     def signed(self, envelope: Envelope) -> SignedMessage[Message]:

@@ -57,9 +57,9 @@ def members(
 
 
 def _list(folder: Path, as_json: bool) -> None:
-    from fedjury.node.admin.member_list import read_roll
+    from fedjury.node.admin.member_list import read_members
 
-    member_list = read_roll(folder)
+    member_list = read_members(folder)
     if as_json:
         show_json(member_list)
         return

@@ -37,8 +37,8 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write the deployed model as safetensors, with its classes, pre-processing and origin."""
+    from fedjury.node.admin.model_selection import choose
     from fedjury.node.config.home import Home
-    from fedjury.node.deployment.selection import choose
 
     home = Home(folder)
     choice = choose(home, job)
@@ -71,8 +71,8 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     """Give the deployed model's answer for each image or row, as a table."""
+    from fedjury.node.admin.model_selection import choose
     from fedjury.node.config.home import Home
-    from fedjury.node.deployment.selection import choose
 
     home = Home(folder)
     choice = choose(home, job)
@@ -108,9 +108,9 @@ def deploy(
     """Show which model this site uses and how good it is, change it, or roll it back."""
     from msgspec.structs import replace
 
+    from fedjury.node.admin.model_selection import choose
     from fedjury.node.config.home import Home
     from fedjury.node.deployment.deployments import Deployments
-    from fedjury.node.deployment.selection import choose
     from fedjury.node.store.database import Store
     from fedjury.node.store.history import final_figures
 

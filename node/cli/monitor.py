@@ -13,7 +13,7 @@ from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.protocol.errors import FedjuryError
 
 if TYPE_CHECKING:
-    from fedjury.node.deployment.monitoring import MonitorResult
+    from fedjury.node.admin.monitoring import MonitorResult
 
 
 def monitor(
@@ -36,10 +36,10 @@ def monitor(
     """Test the deployed model on new data, and ask for retraining if it has got worse."""
     import asyncio
 
+    from fedjury.node.admin.model_selection import choose
+    from fedjury.node.admin.monitoring import look
     from fedjury.node.config.home import Home
     from fedjury.node.daemon import open_worker
-    from fedjury.node.deployment.monitoring import look
-    from fedjury.node.deployment.selection import choose
     from fedjury.node.runtime.tasks import run_until_stopped
 
     home = Home(folder)

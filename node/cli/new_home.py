@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from fedjury.node.cli.output import say, show_json
+from fedjury.node.config.endpoints import DEFAULT_PORT, is_loopback, parse_endpoint, with_port
 from fedjury.node.config.settings import Access, Config
-from fedjury.node.transport.endpoints import DEFAULT_PORT, is_loopback, parse_endpoint, with_port
 from fedjury.protocol.errors import FedjuryError
 
 NewFolder = Annotated[Path, typer.Argument(metavar="DIR", help="A folder for the node's home.")]

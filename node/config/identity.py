@@ -1,6 +1,7 @@
 """A member's private keys."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
@@ -24,9 +25,7 @@ class Identity(Value, frozen=True, dict=True):
 
     @classmethod
     def from_seed(cls, seed: bytes) -> "Identity":
-        from fedjury.node.transport import (
-            certificates,  # Slow to import, and most commands need none.
-        )
+        from fedjury.node.config import certificates  # Slow to import, and most commands need none.
 
         signing, tls, exchange, sealing = (
             digest("identity", use, seed) for use in ("signing", "tls", "exchange", "sealing")
@@ -43,3 +42,11 @@ class Identity(Value, frozen=True, dict=True):
 
     def profile(self, endpoints: Sequence[str]) -> Profile:
         return Profile(self.signer.address, self.certificate, self._exchange_key, tuple(endpoints))
+
+
+@dataclass
+class Keyring:
+    """A member's name and its keys in force, which can be replaced while its node runs."""
+
+    name: str
+    identity: Identity

@@ -6,7 +6,7 @@ from urllib.parse import urlsplit
 
 from msgspec import Meta
 
-from fedjury.node.transport.endpoints import MAX_ENDPOINTS, parse_endpoint
+from fedjury.node.config.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain, Profile

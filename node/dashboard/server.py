@@ -18,13 +18,13 @@ from typing import TYPE_CHECKING, TypeVar
 from aiohttp import web
 
 from fedjury.node.admin.operator import Operator
+from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.config.home import Home, Secret, load, save
 from fedjury.node.dashboard import guard, monitoring
 from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot, take_snapshot
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.diagnostics import explain
 from fedjury.node.store.database import Store
-from fedjury.node.transport.endpoints import parse_endpoint
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 
@@ -43,7 +43,7 @@ async def serving_dashboard(home: Home, node: Node, setting: str) -> AsyncIterat
     if setting == "off":
         yield ""
         return
-    secret, log = _secret(home), node.context.diagnostics.log
+    secret, log = _secret(home), node.diagnostics.log
     host, port = ("127.0.0.1", 0) if setting == "auto" else parse_endpoint(setting, any_host=True)
     key = digest("dashboard key", secret)[:16].hex()
     with _listen(host, port) if port else _listen_anywhere(host, secret) as listener:
@@ -114,7 +114,7 @@ class _Dashboard:
         except (FedjuryError, OSError) as error:
             response = web.Response(status=500, text=explain(error))
         except Exception as error:
-            self._node.context.diagnostics.bug("serving the dashboard", error)
+            self._node.diagnostics.bug("serving the dashboard", error)
             response = web.Response(status=500, text="A fault in fedjury; the log has it.")
         response.headers.update(guard.headers())
         return response
@@ -140,7 +140,7 @@ class _Dashboard:
         return await self._page(view, request.query.get("job"), request.query.get("at", "0"))
 
     def _snapshot(self) -> Snapshot:
-        return take_snapshot(Operator(self._node).status(), self._node.context.registry)
+        return take_snapshot(Operator(self._node).status(), self._node.registry)
 
     def _health(self, has_key: bool) -> web.Response:
         state, reasons = monitoring.health(self._snapshot())

@@ -147,7 +147,7 @@ class Timeline:
     def _note_testers(self, number: int, outcome: Outcome) -> None:
         verdict, reports = outcome.verdict, outcome.record.reports
         # An excluded tester stays so through the rounds in which it does not report.
-        carried = outcome.following.standing.excluded_testers
+        carried = outcome.next_start.standing.excluded_testers
         excluded = {n: why for n, why in carried.items() if n not in reports}
         excluded |= verdict.excluded_testers
         for name, activity in self.testers.items():

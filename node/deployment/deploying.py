@@ -1,8 +1,10 @@
 """Putting a finished job's model to use, unless it retrains a better one."""
 
+import logging
+
 from fedjury.node.deployment.deployments import Deployment, Deployments
-from fedjury.node.driver.context import Context
-from fedjury.node.store.database import Outcome
+from fedjury.node.executors.compute import Compute
+from fedjury.node.store.database import Outcome, Store
 from fedjury.protocol.codec import encode
 from fedjury.protocol.job import Job
 from fedjury.protocol.privacy.secure_sum import cohort
@@ -10,18 +12,26 @@ from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.deployment.monitor import MIN_EXAMPLES
 
 
-async def deploy(context: Context, job: Job, last: Outcome) -> None:
+async def deploy(
+    member: str,
+    job: Job,
+    last: Outcome,
+    store: Store,
+    compute: Compute,
+    log: logging.LoggerAdapter[logging.Logger],
+) -> None:
     """Raises FedjuryError."""
-    deployments, model = Deployments(context.store), last.record.model
+    deployments, model = Deployments(store), last.record.model
     if deployments.of(job.id):
         return
-    rival = _rival(context, job, deployments.current(job.name))
+    baseline = _baseline(store, job, deployments.current(job.name))
     own = None
-    if context.name in cohort(job) and job.workload.metrics:
-        jobs, models = zip((job.id, model), *filter(None, [rival]), strict=True)
-        own = await context.compute.ask(Assess(job.id, job.workload, models, jobs=jobs), Assessed)
-    reason = _shortfall(context, job, last, own.measurements if own else ()) if rival else ""
-    deployments.save(
+    if member in cohort(job) and job.workload.metrics:
+        jobs, models = zip((job.id, model), *filter(None, [baseline]), strict=True)
+        own = await compute.ask(Assess(job.id, job.workload, models, jobs=jobs), Assessed)
+    reason = _shortfall(store, job, last, own.measurements if own else ()) if baseline else ""
+    await compute.clock.offload(
+        deployments.save,
         Deployment(
             job.id,
             job.name,
@@ -30,32 +40,32 @@ async def deploy(context: Context, job: Job, last: Outcome) -> None:
             reason or "its job finished",
             own.measurements[0] if own else None,
             (own.version,) if own else (),
-        )
+        ),
     )
     if reason:
-        context.diagnostics.log.warning("the new model of %s is not deployed: %s", job.name, reason)
+        log.warning("the new model of %s is not deployed: %s", job.name, reason)
     else:
-        context.diagnostics.log.info("model %s of %s is deployed", model.hex()[:12], job.name)
+        log.info("model %s of %s is deployed", model.hex()[:12], job.name)
 
 
-def _rival(context: Context, job: Job, current: Deployment | None) -> tuple[bytes, bytes] | None:
+def _baseline(store: Store, job: Job, current: Deployment | None) -> tuple[bytes, bytes] | None:
     """The job and model that a retrained one must match: those in use here, if they are alike."""
     if not (job.parent and current):
         return None
-    earlier = context.store.job(current.job)
+    earlier = store.job(current.job)
     if earlier and encode(earlier.workload) == encode(job.workload):
         return current.job, current.model
     return job.id, job.model
 
 
-def _shortfall(context: Context, job: Job, last: Outcome, own: tuple[Measurement, ...]) -> str:
+def _shortfall(store: Store, job: Job, last: Outcome, own: tuple[Measurement, ...]) -> str:
     """By this site's own examples, or, if it has too few, by the testers' pooled figures."""
     names = [metric.name for metric in job.workload.metrics]
     if not names:
         return ""
     # A model that is fair to rare classes gives up plain accuracy; its loss is weighted by class.
     index = names.index("loss") if job.workload.settings.get("balance") and "loss" in names else 0
-    metric, first = job.workload.metrics[index], context.store.outcome(job.id, 1)
+    metric, first = job.workload.metrics[index], store.outcome(job.id, 1)
     if own and own[0].examples >= MIN_EXAMPLES:
         new, old = (m.sums[index] / m.examples / metric.scale for m in own)
         where = "on this site's examples"

@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from fedjury.node.deployment.deployments import Deployments
-from fedjury.node.driver.context import Context
+from fedjury.node.executors.compute import Compute
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
@@ -15,28 +15,28 @@ from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.work import Prepare, Prepared
 
 
-async def retraining(context: Context, parent: bytes, reason: str) -> Job:
+async def retraining(
+    parent: bytes, reason: str, registry: Registry, store: Store, compute: Compute
+) -> Job:
     """The parent job again, from its model, among those of its sites that remain.
 
     Raises FedjuryError.
     """
-    job, deployment = context.store.job(parent), Deployments(context.store).of(parent)
+    job, deployment = store.job(parent), Deployments(store).of(parent)
     if job is None or deployment is None:
         raise FedjuryError("that job has not finished at this site, so it has no model to retrain")
-    if open_job := under_way(context.store, context.registry, job.name):
+    if open_job := under_way(store, registry, job.name):
         raise FedjuryError(
             f"job {open_job.id.hex()[:12]} is already {open_job.state} for {job.name}; "
             "wait for it, or cancel it"
         )
     request = Prepare(job.workload, job.seed, start=deployment.model)
-    prepared = await context.compute.ask(request, Prepared)
+    prepared = await compute.ask(request, Prepared)
     return replace(
         job,
         nonce=os.urandom(32),
         roster=tuple(
-            participant
-            for participant in job.roster
-            if context.registry.is_member(participant.member)
+            participant for participant in job.roster if registry.is_member(participant.member)
         ),
         model=prepared.model,
         model_bytes=prepared.model_bytes,
@@ -54,13 +54,14 @@ def under_way(store: Store, registry: Registry, name: str) -> JobEntry | None:
     return None
 
 
-async def only_retrains(context: Context, job_entry: JobEntry, job: Job) -> bool:
+async def only_retrains(
+    member: str, job_entry: JobEntry, job: Job, registry: Registry, store: Store, compute: Compute
+) -> bool:
     """Whether a job merely carries on one that this site finished, from that job's own model.
 
     Once a retraining has been cancelled, the next of the same model is for the operator to approve.
     Raises FedjuryError.
     """
-    store = context.store
     parent = store.job(job.parent) if job.parent else None
     finished = Deployments(store).of(parent.id) if parent else None
     if not (parent and finished and job_entry.submitter in job_entry.roles):
@@ -68,11 +69,11 @@ async def only_retrains(context: Context, job_entry: JobEntry, job: Job) -> bool
     fresh = ("nonce", "model", "model_bytes", "parent", "reason")
     if encode(replace(job, **{name: getattr(parent, name) for name in fresh})) != encode(parent):
         return False
-    cancelled = (store.job(x.id) for x in context.registry.jobs.values() if x.state == "cancelled")
+    cancelled = (store.job(x.id) for x in registry.jobs.values() if x.state == "cancelled")
     if any(other and other.parent == job.parent for other in cancelled):
         return False
-    if job.model == finished.model or context.name not in cohort(parent):
+    if job.model == finished.model or member not in cohort(parent):
         return job.model == finished.model
     # With frozen tensors or an optimiser's state, the same weights make another file.
     request = Prepare(parent.workload, parent.seed, start=finished.model)
-    return job.model == (await context.compute.ask(request, Prepared)).model
+    return job.model == (await compute.ask(request, Prepared)).model

@@ -3,14 +3,15 @@
 import asyncio
 from collections import deque
 from collections.abc import Coroutine, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from fedjury.node.driver.context import Context
+from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.store.retention import incoming
+from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk
-from fedjury.roles.storage.models import Hasher, hash_file
+from fedjury.roles.storage.models import Hasher, ModelStore, hash_file
 
 WINDOW = 4
 """Chunks asked for and not yet written."""
@@ -46,39 +47,43 @@ class Download:
     Once false bytes have come, each holder fills a part of its own, and can spoil only that.
     """
 
-    def __init__(self, context: Context, job: bytes, model: bytes, size: int) -> None:
-        self._context = context
+    def __init__(
+        self, job: bytes, model: bytes, size: int, models: ModelStore, peers: Peers, clock: Clock
+    ) -> None:
+        self._models = models
+        self._peers = peers
+        self._clock = clock
         self._job = job
         self._model = model
         self._size = size
         self._chunk = CHUNK_BYTES // 4
         self._parts: dict[str, _Part] = {}
-        self._apart = False
+        self._separate_parts = False
 
     async def pull(self, holders: Sequence[str]) -> bool:
         """Give each holder a turn. Return whether the model is here, or else still on its way.
 
         Raises PeerError if it is neither.
         """
-        clock, models = self._context.clock, self._context.compute.models
+        clock, models = self._clock, self._models
         reason = "no member that holds it is online"
         moving = False
         for holder in holders:
-            part = self._part(holder if self._apart else "")
+            part = self._part(holder if self._separate_parts else "")
             await _to_the_end(clock.offload(part.resume))
             if failure := await self._take_turn(holder, part):
                 reason = failure
             elif part.size < self._size:
                 moving = True
             elif part.hash.digest() == self._model:
-                await _to_the_end(clock.offload(partial(models.adopt, part.path, self._model)))
+                await _to_the_end(clock.offload(models.adopt, part.path, self._model))
                 for other in self._parts.values():
                     other.path.unlink(missing_ok=True)
                 return True
             else:
                 reason = f"what {holder} sent does not have the model's hash"
                 part.path.unlink()
-                self._apart = True
+                self._separate_parts = True
         if moving:
             return False
         raise PeerError(reason)
@@ -86,7 +91,7 @@ class Download:
     def _part(self, filler: str) -> _Part:
         if filler not in self._parts:
             name = f"{self._model.hex()}.{self._job.hex()}.{self._size}.{len(self._parts)}"
-            self._parts[filler] = _Part(incoming(self._context.compute.models.folder) / name)
+            self._parts[filler] = _Part(incoming(self._models.folder) / name)
         return self._parts[filler]
 
     async def _take_turn(self, holder: str, part: _Part) -> str:
@@ -94,7 +99,7 @@ class Download:
 
         No error may reach the TaskGroup: one that holds an error drops a cancellation.
         """
-        clock = self._context.clock
+        clock = self._clock
         end, asked = clock.now() + TURN_SECONDS, part.size
         window: deque[asyncio.Task[bytes | str]] = deque()
         failure: str | OSError = ""
@@ -111,7 +116,7 @@ class Download:
                     failure = chunk
                     break
                 try:
-                    await _to_the_end(clock.offload(partial(part.append, chunk)))
+                    await _to_the_end(clock.offload(part.append, chunk))
                 except OSError as error:
                     failure = error
             for task in window:
@@ -125,21 +130,17 @@ class Download:
 
         On a slow line chunks shrink, or one frame would take so long that the link drops.
         """
-        clock = self._context.clock
+        clock = self._clock
         began = clock.now()
         try:
             request = GetChunk(self._job, self._model, offset, length)
-            chunk = await self._context.peers.ask(holder, request, 30)
+            chunk = await self._peers.ask(holder, request, 30)
         except PeerError as error:
             return str(error)
         finally:
             factor = 2 if clock.now() - began < 1 else 0.5
             self._chunk = int(min(max(self._chunk * factor, SMALLEST_CHUNK), CHUNK_BYTES))
         return chunk if len(chunk) == length else f"{holder} has a file of another size"
-
-
-def incoming(models: Path) -> Path:
-    return models / "incoming"
 
 
 async def _to_the_end(write: Coroutine[Any, Any, None]) -> None:

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Awaitable, Callable, Mapping
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 
-from fedjury.node.driver.context import Context
 from fedjury.node.driver.job import JobDriver
+from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.store.database import Store
 from fedjury.node.transport import wire
 from fedjury.node.transport.peers import Caller
 from fedjury.protocol.codec import encode
@@ -15,44 +16,49 @@ from fedjury.protocol.crypto.sealing import wrap
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Grant
 from fedjury.protocol.messages import Envelope, read
+from fedjury.protocol.registry import Registry
+from fedjury.roles.storage.models import ModelStore
 
 Chain = Callable[[bytes], Awaitable[bytes]]
 
 
+@dataclass
 class RequestHandler:
-    def __init__(self, context: Context, jobs: Mapping[bytes, JobDriver], chain: Chain | None):
-        self._context = context
-        self._jobs = jobs
-        self._chain = chain
+    jobs: Mapping[bytes, JobDriver]
+    registry: Registry
+    store: Store
+    models: ModelStore
+    clock: Clock
+    chain: Chain | None
 
     async def answer(self, caller: Caller, request: wire.Request) -> bytes:
         """Raises PeerError or InvalidError, whose text goes to the caller."""
         match request:
             case wire.AskLedger(body):
-                if self._chain is None:
+                if self.chain is None:
                     raise PeerError("it does not host the ledger")
-                return await self._chain(body)
+                return await self.chain(body)
             case wire.Deliver(envelope):
-                if self._entitle(caller, envelope.job):
+                if self._authorise(caller, envelope.job):
                     raise InvalidError("an auditor may only read")
-                await self._jobs[envelope.job].deliver(
-                    read(self._context.registry.domain, envelope), caller.name
+                await self.jobs[envelope.job].deliver(
+                    read(self.registry.domain, envelope), caller.name
                 )
                 return b""
             case wire.GetMessages(job, names):
-                self._entitle(caller, job)
+                self._authorise(caller, job)
                 return self._messages(job, names)
             case wire.GetKey(job, fingerprint):
                 return self._key(caller, job, fingerprint)
             case wire.GetChunk():
                 return await self._chunk(caller, request)
 
-    def _entitle(self, caller: Caller, job: bytes) -> Grant | None:
+    def _authorise(self, caller: Caller, job: bytes) -> Grant | None:
         """Let in the job's sites and its auditors. Return the grant if the caller is an auditor."""
-        if job not in self._jobs:
+        if job not in self.jobs:
             raise PeerError("it does not know that job")
-        job_entry = self._jobs[job].job_entry
-        if caller.kind == "member" and self._context.registry.is_member(caller.name):
+        job_entry = self.jobs[job].job_entry
+        if caller.kind == "member" and self.registry.is_member(caller.name):
             if caller.name in job_entry.roles:
                 return None
         elif caller.kind == "auditor":
@@ -65,7 +71,7 @@ class RequestHandler:
         found: list[Envelope] = []
         size = 0
         for name in names:
-            if envelope := self._context.store.message(job, name):
+            if envelope := self.store.message(job, name):
                 found.append(envelope)
                 size += len(envelope.body) + 512
                 if size > wire.CHUNK_BYTES:
@@ -73,26 +79,23 @@ class RequestHandler:
         return encode(found)
 
     def _key(self, caller: Caller, job: bytes, fingerprint: bytes) -> bytes:
-        recipient = (
-            self._entitle(caller, job) or self._context.registry.members[caller.name].profile
-        )
-        if key := self._jobs[job].fetcher.keys.get(fingerprint):
+        recipient = self._authorise(caller, job) or self.registry.members[caller.name].profile
+        if key := self.jobs[job].fetcher.keys.get(fingerprint):
             return wrap(key, recipient.exchange, os.urandom(32))
         raise PeerError("it does not hold that key")
 
     async def _chunk(self, caller: Caller, request: wire.GetChunk) -> bytes:
-        context, job, model = self._context, request.job, request.model
-        audits = self._entitle(caller, job)
-        sees_updates = audits or {"tester", "witness"} & {
-            *self._jobs[job].job_entry.roles[caller.name]
-        }
-        allowed = context.store.holds(job, model, "global") or (
-            sees_updates and context.store.holds(job, model, "update")
+        job, model = request.job, request.model
+        audits = self._authorise(caller, job)
+        roles = () if audits else self.jobs[job].job_entry.roles[caller.name]
+        sees_updates = audits or "tester" in roles or "witness" in roles
+        allowed = self.store.holds(job, model, "global") or (
+            sees_updates and self.store.holds(job, model, "update")
         )
-        if not (allowed and context.compute.models.has(model)):
+        if not (allowed and self.models.has(model)):
             raise PeerError("it holds no such model for this caller")
-        path = context.compute.models.path(model)
-        return await context.clock.offload(partial(_read, path, request.offset, request.length))
+        path = self.models.path(model)
+        return await self.clock.offload(_read, path, request.offset, request.length)
 
 
 def _read(path: Path, offset: int, length: int) -> bytes:

@@ -1,18 +1,26 @@
-"""Drives one round: does what it wants, and tells it what came of that."""
+"""Drives one round: carries out the actions that `step` lists, and adds the results to its state.
+
+A node saves before it sends. A message enters the state at once, so that no slot is filled twice,
+and is written to the store on a thread. Nothing is sent or submitted until `save` has returned.
+"""
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
-from fedjury.node.driver.context import Context
+from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.fetcher import Fetcher
-from fedjury.node.runtime.diagnostics import PeerError
-from fedjury.node.store.database import Fault, Outcome
+from fedjury.node.executors.compute import Compute
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.store.database import Fault, Outcome, Store
+from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import Deliver
 from fedjury.protocol.codec import digest
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.evidence import Verdict
-from fedjury.protocol.ledger import RefusedError, Settle
+from fedjury.protocol.ledger import Ledger, RefusedError, Settle
 from fedjury.protocol.messages import (
     Assignment,
     Message,
@@ -23,16 +31,15 @@ from fedjury.protocol.messages import (
     sign,
     slot,
 )
-from fedjury.protocol.round import actions
-from fedjury.protocol.round.actions import Action, Reports
+from fedjury.protocol.round import actions, results, validate
+from fedjury.protocol.round.actions import Action, ReportIds
 from fedjury.protocol.round.context import RoundContext
-from fedjury.protocol.round.record_phase import as_reports
+from fedjury.protocol.round.record_phase import as_report_ids
 from fedjury.protocol.round.state import LocalMember, RoundState, Sender
-from fedjury.protocol.round.step import wants
+from fedjury.protocol.round.step import step
 from fedjury.protocol.round.timeouts import Tick
-from fedjury.protocol.submission import MAX_REFUSAL
-from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
-from fedjury.roles.adversary import HookContext, ReportContext
+from fedjury.protocol.work import Evaluate, Evaluated, Train, Trained
+from fedjury.roles.adversary import Adversary, HookContext, ReportContext
 
 _DOING: dict[type, str] = {
     actions.Sign: "save a message",
@@ -50,97 +57,111 @@ _DOING: dict[type, str] = {
 }
 
 
+@dataclass(eq=False)
 class RoundDriver:
-    def __init__(
-        self,
-        context: Context,
-        fetcher: Fetcher,
-        terms: RoundContext,
-        last_verdict: Verdict | None,
-        class_counts: tuple[int, ...],
-        announce: Callable[[int, Update], None],
-    ) -> None:
-        """`announce` is told of this site's own update, once it is saved."""
-        self._context = context
-        self._fetcher = fetcher
-        self._terms = terms
-        self._job = terms.job_entry.id
-        self._last_verdict = last_verdict
-        self._class_counts = class_counts
-        self._announce = announce
-        self._turn = HookContext(context.name, terms.round)
-        self._news = asyncio.Event()
-        self._outcome: Outcome | None = None
-        self._unflushed = 1  # What was saved before a crash may not have been flushed.
-        self._built: dict[Reports, bytes] = {}
-        self._flushing = asyncio.Lock()
-        site = LocalMember(context.name, context.identity.signer, fetcher.own_key(), fetcher.keys)
-        self.state = RoundState(terms, site, context.clock.now())
-        for envelope in context.store.messages(self._job, terms.round):
-            self._add(read(context.registry.domain, envelope))
+    context: RoundContext
+    last_verdict: Verdict | None
+    keyring: Keyring
+    ledger: Ledger
+    store: Store
+    compute: Compute
+    fetcher: Fetcher
+    peers: Peers
+    clock: Clock
+    diagnostics: Diagnostics
+    adversary: Adversary
+    on_update: Callable[[int, Update], None]
+    """Is told of this site's own update, once it is saved."""
 
-    def nudge(self) -> None:
-        self._news.set()
+    def __post_init__(self) -> None:
+        context, self._name = self.context, self.keyring.name
+        self._job = context.job_entry.id
+        self._turn = HookContext(self._name, context.round)
+        self._wake = asyncio.Event()
+        self._outcome: Outcome | None = None
+        self._built: dict[ReportIds, bytes] = {}
+        self._unsaved: list[SignedMessage[Message]] = []
+        self._unflushed = True  # What was saved before a crash may not have been flushed.
+        self._saving = asyncio.Lock()
+        site = LocalMember(self._name, self.keyring.identity.signer, b"", self.fetcher.keys)
+        self.state = RoundState(context, site, self.clock.now())
+        for envelope in self.store.messages(self._job, context.round):
+            self.state.add(read(context.registry.domain, envelope))
+        for signed in self.state.own(Update):
+            self.on_update(context.round, signed.message)
+
+    def wake(self) -> None:
+        """Have the round take another step."""
+        self._wake.set()
 
     def receive(self, signed: SignedMessage[Message], sender: Sender) -> None:
         """Raises InvalidError."""
-        if self._outcome or not (sender.asked or self._context.adversary.heeds(self._turn, signed)):
-            return
-        if self.state.is_news(signed, sender):
-            self._context.store.save_message(signed)
+        heeded = not self._outcome and (sender.asked or self.adversary.heeds(self._turn, signed))
+        if heeded and self.state.admits(signed, sender):
             self._add(signed)
 
     def _add(self, signed: SignedMessage[Message]) -> None:
         self.state.add(signed)
-        if signed.author == self._context.name and isinstance(signed.message, Update):
-            self._announce(self._terms.round, signed.message)
-        self.nudge()
+        self._unsaved.append(signed)
+        self.wake()
+
+    async def save(self, flush: bool = False) -> None:
+        """Write the state's messages to the store. With `flush`, its own outlive a power cut."""
+        async with self._saving:
+            if not self._outcome and (batch := self._unsaved[:]):
+                await self.clock.offload(self.store.save_messages, batch)
+                del self._unsaved[: len(batch)]
+                for signed in (signed for signed in batch if signed.author == self._name):
+                    self._unflushed = True
+                    if isinstance(signed.message, Update):
+                        self.on_update(self.context.round, signed.message)
+            if flush and self._unflushed:
+                await self.clock.offload(self.store.flush)
+                self._unflushed = False
 
     async def run(self) -> Outcome | None:
         """Return the committed round, or None if the job was cancelled first."""
-        context, terms = self._context, self._terms
+        state, job_entry, registry = self.state, self.context.job_entry, self.context.registry
         tasks: dict[Action, asyncio.Task[None]] = {}
-        removals = context.registry.removals
+        removals = -1
         async with asyncio.TaskGroup() as owner:
             while not self._outcome:
-                if terms.job_entry.state == "cancelled" and not self.state.settlement("record"):
+                if job_entry.state == "cancelled" and not state.quorum_certificate("record"):
                     break
-                self._news.clear()
-                if removals != context.registry.removals:
-                    removals = context.registry.removals
-                    self.state.site.key = await context.diagnostics.retry(
-                        "replace a key", self._key
+                self._wake.clear()
+                if removals != registry.removals:  # Also before the first step.
+                    removals = registry.removals
+                    state.site.key = await self.diagnostics.retry(
+                        "save a key", self.fetcher.own_key
                     )
-                tick = Tick(context.clock.now(), context.peers.offline)
-                wanted = dict.fromkeys(wants(self.state, tick))
+                state.site.signer = self.keyring.identity.signer
+                tick = Tick(self.clock.now(), self.peers.offline)
+                wanted = dict.fromkeys(step(state, tick))
                 for action in [action for action in tasks if action not in wanted]:
                     tasks.pop(action).cancel()
                 for action in wanted:
                     if action not in tasks:
                         tasks[action] = owner.create_task(self._pursue(action))
-                await context.clock.wait(self._news, tick.wake - tick.now)
+                await self.clock.wait(self._wake, tick.wake - tick.now)
             for task in tasks.values():
                 task.cancel()
         return self._outcome
 
-    async def _key(self) -> bytes:
-        return self._fetcher.own_key()
-
     async def _pursue(self, action: Action) -> None:
-        doing = f"{_DOING[type(action)]} in round {self._terms.round}"
-        await self._context.diagnostics.retry(doing, partial(self._do, action))
-        self.nudge()
+        doing = f"{_DOING[type(action)]} in round {self.context.round}"
+        await self.diagnostics.retry(doing, partial(self._do, action))
+        self.wake()
 
     async def _do(self, action: Action) -> None:
         match action:
             case actions.Sign(message):
-                await self._say(message)
+                self._sign_once(message)
             case actions.Send(peer, signed):
                 await self._send(peer, signed)
             case actions.FetchMessages():
                 await self._fetch_messages(action)
             case actions.FetchKey(fingerprint, source):
-                await self._fetcher.key(fingerprint, source)
+                await self.fetcher.key(fingerprint, source)
             case actions.TrainUpdate():
                 await self._train()
             case actions.InspectUpdate(signed):
@@ -154,43 +175,29 @@ class RoundDriver:
             case actions.Submit(settle):
                 await self._submit(settle)
             case actions.Accuse(member, reason, proof):
-                fault = Fault(self._terms.round, member, reason, tuple(x.envelope for x in proof))
-                self._context.store.save_fault(self._job, fault)
-                self._context.diagnostics.log.warning(
-                    "round %d: %s: %s", fault.round, member, reason
-                )
+                fault = Fault(self.context.round, member, reason, tuple(x.envelope for x in proof))
+                await self.clock.offload(self.store.save_fault, self._job, fault)
+                self.diagnostics.log.warning("round %d: %s: %s", fault.round, member, reason)
             case actions.Finish():
                 await self._finish(action)
 
     def _sign(self, message: Message) -> SignedMessage[Message]:
-        context, site = self._context, self.state.site
-        domain = context.registry.domain
-        return sign(domain, site.signer, site.name, self._job, self._terms.round, message)
+        domain, signer = self.context.registry.domain, self.state.site.signer
+        return sign(domain, signer, self._name, self._job, self.context.round, message)
 
-    async def _say(self, message: Message) -> None:
-        """Saved and put on the state in one step, so that no slot can be filled twice."""
-        if self.state.in_slot(self._context.name, *slot(message)) is None:
-            signed = self._sign(message)
-            self._context.store.save_message(signed)
-            self._add(signed)
-            self._unflushed += 1
-
-    async def _flush(self) -> None:
-        """Nothing leaves this site before its own messages are safely on the disk."""
-        async with self._flushing:
-            if said := self._unflushed:
-                await self._context.flush()
-                self._unflushed -= said
+    def _sign_once(self, message: Message) -> None:
+        """A second message in one slot would be proof against this site."""
+        if self.state.in_slot(self._name, *slot(message)) is None:
+            self._add(self._sign(message))
 
     async def _send(self, peer: str, signed: SignedMessage[Message]) -> None:
-        context = self._context
-        await self._flush()
-        if signed.author == context.name:
-            if delay := context.adversary.delay(self._turn, peer, signed.message):
-                await context.clock.sleep(delay)
-            message = context.adversary.message(self._turn, peer, signed.message)
+        await self.save(flush=True)
+        if signed.author == self._name:
+            if delay := self.adversary.delay(self._turn, peer, signed.message):
+                await self.clock.sleep(delay)
+            message = self.adversary.message(self._turn, peer, signed.message)
             signed = signed if message is signed.message else self._sign(message)
-        peers, sent_on = context.peers, 0
+        peers, sent_on = self.peers, 0
         # Again on each new link: a peer's acknowledgement does not outlive a power cut.
         while True:
             while not (peers.is_linked(peer) and peers.links_made[peer] > sent_on):
@@ -198,110 +205,108 @@ class RoundDriver:
             sent_on = peers.links_made[peer]
             await peers.ask(peer, Deliver(signed.envelope))
 
-    async def _fetch_messages(self, asked: actions.FetchMessages) -> None:
-        messages, names, source = self.state.messages, asked.names, asked.source
-        wanted = [name for name in names if name not in messages]
-        async for signed in self._fetcher.messages(wanted, source, self._terms.check):
-            self.receive(signed, Sender(source, asked=True, settled=asked.settled))
-        if missing := sum(name not in messages for name in names):
+    async def _fetch_messages(self, fetch: actions.FetchMessages) -> None:
+        held, source = self.state.messages, fetch.source
+        wanted = [name for name in fetch.names if name not in held]
+        check = partial(validate.check_message, self.context)
+        async for signed in self.fetcher.messages(wanted, source, check):
+            self.receive(signed, Sender(source, asked=True, settled=fetch.settled))
+        if missing := sum(name not in held for name in fetch.names):
             raise PeerError(f"no member that is online has {missing} of those that {source} names")
 
+    def _size(self, model: bytes) -> int:
+        return self.compute.models.path(model).stat().st_size
+
+    async def _fetch_update(self, trainer: str, update: Update) -> None:
+        round = self.context.round
+        await self.fetcher.model(update.model, update.model_bytes, "update", round, trainer)
+
     async def _train(self) -> None:
-        context, terms = self._context, self._terms
-        base = terms.start.base
-        seed = terms.job.seed
-        request = Train(self._job, terms.job.workload, terms.round, base, seed, self._class_counts)
-        trained = await context.compute.ask(request, Trained)
-        context.store.hold(self._job, trained.model, "update", terms.round)
-        size = context.compute.models.path(trained.model).stat().st_size
-        await self._say(
-            Update(base, trained.model, size, trained.examples, trained.data, trained.epochs)
+        job, round, base = self.context.job, self.context.round, self.context.start.base
+        counts = self.store.item(self._job, "class counts", tuple[int, ...]) or ()
+        request = Train(self._job, job.workload, round, base, job.seed, counts)
+        trained = await self.compute.ask(request, Trained)
+        model = trained.model
+        await self.clock.offload(self.store.hold, self._job, model, "update", round)
+        self._sign_once(
+            Update(base, model, self._size(model), trained.examples, trained.data, trained.epochs)
         )
 
     async def _inspect(self, signed: SignedMessage[Message]) -> None:
-        terms, update = self._terms, signed.message
+        update = signed.message
         assert isinstance(update, Update)
-        if refusal := terms.refusal(update):
-            self.state.inspections[signed.id] = Inspection(refusal)
-            return
-        await self._fetcher.model(
-            update.model, update.model_bytes, "update", terms.round, signed.author
-        )
-        compute = self._context.compute
-        if compute.models.path(update.model).stat().st_size != update.model_bytes:
-            # Only a site that had the file already can get here; the others could not fetch it.
-            raise PeerError(f"{signed.author} announced its update with a false size")
-        found = await compute.inspect(terms.start.base, update.model)
-        self.state.inspections[signed.id] = Inspection(found.refusal[:MAX_REFUSAL], found.step)
+        if not (found := validate.screen_update(self.context, update)):
+            await self._fetch_update(signed.author, update)
+            if self._size(update.model) != update.model_bytes:
+                # Only a site that had the file already can get here; others could not fetch it.
+                raise PeerError(f"{signed.author} announced its update with a false size")
+            found = await self.compute.inspect(self.context.start.base, update.model)
+        self.state.inspections[signed.id] = found
 
     async def _test(self, assignment: Assignment) -> None:
-        context, terms, messages = self._context, self._terms, self.state.messages
-        tasks = terms.tasks(assignment, messages)
-        updates = terms.updates(assignment, messages)
-        models = {
-            c.trainer: updates[c.trainer].model for c in terms.candidates(assignment, messages)
-        }
+        context, workload = self.context, self.context.job.workload
+        tasks = results.tasks(context, assignment, self.state.messages)
+        models = results.candidate_models(context, assignment, self.state.messages)
         request = Evaluate(
-            self._job,
-            terms.job.workload,
-            terms.round,
-            terms.start.base,
-            models,
-            tasks,
-            terms.last,
+            self._job, workload, context.round, context.start.base, models, tasks, context.last
         )
-        evaluated = await context.compute.ask(request, Evaluated)
+        evaluated = await self.compute.ask(request, Evaluated)
         if tallies := evaluated.tallies:
-            testing = ReportContext(tasks, terms.job.workload.metrics, self._last_verdict)
-            tallies = context.adversary.report(self._turn, testing, tallies)
-        salt = digest("salt", context.identity.sealing, terms.seed, assignment.id)
-        await self._say(Report(assignment.id, tallies, salt, evaluated.data))
+            testing = ReportContext(tasks, workload.metrics, self.last_verdict)
+            tallies = self.adversary.report(self._turn, testing, tallies)
+        salt = digest("salt", self.keyring.identity.sealing, context.seed, assignment.id)
+        self._sign_once(Report(assignment.id, tallies, salt, evaluated.data))
 
-    async def _judge(self, reports: Reports) -> None:
+    async def _judge(self, reports: ReportIds) -> None:
         state = self.state
         assert state.close
-        state.judgements[reports] = await self._context.compute.judge(
-            self._terms, state.close, dict(reports), dict(state.messages)
-        )
+        try:
+            state.judgements[reports] = await self.compute.judge(
+                self.context, state.close, dict(reports), dict(state.messages)
+            )
+        except InvalidError as error:  # A witness judges only valid reports, so the ledger's.
+            raise PermanentError(f"{error}; cancel the job and run `fedjury audit`") from None
 
-    async def _build(self, reports: Reports) -> None:
-        context, terms, state = self._context, self._terms, self.state
+    async def _build(self, reports: ReportIds) -> None:
+        context, state = self.context, self.state
         assert state.close
         judgement = state.judgements[reports]
-        updates = terms.updates(state.close.assignment, state.messages)
+        updates = validate.check_assignment(context, state.close.assignment, state.messages)
         for trainer, update in updates.items():
             if judgement.verdict.weights.get(trainer):
-                await self._fetcher.model(
-                    update.model, update.model_bytes, "update", terms.round, trainer
-                )
-        model = await context.compute.aggregate(
-            terms.job.rules.average, terms.start.base, judgement.parts
-        )
-        context.store.hold(self._job, model, "draft", terms.round)
+                await self._fetch_update(trainer, update)
+        rule = context.job.rules.average
+        model = await self.compute.aggregate(rule, context.start.base, judgement.parts)
+        await self.clock.offload(self.store.hold, self._job, model, "draft", context.round)
         self._built[reports] = model
-        size = context.compute.models.path(model).stat().st_size
-        record = terms.record(state.close, dict(reports), state.messages, judgement, model, size)
-        state.records[reports] = context.adversary.record(self._turn, record)
+        record = results.record(
+            context, state.close, dict(reports), state.messages, judgement, model, self._size(model)
+        )
+        state.records[reports] = self.adversary.record(self._turn, record)
 
     async def _submit(self, settle: Settle) -> None:
+        await self.save()
         try:
-            await self._context.ledger.send(settle)
+            await self.ledger.send(settle)
         except RefusedError as error:
             # Most often another aggregator was first, and this node is about to hear of it.
             raise PeerError(str(error)) from None
 
     async def _finish(self, finish: actions.Finish) -> None:
-        context, record, settled = self._context, finish.record, self.state.settlement("record")
-        assert settled
-        if self._built.get(as_reports(record.reports), record.model) != record.model:
-            raise FedjuryError(
+        state, record = self.state, finish.record
+        certificate = state.quorum_certificate("record")
+        assert certificate
+        if self._built.get(as_report_ids(record.reports), record.model) != record.model:
+            raise PermanentError(
                 "the committed model is not the one that the updates give here; "
                 "cancel the job and run `fedjury audit`"
             )
-        await self._fetcher.model(
-            record.model, record.model_bytes, "global", self._terms.round, settled.entry.author
-        )
-        kept = {*finish.evidence, *(signed.id for signed in self.state.mine(Update))}
-        outcome = Outcome(record, finish.judgement.verdict, finish.following)
-        context.store.save_outcome(self._job, outcome, self.state.messages.keys() - kept)
-        self._outcome = outcome
+        round, aggregator = self.context.round, certificate.entry.author
+        await self.fetcher.model(record.model, record.model_bytes, "global", round, aggregator)
+        await self.save()
+        outcome = Outcome(record, finish.judgement.verdict, finish.next_start)
+        async with self._saving:
+            kept = {*finish.evidence, *(signed.id for signed in state.own(Update))}
+            spent = state.messages.keys() - kept
+            await self.clock.offload(self.store.save_outcome, self._job, outcome, spent)
+            self._outcome = outcome

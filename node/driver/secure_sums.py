@@ -1,93 +1,100 @@
-"""A job's two masked sums: class counts before its first round, and figures after its last."""
+"""A job's two secure sums: class counts before its first round, and figures after its last."""
 
 import os
+from dataclasses import dataclass
 from functools import partial
 
 import msgspec
 
-from fedjury.node.driver.context import Context
 from fedjury.node.driver.fetcher import Fetcher
-from fedjury.node.runtime.diagnostics import QUIET_SECONDS, PeerError
+from fedjury.node.executors.compute import Compute
+from fedjury.node.runtime.clock import Clock, Notifier
+from fedjury.node.runtime.diagnostics import QUIET_SECONDS, Diagnostics, PeerError
 from fedjury.node.runtime.text import listed
-from fedjury.node.store.database import Item, Outcome
+from fedjury.node.store.database import Item, Outcome, Store
 from fedjury.node.store.history import final_figures
 from fedjury.protocol.codec import digest
 from fedjury.protocol.crypto.sealing import AssociatedData, exchange_key, key_needed, seal, unseal
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Job
-from fedjury.protocol.ledger import Post
+from fedjury.protocol.ledger import Ledger, Post
 from fedjury.protocol.privacy import secure_sum
 from fedjury.protocol.privacy.secure_sum import Figures, Topic
-from fedjury.protocol.registry import JobEntry
+from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.work import CountClasses, Counted, Summarise
 from fedjury.roles.workloads.classifier import summary
 
 _SHARES: dict[Topic, Item] = {Topic.CLASS_COUNTS: "counts share", Topic.FIGURES: "figures share"}
 
 
+@dataclass(eq=False)
 class SecureSums:
-    def __init__(self, context: Context, job_entry: JobEntry, fetcher: Fetcher) -> None:
-        self._context = context
-        self._job_entry = job_entry
-        self._fetcher = fetcher
+    name: str
+    job_entry: JobEntry
+    registry: Registry
+    ledger: Ledger
+    fetcher: Fetcher
+    store: Store
+    compute: Compute
+    clock: Clock
+    diagnostics: Diagnostics
+    changed: Notifier
 
-    async def begin(self, job: Job) -> None:
+    async def pool_class_counts(self, job: Job) -> None:
         """Return when the first round can start."""
-        context, name = self._context, self._job_entry.id
+        job_id = self.job_entry.id
         if not secure_sum.needs_class_counts(job):
             return
-        if context.store.item(name, "class counts", tuple[int, ...]) is None:
+        if self.store.item(job_id, "class counts", tuple[int, ...]) is None:
             length = len(secure_sum.class_names(job))
-            request = CountClasses(name, job.workload)
+            request = CountClasses(job_id, job.workload)
             counts = await self._pool(job, Topic.CLASS_COUNTS, request, length) or (1,) * length
             await self._save("class counts", counts)
 
     async def pool_figures(self, job: Job, last: Outcome) -> None:
-        context, name, classes = self._context, self._job_entry.id, secure_sum.class_names(job)
+        job_id, classes = self.job_entry.id, secure_sum.class_names(job)
         length = summary.length(len(classes))
         # Sites with too few examples add zeros, which would leave the others exposed.
         enough = len(last.record.reports) >= secure_sum.SMALLEST_COHORT
         possible = job.figures and classes and enough and length <= secure_sum.MAX_VALUES
-        if not possible or final_figures(context.store, name):
+        if not possible or final_figures(self.store, job_id):
             return
-        request = Summarise(name, job.workload, last.record.model)
+        request = Summarise(job_id, job.workload, last.record.model)
         if pooled := await self._pool(job, Topic.FIGURES, request, length):
             found = summary.summarise(pooled, len(classes))
             await self._save("figures", Figures(classes, *msgspec.structs.astuple(found)))
 
     async def _save(self, item: Item, value: object) -> None:
         async def attempt() -> None:
-            self._context.store.save_item(self._job_entry.id, item, value)
-            await self._context.flush()
+            await self.clock.offload(self.store.save_item, self.job_entry.id, item, value)
+            await self.clock.offload(self.store.flush)
 
-        await self._context.diagnostics.retry(f"save the job's {item}", attempt)
-        self._context.changed.notify()
+        await self.diagnostics.retry(f"save the job's {item}", attempt)
+        self.changed.notify()
 
     async def _pool(
         self, job: Job, topic: Topic, request: CountClasses | Summarise, length: int
     ) -> tuple[int, ...] | None:
         """None if a member has spoilt the sum, in which case no site waits for it."""
-        context, cohort = self._context, secure_sum.cohort(job)
+        cohort = secure_sum.cohort(job)
         what = topic.name.lower().replace("_", " ")
         try:
-            secret = await self._mask_secret() if context.name in cohort else None
+            secret = await self._mask_secret() if self.name in cohort else None
             keys = await self._gather(cohort, Topic.MASK_KEY)
             secure_sum.check_keys(keys)
-            if secret and (context.name, topic) not in self._job_entry.posts:
+            if secret and (self.name, topic) not in self.job_entry.posts:
                 await self._share(secret, keys, topic, request)
             return secure_sum.total(await self._gather(cohort, topic), length)
         except InvalidError as error:
-            context.diagnostics.log.warning(
-                "job %s goes without pooled %s: %s", job.name, what, error
-            )
+            self.diagnostics.log.warning("job %s goes without pooled %s: %s", job.name, what, error)
             return None
 
     async def _mask_secret(self) -> bytes:
         """This site's own, once its public half is on the ledger."""
-        context, name = self._context, self._job_entry.id
-        if context.store.item(name, "mask secret", bytes) is None:
+        job_id = self.job_entry.id
+        if self.store.item(job_id, "mask secret", bytes) is None:
             await self._save("mask secret", os.urandom(32))
-        secret = context.store.item(name, "mask secret", bytes)
+        secret = self.store.item(job_id, "mask secret", bytes)
         assert secret
         await self._post(Topic.MASK_KEY, exchange_key(secret))
         return secret
@@ -95,68 +102,66 @@ class SecureSums:
     async def _share(
         self, secret: bytes, keys: dict[str, bytes], topic: Topic, request: CountClasses | Summarise
     ) -> None:
-        context, name = self._context, self._job_entry.id
+        job_id = self.job_entry.id
         # Kept until the ledger has it: two shares under one mask would give away their difference.
-        share = context.store.item(name, _SHARES[topic], bytes)
+        share = self.store.item(job_id, _SHARES[topic], bytes)
         if share is None:
-            count = partial(context.compute.ask, request, Counted)
-            values = (await context.diagnostics.retry("count for a masked sum", count)).values
-            sum_id = digest("sum", name, int(topic))
-            share = await context.clock.offload(
-                partial(secure_sum.mask, values, context.name, secret, keys, sum_id)
+            count = partial(self.compute.ask, request, Counted)
+            values = (await self.diagnostics.retry("count for a secure sum", count)).values
+            sum_id = digest("sum", job_id, int(topic))
+            share = await self.clock.offload(
+                secure_sum.mask, values, self.name, secret, keys, sum_id
             )
             await self._save(_SHARES[topic], share)
         await self._post(topic, share)
 
     async def _post(self, topic: Topic, value: bytes) -> None:
-        context = self._context
-
         async def attempt() -> None:
-            if (context.name, topic) not in self._job_entry.posts:
-                sealed = seal(self._fetcher.own_key(), self._place(context.name, topic), value)
-                await context.ledger.send(Post(self._job_entry.id, int(topic), sealed))
+            if (self.name, topic) not in self.job_entry.posts:
+                sealed = seal(
+                    await self.fetcher.own_key(), self._associated_data(self.name, topic), value
+                )
+                await self.ledger.send(Post(self.job_entry.id, int(topic), sealed))
 
-        await context.diagnostics.retry("post a share of a masked sum", attempt)
+        await self.diagnostics.retry("post a share of a secure sum", attempt)
 
     async def _gather(self, cohort: tuple[str, ...], topic: Topic) -> dict[str, bytes]:
         """Every post of the cohort on a topic. Raises InvalidError."""
-        context, posts = self._context, self._job_entry.posts
+        posts = self.job_entry.posts
 
         def missing() -> list[str]:
             return [member for member in cohort if (member, topic) not in posts]
 
         def removed() -> list[str]:
-            return [member for member in missing() if not context.registry.is_member(member)]
+            return [member for member in missing() if not self.registry.is_member(member)]
 
         async def wait() -> None:
             try:
-                async with context.clock.timeout(QUIET_SECONDS):
-                    await context.changed.until(lambda: not missing() or removed())
+                async with self.clock.timeout(QUIET_SECONDS):
+                    await self.changed.until(lambda: not missing() or removed())
             except TimeoutError:
                 raise PeerError(f"it needs every site, and lacks {listed(missing())}") from None
 
-        await context.diagnostics.retry("finish a masked sum", wait)
+        await self.diagnostics.retry("finish a secure sum", wait)
         if gone := removed():
             raise InvalidError(f"{listed(gone)} was removed before it posted its share")
         opened = {}
         for member in cohort:
             sealed = posts[member, topic]
             fetch = partial(self._key, member, sealed)
-            key = await context.diagnostics.retry(f"fetch {member}'s key", fetch)
+            key = await self.diagnostics.retry(f"fetch {member}'s key", fetch)
             if key is None:
                 raise InvalidError(f"{member} was removed before it handed over its key")
-            opened[member] = unseal(key, self._place(member, topic), bytes, sealed)
+            opened[member] = unseal(key, self._associated_data(member, topic), bytes, sealed)
         return opened
 
     async def _key(self, member: str, sealed: bytes) -> bytes | None:
         try:
-            return await self._fetcher.key(key_needed(sealed), member)
+            return await self.fetcher.key(key_needed(sealed), member)
         except PeerError:
-            if self._context.registry.is_member(member):
+            if self.registry.is_member(member):
                 raise
             return None
 
-    def _place(self, member: str, topic: Topic) -> AssociatedData:
-        return AssociatedData(
-            self._context.registry.domain, self._job_entry.id, int(topic), member, "post"
-        )
+    def _associated_data(self, member: str, topic: Topic) -> AssociatedData:
+        return AssociatedData(self.registry.domain, self.job_entry.id, int(topic), member, "post")

@@ -10,7 +10,7 @@ from typing import BinaryIO, cast
 from fedjury.node.executors.frames import Result, Start, frame
 from fedjury.node.runtime import plugins
 from fedjury.protocol.codec import decode, encode
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Request
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     inbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
 
-    from fedjury.roles.worker import Worker
+    from fedjury.roles.worker import Worker  # After the pipes: torch takes seconds, and may print.
 
     start = decode(Start, inbox.get())
     worker = Worker(start.setup, plugins.adversary(start.adversary))
@@ -38,7 +38,7 @@ def main() -> None:
             answer = worker.handle(request)
             result = Result(type(answer).__name__, encode(answer))
         except FedjuryError as error:
-            result = Result(error=str(error))
+            result = Result(error=str(error), permanent=isinstance(error, PermanentError))
         except Exception as error:
             traceback.print_exc()
             result = Result(error=f"the workload failed with {error!r}; the log has the traceback")

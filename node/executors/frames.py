@@ -19,6 +19,7 @@ class Result(Value, frozen=True):
     kind: str = ""
     answer: bytes = b""
     error: str = ""
+    permanent: bool = False
 
 
 def frame(value: Value) -> bytes:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from fedjury.node.executors.frames import ANSWERS, Result, Start, frame
 from fedjury.protocol.codec import decode
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Request
 
 ABANDONED_SECONDS = 5.0
@@ -63,7 +63,7 @@ class WorkerProcess:
                     "if it ran out of memory, lower the batch size or give it more"
                 )
         if result.error:
-            raise FedjuryError(result.error)
+            raise (PermanentError if result.permanent else FedjuryError)(result.error)
         return decode(ANSWERS[result.kind], result.answer)
 
 

@@ -48,7 +48,7 @@ class Federation(ABC):
                     await asyncio.Event().wait()
                 finally:
                     del self.nodes[name]
-                    self._bugs += node.context.diagnostics.bugs
+                    self._bugs += node.diagnostics.bugs
 
         self._tasks[name] = self._owner.create_task(live())
         await started.wait()
@@ -69,7 +69,7 @@ class Federation(ABC):
     async def submit(self, **draft: Any) -> Job:
         """Submit a job from the founder. The keywords are those of a job file."""
         founder = self.nodes[self.names[0]]
-        registry = founder.context.registry
+        registry = founder.registry
         await self.until(lambda: len(registry.members) >= len(self.names))
         nonce = digest("harness", self._seed, len(registry.jobs))
         return await Operator(founder).submit(msgspec.convert(draft, Draft), nonce)
@@ -112,16 +112,16 @@ class Federation(ABC):
         return await self.finish(await self.submit(**draft))
 
     def history(self, site: str, job: Job) -> JobHistory:
-        context = self.nodes[site].context
-        return job_history(context.store, context.registry.jobs[job.id])
+        node = self.nodes[site]
+        return job_history(node.store, node.registry.jobs[job.id])
 
     def status(self, site: str) -> Status:
         return Operator(self.nodes[site]).status()
 
     def _raise_bugs(self) -> None:
         for node in self.nodes.values():
-            self._bugs += node.context.diagnostics.bugs
-            node.context.diagnostics.bugs.clear()
+            self._bugs += node.diagnostics.bugs
+            node.diagnostics.bugs.clear()
         if self._bugs:
             bug, self._bugs = self._bugs[0], []
             raise bug

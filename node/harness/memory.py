@@ -8,20 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from fedjury.contracts.embedded.inline import InlineChain
-from fedjury.node.config.identity import Identity
-from fedjury.node.config.settings import Consent
-from fedjury.node.driver.compute import Compute
-from fedjury.node.driver.context import Context
+from fedjury.node.config.identity import Identity, Keyring
+from fedjury.node.config.settings import Config, Consent
 from fedjury.node.driver.node import Node
+from fedjury.node.executors.compute import Compute
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.ledger import MemoryLedger, SharedChain
 from fedjury.node.harness.network import Network, Port
+from fedjury.node.harness.sharing import KeepAll, SharedCompute, SharedStore
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.task_cache import TaskCache
 from fedjury.node.harness.virtual import VirtualClock
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Store
+from fedjury.node.store.retention import Retention
 from fedjury.node.transport.peers import Peers
 from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Invite, Join, Profile, Vote
@@ -33,6 +34,7 @@ from fedjury.roles.worker import Worker
 
 EPOCH = 1_800_000_000
 """The chain's time when the virtual clock starts."""
+SPARE_BYTES = Config(format=1).spare_updates_mib << 20
 
 
 class MemoryFederation(Federation):
@@ -56,7 +58,7 @@ class MemoryFederation(Federation):
         self._shared: dict[bytes, Any] | None = {} if share else None
         self._worker = TaskCache().worker if share else Worker
         self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
-        self._stores = {name: Store(None) for name in sites}
+        self._stores = {name: (SharedStore if share else Store)(None) for name in sites}
         host = self.names[0]
         self.chain = self._found()
         shared = SharedChain(self.chain, host, lambda: host in self._tasks)
@@ -105,19 +107,22 @@ class MemoryFederation(Federation):
                 return await clock.offload(partial(worker.handle, request))
 
         diagnostics = Diagnostics(name, clock)
-        context = Context(
-            name,
-            identity,
+        store, shared = self._stores[name], self._shared
+        node = Node(
+            Keyring(name, identity),
+            Consent(submitters=(self.names[0],) * site.consents),
+            Registry(self.chain.domain),
+            self._ledgers[name],
+            store,
+            (Retention if shared is None else KeepAll)(store, models, name, SPARE_BYTES),
+            Compute(models, clock, executor)
+            if shared is None
+            else SharedCompute(models, clock, executor, shared),
+            Peers(Port(self.network, name, identity.certificate), clock, diagnostics),
             clock,
             diagnostics,
-            self._stores[name],
-            Compute(models, clock, executor, self._shared),
-            Peers(Port(self.network, name, identity.certificate), clock, diagnostics),
-            self._ledgers[name],
-            Registry(self.chain.domain),
             site.adversary,
         )
-        node = Node(context, Consent(submitters=(self.names[0],) * site.consents))
         async with running(node.run()):
             await node.following.wait()
             yield node

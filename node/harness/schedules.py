@@ -46,7 +46,7 @@ async def run_schedule(sites: Sequence[Site], settings: dict[str, Any], seed: in
     async with in_memory(sites, seed=seed) as federation:
         federation.work_seconds = lambda site, request: chance.uniform(0, 2)
         job = await federation.submit(rounds=ROUNDS, settings=settings, grace=GRACE, figures=False)
-        founder = federation.nodes["site-0"].context.registry
+        founder = federation.nodes["site-0"].registry
         await federation.until(lambda: founder.jobs[job.id].state == "running")
         faults = await _strike(federation, job, chance)
         healed = federation.clock.now()
@@ -104,22 +104,22 @@ def _check(federation: MemoryFederation, job: Job, honest: list[str]) -> None:
 
 def _check_models(federation: MemoryFederation, site: str, history: JobHistory) -> None:
     """Average the signed updates again, with none of the product's arithmetic."""
-    context = federation.nodes[site].context
-    stores = [node.context.compute.models for node in federation.nodes.values()]
+    node = federation.nodes[site]
+    stores = [node.compute.models for node in federation.nodes.values()]
 
     def tensors(model: bytes) -> dict[str, Any]:
         return load_file(next(store.path(model) for store in stores if store.has(model)))
 
     base = history.job.model
     for round in history.rounds:
-        envelopes = context.store.messages(history.job.id, round.round)
-        messages = [read(context.registry.domain, envelope) for envelope in envelopes]
+        envelopes = node.store.messages(history.job.id, round.round)
+        messages = [read(node.registry.domain, envelope) for envelope in envelopes]
         signed = {
             (m.author, m.message.model)
             for m in messages
             if isinstance(m.message, Update)
             and m.message.base == base
-            and m.signer == context.registry.members[m.author].profile.address
+            and m.signer == node.registry.members[m.author].profile.address
         }
         used = {name: source for name, source in round.record.sources.items() if source.weight}
         if not {(name, source.model) for name, source in used.items()} <= signed:

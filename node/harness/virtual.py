@@ -5,11 +5,12 @@ import heapq
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
 from fedjury.node.runtime.clock import Clock, Timer
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 @dataclass
@@ -40,9 +41,9 @@ class VirtualClock(Clock):
         self._wanted.set()
         return timer
 
-    async def offload(self, work: Callable[[], T]) -> T:
+    async def offload(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
         await asyncio.sleep(0)
-        return work()
+        return work(*arguments)
 
     async def run(self) -> None:
         # asyncio has no public way to ask whether any other callback is ready to run.

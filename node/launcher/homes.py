@@ -7,10 +7,10 @@ from msgspec.structs import replace
 
 from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.invitation import Invitation
+from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Config, Consent
 from fedjury.node.daemon import open_operator, open_worker
-from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.roles.adversary import Adversary
 
 Settings = Mapping[str, Any]

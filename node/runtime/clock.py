@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, TypeVarTuple
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 
 
 class Timer(Protocol):
@@ -22,9 +23,9 @@ class Clock:
     def call_later(self, seconds: float, callback: Callable[[], object]) -> Timer:
         return asyncio.get_running_loop().call_later(seconds, callback)
 
-    async def offload(self, work: Callable[[], T]) -> T:
-        """Run what would block the event loop."""
-        return await asyncio.to_thread(work)
+    async def offload(self, work: Callable[[*Ts], T], *arguments: *Ts) -> T:
+        """Run what would block the event loop. Cancelling the caller does not stop it."""
+        return await asyncio.to_thread(work, *arguments)
 
     @asynccontextmanager
     async def timeout(self, seconds: float) -> AsyncIterator[None]:

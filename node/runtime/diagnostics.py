@@ -1,12 +1,13 @@
 """A node's log, what currently stands in its way, and retrying until it no longer does."""
 
 import logging
+import math
 from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from fedjury.node.runtime.clock import Clock
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, PermanentError
 
 T = TypeVar("T")
 
@@ -38,12 +39,19 @@ class Diagnostics:
         self.bugs.append(error)
 
     async def retry(self, doing: str, attempt: Callable[[], Awaitable[T]]) -> T:
-        """Try until it works, backing off. Meanwhile the reason shows in the node's status."""
+        """Try until it works, backing off. Meanwhile the reason shows in the node's status.
+
+        After a PermanentError there is no further attempt, and the reason shows until the caller
+        is cancelled. So a site that cannot train still witnesses, and a job can still be cancelled.
+        """
         key, began, pause = object(), self._clock.now(), FIRST_PAUSE
         try:
             while True:
                 try:
                     return await attempt()
+                except PermanentError as error:
+                    self.trouble(key, f"cannot {doing}, and has stopped trying: {error}")
+                    pause = math.inf
                 except (FedjuryError, OSError) as error:
                     local = not isinstance(error, PeerError)
                     if local or self._clock.now() - began > QUIET_SECONDS:

@@ -52,14 +52,14 @@ async def simulate(
         async with in_memory(sites, seed=scenario.seed, share=True, folder=folder) as federation:
             shared_rounds = SharedRounds(federation.names[0])
             for node in federation.nodes.values():
-                node.context.round_driver = shared_rounds.driver
+                node.round_driver = shared_rounds.driver
             draft = replace(scenario.draft(), settings=partition.settings)
             job = await federation.submit(**msgspec.to_builtins(draft))
             holdout, known = None, {} if scores is None else scores
             if partition.holdout:
                 holdout = Holdout(job, partition.holdout, folder, scenario.workloads, known)
             header, rounds = Header(job, attackers.planted), list[TracedRound]()
-            job_entry = federation.nodes[federation.names[0]].context.registry.jobs[job.id]
+            job_entry = federation.nodes[federation.names[0]].registry.jobs[job.id]
             with writing(trace or folder / "trace", header) as write:
                 while job_entry.state != "finished" or len(rounds) < job_entry.committed_rounds:
                     async with running(_guard(federation, STALL_GRACES * job.grace, attackers)):
@@ -103,8 +103,8 @@ async def _guard(federation: Federation, timeout: float, attackers: Attackers) -
     while federation.clock.now() < end:
         await federation.clock.sleep(POLL_SECONDS)
         for name, node in federation.nodes.items():
-            if node.context.diagnostics.bugs:
-                raise node.context.diagnostics.bugs.popleft()
+            if node.diagnostics.bugs:
+                raise node.diagnostics.bugs.popleft()
             status = federation.status(name)
             troubles = [status.halted, *(job.halted for job in status.jobs)]
             troubles += status.troubles if strict else ()

@@ -10,14 +10,13 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-from fedjury.node.driver.context import Context
-from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.round import RoundDriver
 from fedjury.node.runtime.clock import Notifier
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Outcome
 from fedjury.protocol.evidence import Evidence
 from fedjury.protocol.messages import Assignment, Message, SignedMessage
+from fedjury.protocol.round import results
 from fedjury.protocol.round.context import RoundContext
 from fedjury.protocol.round.state import RoundState, Sender
 
@@ -35,42 +34,40 @@ class Committed:
 class SharedRounds:
     def __init__(self, founder: str) -> None:
         self.committed: asyncio.Queue[Committed] = asyncio.Queue()
-        self.boards: dict[int, RoundState] = {}
+        self.states: dict[int, RoundState] = {}
         """The founder's, for the rounds in play."""
         self.outcomes: dict[int, Outcome] = {}
         self.changed = Notifier()
         self._founder = founder
 
-    def driver(
-        self, context: Context, fetcher: Fetcher, terms: RoundContext, *rest: Any
-    ) -> RoundDriver:
-        if context.name not in terms.job_entry.witnesses:
-            return _Borrower(self, context, fetcher, terms, *rest)
-        if context.name == self._founder:
-            return _Lender(self, context, fetcher, terms, *rest)
-        return RoundDriver(context, fetcher, terms, *rest)
+    def driver(self, context: RoundContext, *rest: Any, **parts: Any) -> RoundDriver:
+        name = parts["keyring"].name
+        if name not in context.job_entry.witnesses:
+            return _Borrower(self, context, *rest, **parts)
+        if name == self._founder:
+            return _Lender(self, context, *rest, **parts)
+        return RoundDriver(context, *rest, **parts)
 
 
 class _Sharing(RoundDriver):
-    def __init__(self, shared_rounds: SharedRounds, *arguments: Any) -> None:
-        self._shared_rounds = shared_rounds
-        super().__init__(*arguments)
+    def __init__(self, shared: SharedRounds, *arguments: Any, **parts: Any) -> None:
+        self._shared = shared
+        super().__init__(*arguments, **parts)
 
 
 class _Lender(_Sharing):
     async def run(self) -> Outcome | None:
-        shared_rounds, state, terms = self._shared_rounds, self.state, self.state.context
-        shared_rounds.boards[terms.round] = state
-        shared_rounds.changed.notify()
+        shared, state, context = self._shared, self.state, self.state.context
+        shared.states[context.round] = state
+        shared.changed.notify()
         outcome = await super().run()
         assert outcome and state.close, "nobody cancels a simulated job"
-        updates = terms.updates(state.close.assignment, state.messages)
-        evidence = terms.evidence(state.close, outcome.record.reports, state.messages)
-        models = {c.trainer: updates[c.trainer].model for c in evidence.candidates}
-        shared_rounds.committed.put_nowait(Committed(terms.start.base, models, evidence, outcome))
-        shared_rounds.outcomes[terms.round] = outcome
-        del shared_rounds.boards[terms.round]
-        shared_rounds.changed.notify()
+        evidence = results.evidence(context, state.close, outcome.record.reports, state.messages)
+        models = results.candidate_models(context, state.close.assignment, state.messages)
+        shared.committed.put_nowait(Committed(context.start.base, models, evidence, outcome))
+        shared.outcomes[context.round] = outcome
+        del shared.states[context.round]
+        shared.changed.notify()
         return outcome
 
 
@@ -79,43 +76,41 @@ class _Borrower(_Sharing):
 
     def receive(self, signed: SignedMessage[Message], sender: Sender) -> None:
         state = self.state
-        lender = self._shared_rounds.boards.get(state.context.round)
+        lender = self._shared.states.get(state.context.round)
         if lender and isinstance(signed.message, Assignment):
-            for offer in signed.message.offers:
-                if offer.message_id in lender.inspections:
-                    state.add(lender.messages[offer.message_id])
-                    state.inspections[offer.message_id] = lender.inspections[offer.message_id]
+            for assigned in signed.message.updates:
+                if assigned.message_id in lender.inspections:
+                    state.add(lender.messages[assigned.message_id])
+                    state.inspections[assigned.message_id] = lender.inspections[assigned.message_id]
         super().receive(signed, sender)
 
-    def nudge(self) -> None:
-        if self.state.settlement("record"):
+    def wake(self) -> None:
+        if self.state.quorum_certificate("record"):
             return
-        if self.state.settlement("close") and not self.state.close:
-            # Behind the founder's own look at the same entry, which is already due.
+        if self.state.quorum_certificate("close") and not self.state.close:
+            # Behind the founder's own step on the same entry, which is already due.
             asyncio.get_running_loop().call_soon(self._borrow_close)
         else:
-            super().nudge()
+            super().wake()
 
     def _borrow_close(self) -> None:
         state = self.state
-        lender = self._shared_rounds.boards.get(state.context.round)
+        lender = self._shared.states.get(state.context.round)
         if lender and lender.close:
-            state.close, state.promises = lender.close, lender.promises
+            state.close, state.committed = lender.close, lender.committed
             state.task_count = lender.task_count
-        super().nudge()
+        super().wake()
 
     async def run(self) -> Outcome | None:
-        shared_rounds, terms, name = self._shared_rounds, self.state.context, self.state.site.name
-        round = terms.round
-        await shared_rounds.changed.until(
-            lambda: round in shared_rounds.boards or round in shared_rounds.outcomes
-        )
-        if round not in shared_rounds.outcomes:
-            terms.testers = shared_rounds.boards[round].context.testers
-            busy = name in terms.trainers or name in terms.testers
+        shared, context, name = self._shared, self.state.context, self.state.site.name
+        round = context.round
+        await shared.changed.until(lambda: round in shared.states or round in shared.outcomes)
+        if round not in shared.outcomes:
+            context.testers = shared.states[round].context.testers
+            busy = name in context.trainers or name in context.testers
             async with running(self._take_part(busy)):
-                await shared_rounds.changed.until(lambda: round in shared_rounds.outcomes)
-        return shared_rounds.outcomes[round]
+                await shared.changed.until(lambda: round in shared.outcomes)
+        return shared.outcomes[round]
 
     async def _take_part(self, busy: bool) -> None:
         if busy:

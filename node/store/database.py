@@ -2,10 +2,13 @@
 
 import os
 import sqlite3
+import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
+
+from msgspec import field
 
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.crypto.sealing import fingerprint
@@ -19,6 +22,7 @@ T = TypeVar("T")
 
 FORMAT = 1
 
+# The table `letters` holds the signed messages.
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE jobs (job BLOB PRIMARY KEY, body BLOB NOT NULL);
@@ -57,7 +61,11 @@ class Outcome(Value, frozen=True):
 
     record: Record
     verdict: Verdict
-    following: RoundStart
+    next_start: RoundStart = field(name="following")
+
+    @property
+    def round(self) -> int:
+        return self.next_start.round - 1
 
 
 class Fault(Value, frozen=True):
@@ -68,28 +76,37 @@ class Fault(Value, frozen=True):
 
 
 class Store:
-    """What is written outlives the process at once, and a power cut after `flush`."""
+    """What is written outlives the process at once, and a power cut after `flush`.
+
+    Any thread may use it. A write can wait for the disk, so a node makes none on its event loop.
+    Reads have a connection of their own, and do not wait for writes.
+    """
 
     def __init__(self, path: Path | None) -> None:
         """With no path the store is in memory."""
         self._path = path
+        self.write_lock = threading.RLock()
+        """Whoever holds it sees no other thread's write."""
+        self._read_lock = threading.RLock() if path else self.write_lock
         if path:
             path.touch(0o600)
         with self._guard():
-            self._db = sqlite3.connect(path or ":memory:")
-            version = self._db.execute("PRAGMA user_version").fetchone()[0]
+            self._writer = sqlite3.connect(path or ":memory:", check_same_thread=False)
+            version = self._writer.execute("PRAGMA user_version").fetchone()[0]
             if version > FORMAT:
                 raise FedjuryError(f"{path} was written by a newer fedjury; upgrade to open it")
-            self._db.execute("PRAGMA journal_mode = WAL")
-            self._db.execute("PRAGMA synchronous = NORMAL")
+            self._writer.execute("PRAGMA journal_mode = WAL")
+            self._writer.execute("PRAGMA synchronous = NORMAL")
             if version == 0:
-                self._db.executescript(_SCHEMA)
+                self._writer.executescript(_SCHEMA)
+            self._reader = sqlite3.connect(path, check_same_thread=False) if path else self._writer
 
     def close(self) -> None:
-        self._db.close()
+        with self.write_lock, self._read_lock:
+            self._reader.close()
+            self._writer.close()
 
     def flush(self) -> None:
-        """Safe on any thread, so the event loop need not wait for the disk."""
         if self._path:
             with open(f"{self._path}-wal", "rb+") as log:
                 os.fsync(log.fileno())
@@ -113,9 +130,10 @@ class Store:
     def keys(self, job: bytes) -> dict[bytes, bytes]:
         return {fingerprint(key): key for key in self._read("key FROM keys WHERE job = ?", job)}
 
-    def save_message(self, signed: SignedMessage[Message]) -> None:
-        envelope = signed.envelope
-        self._write("letters", signed.id, envelope.job, envelope.round, encode(envelope))
+    def save_messages(self, messages: Iterable[SignedMessage[Message]]) -> None:
+        rows = [(m.id, m.envelope.job, m.envelope.round, encode(m.envelope)) for m in messages]
+        with self._transaction() as db:
+            db.executemany("INSERT OR IGNORE INTO letters VALUES (?, ?, ?, ?)", rows)
 
     def message(self, job: bytes, name: bytes) -> Envelope | None:
         rows = self._read("envelope FROM letters WHERE id = ? AND job = ?", name, job)
@@ -144,27 +162,23 @@ class Store:
 
     def spares(self) -> list[tuple[bytes, bytes, int]]:
         """The job, model and round of each, newest first."""
-        with self._guard():
-            query = "SELECT job, model, round FROM models WHERE kind = 'spare' ORDER BY rowid DESC"
-            return self._db.execute(query).fetchall()
+        return self._rows("job, model, round FROM models WHERE kind = 'spare' ORDER BY rowid DESC")
 
     def uses(self, model: bytes) -> set[tuple[bytes, ModelKind, int]]:
         """Each job, kind and round for which a file is held."""
-        with self._guard():
-            query = "SELECT job, kind, round FROM models WHERE model = ?"
-            return set(self._db.execute(query, (model,)))
+        return set(self._rows("job, kind, round FROM models WHERE model = ?", model))
 
     def release(self, job: bytes, model: bytes, round: int, kinds: Iterable[ModelKind]) -> None:
-        with self._guard(), self._db:
+        with self._transaction() as db:
             query = "DELETE FROM models WHERE job = ? AND model = ? AND kind = ? AND round = ?"
-            self._db.executemany(query, ((job, model, kind, round) for kind in kinds))
+            db.executemany(query, ((job, model, kind, round) for kind in kinds))
 
     def save_outcome(self, job: bytes, outcome: Outcome, spent: Iterable[bytes]) -> None:
         """Finish a round, and drop the messages that nothing rests on."""
-        round = outcome.following.round - 1
-        with self._guard(), self._db:
-            self._db.execute("INSERT INTO outcomes VALUES (?, ?, ?)", (job, round, encode(outcome)))
-            self._db.executemany("DELETE FROM letters WHERE id = ?", ((name,) for name in spent))
+        row = (job, outcome.round, encode(outcome))
+        with self._transaction() as db:
+            db.execute("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?)", row)
+            db.executemany("DELETE FROM letters WHERE id = ?", ((name,) for name in spent))
 
     def outcomes(self, job: bytes) -> list[Outcome]:
         query = "body FROM outcomes WHERE job = ? ORDER BY round"
@@ -186,8 +200,8 @@ class Store:
         return [decode(Fault, row) for row in self._read(query, job)]
 
     def save_item(self, job: bytes, item: Item, value: object) -> None:
-        with self._guard(), self._db:
-            self._db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, item, encode(value)))
+        with self._transaction() as db:
+            db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, item, encode(value)))
 
     def item(self, job: bytes, item: Item, kind: type[T]) -> T | None:
         rows = self._read("body FROM items WHERE job = ? AND item = ?", job, item)
@@ -199,13 +213,21 @@ class Store:
         return [decode(kind, row) for row in rows]
 
     def _write(self, table: str, *row: object) -> None:
-        with self._guard(), self._db:
+        with self._transaction() as db:
             marks = ", ".join("?" * len(row))
-            self._db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", row)
+            db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", row)
 
     def _read(self, query: str, *values: object) -> list[bytes]:
-        with self._guard():
-            return [row[0] for row in self._db.execute(f"SELECT {query}", values)]
+        return [row[0] for row in self._rows(query, *values)]
+
+    def _rows(self, query: str, *values: object) -> list[Any]:
+        with self._guard(), self._read_lock:
+            return self._reader.execute(f"SELECT {query}", values).fetchall()
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._guard(), self.write_lock, self._writer:
+            yield self._writer
 
     @contextmanager
     def _guard(self) -> Iterator[None]:
@@ -215,7 +237,5 @@ class Store:
             raise FedjuryError(
                 f"{self._path}: {error}; check that its disk has room and can be written"
             ) from None
-        except sqlite3.IntegrityError:
-            raise
         except sqlite3.DatabaseError as error:
             raise FedjuryError(f"{self._path} is damaged ({error}); restore it") from None

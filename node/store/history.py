@@ -84,3 +84,18 @@ def open_records(home: Home) -> Iterator[tuple[Store, Registry]]:
         registry.apply(entry)
     with closing(Store(home.store)) as store:
         yield store, registry
+
+
+def notices(member: str, verdict: Verdict) -> tuple[str, ...]:
+    """What a verdict holds against a member, for its own operator."""
+    findings = {
+        "report is excluded": verdict.excluded_testers,
+        "update is held out": verdict.held_out_trainers,
+        "report is capped": verdict.capped_testers,
+        "update is capped": verdict.capped_trainers,
+    }
+    return tuple(
+        f"round {verdict.round}: this site's {what}: {reasons[member]}"
+        for what, reasons in findings.items()
+        if member in reasons
+    )

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import cast
 
-from fedjury.node.driver.download import incoming
 from fedjury.node.store.database import ModelKind, Outcome, Store
 from fedjury.protocol.codec import decode
 from fedjury.protocol.messages import Message, Record, Update
@@ -23,31 +22,40 @@ STRAY_SECONDS = 24 * 3600
 """How long a file may wait for the job that made it to list it."""
 
 
-class Retention:
-    """Nothing here yields to the event loop, so no job can claim a file while it is removed."""
+def incoming(models: Path) -> Path:
+    """Where downloads are written until they are whole."""
+    return models / "incoming"
 
-    def __init__(self, store: Store, models: ModelStore, member: str, job_entry: JobEntry) -> None:
+
+class Retention:
+    def __init__(self, store: Store, models: ModelStore, member: str, spare_bytes: int) -> None:
+        self.spare_bytes = spare_bytes
         self._store = store
         self._models = models
         self._member = member
-        self._job_entry = job_entry
         self._sizes: dict[bytes, int] = {}
         self._began = self._swept = time.time()
 
-    def prune(self, last: Outcome | None, budget: int) -> None:
-        """Sort the files of the last finished round. Doing it twice does no harm."""
-        done = last.following.round - 1 if last else 0
-        if last:
-            self._sort(done, last.record)
-        if self._job_entry.state == "cancelled" and done >= self._job_entry.committed_rounds:
-            self._sort(done + 1, None)
-        self._fit(budget)
-        if last:
-            self._set_aside(done, last.following.base)
+    def prune(self, job_entry: JobEntry, last: Outcome | None, leftovers: bool = False) -> None:
+        """Sort the files of a job's last finished round. Doing it twice does no harm.
 
-    def drop_leftovers(self) -> None:
-        """Remove what abandoned downloads and work left. Call it only between the job's rounds."""
-        for part in incoming(self._models.folder).glob(f"*.{self._job_entry.id.hex()}.*"):
+        With `leftovers`, which is only for between the job's rounds, also remove what abandoned
+        downloads and work left.
+        """
+        job, done = job_entry.id, last.round if last else 0
+        with self._store.write_lock:  # So that no job can claim a file while it is removed.
+            if last:
+                self._sort(job, done, last.record)
+            if job_entry.state == "cancelled" and done >= job_entry.committed_rounds:
+                self._sort(job, done + 1, None)
+            self._fit(self.spare_bytes)
+            if leftovers:
+                self._drop_leftovers(job)
+        if last:
+            self._set_aside(job, done, last.next_start.base)
+
+    def _drop_leftovers(self, job: bytes) -> None:
+        for part in incoming(self._models.folder).glob(f"*.{job.hex()}.*"):
             part.unlink(missing_ok=True)
         if (now := time.time()) - self._swept > STRAY_SECONDS / 24:
             self._swept = now
@@ -60,8 +68,8 @@ class Retention:
         if made_lately and not self._store.uses(bytes.fromhex(path.stem)):
             path.unlink()
 
-    def _sort(self, round: int, record: Record | None) -> None:
-        job, kept, assigned = self._job_entry.id, self._own_updates(round), set[bytes]()
+    def _sort(self, job: bytes, round: int, record: Record | None) -> None:
+        kept, assigned = self._own_updates(job, round), set[bytes]()
         if record:
             for trainer, source in record.sources.items():
                 (kept if self._member in record.keepers_of(trainer) else assigned).add(source.model)
@@ -75,16 +83,16 @@ class Retention:
             else:
                 self._release(job, model, round, "update")
 
-    def _set_aside(self, round: int, next_base: bytes) -> None:
-        held, job = self._store.held, self._job_entry.id
+    def _set_aside(self, job: bytes, round: int, next_base: bytes) -> None:
+        held = self._store.held
         for model in {*held(job, round, "update"), *held(job, round - 1, "global")} - {next_base}:
             self._models.set_aside(model)
 
-    def _own_updates(self, round: int) -> set[bytes]:
+    def _own_updates(self, job: bytes, round: int) -> set[bytes]:
         """Also one that came too late to be assigned, since the site's provenance names it."""
         messages = (
             decode(cast(type[Message], Message), envelope.body)
-            for envelope in self._store.messages(self._job_entry.id, round)
+            for envelope in self._store.messages(job, round)
             if envelope.author == self._member
         )
         return {message.model for message in messages if isinstance(message, Update)}

@@ -14,7 +14,7 @@ from typing import Any
 
 from aiohttp import web
 
-from fedjury.node.transport.endpoints import parse_endpoint
+from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.transport.tls import peer_certificate
 from fedjury.node.transport.wire import MAX_FRAME_BYTES
 from fedjury.protocol.errors import FedjuryError

@@ -10,9 +10,9 @@ from pathlib import Path
 import aiohttp
 from aiohttp import web
 
+from fedjury.node.config.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.node.config.identity import Identity
 from fedjury.node.runtime.diagnostics import explain
-from fedjury.node.transport.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.node.transport.link import Accept, Link
 from fedjury.node.transport.listener import HANDSHAKE_SECONDS, PATH, Listener, bind
 from fedjury.node.transport.resolver import Resolver

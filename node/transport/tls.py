@@ -5,8 +5,8 @@ import ssl
 from collections.abc import Collection
 from pathlib import Path
 
+from fedjury.node.config import certificates
 from fedjury.node.config.identity import Identity
-from fedjury.node.transport import certificates
 from fedjury.roles.storage import files
 
 MAX_PINNED = 4096

@@ -1,9 +1,19 @@
-"""One round, with no network, disk or clock.
+"""One round, as a state machine with no network, disk or clock.
 
-A node keeps what it knows in a `RoundState`. `wants(state, now)` lists all that the node
-should be doing, given those facts. Whoever drives it starts what is new on the list, stops what
-has left it, puts the results on the state and asks again. Since the list follows from the facts
-alone, a node that reloads its saved messages after a crash carries on where it was.
+A node keeps what it knows of the round in a `RoundState`. `step(state, tick)` lists the actions
+that should be under way, given those facts. The driver starts what is new on the list, cancels
+what has left it, adds the results to the state and calls `step` again. Since the list follows from
+the facts alone, a node that reloads its saved messages after a crash carries on where it was.
+
+    context       what is fixed when the round opens: trainers, testers, the aggregators' order
+    state         the messages and results that one node has
+    step          the entry point; it chooses the phase by what the ledger has
+    close_phase   train, assign the updates, test them, commit to the reports; ends in the close
+    record_phase  reveal the reports, judge, average; ends in the record
+    phase         what both share: propose, endorse, submit with a quorum
+    timeouts      how long to wait, and for whom
+    validate      every check of a message, a close or a record; the auditor calls it too
+    results       the tasks, the verdict and the record that follow from valid messages
 
 Safety rests on the ledger, which takes one close and one record a round, and on witnesses, who
 sign only what they have checked. Whose turn it is matters for progress alone: a second aggregator

@@ -4,15 +4,16 @@ from dataclasses import dataclass, field
 
 from fedjury.protocol.ledger import Settle
 from fedjury.protocol.messages import Assignment, Message, Record, SignedMessage
-from fedjury.protocol.round.context import Judgement, RoundStart
+from fedjury.protocol.round.context import RoundStart
+from fedjury.protocol.round.results import Judgement
 
-Reports = tuple[tuple[str, bytes], ...]
-"""Testers and their messages, sorted."""
+ReportIds = tuple[tuple[str, bytes], ...]
+"""Testers and their reports' ids, sorted."""
 
 
 @dataclass(frozen=True)
 class Sign:
-    """Sign a message, save it and put it on the state. Only what is on the state is sent."""
+    """Sign a message and add it to the state. Only what is in the state, and saved, is sent."""
 
     message: Message
 
@@ -39,39 +40,41 @@ class FetchKey:
 
 @dataclass(frozen=True)
 class TrainUpdate:
-    """Train from the round's base, and say the Update."""
+    """Train from the round's base, and sign the Update."""
 
 
 @dataclass(frozen=True)
 class InspectUpdate:
-    """Fetch an update's model and put its Inspection on the state."""
+    """Fetch an update's model and add its Inspection to the state."""
 
     signed: SignedMessage[Message]
 
 
 @dataclass(frozen=True)
 class RunTests:
-    """Run an assignment's tasks, and say the Report."""
+    """Run an assignment's tasks, and sign the Report."""
 
     assignment: Assignment
 
 
 @dataclass(frozen=True)
 class JudgeReports:
-    """Put the Judgement of these reports on the state."""
+    """Add the Judgement of these reports to the state."""
 
-    reports: Reports
+    reports: ReportIds
 
 
 @dataclass(frozen=True)
 class BuildModel:
-    """Average the updates as that Judgement says, and put the Record on the state."""
+    """Average the updates as that Judgement says, and add the Record to the state."""
 
-    reports: Reports
+    reports: ReportIds
 
 
 @dataclass(frozen=True)
 class Submit:
+    """Write a close or a record, with its quorum of signatures, to the ledger."""
+
     settle: Settle
 
 
@@ -90,7 +93,7 @@ class Finish:
 
     record: Record = field(compare=False)
     judgement: Judgement = field(compare=False)
-    following: RoundStart = field(compare=False)
+    next_start: RoundStart = field(compare=False)
     evidence: tuple[bytes, ...]
     """The messages that the round rests on."""
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping
 
-from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import (
     AssignedUpdate,
@@ -16,9 +15,10 @@ from fedjury.protocol.messages import (
     Update,
     commitment_to,
 )
+from fedjury.protocol.round import validate
 from fedjury.protocol.round.actions import Action, InspectUpdate, RunTests, TrainUpdate
 from fedjury.protocol.round.phase import Phase
-from fedjury.protocol.round.state import Progress, RoundState, Step
+from fedjury.protocol.round.state import Pending, Progress, RoundState
 from fedjury.protocol.round.timeouts import QuorumWait, Tick, majority
 
 
@@ -30,7 +30,7 @@ class ClosePhase(Phase):
         self._updates = state.wait("updates", state.began)
         self._inspected: dict[str, SignedMessage[Message]] = {}
 
-    def wants(self) -> Iterator[Action]:
+    def actions(self) -> Iterator[Action]:
         state = self.state
         yield from self._train()
         tests = state.site.name in self.context.testers
@@ -40,15 +40,15 @@ class ClosePhase(Phase):
                 yield from self._test(assignment)
         if self.is_witness:
             yield from self._witness(assignments)
-        elif state.mine(Update) or state.site.name not in self.context.trainers:
-            self.tell("testing" if assignments else "training", self.context.leaders)
+        elif state.own(Update) or state.site.name not in self.context.trainers:
+            self.show_progress("testing" if assignments else "training", self.context.aggregators)
 
     def _train(self) -> Iterator[Action]:
         state = self.state
-        if updates := state.mine(Update):
+        if updates := state.own(Update):
             yield from state.send(updates[0], self.context.job_entry.witnesses)
         elif state.site.name in self.context.trainers:
-            state.progress = Progress("training", self.context.leaders[0], (state.site.name,))
+            state.progress = Progress("training", self.context.aggregators[0], (state.site.name,))
             yield TrainUpdate()
 
     def _test(self, assignment: Assignment) -> Iterator[Action]:
@@ -61,11 +61,11 @@ class ClosePhase(Phase):
         commitment = Commitment(name, commitment_to(report) if report.message.tallies else None)
         yield from self.state.publish(commitment, self.context.job_entry.witnesses)
 
-    def _assignments(self) -> Step[dict[str, Assignment]]:
-        """Each aggregator's largest assignment, once this node has found it true."""
+    def _assignments(self) -> Pending[dict[str, Assignment]]:
+        """Each aggregator's largest assignment, once this node has found it valid."""
         found = {}
         for author, messages in self.state.all(Assignment).items():
-            signed = max(messages, key=lambda signed: len(signed.message.offers))
+            signed = max(messages, key=lambda signed: len(signed.message.updates))
             try:
                 if (yield from self._verify(signed.message, author)):
                     found[author] = signed.message
@@ -73,59 +73,61 @@ class ClosePhase(Phase):
                 self.state.accuse(f"its assignment is false: {error}", signed)
         return found
 
-    def _verify(self, assignment: Assignment, source: str) -> Step[bool]:
+    def _verify(self, assignment: Assignment, source: str) -> Pending[bool]:
+        """Whether the assignment has been checked in full. Raises InvalidError."""
         state = self.state
-        if not (yield from state.gather((offer.message_id for offer in assignment.offers), source)):
+        ids = (assigned.message_id for assigned in assignment.updates)
+        if not (yield from state.fetch_messages(ids, source)):
             return False
-        self.context.updates(assignment, state.messages)
+        validate.check_assignment(self.context, assignment, state.messages)
         complete = True
-        for offer in assignment.offers:
-            if not (yield from self._inspect(state.messages[offer.message_id])):
+        for assigned in assignment.updates:
+            if (yield from self._inspect(state.messages[assigned.message_id])):
+                validate.check_inspection(assigned, state.inspections[assigned.message_id])
+            else:
                 complete = False
-            elif encode(state.inspections[offer.message_id]) != encode(offer.inspection):
-                raise InvalidError(f"it misreports {offer.trainer}'s update")
         return complete
 
-    def _inspect(self, signed: SignedMessage[Message]) -> Step[bool]:
+    def _inspect(self, signed: SignedMessage[Message]) -> Pending[bool]:
         if signed.id in self.state.inspections:
             return True
         yield InspectUpdate(signed)
         return False
 
     def _witness(self, assignments: dict[str, Assignment]) -> Iterator[Action]:
-        state, leaders = self.state, self.context.leaders
+        state, aggregators = self.state, self.context.aggregators
         closes = yield from self._closes()
         yield from self._await_updates()
-        if self._updates.settled_at is None:
-            self.tell("training", leaders, self._updates.missing)
+        if self._updates.ended_at is None:
+            self.show_progress("training", aggregators, self._updates.missing)
             return
         assignments |= {proposal.author: close.assignment for proposal, close in closes.items()}
         waits = {}
         for author, assignment in assignments.items():
-            omitted = self.omitted(self._updates, (offer.trainer for offer in assignment.offers))
+            omitted = self.omitted(self._updates, (a.trainer for a in assignment.updates))
             yield from self.forward(
                 (self._inspected[trainer] for trainer in sorted(omitted)), author
             )
             if not omitted:
                 waits[author] = self._await_commitments(assignment)
 
-        assigners = self.eligible(leaders, self._updates.settled_at)
+        assigners = self.eligible(aggregators, self._updates.ended_at)
         closers: list[str] = []
-        if due := [wait.settled_at for wait in waits.values() if wait.settled_at is not None]:
-            first = next(leader for leader in leaders if leader in waits)
+        if due := [wait.ended_at for wait in waits.values() if wait.ended_at is not None]:
+            first = next(aggregator for aggregator in aggregators if aggregator in waits)
             closers = self.eligible(self.queue_from(first), min(due))
-            self.tell("closing", closers[-1:])
+            self.show_progress("closing", closers[-1:])
         elif waits:
-            author = next(leader for leader in leaders if leader in waits)
-            self.tell("testing", self.queue_from(author), waits[author].missing)
+            author = next(aggregator for aggregator in aggregators if aggregator in waits)
+            self.show_progress("testing", self.queue_from(author), waits[author].missing)
         else:
-            self.tell("assigning", assigners[-1:])
+            self.show_progress("assigning", assigners[-1:])
 
         if state.site.name in (*assigners, *closers):
             yield from self._lead(state.site.name in closers)
         for proposal, close in closes.items():
             wait = waits.get(proposal.author)
-            if wait and wait.settled_at is not None and proposal.author in closers:
+            if wait and wait.ended_at is not None and proposal.author in closers:
                 commitments = self._commitments(close.assignment)
                 omitted = self.omitted(wait, close.commitments)
                 yield from self.answer(
@@ -133,18 +135,18 @@ class ClosePhase(Phase):
                 )
         yield from self.submit()
 
-    def _closes(self) -> Step[dict[SignedMessage[Proposal], Close]]:
-        """The proposed closes that are true, as far as they go."""
+    def _closes(self) -> Pending[dict[SignedMessage[Proposal], Close]]:
+        """The proposed closes that are valid, though they may omit someone."""
         state, closes = self.state, {}
         for proposal in self.latest_proposals():
             author = proposal.author
             try:
-                close = yield from state.open(author, "close", Close, proposal.message.sealed)
+                close = yield from state.unseal(author, "close", Close, proposal.message.sealed)
                 if close is None:
                     continue
-                gathered = yield from state.gather(close.commitments.values(), author)
+                gathered = yield from state.fetch_messages(close.commitments.values(), author)
                 if (yield from self._verify(close.assignment, author)) and gathered:
-                    self.context.promises(close, state.messages)
+                    validate.check_close(self.context, close, state.messages)
                     closes[proposal] = close
             except InvalidError as error:
                 state.accuse(f"its close is false: {error}", proposal)
@@ -179,16 +181,16 @@ class ClosePhase(Phase):
     def _lead(self, may_close: bool) -> Iterator[Action]:
         """Assign every update that is here, again if one more comes, and propose the close."""
         state = self.state
-        offers = tuple(
+        updates = tuple(
             AssignedUpdate(trainer, signed.id, state.inspections[signed.id])
             for trainer, signed in self._inspected.items()
         )
-        earlier = (signed.message for signed in state.mine(Assignment))
-        assignment = max((*earlier, Assignment(offers)), key=lambda a: len(a.offers))
+        earlier = (signed.message for signed in state.own(Assignment))
+        assignment = max((*earlier, Assignment(updates)), key=lambda a: len(a.updates))
         yield from state.publish(
             assignment, (*self.context.testers, *self.context.job_entry.witnesses)
         )
-        if may_close and self._await_commitments(assignment).settled_at is not None:
+        if may_close and self._await_commitments(assignment).ended_at is not None:
             commitments = self._commitments(assignment)
             yield from self.propose(
                 Close(assignment, {tester: signed.id for tester, signed in commitments.items()})

@@ -13,7 +13,7 @@ from fedjury.protocol.round.timeouts import QuorumWait, Tick, Timeouts
 
 
 class Phase:
-    """One look at the state, on the way to one of the round's two ledger entries."""
+    """One step on the way to one of the round's two ledger entries."""
 
     stage: ClassVar[Stage]
 
@@ -25,27 +25,31 @@ class Phase:
         self.is_witness = "witness" in state.roles
 
     def queue_from(self, first: str) -> tuple[str, ...]:
-        turn = self.context.leaders.index(first)
-        return self.context.leaders[turn:] + self.context.leaders[:turn]
+        turn = self.context.aggregators.index(first)
+        return self.context.aggregators[turn:] + self.context.aggregators[:turn]
 
     def eligible(self, queue: Sequence[str], due: float) -> list[str]:
         """The aggregators whose turn has come. Those passed over may still finish."""
         queue = self.state.present(queue)
-        return queue[: self.timeouts.leaders(queue, self.state.faults, due, self.state.began)]
+        return queue[: self.timeouts.turns_reached(queue, self.state.faults, due, self.state.began)]
 
-    def tell(self, phase: str, queue: Sequence[str], waiting_for: Sequence[str] = ()) -> None:
+    def show_progress(
+        self, phase: str, queue: Sequence[str], waiting_for: Sequence[str] = ()
+    ) -> None:
         out = {*self.state.faults, *self.tick.offline}
-        able = [leader for leader in self.state.present(queue) if leader not in out]
-        leader = (*able, *queue, self.context.leaders[0])[0]
-        self.state.progress = Progress(phase, leader, tuple(waiting_for) or (leader,))
+        able = [aggregator for aggregator in self.state.present(queue) if aggregator not in out]
+        aggregator = (*able, *queue, self.context.aggregators[0])[0]
+        self.state.progress = Progress(phase, aggregator, tuple(waiting_for) or (aggregator,))
 
     def latest_proposals(self) -> list[SignedMessage[Proposal]]:
-        revisions = (self.state.proposals(author, self.stage) for author in self.context.leaders)
+        revisions = (
+            self.state.proposals(author, self.stage) for author in self.context.aggregators
+        )
         return [messages[-1] for messages in revisions if messages]
 
     def omitted(self, wait: QuorumWait, included: Iterable[str]) -> set[str]:
         """The members whose messages came in time, and that an aggregator has left out."""
-        return set(self.state.present(wait.timely.difference(included)))
+        return set(self.state.present(wait.in_time.difference(included)))
 
     def forward(
         self, omitted: Iterable[SignedMessage[Message]], aggregator: str
@@ -60,7 +64,7 @@ class Phase:
         if omitted:
             yield from self.forward(omitted, proposal.author)
             return
-        signature = self.state.site.signer.sign(self.state.to_sign(proposal))
+        signature = self.state.site.signer.sign(self.state.digest_to_sign(proposal))
         yield from self.state.publish(Endorsement(proposal.id, signature), [proposal.author])
 
     def propose(self, value: Close | Record) -> Iterator[Action]:
@@ -99,7 +103,7 @@ class Phase:
 
     def _signatures(self, proposal: SignedMessage[Proposal]) -> dict[str, bytes]:
         """By witness, in the order of arrival, so that a quorum once reached stays the same."""
-        state, to_sign = self.state, self.state.to_sign(proposal)
+        state, digest_to_sign = self.state, self.state.digest_to_sign(proposal)
         signatures: dict[str, bytes] = {}
         for signed in state.messages.values():
             message = signed.message
@@ -107,7 +111,7 @@ class Phase:
                 continue
             witness = self.context.registry.members[signed.author]
             try:
-                signer = recover(to_sign, message.signature)
+                signer = recover(digest_to_sign, message.signature)
             except InvalidError as error:
                 state.accuse(f"its endorsement is false: {error}", signed)
                 continue

@@ -22,28 +22,31 @@ from fedjury.protocol.messages import (
     slot,
 )
 from fedjury.protocol.registry import QuorumCertificate
+from fedjury.protocol.round import validate
 from fedjury.protocol.round.actions import (
     Accuse,
     Action,
     FetchKey,
     FetchMessages,
-    Reports,
+    ReportIds,
     Send,
     Sign,
 )
-from fedjury.protocol.round.context import Judgement, RoundContext
+from fedjury.protocol.round.context import RoundContext
+from fedjury.protocol.round.results import Judgement
 from fedjury.protocol.round.timeouts import QuorumWait
 from fedjury.protocol.work import Inspection
 
 T = TypeVar("T")
-Step = Generator[Action, None, T]
+Pending = Generator[Action, None, T]
 """Yields what must be done, and returns what is known by now."""
 
 SHARE_BYTES = 4 * 2**20
 SHARE_BYTES_PER_PARTICIPANT = 32 * 2**10
 """How much of one author's messages a node keeps in a round."""
 LEAST_BYTES = 1024
-VOUCHED_MESSAGES = 4
+"""What a message counts for at least, so that the share bounds their number too."""
+FORWARDED_MESSAGES = 4
 """Of one author and kind, an honest member passes on a proof's two and its own choice of them."""
 
 
@@ -86,25 +89,27 @@ class RoundState:
         self.began = now
         self.messages: dict[bytes, SignedMessage[Message]] = {}
         self.inspections: dict[bytes, Inspection] = {}
-        self.judgements: dict[Reports, Judgement] = {}
-        self.records: dict[Reports, Record] = {}
+        self.judgements: dict[ReportIds, Judgement] = {}
+        self.records: dict[ReportIds, Record] = {}
         self.faults: dict[str, Accuse] = {}
+        """By member: the first proof that it broke the protocol."""
         self.waits: dict[object, QuorumWait] = {}
         self.close: Close | None = None
-        self.promises: dict[str, bytes] = {}
+        """The one on the ledger, once its messages are here and valid."""
+        self.committed: dict[str, bytes] = {}
         """What each tester named in the close has committed to."""
         self.task_count = 0
-        self.commitments: dict[bytes, bytes] = {}
-        """For each report's message, the commitment that it would open."""
-        self.soundness: dict[bytes, bool] = {}
-        self.progress = Progress(aggregator=context.leaders[0])
+        self.report_hashes: dict[bytes, bytes] = {}
+        """By a report's id, the commitment that it would open."""
+        self.valid_reports: dict[bytes, bool] = {}
+        self.progress = Progress(aggregator=context.aggregators[0])
         self._by_author: dict[type, dict[str, list[SignedMessage[Any]]]] = {}
         self._slots: dict[tuple[object, ...], list[SignedMessage[Message]]] = {}
         self._bytes: Counter[str] = Counter()
-        self._vouched: dict[tuple[str, str, type], set[bytes]] = {}
+        self._forwarded: dict[tuple[str, str, type], set[bytes]] = {}
         self._opened: dict[tuple[str, Stage, bytes], Any] = {}
 
-    def is_news(self, signed: SignedMessage[Message], sender: Sender) -> bool:
+    def admits(self, signed: SignedMessage[Message], sender: Sender) -> bool:
         """Whether a peer's message should be saved and added. Raises InvalidError.
 
         Each author has a bounded share. What goes beyond it is charged to the member who forwarded
@@ -112,10 +117,10 @@ class RoundState:
         """
         if signed.id in self.messages:
             return False
-        self.context.check(signed)
+        validate.check_message(self.context, signed)
         limit = SHARE_BYTES + SHARE_BYTES_PER_PARTICIPANT * len(self.context.job.roster)
-        rivals = self._slots.get((signed.author, *slot(signed.message)), ())
-        if sender.settled or (len(rivals) < 2 and self._bytes[signed.author] < limit):
+        in_slot = self._slots.get((signed.author, *slot(signed.message)), ())
+        if sender.settled or (len(in_slot) < 2 and self._bytes[signed.author] < limit):
             return True
         if sender.name == signed.author and not sender.asked:
             return False
@@ -123,27 +128,26 @@ class RoundState:
         if isinstance(signed.message, Commitment):
             account, most = (sender.name, "", Commitment), limit // LEAST_BYTES
         else:
-            account, most = (sender.name, signed.author, type(signed.message)), VOUCHED_MESSAGES
-        vouched = self._vouched.setdefault(account, set())
-        if len(vouched) < most:
-            vouched.add(signed.id)
-        return signed.id in vouched
+            account, most = (sender.name, signed.author, type(signed.message)), FORWARDED_MESSAGES
+        forwarded = self._forwarded.setdefault(account, set())
+        if len(forwarded) < most:
+            forwarded.add(signed.id)
+        return signed.id in forwarded
 
     def add(self, signed: SignedMessage[Message]) -> None:
         if signed.id in self.messages:
             return
         self.messages[signed.id] = signed
-        self._by_author.setdefault(type(signed.message), {}).setdefault(signed.author, []).append(
-            signed
-        )
+        of_kind = self._by_author.setdefault(type(signed.message), {})
+        of_kind.setdefault(signed.author, []).append(signed)
         if isinstance(signed.message, Report):
-            self.commitments[signed.id] = commitment_to(signed)
+            self.report_hashes[signed.id] = commitment_to(signed)
         self._bytes[signed.author] += LEAST_BYTES + len(signed.envelope.body)
         place = slot(signed.message)
-        rivals = self._slots.setdefault((signed.author, *place), [])
-        rivals.append(signed)
-        if len(rivals) == 2:
-            self.accuse(f"it signed two conflicting {place[0]} messages", *rivals)
+        in_slot = self._slots.setdefault((signed.author, *place), [])
+        in_slot.append(signed)
+        if len(in_slot) == 2:
+            self.accuse(f"it signed two conflicting {place[0]} messages", *in_slot)
 
     def accuse(self, reason: str, *proof: SignedMessage[Message]) -> None:
         self.faults.setdefault(proof[0].author, Accuse(proof[0].author, reason, proof))
@@ -152,12 +156,12 @@ class RoundState:
         """By author, each in the order of arrival."""
         return self._by_author.get(kind, {})
 
-    def mine(self, kind: type[M]) -> list[SignedMessage[M]]:
+    def own(self, kind: type[M]) -> list[SignedMessage[M]]:
         return self.all(kind).get(self.site.name, [])
 
     def in_slot(self, author: str, *place: object) -> SignedMessage[Message] | None:
-        rivals = self._slots.get((author, *place))
-        return rivals[0] if rivals else None
+        in_slot = self._slots.get((author, *place))
+        return in_slot[0] if in_slot else None
 
     def proposals(self, author: str, stage: Stage) -> list[SignedMessage[Proposal]]:
         """Oldest revision first."""
@@ -168,15 +172,16 @@ class RoundState:
         return self.waits.setdefault(purpose, QuorumWait(now))
 
     def present(self, members: Iterable[str]) -> list[str]:
+        """Those who have not been removed."""
         return [member for member in members if self.context.registry.is_member(member)]
 
-    def settlement(self, stage: Stage) -> QuorumCertificate | None:
+    def quorum_certificate(self, stage: Stage) -> QuorumCertificate | None:
         return self.context.job_entry.quorum_certificates.get((self.context.round, stage))
 
     def is_last(self, stage: Stage) -> bool:
         return self.context.last and stage == "record"
 
-    def to_sign(self, proposal: SignedMessage[Proposal]) -> bytes:
+    def digest_to_sign(self, proposal: SignedMessage[Proposal]) -> bytes:
         context, stage = self.context, proposal.message.stage
         return endorsement_digest(
             context.registry.domain,
@@ -189,9 +194,9 @@ class RoundState:
         )
 
     def seal(self, stage: Stage, value: Close | Record) -> bytes:
-        return seal(self.site.key, self._place(self.site.name, stage), value)
+        return seal(self.site.key, self._associated_data(self.site.name, stage), value)
 
-    def open(self, author: str, stage: Stage, kind: type[T], sealed: bytes) -> Step[T | None]:
+    def unseal(self, author: str, stage: Stage, kind: type[T], sealed: bytes) -> Pending[T | None]:
         """Raises InvalidError."""
         if (author, stage, sealed) not in self._opened:
             key = self.site.keys.get(key_needed(sealed))
@@ -199,33 +204,35 @@ class RoundState:
                 yield FetchKey(key_needed(sealed), author)
                 return None
             self._opened[author, stage, sealed] = unseal(
-                key, self._place(author, stage), kind, sealed
+                key, self._associated_data(author, stage), kind, sealed
             )
         opened: T = self._opened[author, stage, sealed]
         return opened
 
-    def gather(self, names: Iterable[bytes], source: str, settled: bool = False) -> Step[bool]:
+    def fetch_messages(
+        self, names: Iterable[bytes], source: str, settled: bool = False
+    ) -> Pending[bool]:
         """Whether all these messages are here."""
         wanted = tuple(names)
         if len(wanted) > 2 * len(self.context.job.roster):
-            raise InvalidError("it names more letters than the job has members")
+            raise InvalidError("it names more messages than the job has members")
         if all(name in self.messages for name in wanted):
             return True
         yield FetchMessages(wanted, source, settled)
         return False
 
     def publish(self, message: Message, peers: Iterable[str]) -> Iterator[Action]:
-        """Say a message, unless its slot is taken, and send what is in the slot."""
-        said = self.in_slot(self.site.name, *slot(message))
-        if said is None:
+        """Sign a message, unless its slot is taken, and send what is in the slot."""
+        earlier = self.in_slot(self.site.name, *slot(message))
+        if earlier is None:
             yield Sign(message)
         else:
-            yield from self.send(said, peers)
+            yield from self.send(earlier, peers)
 
     def send(self, signed: SignedMessage[Message], peers: Iterable[str]) -> Iterator[Action]:
         return (Send(peer, signed) for peer in self.present(peers) if peer != self.site.name)
 
-    def _place(self, author: str, stage: Stage) -> AssociatedData:
+    def _associated_data(self, author: str, stage: Stage) -> AssociatedData:
         context = self.context
         return AssociatedData(
             context.registry.domain, context.job_entry.id, context.round, author, stage

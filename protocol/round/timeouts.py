@@ -19,7 +19,7 @@ FRESH_CHANCE_EVERY = 4
 
 @dataclass
 class Tick:
-    """The time of one look at the state, and when the next is due if nothing else happens."""
+    """The time of one step, and when the next is due if nothing else happens."""
 
     now: float
     offline: Mapping[str, float]
@@ -38,8 +38,8 @@ class QuorumWait:
 
     began: float
     enough_at: float | None = None
-    settled_at: float | None = None
-    timely: frozenset[str] = frozenset()
+    ended_at: float | None = None
+    in_time: frozenset[str] = frozenset()
     """Those who were in when the wait ended. A witness lets nobody omit them."""
     missing: list[str] = field(default_factory=list)
 
@@ -52,7 +52,7 @@ class QuorumWait:
         deadline: Callable[[str, float, float], float],
     ) -> None:
         """`deadline` takes a member, when enough were in, and how long that took."""
-        if self.settled_at is not None:
+        if self.ended_at is not None:
             return
         self.missing = [member for member in expected if member not in arrived]
         if len(expected) - len(self.missing) < enough:
@@ -62,7 +62,7 @@ class QuorumWait:
         span = self.enough_at - self.began
         deadlines = (deadline(member, self.enough_at, span) for member in self.missing)
         if tick.reached(max(deadlines, default=tick.now)):
-            self.settled_at, self.timely = tick.now, frozenset(arrived)
+            self.ended_at, self.in_time = tick.now, frozenset(arrived)
 
 
 class Timeouts:
@@ -83,14 +83,14 @@ class Timeouts:
     def for_reveal(self, member: str, since: float, span: float) -> float:
         return self._unless_dead(member, since, since + self._grace, self._grace)
 
-    def leaders(
+    def turns_reached(
         self, queue: Sequence[str], faulty: Collection[str], due: float, began: float
     ) -> int:
         """How many of the queue may by now do an aggregator's duty that fell due at `due`."""
         allowed = self._grace / 3 + (due - began) / 4
-        for count, leader in enumerate(queue, start=1):
-            if leader not in faulty:
-                due = self._unless_dead(leader, due, due + allowed, min(3, self._grace / 10))
+        for count, aggregator in enumerate(queue, start=1):
+            if aggregator not in faulty:
+                due = self._unless_dead(aggregator, due, due + allowed, min(3, self._grace / 10))
             if not self._tick.reached(due):
                 return count
         return len(queue)

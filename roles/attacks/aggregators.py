@@ -20,9 +20,9 @@ class Equivocator(Adversary):
 
     def message(self, context: HookContext, peer: str, message: Message) -> Message:
         choice = sum(peer.encode()) + context.round
-        if isinstance(message, Assignment) and message.offers:
-            left_out = message.offers[choice % len(message.offers)]
-            return Assignment(tuple(offer for offer in message.offers if offer != left_out))
+        if isinstance(message, Assignment) and message.updates:
+            left_out = message.updates[choice % len(message.updates)]
+            return Assignment(tuple(offer for offer in message.updates if offer != left_out))
         if isinstance(message, Proposal) and choice % 2:
             return replace(message, sealed=message.sealed + b"\0")
         return message

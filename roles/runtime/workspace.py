@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from fedjury.protocol.codec import decode, digest, encode
-from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.errors import FedjuryError, InvalidError, PermanentError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array, Layout, Model
 from fedjury.protocol.work import DataVersion
@@ -78,8 +78,9 @@ class Workspace:
 
     def path(self, alias: str) -> Path:
         if alias not in self.config.data:
-            raise FedjuryError(
-                f"this site has no data named {alias!r}; give its path under [data] in node.toml"
+            raise PermanentError(
+                f"this site has no data named {alias!r}; give its path under [data] in node.toml "
+                "and restart the daemon"
             )
         path = Path(self.config.data[alias])
         if not path.exists():

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from fedjury.protocol.codec import digest
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.runtime.plugins import load_class
 from fedjury.roles.workload import Workload
@@ -24,46 +24,46 @@ def _load(reference: str) -> tuple[type[Workload], bytes]:
     found = load_class(reference, Workload)
     if inspect.isabstract(found):
         missing = ", ".join(sorted(found.__abstractmethods__))
-        raise FedjuryError(f"the workload {reference} is incomplete; give it: {missing}")
+        raise PermanentError(f"the workload {reference} is incomplete; give it: {missing}")
     text = Path(inspect.getfile(found)).read_text(encoding="utf-8-sig")
     return found, digest("workload", found.__name__, text.strip())
 
 
 def find(workloads: Mapping[str, str], name: str) -> tuple[type[Workload], bytes]:
-    """A workload's class and fingerprint. Raises FedjuryError."""
+    """A workload's class and fingerprint. Raises PermanentError."""
     if name in workloads:
         return _load(workloads[name])
     if name == "classifier":
         return Classifier, digest("workload", name, CLASSIFIER_REVISION)
-    raise FedjuryError(
+    raise PermanentError(
         f"this site has no workload named {name!r}; add it under [workloads] in node.toml "
         f"or choose from: {', '.join(['classifier', *workloads])}"
     )
 
 
 def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
-    """Raises FedjuryError."""
+    """Raises PermanentError."""
     if unknown := sorted(set(settings) - set(kind.Settings.__struct_fields__)):
         known = ", ".join(sorted(kind.Settings.__struct_fields__))
-        raise FedjuryError(f"the workload has no setting {unknown[0]!r}; choose from: {known}")
+        raise PermanentError(f"the workload has no setting {unknown[0]!r}; choose from: {known}")
     try:
         typed = msgspec.convert(settings, kind.Settings)
     except msgspec.ValidationError as error:
-        raise FedjuryError(f"mend the workload's settings: {error}") from None
+        raise PermanentError(f"mend the workload's settings: {error}") from None
     if typed.test_fraction + typed.final_fraction > 1:
-        raise FedjuryError("test_fraction and final_fraction add up to more than 1; lower them")
+        raise PermanentError("test_fraction and final_fraction add up to more than 1; lower them")
     return kind(typed)
 
 
 def for_job(workloads: Mapping[str, str], spec: WorkloadSpec) -> Workload:
-    """The workload of a prepared job. Raises FedjuryError unless this site has the same one."""
+    """The workload of a prepared job. Raises PermanentError unless this site has the same one."""
     kind, fingerprint = find(workloads, spec.name)
     if fingerprint == spec.fingerprint:
         workload = configure(kind, spec.settings)
         declared = (tuple(workload.metrics), tuple(workload.classes), workload.wants_class_counts)
         if declared == (spec.metrics, spec.classes, spec.wants_class_counts):
             return workload
-    raise FedjuryError(
+    raise PermanentError(
         f"this site's workload {spec.name!r} differs from the job's; "
         "install the submitter's version of it and restart the node"
     )

@@ -9,6 +9,7 @@ from pathlib import Path
 from fedjury.node.admin.commands import SubmitJob
 from fedjury.node.admin.control import command
 from fedjury.node.admin.draft import Draft
+from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.config.home import Home
 from fedjury.node.launcher.homes import make_homes
 from fedjury.node.launcher.processes import (
@@ -16,7 +17,6 @@ from fedjury.node.launcher.processes import (
     read_history,
 )
 from fedjury.node.store.history import JobHistory
-from fedjury.node.transport.endpoints import parse_endpoint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.scripts.benchmarks.fashion import LENET

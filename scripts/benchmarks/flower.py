@@ -19,7 +19,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
-from fedjury.node.transport.endpoints import free_loopback_endpoints, parse_endpoint
+from fedjury.node.config.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.fashion import LENET
 from fedjury.scripts.benchmarks.meter import Meter, environment, open_meter

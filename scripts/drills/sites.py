@@ -96,7 +96,7 @@ class DrillSite(Daemon):
         store = Store(self.home.store)
         last = store.last_outcome(job)
         store.close()
-        return last.following.round - 1 if last else 0
+        return last.round if last else 0
 
     def models(self, job: bytes) -> list[bytes]:
         """Those of the committed rounds, each checked against its file."""

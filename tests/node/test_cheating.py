@@ -99,7 +99,7 @@ async def test_a_tampered_model_gets_no_quorum_and_the_next_aggregator_finishes(
 
 async def test_an_aggregator_cannot_refuse_a_sound_update(five_sites):
     def slander(assignment):
-        offers = (replace(o, inspection=Inspection("it smells")) for o in assignment.offers)
+        offers = (replace(o, inspection=Inspection("it smells")) for o in assignment.updates)
         return Assignment(tuple(offers))
 
     sites = altered(five_sites, 0, adversary=Rewriting(Assignment, slander))
@@ -119,7 +119,7 @@ async def test_two_conflicting_messages_leave_proof(five_sites):
     async with in_memory(altered(five_sites, 4, adversary=TwoFaced())) as federation:
         job = await federation.submit(rounds=1, settings=QUICK)
         [fault] = (await federation.finish(job, ["site-1"])).faults
-        registry = federation.nodes["site-1"].context.registry
+        registry = federation.nodes["site-1"].registry
     messages = [read(registry.domain, envelope) for envelope in fault.proof]
     assert fault.member == "site-4"
     assert {signed.signer for signed in messages} == {registry.members["site-4"].profile.address}
@@ -218,10 +218,12 @@ async def test_a_trainer_cannot_use_up_its_share_to_stall_the_round(five_sites):
         federation.work_seconds = lambda site, request: isinstance(request, Train)
         job = await federation.submit(rounds=1, settings=QUICK, sites=roles, grace=1)
         await federation.until(lambda: phase(federation, "site-0", job) == (1, "training"))
-        cheat = federation.nodes["site-4"].context
+        cheat = federation.nodes["site-4"]
         for model in (b"1" * 32, b"2" * 32):
             junk = Update(job.model, model, 100, 10, DataVersion(bytes(32), 1, 1), ())
-            signed = sign(cheat.registry.domain, cheat.identity.signer, "site-4", job.id, 1, junk)
+            signed = sign(
+                cheat.registry.domain, cheat.keyring.identity.signer, "site-4", job.id, 1, junk
+            )
             await cheat.peers.ask("site-0", Deliver(signed.envelope))
         history = await federation.finish(job, seconds=30)
     assert [fault.member for fault in history.faults] == ["site-4"]
@@ -230,10 +232,10 @@ async def test_a_trainer_cannot_use_up_its_share_to_stall_the_round(five_sites):
 async def test_a_holder_of_falsely_signed_copies_is_passed_over(five_sites, monkeypatch):
     roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["trainer"]}}
     async with in_memory(five_sites[:3]) as federation:
-        cheat, former = federation.nodes["site-0"].context, Signer(b"7" * 32)
+        cheat, former = federation.nodes["site-0"], Signer(b"7" * 32)
         profile = federation.chain.entries[0].event.profile
         federation.chain.apply(
-            cheat.identity.signer, Change(replace(profile, address=former.address))
+            cheat.keyring.identity.signer, Change(replace(profile, address=former.address))
         )
         federation.chain.apply(former, Change(profile))
         stored = cheat.store.message

@@ -15,12 +15,13 @@ from fedjury.node.admin.commands import CastVote, Command, SubmitJob
 from fedjury.node.admin.draft import Draft, SiteSettings, read_draft
 from fedjury.node.admin.invitation import Invitation
 from fedjury.node.admin.tokens import Card, write_token
+from fedjury.node.config import certificates
+from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.config.home import Home, Secret, load
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Access, Config, Consent, Host, Membership
 from fedjury.node.config.template import node_toml
-from fedjury.node.transport import certificates, wire
-from fedjury.node.transport.endpoints import parse_endpoint
+from fedjury.node.transport import wire
 from fedjury.protocol import messages
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto import sealing

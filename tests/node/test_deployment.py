@@ -14,11 +14,11 @@ import torch
 from safetensors.torch import load_file
 
 from fedjury.node.admin.jobs import Jobs
+from fedjury.node.admin.model_selection import choose
+from fedjury.node.admin.monitoring import look
 from fedjury.node.demo.digits import partition_digits
 from fedjury.node.deployment.deployments import Deployments
-from fedjury.node.deployment.monitoring import look
 from fedjury.node.deployment.retraining import only_retrains, retraining
-from fedjury.node.deployment.selection import choose
 from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Cancel, Vote
@@ -78,7 +78,7 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
         assert back["deployed"]["model"] == first.model.hex()
         assert "no earlier model" in await fedjury("deploy", home, "--rollback", status=1)
         assert "in use" in await fedjury("deploy", home, "--job", job.id.hex()[:8])
-        store = federation.nodes["site-0"].context.store
+        store = federation.nodes["site-0"].store
         assert Deployments(store).current().model == second.model
 
         with (home / "models" / f"{second.model.hex()}.safetensors").open("ab") as file:
@@ -103,7 +103,7 @@ async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
         reckless = await Jobs(federation.nodes["site-0"]).retrain(first.job.id, "a test")
         await federation.conclude(reckless)
         for node in federation.nodes.values():
-            deployments = Deployments(node.context.store)
+            deployments = Deployments(node.store)
             assert deployments.current().model == first.model
             assert deployments.of(reckless.id).state == "declined"
             assert "against the earlier model's" in deployments.of(reckless.id).reason
@@ -113,13 +113,14 @@ async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_c
     async with in_memory(five_sites[:3]) as federation:
         first = await federation.conclude(await federation.submit(rounds=1, settings=QUICK))
         asker, other = (federation.nodes[name] for name in ("site-1", "site-2"))
+        parts = (other.registry, other.store, other.compute)
         job = await Jobs(asker).retrain(first.job.id, "drift")
         await federation.clock.sleep(30)
         assert federation.status("site-1").jobs[1].waiting_for == ("site-0", "site-2")
         with pytest.raises(FedjuryError, match="already proposed"):
-            await retraining(other.context, first.job.id, "drift here too")
+            await retraining(first.job.id, "drift here too", *parts)
         job_entry = other.jobs[job.id].job_entry
-        assert await only_retrains(other.context, job_entry, job)
+        assert await only_retrains(other.name, job_entry, job, *parts)
         for change in (
             {"testing": False},
             {"roster": job.roster[1:]},
@@ -127,10 +128,10 @@ async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_c
             {"model": first.job.model},
         ):
             changed = msgspec.structs.replace(job, **change)
-            assert not await only_retrains(other.context, job_entry, changed)
-        await asker.context.ledger.send(Vote(Cancel(job.id)))
+            assert not await only_retrains(other.name, job_entry, changed, *parts)
+        await asker.ledger.send(Vote(Cancel(job.id)))
         await federation.until(lambda: job_entry.state == "cancelled")
-        assert not await only_retrains(other.context, job_entry, job)
+        assert not await only_retrains(other.name, job_entry, job, *parts)
 
 
 async def test_check_reports_a_problem_by_file_and_row(tmp_path):
@@ -157,7 +158,7 @@ async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_pat
         home, node = federation.homes["site-0"], federation.nodes["site-0"]
 
         async def monitor(data, insist=False):
-            assess = partial(node.context.compute.ask, kind=Assessed)
+            assess = partial(node.compute.ask, kind=Assessed)
             return await look(home, choose(home), assess, data, 0.05, insist)
 
         sizes = []

@@ -21,9 +21,13 @@ NAME = blake3(CONTENT).digest()
 
 
 def plant(federation, site, job, content):
-    context = federation.nodes[site].context
-    context.compute.models.path(NAME).write_bytes(content)
-    context.store.hold(job.id, NAME, "global", 1)
+    node = federation.nodes[site]
+    node.compute.models.path(NAME).write_bytes(content)
+    node.store.hold(job.id, NAME, "global", 1)
+
+
+def download_at(node, job):
+    return Download(job.id, NAME, len(CONTENT), node.compute.models, node.peers, node.clock)
 
 
 async def test_a_download_resumes_from_another_holder_after_a_restart(five_sites):
@@ -40,12 +44,12 @@ async def test_a_download_resumes_from_another_holder_after_a_restart(five_sites
                     federation.network.partition(["site-0"])
 
         federation.network.tap = tap
-        context = federation.nodes["site-2"].context
+        node = federation.nodes["site-2"]
         with pytest.raises(PeerError):
-            await Download(context, job.id, NAME, len(CONTENT)).pull(["site-0"])
-        assert not context.compute.models.has(NAME)
-        await Download(context, job.id, NAME, len(CONTENT)).pull(["site-0", "site-1"])
-        assert context.compute.models.path(NAME).read_bytes() == CONTENT
+            await download_at(node, job).pull(["site-0"])
+        assert not node.compute.models.has(NAME)
+        await download_at(node, job).pull(["site-0", "site-1"])
+        assert node.compute.models.path(NAME).read_bytes() == CONTENT
     assert 0 < received["site-1"] < len(CONTENT) / 2
 
 
@@ -55,13 +59,13 @@ async def test_false_bytes_are_never_stored_and_an_honest_holder_makes_up(five_s
         job = (await federation.run(rounds=1, settings=QUICK)).job
         plant(federation, "site-0", job, false)
         plant(federation, "site-1", job, CONTENT)
-        context = federation.nodes["site-2"].context
-        download = Download(context, job.id, NAME, len(CONTENT))
+        node = federation.nodes["site-2"]
+        download = download_at(node, job)
         with pytest.raises(PeerError, match="site-0"):
             await download.pull(["site-0"])
-        assert not context.compute.models.has(NAME)
+        assert not node.compute.models.has(NAME)
         await download.pull(["site-0", "site-1"])
-        assert context.compute.models.path(NAME).read_bytes() == CONTENT
+        assert node.compute.models.path(NAME).read_bytes() == CONTENT
 
 
 @pytest.mark.parametrize("ticks", range(8))
@@ -73,9 +77,9 @@ async def test_a_cancellation_is_not_lost_beside_a_failing_chunk(tmp_path, ticks
         await asyncio.sleep(0)
         raise PeerError("it holds no such model")
 
-    compute = SimpleNamespace(models=ModelStore(tmp_path))
-    context = SimpleNamespace(clock=Clock(), peers=SimpleNamespace(ask=refuse), compute=compute)
-    task = asyncio.create_task(Download(context, bytes(32), NAME, 100).pull(["site-0"]))
+    peers = SimpleNamespace(ask=refuse)
+    download = Download(bytes(32), NAME, 100, ModelStore(tmp_path), peers, Clock())
+    task = asyncio.create_task(download.pull(["site-0"]))
     await asked.wait()
     for _ in range(ticks):
         await asyncio.sleep(0)

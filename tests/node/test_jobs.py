@@ -96,7 +96,7 @@ async def test_frozen_and_local_tensors_are_not_sent(five_sites):
     settings = QUICK | {"local": ["head.bias"], "frozen": ["head.weight"]}
     async with in_memory(five_sites[:3]) as federation:
         history = await federation.run(rounds=1, settings=settings)
-        models = federation.nodes["site-1"].context.compute.models
+        models = federation.nodes["site-1"].compute.models
         start = load_file(models.path(history.job.model))
         update = load_file(models.path(history.rounds[0].record.sources["site-0"].model))
     assert start.keys() - update.keys() == {"head.bias", "head.weight"}
@@ -106,4 +106,4 @@ async def test_a_newcomer_cannot_end_the_founders_phase_with_a_job_of_its_own(fi
     async with in_memory(five_sites[:2]) as federation:
         alone = Submit(bytes(32), (("site-1", ("trainer", "aggregator", "witness")),), b"")
         with pytest.raises(RefusedError, match="must include the founder"):
-            await federation.nodes["site-1"].context.ledger.send(alone)
+            await federation.nodes["site-1"].ledger.send(alone)

@@ -30,7 +30,7 @@ class Site:
     def __init__(self, folder):
         self.store, self.models = Store(None), ModelStore(folder, durable=False)
         self.job_entry = SimpleNamespace(id=JOB, state="running", committed_rounds=0)
-        self.retention = Retention(self.store, self.models, "me", self.job_entry)
+        self.retention = Retention(self.store, self.models, "me", 2**30)
 
     def hold(self, word, kind, round, job=JOB):
         self.models.path(name(word)).write_bytes(b"model")
@@ -39,9 +39,8 @@ class Site:
     def announce(self, word, round):
         update = Update(bytes(32), name(word), 5, 1, DATA, ())
         self.hold(word, "update", round)
-        self.store.save_message(
-            sign(Domain(1, bytes(20)), Signer(b"\1" * 32), "me", JOB, round, update)
-        )
+        signed = sign(Domain(1, bytes(20)), Signer(b"\1" * 32), "me", JOB, round, update)
+        self.store.save_messages([signed])
 
     def finish(self, round, keepers, spares=0):
         """`keepers` has the keeper of each assigned update."""
@@ -51,7 +50,8 @@ class Site:
         record = SimpleNamespace(sources=sources, keepers_of=lambda trainer: (keepers[trainer],))
         following = RoundStart(round + 1, bytes(32), 5, Standing())
         outcome = Outcome(record, Verdict(round=round, weights={}), following)
-        self.retention.prune(outcome, spares * LEAST_BYTES)
+        self.retention.spare_bytes = spares * LEAST_BYTES
+        self.retention.prune(self.job_entry, outcome)
 
     @property
     def files(self):
@@ -102,10 +102,10 @@ def test_a_spare_that_later_becomes_a_duty_is_not_pruned(site):
 def test_a_cancelled_round_leaves_only_the_sites_own_update(site):
     site.announce("own", 1)
     site.hold("peer's", "update", 1)
-    site.retention.prune(None, 2**30)
+    site.retention.prune(site.job_entry, None)
     assert site.files == {"own", "peer's"}
     site.job_entry.state = "cancelled"
-    site.retention.prune(None, 2**30)
+    site.retention.prune(site.job_entry, None)
     assert site.files == {"own"}
 
 
@@ -114,7 +114,7 @@ def test_only_this_jobs_abandoned_downloads_go(site):
     folder.mkdir()
     for job in (JOB, OTHER_JOB):
         (folder / f"{'ab' * 32}.{job.hex()}.5").touch()
-    site.retention.drop_leftovers()
+    site.retention.prune(site.job_entry, None, leftovers=True)
     assert [path.name.split(".")[1] for path in folder.iterdir()] == [OTHER_JOB.hex()]
 
 
@@ -126,14 +126,14 @@ def test_an_unlisted_file_goes_only_if_this_run_made_it_long_ago(site, monkeypat
         site.models.path(name(word)).touch()
         os.utime(site.models.path(name(word)), (made, made))
     monkeypatch.setattr(time, "time", lambda: later)
-    site.retention.drop_leftovers()
+    site.retention.prune(site.job_entry, None, leftovers=True)
     assert site.files == {"listed", "old", "new"}
 
 
 async def test_a_job_leaves_each_site_its_duties_and_every_update_with_an_honest_keeper(five_sites):
     async with in_memory(five_sites) as federation:
         for node in federation.nodes.values():
-            node.context.spare_bytes = 0
+            node.retention.spare_bytes = 0
         history = await federation.run(rounds=4, settings=DIGITS | {"hidden": [16]})
         records = [round.record for round in history.rounds]
         updates = [
@@ -144,7 +144,7 @@ async def test_a_job_leaves_each_site_its_duties_and_every_update_with_an_honest
         for site, node in federation.nodes.items():
             due = {history.job.model, *(record.model for record in records)}
             due |= {model for model, trainer, keepers in updates if site in (trainer, *keepers)}
-            files = node.context.compute.models.folder.glob("*.safetensors")
+            files = node.compute.models.folder.glob("*.safetensors")
             assert {bytes.fromhex(path.stem) for path in files} == due
     # Of five sites one may be dishonest, so two keepers beside the author are enough.
     assert all(len(set(keepers) - {trainer}) == 2 for _, trainer, keepers in updates)

@@ -51,7 +51,7 @@ def test_every_node_holds_the_model_and_verdict_that_the_registry_seals(finished
                 record = opened(store, registry, settled.entry, "record", Record, sealed)
                 held = (home.models / f"{record.model.hex()}.safetensors").read_bytes()
                 assert blake3(held).digest() == record.model == outcome.record.model
-                standing = outcome.following.standing
+                standing = outcome.next_start.standing
                 assert record.verdict == digest("verdict", outcome.verdict, standing)
             views.append(store.outcomes(job.id))
     assert len(views[0]) == 3
@@ -96,7 +96,7 @@ async def test_updates_go_only_to_those_who_test_or_witness_and_nothing_to_outsi
         job, record = history.job.id, history.rounds[0].record
 
         def ask(site, request):
-            return federation.nodes[site].context.peers.ask("site-0", request)
+            return federation.nodes[site].peers.ask("site-0", request)
 
         update = GetChunk(job, record.sources["site-0"].model, 0, 100)
         model = GetChunk(job, record.model, 0, 100)

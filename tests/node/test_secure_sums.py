@@ -26,10 +26,10 @@ async def test_trainers_get_the_pooled_counts_and_no_message_lists_a_sites_own(f
         job = await federation.submit(rounds=1, settings=BALANCED)
         await federation.conclude(job)
         own = [
-            (await node.context.compute.ask(CountClasses(job.id, job.workload), Counted)).values
+            (await node.compute.ask(CountClasses(job.id, job.workload), Counted)).values
             for node in federation.nodes.values()
         ]
-        keys = federation.nodes["site-0"].context.store.keys(job.id)
+        keys = federation.nodes["site-0"].store.keys(job.id)
         posts = [entry for entry in federation.chain.entries if isinstance(entry.event, Post)]
         for entry in posts:
             post = entry.event
@@ -81,7 +81,7 @@ async def test_a_sum_says_whom_it_lacks_and_ends_when_that_site_returns(five_sit
         assert any("lacks site-2" in text for text in federation.status("site-0").troubles)
         await federation.start("site-2")
         await federation.finish(job)
-        stores = [node.context.store for node in federation.nodes.values()]
+        stores = [node.store for node in federation.nodes.values()]
         [counts] = {store.item(job.id, "class counts", tuple[int, ...]) for store in stores}
     assert 500 < sum(counts) < 1500
 
@@ -92,10 +92,10 @@ async def test_a_spoilt_sum_gives_equal_weights(five_sites, monkeypatch, spoilt,
     post, requests = SecureSums._post, []
 
     async def cheat(self, topic, value):
-        if (self._context.name, topic) != ("site-3", spoilt):
+        if (self.name, topic) != ("site-3", spoilt):
             await post(self, topic, value)
         elif key_withheld:
-            await self._context.ledger.send(Post(self._job_entry.id, int(topic), b"?" * 304))
+            await self.ledger.send(Post(self.job_entry.id, int(topic), b"?" * 304))
         else:
             await post(self, topic, b"?")
 
@@ -108,6 +108,6 @@ async def test_a_spoilt_sum_gives_equal_weights(five_sites, monkeypatch, spoilt,
         job = await federation.submit(rounds=1, settings=BALANCED, sites=roles, figures=False)
         await federation.clock.sleep(1)
         for voter in federation.names[:3] if key_withheld else ():
-            await federation.nodes[voter].context.ledger.send(Vote(Remove("site-3")))
+            await federation.nodes[voter].ledger.send(Vote(Remove("site-3")))
         await federation.finish(job, federation.names[:3], seconds=30)
     assert {r.class_counts for r in requests if isinstance(r, Train)} == {(1,) * 10}

@@ -44,7 +44,7 @@ async def test_a_dead_site_is_waited_for_once_and_catches_up_later(five_sites):
         assert 30 < federation.clock.now() < 40
         await federation.start("site-2")
         late = await federation.finish(job, ["site-2"])
-        models = federation.nodes["site-2"].context.compute.models
+        models = federation.nodes["site-2"].compute.models
         assert all(models.has(round.record.model) for round in history.rounds)
     assert [len(round.record.sources) for round in history.rounds] == [3, 2, 2, 2]
     assert [r.verdict for r in late.rounds] == [r.verdict for r in history.rounds]
@@ -94,7 +94,7 @@ async def test_letters_that_a_power_cut_took_are_sent_again(five_sites):
         federation.work_seconds = training(lambda site: 5 if site == "site-0" else 1)
         job = await federation.submit(rounds=1, settings=QUICK, sites=roles)
         await federation.clock.sleep(0.5)
-        store = federation.nodes["site-0"].context.store
+        store = federation.nodes["site-0"].store
         before = store._db.serialize()
         await federation.until(lambda: len(store.messages(job.id, 1)) >= 2)
         await federation.stop("site-0")

@@ -10,6 +10,7 @@ from fedjury.protocol.job import Job, Participant, Rule, Rules, WorkloadSpec
 from fedjury.protocol.messages import Assignment, Commitment, read, sign
 from fedjury.protocol.registry import Registry
 from fedjury.protocol.round.context import RoundContext, RoundStart
+from fedjury.protocol.round.validate import check_message
 
 DOMAIN = ledger.Domain(7, b"r" * 20)
 SIGNERS = {name: Signer(name.encode() * 32) for name in "abcde"}
@@ -98,9 +99,9 @@ def test_a_certificate_names_its_signers(registry):
 )
 def test_a_signed_message_cannot_be_altered(registry, change):
     signed = sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT)
-    context(registry).check(read(DOMAIN, signed.envelope))
+    check_message(context(registry), read(DOMAIN, signed.envelope))
     with pytest.raises(InvalidError):
-        context(registry).check(read(DOMAIN, replace(signed.envelope, **change)))
+        check_message(context(registry), read(DOMAIN, replace(signed.envelope, **change)))
 
 
 @pytest.mark.parametrize(
@@ -110,19 +111,19 @@ def test_a_signed_message_cannot_be_altered(registry, change):
 def test_a_signed_message_cannot_be_replayed_elsewhere(registry, domain, job, round):
     envelope = sign(domain, SIGNERS["b"], "b", job, round, COMMITMENT).envelope
     with pytest.raises(InvalidError, match="not signed by b"):
-        context(registry).check(read(DOMAIN, replace(envelope, job=JOB.id, round=1)))
+        check_message(context(registry), read(DOMAIN, replace(envelope, job=JOB.id, round=1)))
 
 
 def test_a_member_speaks_only_in_its_own_roles(registry):
     with pytest.raises(InvalidError, match="role"):
-        context(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, Assignment(())))
+        check_message(context(registry), sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, Assignment(())))
 
 
 def test_a_replaced_key_counts_to_the_end_of_the_round_and_no_longer(registry):
     record(registry, "b", ledger.Change(profile("e")))
-    context(registry).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT))
+    check_message(context(registry), sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 1, COMMITMENT))
     record(registry, "a", settle("ae"))
     record(registry, "a", settle("ae", stage="record"))
-    context(registry, 2).check(sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
+    check_message(context(registry, 2), sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
     with pytest.raises(InvalidError, match="not signed by b"):
-        context(registry, 2).check(sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))
+        check_message(context(registry, 2), sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))

@@ -24,7 +24,7 @@ def kept(state, messages, sender=ITS_AUTHOR):
     before = len(state.messages)
     for message in messages:
         signed = sign(DOMAIN, SIGNERS["a"], "a", JOB.id, 1, message)
-        if state.is_news(signed, sender):
+        if state.admits(signed, sender):
             state.add(signed)
     return len(state.messages) - before
 

@@ -11,10 +11,10 @@ from fedjury.node.admin.dispatch import carry_out
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.invitation import Invitation
+from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Config, Consent
 from fedjury.node.daemon import open_operator
-from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.worker import Worker
@@ -96,7 +96,7 @@ class Homes:
 
     async def stop(self, *names):
         tasks = [self._tasks.pop(name) for name in names]
-        bugs = [bug for name in names for bug in self.context(name).diagnostics.bugs]
+        bugs = [bug for name in names for bug in self.node(name).diagnostics.bugs]
         for name, task in zip(names, tasks, strict=True):
             del self.operators[name]
             task.cancel()
@@ -104,8 +104,8 @@ class Homes:
             assert isinstance(ending, asyncio.CancelledError), repr(ending)
         assert not bugs
 
-    def context(self, name):
-        return self.operators[name].node.context
+    def node(self, name):
+        return self.operators[name].node
 
     def status(self, name):
         return self.operators[name].status()
@@ -140,4 +140,4 @@ class Homes:
         return job
 
     def trainers(self, job, round):
-        return set(self.context("a").store.outcome(job.id, round).record.sources)
+        return set(self.node("a").store.outcome(job.id, round).record.sources)

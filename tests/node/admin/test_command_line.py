@@ -10,12 +10,12 @@ import pytest
 from fedjury.node.admin.draft import read_draft
 from fedjury.node.cli import main
 from fedjury.node.cli.new_home import configure
+from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
 from fedjury.node.launcher.processes import (
     FEDJURY,
 )
 from fedjury.node.runtime import logs
-from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.drills.sites import DrillSite, supervised
 

@@ -36,16 +36,16 @@ async def test_consent_is_to_one_job_and_is_never_guessed(homes):
     assert (await homes.ask("b", ApproveJob(review.id), Review)).consented
     await homes.finish(wanted)
     assert homes.job_status("a", other).reasons == {"b": "it has not approved"}
-    assert not homes.context("b").store.has_consent(other.id)
+    assert not homes.node("b").store.has_consent(other.id)
 
-    context = homes.context("a")
+    node = homes.node("a")
     disguised = await homes.submit(name=wanted.id.hex()[:12])
     for selector, job in (("", disguised), ("study", other), (wanted.id.hex(), wanted)):
-        assert select_job(context.registry, context.store, "a", selector).id == job.id
+        assert select_job(node.registry, node.store, "a", selector).id == job.id
     with pytest.raises(FedjuryError, match="could mean"):
-        select_job(context.registry, context.store, "a", disguised.name)
+        select_job(node.registry, node.store, "a", disguised.name)
     with pytest.raises(FedjuryError, match="has no job 'nope'"):
-        select_job(context.registry, context.store, "a", "nope")
+        select_job(node.registry, node.store, "a", "nope")
 
 
 async def test_a_site_that_lacks_the_data_cannot_approve(homes):
@@ -118,7 +118,7 @@ async def test_the_status_names_a_proven_fault(homes):
     await homes.stop("a")
     await homes.start("a", adversary=Forger())
     job = await homes.submit()
-    await eventually(lambda: homes.context("b").store.faults(job.id))
+    await eventually(lambda: homes.node("b").store.faults(job.id))
     text = "\n".join(describe(await read_status(homes["b"]), "b"))
     assert "Proof of a fault in round 1: a: it proposed a record that the evidence" in text
 
@@ -152,7 +152,7 @@ async def test_on_a_terminal_nothing_is_approved_unasked(homes, monkeypatch, cap
         terminal.isatty = lambda: True
         monkeypatch.setattr("sys.stdin", terminal)
         await asyncio.to_thread(approve, homes["b"].folder, **options)
-        return homes.context("b").store.has_consent(job.id)
+        return homes.node("b").store.has_consent(job.id)
 
     with pytest.raises(FedjuryError, match="--yes to consent"):
         await answer("", as_json=True)

@@ -9,7 +9,7 @@ from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.node.admin import founding
 from fedjury.node.admin.commands import CastVote, MakeInvitation, SupportMotion
-from fedjury.node.admin.member_list import read_roll
+from fedjury.node.admin.member_list import read_members
 from fedjury.node.admin.motions import Ballot
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Remove
@@ -17,7 +17,7 @@ from tests.node.admin.homes import eventually
 
 
 async def roll(homes, name):
-    return await asyncio.to_thread(read_roll, homes[name].folder)
+    return await asyncio.to_thread(read_members, homes[name].folder)
 
 
 async def test_an_invitation_admits_one_site_under_its_name(homes):
@@ -38,7 +38,7 @@ async def test_an_invitation_admits_one_site_under_its_name(homes):
 async def test_an_expired_invitation_neither_joins_nor_reads_the_ledger(homes):
     await homes.federate()
     invitation = await homes.invite(hours=3 / 3600)
-    (invite,) = homes.context("a").registry.invitations.values()
+    (invite,) = homes.node("a").registry.invitations.values()
     await eventually(lambda: time.time() > invite.expires)
     with pytest.raises(FedjuryError, match="has expired"):
         await homes.join("b", invitation)
@@ -60,7 +60,7 @@ async def test_a_join_that_broke_off_can_be_repeated(homes, monkeypatch, landed)
         await homes.join("b", invitation)
     await homes.join("b", invitation)  # With another address, which its daemon then announces.
     await homes.start("b")
-    members, advertise = homes.context("a").registry.members, homes["b"].config().advertise
+    members, advertise = homes.node("a").registry.members, homes["b"].config().advertise
     await eventually(lambda: "b" in members and members["b"].profile.endpoints == advertise)
 
 

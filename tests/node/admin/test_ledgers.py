@@ -17,8 +17,8 @@ from fedjury.node.admin.commands import MakeInvitation, ReplaceKeys
 from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.invitation import Invitation
 from fedjury.node.cli.status import describe
+from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.settings import Access
-from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.drills.sites import DrillSite, supervised, until
@@ -139,7 +139,7 @@ async def test_a_daemon_notices_that_the_host_has_rewritten_the_chain(homes, tmp
     shutil.copytree(homes["a"].folder, tmp_path / "backup")
     await homes.start("a")
     await homes.invite(name="first")
-    await eventually(lambda: homes.context("b").registry.invitations)
+    await eventually(lambda: homes.node("b").registry.invitations)
     await homes.stop("b")
     await rewind(homes, tmp_path / "backup")
     await homes.start("a")
@@ -160,7 +160,7 @@ async def test_a_daemon_notices_from_a_peer_that_the_host_has_forked_the_chain(
     for name in "bc":
         await homes.start("a", name)
         await homes.invite(name=f"shown to {name}")
-        await eventually(lambda name=name: homes.context(name).registry.invitations)
+        await eventually(lambda name=name: homes.node(name).registry.invitations)
         await homes.stop(name)
         await rewind(homes, tmp_path / "backup")
     await homes.start("c")

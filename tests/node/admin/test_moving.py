@@ -9,7 +9,7 @@ from fedjury.contracts.client.ledger import Client
 from fedjury.node.admin.commands import ApproveJob, MeetMember, ReplaceKeys, Review, ReviewJob
 from fedjury.node.admin.member_list import own_card
 from fedjury.node.admin.profile_sync import ProfileSync
-from fedjury.node.transport.endpoints import free_loopback_endpoints
+from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Change
 from tests.node.admin.homes import eventually
@@ -18,7 +18,7 @@ pytestmark = pytest.mark.usefixtures("impatient")
 
 
 def listed(homes, name, at="a"):
-    return homes.context(at).registry.members[name].profile
+    return homes.node(at).registry.members[name].profile
 
 
 def lose(*databases):
@@ -81,7 +81,7 @@ async def test_a_crash_while_keys_are_replaced_locks_nobody_out(homes, monkeypat
     assert home.identity() != old
     await eventually(lambda: listed(homes, name).certificate == home.identity().certificate)
     await homes.linked("a", "b")
-    changes = [e for e in homes.context("a").ledger.entries() if isinstance(e.event, Change)]
+    changes = [e for e in homes.node("a").ledger.entries() if isinstance(e.event, Change)]
     assert len(changes) == 1
 
 
@@ -120,7 +120,7 @@ async def test_a_host_that_lost_its_chain_is_restored(homes, keeps_only_its_keys
     await homes.federate("b", listens=False)
     job = await homes.submit(rounds=2)
     model = await homes.finish(job)
-    entries, home = homes.context("a").ledger.entries(), homes["a"]
+    entries, home = homes.node("a").ledger.entries(), homes["a"]
     await homes.stop("a")
     lose(home.chain)
     if keeps_only_its_keys:
@@ -136,4 +136,4 @@ async def test_a_host_that_lost_its_chain_is_restored(homes, keeps_only_its_keys
         await homes.ask("a", ApproveJob(review.id), Review)
     assert await homes.finish(job) == model
     assert homes.trainers(await homes.run(), 1) == {"a", "b"}
-    assert homes.context("a").ledger.entries()[: len(entries)] == entries
+    assert homes.node("a").ledger.entries()[: len(entries)] == entries

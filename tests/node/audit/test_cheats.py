@@ -1,5 +1,6 @@
 """Sites that sign what is false. Every stored copy is sound, so only recomputing finds them."""
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
@@ -37,7 +38,7 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
     async with over_sockets(sites, folder=tmp_path) as federation:
         job = await federation.submit(rounds=2, settings=SETTINGS)
         await federation.until(lambda: federation.nodes["site-0"].jobs[job.id].halted, 60)
-        settled = federation.nodes["site-0"].context.registry.jobs[job.id].quorum_certificates
+        settled = federation.nodes["site-0"].registry.jobs[job.id].quorum_certificates
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)
     false = [finding for finding in result.findings if finding.kind == "false"]
     assert [(f.artifact, f.round, f.member) for f in false] == [
@@ -69,3 +70,17 @@ async def test_trainers_are_held_to_what_they_signed(tmp_path, trainer_only):
     ]
     assert [f.answerable for f in result.findings] == [("site-2",), ("site-2",), ("site-3",)]
     assert "data version" in result.findings[-1].detail
+
+
+class LongWinded(Adversary):
+    def update(self, turn, base, trained):
+        return trained | {"x" * 150: np.zeros(1)}
+
+
+async def test_the_audit_agrees_with_the_witnesses_on_a_refusal_that_was_cut_short(tmp_path):
+    sites = with_adversary(digit_sites(tmp_path / "data", 4), {"site-3": LongWinded()})
+    async with over_sockets(sites, folder=tmp_path) as federation:
+        history = await run_to_the_end(federation, rounds=1, settings=SETTINGS)
+    assert "x" * 50 in history.rounds[0].verdict.held_out_trainers["site-3"]
+    result = await audit(tmp_path / "site-0", OFFLINE, data=False)
+    assert (result.exit_code, result.findings, result.unchecked) == (0, (), ())

@@ -30,7 +30,7 @@ async def test_a_bundle_verifies_against_the_ledgers_url(tmp_path, monkeypatch):
             history = await run_to_the_end(federation, rounds=1, settings=SETTINGS)
             for home in federation.homes.values():
                 _, audit_pass = await access.grant(home, request, "")
-            registries = [node.context.registry for node in federation.nodes.values()]
+            registries = [node.registry for node in federation.nodes.values()]
             await federation.until(lambda: all(r.jobs[audit_pass.job].grants for r in registries))
             assert (await collect_as_auditor(office, out, Options(ledger=url), audit_pass)).passed
 

@@ -41,7 +41,7 @@ def pruned_at(me, history):
 async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
     async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
         for node in federation.nodes.values():
-            node.context.spare_bytes = 0
+            node.retention.spare_bytes = 0
         history = await run_to_the_end(federation, rounds=3, settings=SETTINGS)
         # Who signs first is a race. The witness that was too late for a close keeps nothing of it.
         [me] = set(federation.names) - set(history.rounds[0].close.signers)
@@ -79,12 +79,12 @@ async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
 
 async def test_a_job_audits_cleanly_at_any_moment_of_its_run(tmp_path):
     async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
-        federation.nodes[ME].context.spare_bytes = 0
+        federation.nodes[ME].retention.spare_bytes = 0
         job = await federation.submit(rounds=5, settings=SETTINGS, figures=False)
         results = []
         while not (results and results[-1].jobs and results[-1].jobs[0].state == "finished"):
             results.append(await audit(tmp_path / ME, Options(), data=False))
-            await federation.clock.wait(federation.nodes[ME].context.changed.next, 0.5)
+            await federation.clock.wait(federation.nodes[ME].changed.next, 0.5)
         await federation.finish(job)
     assert [(r.findings, r.unchecked) for r in results if not r.passed] == []
     assert any(0 < job.rounds < 6 for result in results for job in result.jobs)
@@ -96,7 +96,7 @@ async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path,
     request = access.from_token(access.AuditRequest, access.to_token(auditor.request))
     async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
         for node in federation.nodes.values():
-            node.context.spare_bytes = 0
+            node.retention.spare_bytes = 0
         granted = await run_to_the_end(federation, name="shown", rounds=2, settings=SETTINGS)
         other = await run_to_the_end(federation, name="other", rounds=1, settings=SETTINGS, seed=1)
         homes = federation.homes
@@ -111,7 +111,7 @@ async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path,
         words = ("grant", homes["site-3"].folder, access.to_token(request), "--job", "shown")
         voted = await asyncio.to_thread(fedjury, capsys, *words)
         assert "is carried" in voted.err
-        registries = [node.context.registry for node in federation.nodes.values()]
+        registries = [node.registry for node in federation.nodes.values()]
         await federation.until(lambda: all(r.jobs[audit_pass.job].grants for r in registries))
         ran = await asyncio.to_thread(fedjury, capsys, "collect", office, out, "--pass", voted.out)
         assert (ran.code, ran.out.splitlines()[-1]) == (0, "The audit passed.")
@@ -119,15 +119,13 @@ async def test_a_majority_lets_an_auditor_collect_one_job_and_no_other(tmp_path,
         host = federation.nodes["site-0"]
         async with open_links(auditor.identity, office) as links:
             links.profiles = {"site-0": audit_pass.host.profile}
-            key = next(iter(host.context.store.keys(other.job.id)))
+            key = next(iter(host.store.keys(other.job.id)))
             with pytest.raises(PeerError, match="only the job's sites and auditors"):
                 await links.ask("site-0", GetKey(other.job.id, key))
             with pytest.raises(PeerError, match="only read"):
-                await links.ask(
-                    "site-0", Deliver(host.context.store.messages(audit_pass.job, 1)[0])
-                )
+                await links.ask("site-0", Deliver(host.store.messages(audit_pass.job, 1)[0]))
         anchor = (await audit(tmp_path / "site-2", Options(), "shown", False)).jobs[0].block_hash
-        assert "inspectorate" not in host.context.registry.members
+        assert "inspectorate" not in host.registry.members
 
     elsewhere = await asyncio.to_thread(shutil.move, out, tmp_path / "another machine")
     for site in homes.values():

@@ -44,11 +44,11 @@ def varied(tmp_path_factory):
                 figures=True,
             )
             nodes = list(federation.nodes.values())[:3]
-            await federation.until(lambda: final_figures(nodes[1].context.store, personal.job.id))
+            await federation.until(lambda: final_figures(nodes[1].store, personal.job.id))
             for node in nodes:
                 await Operator(node).vote(Remove("site-3"))
             await federation.stop("site-3")
-            await federation.until(lambda: all(node.context.registry.removals for node in nodes))
+            await federation.until(lambda: all(node.registry.removals for node in nodes))
             for _ in range(2):
                 untested = await run_to_the_end(
                     federation, rounds=1, settings=SETTINGS, testing=False

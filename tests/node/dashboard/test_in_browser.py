@@ -109,7 +109,7 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         assert history.final_test.verdict.excluded_testers[SCRIPT].lower() in findings
         assert history.rounds[-1].verdict.held_out_trainers[SCRIPT].lower() in findings
 
-        store = federation.nodes["site-0"].context.store
+        store = federation.nodes["site-0"].store
         await federation.until(lambda: final_figures(store, job.id))
         first_row = "\t".join(map(str, final_figures(store, job.id).confusion[0]))
         commit = history.rounds[-1].commit.entry.transaction.hex()

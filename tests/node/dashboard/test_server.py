@@ -124,7 +124,7 @@ async def test_health_follows_the_node_and_gives_reasons_only_with_the_secret(cl
     async with over_sockets([Site()]) as federation, serve(federation) as address:
         node = federation.nodes["site-0"]
         assert await health(address.origin()) == (200, {"status": "ok"})
-        node.context.diagnostics.trouble("key", "no data")
+        node.diagnostics.trouble("key", "no data")
         assert await health(address) == (200, {"status": "degraded", "reasons": ["no data"]})
         node.halted = "a fork"
         assert await health(address) == (503, {"status": "halted", "reasons": ["a fork"]})

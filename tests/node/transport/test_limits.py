@@ -9,8 +9,8 @@ import psutil
 import pytest
 
 from fedjury.node.admin.commands import MakeInvitation
+from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.transport import session
-from fedjury.node.transport.endpoints import free_loopback_endpoints
 from fedjury.node.transport.wire import (
     MAX_FRAME_BYTES,
     Ask,

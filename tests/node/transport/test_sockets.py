@@ -9,8 +9,8 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import Encoding
 
+from fedjury.node.config.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.node.transport import listener
-from fedjury.node.transport.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.node.transport.tls import Credential
 from fedjury.node.transport.wire import Ask, AskLedger, Reply, read_frame
 from fedjury.protocol.codec import encode

@@ -1,5 +1,6 @@
 """The monitor: it follows a deployed model on newly labelled examples."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import closing
 from operator import add
@@ -7,9 +8,9 @@ from pathlib import Path
 
 from fedjury.node.admin.commands import Retrain
 from fedjury.node.admin.dispatch import carry_out
+from fedjury.node.admin.model_selection import SelectedModel
 from fedjury.node.config.home import Home
 from fedjury.node.deployment.retraining import under_way
-from fedjury.node.deployment.selection import SelectedModel
 from fedjury.node.store.database import Store
 from fedjury.node.store.history import open_records
 from fedjury.protocol.codec import Digest, Value
@@ -95,7 +96,7 @@ async def look(
     if retraining or examples >= WINDOW_EXAMPLES:
         watch = MonitorState(watch.seen, watch.paths)
     with closing(Store(home.store)) as store:
-        store.save_item(job.id, "watch", watch)
+        await asyncio.to_thread(store.save_item, job.id, "watch", watch)
     metric = metrics[0].name if metrics else ""
     return MonitorResult(job.id, choice.model, metric, examples, comparison, retraining)
 

@@ -1,0 +1,151 @@
+"""The checks of a round's messages, its close and its record.
+
+Witnesses call these before they endorse, and the auditor calls them afterwards, so the two cannot
+disagree about what is valid. Unless it says otherwise, each raises InvalidError.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Literal
+
+from fedjury.protocol.codec import encode
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.messages import (
+    AUTHOR_ROLE,
+    AssignedUpdate,
+    Assignment,
+    Close,
+    Commitment,
+    M,
+    Message,
+    Messages,
+    Record,
+    Report,
+    SignedMessage,
+    Update,
+    commitment_to,
+)
+from fedjury.protocol.round.context import RoundContext
+from fedjury.protocol.work import Inspection
+
+
+def check_message(context: RoundContext, signed: SignedMessage[Message]) -> None:
+    """The author must have signed it, for this round, in a role that it has."""
+    if (signed.envelope.job, signed.envelope.round) != (context.job_entry.id, context.round):
+        raise InvalidError("the message belongs to another job or round")
+    role = AUTHOR_ROLE[type(signed.message)]
+    if role not in context.job_entry.roles.get(signed.author, ()):
+        raise InvalidError(f"{signed.author} does not have the {role} role in this job")
+    author = context.registry.members[signed.author]
+    if not author.present_at(context.opened_at):
+        raise InvalidError(f"{signed.author} has been removed")
+    if not author.signs_with(signed.signer, context.opened_at):
+        raise InvalidError(f"the message is not signed by {signed.author}")
+
+
+def screen_update(context: RoundContext, update: Update) -> Inspection | None:
+    """Refuse an update on its message alone, or return None if its model is worth fetching.
+
+    `roles.aggregator.inspect` then checks the model's tensors.
+    """
+    if update.base != context.start.base:
+        return Inspection.refused("it was not trained from the last committed model")
+    if update.examples == 0:
+        return Inspection.refused("it was trained on no examples")
+    if update.model_bytes > 2 * context.job.model_bytes + 2**20:
+        size = update.model_bytes
+        return Inspection.refused(f"at {size} bytes it is far larger than the job's model")
+    return None
+
+
+def check_inspection(assigned: AssignedUpdate, found: Inspection) -> None:
+    """What the aggregator says of an update must be, bit for bit, what the checker found."""
+    if encode(assigned.inspection) != encode(found):
+        raise InvalidError(f"it misreports {assigned.trainer}'s update")
+
+
+def check_assignment(
+    context: RoundContext, assignment: Assignment, messages: Messages
+) -> dict[str, Update]:
+    """Return the assigned updates, by trainer."""
+    updates = {
+        assigned.trainer: _named(messages, assigned.message_id, assigned.trainer, Update)
+        for assigned in assignment.updates
+    }
+    in_order = [trainer for trainer in context.trainers if trainer in updates]
+    if [assigned.trainer for assigned in assignment.updates] != in_order:
+        raise InvalidError("the updates are not one for each trainer, in member order")
+    return updates
+
+
+def check_close(context: RoundContext, close: Close, messages: Messages) -> dict[str, bytes]:
+    """Return the report hash that each tester has committed to, unless it abstained."""
+    check_assignment(context, close.assignment, messages)
+    if not close.commitments.keys() <= set(context.testers):
+        raise InvalidError("it names a tester who was not recruited")
+    assignment = close.assignment.id
+    committed = {}
+    for tester in (t for t in context.testers if t in close.commitments):
+        commitment = _named(messages, close.commitments[tester], tester, Commitment)
+        if commitment.assignment != assignment:
+            raise InvalidError(f"{tester}'s commitment is to other tasks")
+        if commitment.report is not None:
+            committed[tester] = commitment.report
+    return committed
+
+
+def check_report(
+    context: RoundContext, signed: SignedMessage[Message], committed: bytes | None, tasks: int
+) -> Report:
+    """It must be the one committed to, with a tally for each task within the metrics' bounds."""
+    report = signed.message
+    if not isinstance(report, Report) or commitment_to(signed) != committed:
+        raise InvalidError(f"{signed.author}'s report is not the one that it committed to")
+    ceilings = [metric.ceiling for metric in context.job.workload.metrics]
+    in_bounds = len(report.tallies) == tasks and all(
+        len(tally.sums) == len(ceilings)
+        and all(s <= c * tally.examples for s, c in zip(tally.sums, ceilings, strict=True))
+        for tally in report.tallies
+    )
+    if not in_bounds:
+        raise InvalidError(f"{signed.author}'s report is out of bounds")
+    return report
+
+
+def check_authors(ids: Mapping[str, bytes], messages: Messages, kind: type[Message]) -> None:
+    """Each id must be that of a message of this kind, by the member that it is listed under."""
+    for author, message_id in ids.items():
+        _named(messages, message_id, author, kind)
+
+
+def check_last(context: RoundContext, last: bool) -> None:
+    """A record must end the job exactly when the job's rules do."""
+    if last != context.last:
+        raise InvalidError(f"it ends the job {'before' if last else 'after'} the rules do")
+
+
+def record_faults(
+    record: Record, rebuilt: Record
+) -> Iterator[tuple[Literal["global model", "verdict", "record"], str]]:
+    """Each way in which a record differs from the one that the checker has built for itself."""
+    if record.verdict != rebuilt.verdict:
+        yield "verdict", "the reports give another verdict"
+        return  # The weights and the model follow from the verdict.
+    if record.model != rebuilt.model:
+        given, claimed = rebuilt.model.hex()[:12], record.model.hex()[:12]
+        yield "global model", f"the updates give {given}, not {claimed}"
+    elif record.model_bytes != rebuilt.model_bytes:
+        yield "record", "it misstates the model's size"
+    for trainer in sorted({*record.sources, *rebuilt.sources}):
+        if record.sources.get(trainer) != rebuilt.sources.get(trainer):
+            yield "record", f"it misstates {trainer}'s update, data version or weight"
+    if record.reports != rebuilt.reports:
+        yield "record", "it names other reports than those that were judged"
+    if (record.keepers, record.copies) != (rebuilt.keepers, rebuilt.copies):
+        yield "record", "it names the wrong keepers"
+
+
+def _named(messages: Messages, message_id: bytes, author: str, kind: type[M]) -> M:
+    signed = messages[message_id]
+    if signed.author != author or not isinstance(signed.message, kind):
+        raise InvalidError(f"what it names as {author}'s {kind.__name__.lower()} is not")
+    return signed.message
