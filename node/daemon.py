@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from contextlib import (
-    AbstractAsyncContextManager,
     AsyncExitStack,
     ExitStack,
     asynccontextmanager,
@@ -12,7 +11,6 @@ from contextlib import (
     suppress,
 )
 
-from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import Command
 from fedjury.node.admin.control import serving
 from fedjury.node.admin.invitees import InviteeFilter
@@ -30,6 +28,7 @@ from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
+from fedjury.node.transport.ledger import open_chain, open_external
 from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.session import Gossip
@@ -39,22 +38,6 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.registry import Registry
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.storage.models import ModelStore
-
-
-@asynccontextmanager
-async def open_chain(home: Home, authority: Signer) -> AsyncIterator[Transport]:
-    from fedjury.contracts.embedded.host import EmbeddedChain  # Only the host needs the EVM.
-
-    async with EmbeddedChain.open(home.chain, authority) as chain:
-        yield chain.answer
-
-
-def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:
-    """The transport to a home's external ledger, with its credentials."""
-    from fedjury.contracts.client.http import over_http  # Slow to import, and seldom needed.
-
-    access = home.access()
-    return over_http(access.url, access.token)
 
 
 @asynccontextmanager
@@ -78,7 +61,7 @@ async def open_operator(
             transport = await stack.enter_async_context(open_external(home))
         elif host.name != name:
             relay = LedgerRelay(peers, clock, host.name)
-            transport, peers.screen = relay.ask, relay.forward
+            transport, peers.filter_request = relay.ask, relay.forward
         elif config.listen:
             authority = Signer(load(home.authority_file, Secret).secret)
             transport = chain = await stack.enter_async_context(open_chain(home, authority))
@@ -95,7 +78,7 @@ async def open_operator(
             )
         )
         if chain:
-            peers.screen = InviteeFilter(registry).screen
+            peers.filter_request = InviteeFilter(registry).filter_request
         peers.gossip = Gossip(ledger.head, ledger.compare)
         models = ModelStore(home.models)
         node = Node(
@@ -138,7 +121,7 @@ async def open_worker(home: Home, adversary: str = "") -> AsyncIterator[WorkerPr
         await worker.stop()
 
 
-async def stand_in(home: Home, request: Command) -> object:
+async def execute_offline(home: Home, request: Command) -> object:
     """Carry out one command for a daemon that is stopped. The caller holds the home's lock."""
     async with (
         open_worker(home) as worker,

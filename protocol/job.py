@@ -86,7 +86,7 @@ class Job(Value, frozen=True, kw_only=True):
     """
 
     figures: bool = False
-    """Whether a classifier's final confusion matrix and scores are pooled, by a masked sum."""
+    """Whether a classifier's final confusion matrix and scores are pooled, by a secure sum."""
     parent: Digest | None = None
     """The job whose model this one retrains."""
     reason: Annotated[str, Meta(max_length=1000)] = ""

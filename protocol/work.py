@@ -110,7 +110,7 @@ class Summarise(Value, frozen=True, tag="summarise"):
 
 
 class Counted(Value, frozen=True):
-    """Private: it may leave the site only inside a masked sum."""
+    """Private: it may leave the site only inside a secure sum."""
 
     values: tuple[int, ...]
 

@@ -20,8 +20,8 @@ from fedjury.protocol.errors import FedjuryError
 
 T = TypeVar("T")
 
-GREETING_SECONDS = 10
-MAX_VISITS = 128
+HANDSHAKE_SECONDS = 10
+MAX_CONNECTIONS = 128
 
 
 class NotRunningError(FedjuryError):
@@ -44,9 +44,9 @@ async def serving(
 ) -> AsyncIterator[None]:
     secret = os.urandom(32)
 
-    async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with closing(writer), suppress(OSError, EOFError):
-            async with asyncio.timeout(GREETING_SECONDS):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
                 if not hmac.compare_digest(
                     await reader.readexactly(32), digest("operator", secret)
                 ):
@@ -65,13 +65,13 @@ async def serving(
             return _Result(error=f"the daemon met {error!r}; its log has the traceback")
 
     def receive(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        if len(visits) >= MAX_VISITS or not server.is_serving():
+        if len(connections) >= MAX_CONNECTIONS or not server.is_serving():
             writer.close()
             return
-        visits.add(visit := owner.create_task(attend(reader, writer)))
-        visit.add_done_callback(visits.discard)
+        connections.add(connection := owner.create_task(handle(reader, writer)))
+        connection.add_done_callback(connections.discard)
 
-    visits: set[asyncio.Task[None]] = set()
+    connections: set[asyncio.Task[None]] = set()
     async with task_group() as owner:
         server = await asyncio.start_server(receive, "127.0.0.1", 0)
         try:
@@ -80,8 +80,8 @@ async def serving(
         finally:
             home.control_file.unlink(missing_ok=True)
             server.close()
-            for visit in visits:
-                visit.cancel()
+            for connection in connections:
+                connection.cancel()
 
 
 async def command(home: Home, request: Command, kind: type[T]) -> T:
@@ -96,7 +96,7 @@ async def command(home: Home, request: Command, kind: type[T]) -> T:
         writer.write(digest("operator", control.secret))
         try:
             # After a crash, some other program may have come to listen on that port.
-            async with asyncio.timeout(GREETING_SECONDS):
+            async with asyncio.timeout(HANDSHAKE_SECONDS):
                 if await reader.readexactly(32) != digest("daemon", control.secret):
                     raise stopped
         except (OSError, EOFError):

@@ -16,12 +16,12 @@ from fedjury.node.admin.names import check_name
 from fedjury.node.config.home import Home, Secret, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Access, Config, Host, Membership
-from fedjury.node.daemon import open_chain, open_external
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
 from fedjury.node.runtime.tasks import running
+from fedjury.node.transport.ledger import open_chain, open_external
 from fedjury.node.transport.peers import Caller, Peers
-from fedjury.node.transport.sockets import UNWELCOME, Sockets
+from fedjury.node.transport.sockets import UNTRUSTED, Sockets
 from fedjury.node.transport.wire import AskLedger, Request
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
@@ -36,14 +36,14 @@ async def found(home: Home, name: str, config: Config, access: Access | None = N
     """Start a federation. With no external ledger, this site hosts one. Raises FedjuryError."""
     if not (config.listen or access):
         raise FedjuryError("the founder hosts the ledger, so it needs an address to listen on")
-    with _furnished(home, name, config, access) as identity:
+    with _new_home(home, name, config, access) as identity:
         profile, host = identity.profile(config.advertise), None
         for leftover in (home.chain, home.mirror):
             for suffix in ("", "-wal", "-shm"):
                 leftover.with_name(leftover.name + suffix).unlink(missing_ok=True)
         if access:
-            async with open_external(home) as way:
-                domain = await deploy(way, identity.signer, name, profile)
+            async with open_external(home) as transport:
+                domain = await deploy(transport, identity.signer, name, profile)
         else:
             authority, host = Signer(os.urandom(32)), Host(name, profile, 1)
             async with open_chain(home, authority) as chain:
@@ -57,45 +57,51 @@ async def join(
     home: Home, invitation: Invitation, name: str, config: Config, access: Access | None = None
 ) -> None:
     """Raises FedjuryError."""
-    host, guest, clock = invitation.host, Identity.from_seed(invitation.seed), Clock()
+    host, invitee, clock = invitation.host, Identity.from_seed(invitation.seed), Clock()
     if invitation.name not in ("", name):
         raise FedjuryError(f"the invitation is for {invitation.name}; join under that name")
     if host and access:
         raise FedjuryError(f"{host.name} hosts this federation's ledger; leave out --ledger")
     if not (host or access):
         raise FedjuryError("this federation has an external ledger; give its URL with --ledger")
-    with _furnished(home, name, config, access) as identity:
+    with _new_home(home, name, config, access) as identity:
         confirmations = config.confirmations if isinstance(config.confirmations, int) else None
         async with (
-            _visit(home, host, guest, clock) if host else open_external(home) as way,
+            _connect_as_invitee(home, host, invitee, clock)
+            if host
+            else open_external(home) as transport,
             Client.open(
-                home.mirror, invitation.domain, guest.signer, way, confirmations=confirmations
+                home.mirror,
+                invitation.domain,
+                invitee.signer,
+                transport,
+                confirmations=confirmations,
             ) as ledger,
         ):
             remedy = "repeat this command when it is back"
             await with_outage_timeout(ledger, clock, sync(ledger, clock), remedy)
             # An attempt that broke off may have got as far as the ledger.
             joins = (entry.event for entry in ledger.entries() if isinstance(entry.event, Join))
-            mine = next((j for j in joins if j.profile.certificate == identity.certificate), None)
-            if mine is None:
-                mine = Join(name, identity.profile(config.advertise))
-                await with_outage_timeout(ledger, clock, ledger.send(mine), remedy)
-        if mine.name != name:
-            raise FedjuryError(f"this site has joined as {mine.name}; repeat this with that name")
+            own = next((j for j in joins if j.profile.certificate == identity.certificate), None)
+            if own is None:
+                own = Join(name, identity.profile(config.advertise))
+                await with_outage_timeout(ledger, clock, ledger.send(own), remedy)
+        if own.name != name:
+            raise FedjuryError(f"this site has joined as {own.name}; repeat this with that name")
         save(home.membership_file, Membership(1, name, invitation.domain, host))
 
 
 @contextmanager
-def _furnished(home: Home, name: str, config: Config, access: Access | None) -> Iterator[Identity]:
+def _new_home(home: Home, name: str, config: Config, access: Access | None) -> Iterator[Identity]:
     """Keys left by an attempt that broke off are kept: the ledger may already list them."""
     check_name(name)
     config.check()
     home.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     if not any(home.folder.iterdir()):
         home.folder.chmod(0o700)
-    _check_vacant(home)
+    _check_unused(home)
     with home.locked():
-        _check_vacant(home)
+        _check_unused(home)
         if not home.identity_file.exists():
             save(home.salt_file, Secret(1, os.urandom(32)))
             save(home.identity_file, Identity.from_seed(os.urandom(32)))
@@ -105,7 +111,7 @@ def _furnished(home: Home, name: str, config: Config, access: Access | None) -> 
         yield home.identity()
 
 
-def _check_vacant(home: Home) -> None:
+def _check_unused(home: Home) -> None:
     if home.membership_file.exists() or home.store.exists():
         raise FedjuryError(f"{home.folder} is already a node's home; choose another folder")
     if home.authority_file.exists():
@@ -120,31 +126,33 @@ def _check_vacant(home: Home) -> None:
 
 
 @asynccontextmanager
-async def _visit(home: Home, host: Host, guest: Identity, clock: Clock) -> AsyncIterator[Transport]:
-    """Link to the host as its guest, or as a member once the invitation is used up."""
+async def _connect_as_invitee(
+    home: Home, host: Host, invitee: Identity, clock: Clock
+) -> AsyncIterator[Transport]:
+    """Link to the host as an invitee, or as a member once the invitation is used up."""
     identity, certificate = home.identity(), host.profile.certificate
-    sockets = Sockets(guest, home.keys, proxy=home.config().proxy)
-    sockets.present(guest, identity)
+    sockets = Sockets(invitee, home.keys, proxy=home.config().proxy)
+    sockets.present(invitee, identity)
     peers = Peers(sockets, clock, Diagnostics("", clock))
-    peers.arrange(
+    peers.configure(
         {certificate: Caller("member", host.name, certificate)}, {host.name: host.profile}
     )
     try:
         async with running(peers.run(_refuse)):
-            await _be_received(peers, host.name)
+            await _await_admission(peers, host.name)
             yield partial(peers.ask_ledger, host.name)
     finally:
         sockets.present(identity)
 
 
-async def _be_received(peers: Peers, host: str) -> None:
+async def _await_admission(peers: Peers, host: str) -> None:
     refusals = 0
     for _ in range(JOINING_SECONDS):
         await peers.await_link(host, 1)
         if peers.is_linked(host):
             await peers.ask(host, AskLedger(b""))  # An expired invitation is refused in words.
             return
-        refusals += UNWELCOME in peers.absence(host)
+        refusals += UNTRUSTED in peers.why_offline(host)
         if refusals >= REFUSED_SECONDS:
             raise FedjuryError(
                 f"{host} does not accept this invitation: it has been used, or the members have "

@@ -14,7 +14,7 @@ class InviteeFilter:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
-    async def screen(self, caller: Caller, request: Request) -> None:
+    async def filter_request(self, caller: Caller, request: Request) -> None:
         """Raises PeerError."""
         if caller.kind != "invitee":
             return

@@ -4,8 +4,8 @@ import os
 
 from fedjury.node.admin.commands import Review
 from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.job_selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
-from fedjury.node.admin.selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.status import needs_consent
 from fedjury.node.deployment.retraining import retraining
 from fedjury.node.driver.job import JobDriver
@@ -97,7 +97,7 @@ class Jobs:
     async def review(self, selector: str) -> Review:
         node = self._node
         await self._ledger.catch_up()
-        waiting = [x for x in self._mine() if needs_consent(node.name, node.store, x)]
+        waiting = [x for x in self._own_jobs() if needs_consent(node.name, node.store, x)]
         if not matching(waiting, node.store, selector):
             for job_entry in waiting:  # A job's name is sealed, like the rest of it.
                 await self._open(self._driver(job_entry.id))
@@ -133,7 +133,7 @@ class Jobs:
         node = self._node
         await self._ledger.catch_up()
         latest = select_job(node.registry, node.store, node.name, selector)
-        fitting = matching(self._mine(), node.store, selector)
+        fitting = matching(self._own_jobs(), node.store, selector)
         chosen = [x for x in fitting if x.state in ("proposed", "running")]
         if len(chosen) > 1:
             raise FedjuryError(f"{self._named(chosen)} are unfinished; choose one with --job ID")
@@ -148,7 +148,7 @@ class Jobs:
                 f"there is nothing to approve: job {short(job_entry.id)} is {job_entry.state}"
             )
 
-    def _mine(self) -> list[JobEntry]:
+    def _own_jobs(self) -> list[JobEntry]:
         return jobs_of(self._node.registry, self._node.name)
 
     def _named(self, job_entries: list[JobEntry]) -> str:

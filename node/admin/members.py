@@ -34,8 +34,8 @@ class Members:
             check_name(name)
         await self._ledger.catch_up()
         registry, seed = self._node.registry, os.urandom(32)
-        guest, expires = Identity.from_seed(seed), int(self._ledger.now() + hours * 3600)
-        await self.vote(Invite(guest.signer.address, guest.certificate, expires, name))
+        invitee, expires = Identity.from_seed(seed), int(self._ledger.now() + hours * 3600)
+        await self.vote(Invite(invitee.signer.address, invitee.certificate, expires, name))
         host, url = self._node.host, ""
         if host:
             host = Host(host.name, registry.members[host.name].profile, registry.position)
@@ -93,13 +93,13 @@ class Members:
             raise FedjuryError("that card is not from another member of this federation; get one")
         if self._node.host is None:
             raise FedjuryError("an external ledger needs no card; check its URL instead")
-        with node.peers.meeting(member.name, member.profile) as courier:
+        with node.peers.meeting(member.name, member.profile) as contact:
             while registry.position < member.position:
                 try:
                     async with node.clock.timeout(MEETING_SECONDS):
                         await self._next_entry()
                 except TimeoutError:
-                    reason = node.peers.reasons.get(courier.name, "it brought no blocks")
+                    reason = node.peers.reasons.get(contact.name, "it brought no blocks")
                     raise FedjuryError(
                         f"the meeting with {member.name} failed ({reason}); check that its daemon "
                         "and the host's run, or try another member's card"

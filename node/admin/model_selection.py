@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedjury.node.admin.selection import select_job, short
+from fedjury.node.admin.job_selection import select_job, short
 from fedjury.node.config.home import Home
 from fedjury.node.deployment.deployments import Deployment, Deployments
 from fedjury.node.store.database import Outcome

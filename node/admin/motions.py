@@ -2,7 +2,7 @@
 
 import datetime
 
-from fedjury.node.admin.selection import short
+from fedjury.node.admin.job_selection import short
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Value, digest
 from fedjury.protocol.errors import FedjuryError

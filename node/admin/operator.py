@@ -74,7 +74,7 @@ class Operator:
 
     def status(self) -> Status:
         node, peers = self.node, self.node.peers
-        offline = {name: peers.absence(name) for name in peers.offline}
+        offline = {name: peers.why_offline(name) for name in peers.offline}
         troubles = [node.ledger.trouble, *node.diagnostics.troubles.values()]
         if self.node.host and not node.registry.position:
             troubles.append(

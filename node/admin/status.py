@@ -104,7 +104,7 @@ def job_status(
         rounds_done=done,
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
-        halted=_dead_end(registry, job_entry),
+        halted=_why_stuck(registry, job_entry),
     )
     if unapproved and state != "cancelled":
         return with_progress(status, name, Progress("approval", "", unapproved), {})
@@ -124,12 +124,12 @@ def with_progress(
     status: JobStatus, name: str, progress: Progress, offline: Mapping[str, str]
 ) -> JobStatus:
     """`offline` says why each peer that has no link has none."""
-    theirs, mine = _AWAITED.get(progress.phase, ("it has not finished", "this site is at work"))
+    theirs, own = _AWAITED.get(progress.phase, ("it has not finished", "this site is at work"))
 
     def reason(member: str) -> str:
         if member in offline:
             return f"{theirs}, and there is no link to it ({offline[member]})"
-        return mine if member == name else theirs
+        return own if member == name else theirs
 
     return replace(
         status,
@@ -140,7 +140,7 @@ def with_progress(
     )
 
 
-def _dead_end(registry: Registry, job_entry: JobEntry) -> str:
+def _why_stuck(registry: Registry, job_entry: JobEntry) -> str:
     """Why removals keep the job from ever going on."""
     gone = [site for site in job_entry.roles if not registry.is_member(site)]
     if not gone or job_entry.state not in ("proposed", "running"):

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from fedjury.node.admin.commands import CastVote
-from fedjury.node.admin.dispatch import carry_out
+from fedjury.node.admin.job_selection import select_job
 from fedjury.node.admin.motions import Ballot
-from fedjury.node.admin.selection import select_job
 from fedjury.node.config import certificates
 from fedjury.node.config.home import Home, load, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Host
+from fedjury.node.dispatch import execute_in
 from fedjury.node.store.history import open_records
 from fedjury.protocol.codec import Digest, Name, Value, decode, digest, encode
 from fedjury.protocol.crypto.sealing import exchange_key
@@ -106,7 +106,7 @@ async def grant(home: Home, request: AuditRequest, selector: str) -> tuple[Ballo
     if not certificates.is_sound(request.certificate):
         raise FedjuryError("the request's certificate is unfit; ask for one by `fedjury auditor`")
     motion = Grant(job_entry.id, request.name, request.certificate, request.exchange)
-    ballot = await carry_out(home, CastVote(motion), Ballot)
+    ballot = await execute_in(home, CastVote(motion), Ballot)
     host = membership.host
     if host and host.position <= registry.position:
         host = Host(host.name, registry.members[host.name].profile, registry.position)

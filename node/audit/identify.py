@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedjury.node.admin.selection import short
+from fedjury.node.admin.job_selection import short
 from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.rounds import read_job, read_records
 from fedjury.node.audit.session import AuditSession

@@ -77,7 +77,7 @@ class DirectLinks:
         if self._dialled.get(member) != profile:
             self._dialled[member] = profile
             callers = (Caller("member", n, p.certificate) for n, p in self._dialled.items())
-            peers.arrange({caller.certificate: caller for caller in callers}, self._dialled)
+            peers.configure({caller.certificate: caller for caller in callers}, self._dialled)
             # A failed call wakes nobody, so look for its reason now and then.
             deadline = self._clock.now() + 4 * LINK_SECONDS
             while not (peers.is_linked(member) or member in peers.reasons):

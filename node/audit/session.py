@@ -12,7 +12,7 @@ from fedjury.contracts.blocks import is_embedded
 from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import GetStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
-from fedjury.node.admin.selection import SHORTEST_PREFIX, short
+from fedjury.node.admin.job_selection import SHORTEST_PREFIX, short
 from fedjury.node.audit.bundle import Bundle, is_bundle, read_manifest
 from fedjury.node.audit.chain import Chain, LedgerCopy
 from fedjury.node.audit.findings import Finding, Findings
@@ -168,7 +168,7 @@ async def _open_home(
         mirror = (into.files if into else home).mirror
         transport: Transport | str = options.ledger
         if not (transport or membership.host):
-            from fedjury.node.daemon import open_external  # It imports web3.
+            from fedjury.node.transport.ledger import open_external  # It imports web3.
 
             transport = await stack.enter_async_context(open_external(home))
         chain = await check_ledger(mirror, domain, name, findings, transport)

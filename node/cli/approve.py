@@ -24,9 +24,9 @@ def approve(
 ) -> None:
     """Show a proposed job, and consent to exactly that one."""
     from fedjury.node.admin.commands import ApproveJob, Review, ReviewJob
-    from fedjury.node.admin.dispatch import ask
     from fedjury.node.cli.job_summary import show_job
     from fedjury.node.config.home import Home
+    from fedjury.node.dispatch import ask
     from fedjury.node.runtime.text import listed
 
     review = ask(folder, ReviewJob(job), Review)

@@ -18,8 +18,8 @@ def cancel(
 ) -> None:
     """Stop a job: at once if this site submitted it, otherwise by a majority of its sites."""
     from fedjury.node.admin.commands import CancelJob
-    from fedjury.node.admin.dispatch import ask
     from fedjury.node.admin.motions import Ballot
+    from fedjury.node.dispatch import ask
 
     ballot = ask(folder, CancelJob(job), Ballot)
     if as_json:

@@ -76,7 +76,7 @@ def _drafted(home: Home, path: Path) -> tuple[WorkloadSpec, Path | None]:
 
 
 def _submitted(home: Home, selector: str) -> WorkloadSpec:
-    from fedjury.node.admin.selection import select_job
+    from fedjury.node.admin.job_selection import select_job
     from fedjury.node.store.history import job_history, open_records
 
     with open_records(home) as (store, registry):

@@ -16,11 +16,11 @@ def invite(
 ) -> None:
     """Print a token that lets one site join, once."""
     from fedjury.node.admin.commands import MakeInvitation
-    from fedjury.node.admin.dispatch import ask
     from fedjury.node.admin.invitation import Invitation
     from fedjury.node.admin.motions import ballot, invitation_for, moment
     from fedjury.node.config.home import Home
     from fedjury.node.config.identity import Identity
+    from fedjury.node.dispatch import ask
     from fedjury.node.store.history import open_records
 
     token = ask(folder, MakeInvitation(name, hours), str)

@@ -25,10 +25,10 @@ def members(
 ) -> None:
     """List the members and the open motions; vote; replace this site's keys."""
     from fedjury.node.admin import commands
-    from fedjury.node.admin.dispatch import ask
     from fedjury.node.admin.member_list import own_card
     from fedjury.node.admin.motions import Ballot
     from fedjury.node.admin.tokens import Card
+    from fedjury.node.dispatch import ask
     from fedjury.protocol.ledger import Remove
 
     if sum(map(bool, (vote, remove, new_keys, card, meet))) > 1:

@@ -13,7 +13,7 @@ from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.protocol.errors import FedjuryError
 
 if TYPE_CHECKING:
-    from fedjury.node.admin.monitoring import MonitorResult
+    from fedjury.node.monitor import MonitorResult
 
 
 def monitor(
@@ -37,9 +37,9 @@ def monitor(
     import asyncio
 
     from fedjury.node.admin.model_selection import choose
-    from fedjury.node.admin.monitoring import look
     from fedjury.node.config.home import Home
     from fedjury.node.daemon import open_worker
+    from fedjury.node.monitor import check_model
     from fedjury.node.runtime.tasks import run_until_stopped
 
     home = Home(folder)
@@ -56,7 +56,7 @@ def monitor(
             while True:
                 try:
                     choice = choose(home, job)
-                    found = await look(home, choice, worker.ask, data, threshold, retrain)
+                    found = await check_model(home, choice, worker.ask, data, threshold, retrain)
                     show_json(found) if as_json else _show(found)
                 except FedjuryError as error:
                     if not every:

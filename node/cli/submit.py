@@ -18,11 +18,11 @@ def submit(
     import asyncio
 
     from fedjury.node.admin.commands import SubmitJob
-    from fedjury.node.admin.dispatch import ask
     from fedjury.node.admin.draft import read_draft
     from fedjury.node.admin.status import read_status
     from fedjury.node.cli.job_summary import show_job
     from fedjury.node.config.home import Home
+    from fedjury.node.dispatch import ask
     from fedjury.node.runtime.text import listed
     from fedjury.protocol.job import Job
     from fedjury.protocol.submission import tolerance

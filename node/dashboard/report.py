@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from fedjury.node.admin.commands import Status
-from fedjury.node.admin.selection import select_job
+from fedjury.node.admin.job_selection import select_job
 from fedjury.node.admin.status import is_removed, job_status
 from fedjury.node.config.home import Home
 from fedjury.node.dashboard.pages import Pages

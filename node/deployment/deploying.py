@@ -29,7 +29,7 @@ async def deploy(
     if member in cohort(job) and job.workload.metrics:
         jobs, models = zip((job.id, model), *filter(None, [baseline]), strict=True)
         own = await compute.ask(Assess(job.id, job.workload, models, jobs=jobs), Assessed)
-    reason = _shortfall(store, job, last, own.measurements if own else ()) if baseline else ""
+    reason = _why_declined(store, job, last, own.measurements if own else ()) if baseline else ""
     await compute.clock.offload(
         deployments.save,
         Deployment(
@@ -58,7 +58,7 @@ def _baseline(store: Store, job: Job, current: Deployment | None) -> tuple[bytes
     return job.id, job.model
 
 
-def _shortfall(store: Store, job: Job, last: Outcome, own: tuple[Measurement, ...]) -> str:
+def _why_declined(store: Store, job: Job, last: Outcome, own: tuple[Measurement, ...]) -> str:
     """By this site's own examples, or, if it has too few, by the testers' pooled figures."""
     names = [metric.name for metric in job.workload.metrics]
     if not names:

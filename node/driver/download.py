@@ -70,13 +70,13 @@ class Download:
         moving = False
         for holder in holders:
             part = self._part(holder if self._separate_parts else "")
-            await _to_the_end(clock.offload(part.resume))
-            if failure := await self._take_turn(holder, part):
+            await _uncancelled(clock.offload(part.resume))
+            if failure := await self._pull_from(holder, part):
                 reason = failure
             elif part.size < self._size:
                 moving = True
             elif part.hash.digest() == self._model:
-                await _to_the_end(clock.offload(models.adopt, part.path, self._model))
+                await _uncancelled(clock.offload(models.adopt, part.path, self._model))
                 for other in self._parts.values():
                     other.path.unlink(missing_ok=True)
                 return True
@@ -88,13 +88,13 @@ class Download:
             return False
         raise PeerError(reason)
 
-    def _part(self, filler: str) -> _Part:
-        if filler not in self._parts:
+    def _part(self, owner_name: str) -> _Part:
+        if owner_name not in self._parts:
             name = f"{self._model.hex()}.{self._job.hex()}.{self._size}.{len(self._parts)}"
-            self._parts[filler] = _Part(incoming(self._models.folder) / name)
-        return self._parts[filler]
+            self._parts[owner_name] = _Part(incoming(self._models.folder) / name)
+        return self._parts[owner_name]
 
-    async def _take_turn(self, holder: str, part: _Part) -> str:
+    async def _pull_from(self, holder: str, part: _Part) -> str:
         """Return why the holder failed, if it did.
 
         No error may reach the TaskGroup: one that holds an error drops a cancellation.
@@ -116,7 +116,7 @@ class Download:
                     failure = chunk
                     break
                 try:
-                    await _to_the_end(clock.offload(part.append, chunk))
+                    await _uncancelled(clock.offload(part.append, chunk))
                 except OSError as error:
                     failure = error
             for task in window:
@@ -143,7 +143,7 @@ class Download:
         return chunk if len(chunk) == length else f"{holder} has a file of another size"
 
 
-async def _to_the_end(write: Coroutine[Any, Any, None]) -> None:
+async def _uncancelled(write: Coroutine[Any, Any, None]) -> None:
     """A write that outlived its cancelled download would race with the next one."""
     task = asyncio.ensure_future(write)
     try:

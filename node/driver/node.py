@@ -86,17 +86,17 @@ class Node:
                 for entry in entries:
                     self.registry.apply(entry)
                 for job_entry in self.registry.jobs.values():
-                    if job_entry.id not in self.jobs and self._takes_up(job_entry):
+                    if job_entry.id not in self.jobs and self._should_drive(job_entry):
                         driver = self.jobs[job_entry.id] = self._new_job(job_entry)
                         if self.works:
                             owner.create_task(self._drive(driver))
                 if not self.following.is_set() or _changes_links(entries):
-                    self._arrange_links()
+                    self._configure_links()
                 self.following.set()
                 self.changed.notify()
                 self.wake_rounds()
 
-    def _takes_up(self, job_entry: JobEntry) -> bool:
+    def _should_drive(self, job_entry: JobEntry) -> bool:
         """A member's further proposals wait until earlier ones have started or been cancelled."""
         if self.name not in job_entry.roles:
             return False
@@ -170,7 +170,7 @@ class Node:
             await self.peers.changed.next.wait()
             self.wake_rounds()
 
-    def _arrange_links(self) -> None:
+    def _configure_links(self) -> None:
         """Witnesses link to all of a job's sites; the others only to its witnesses."""
         me, registry = self.name, self.registry
         profiles: dict[str, Profile] = {
@@ -194,7 +194,7 @@ class Node:
             invitations = registry.invitations.values()
             callers += (Caller("invitee", i.name, i.certificate) for i in invitations)
         callers += (Caller("member", name, p.certificate) for name, p in profiles.items())
-        self.peers.arrange(
+        self.peers.configure(
             {caller.certificate: caller for caller in callers if caller.name != me},
             {name: profiles[name] for name in sorted(wanted - {me}) if name in profiles},
         )

@@ -17,7 +17,7 @@ from fedjury.node.store.history import JobHistory, job_history
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
 
-LOOK_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 class Federation(ABC):
@@ -82,7 +82,7 @@ class Federation(ABC):
             if self.clock.now() > end:
                 states = "\n".join(_describe(self.status(name)) for name in list(self.nodes)[:10])
                 raise TimeoutError(f"still waiting after {seconds} s:\n{states}")
-            await self.clock.sleep(LOOK_SECONDS)
+            await self.clock.sleep(POLL_SECONDS)
 
     async def finish(
         self, job: Job, sites: Iterable[str] | None = None, seconds: float = 600

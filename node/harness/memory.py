@@ -78,10 +78,10 @@ class MemoryFederation(Federation):
             signer, founder, self._profile(founder), clock=lambda: EPOCH + int(self.clock.now())
         )
         for name in others:
-            guest = Identity.from_seed(digest("guest", name))
-            invite = Invite(guest.signer.address, guest.certificate, EPOCH + 3600)
+            invitee = Identity.from_seed(digest("guest", name))
+            invite = Invite(invitee.signer.address, invitee.certificate, EPOCH + 3600)
             chain.apply(signer, Vote(invite))
-            chain.apply(guest.signer, Join(name, self._profile(name)))
+            chain.apply(invitee.signer, Join(name, self._profile(name)))
         return chain
 
     @asynccontextmanager

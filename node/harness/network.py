@@ -96,7 +96,7 @@ class Port:
 
     @asynccontextmanager
     async def open(self, accept: Accept) -> AsyncIterator[None]:
-        async def attend(caller: bytes, end: _End) -> None:
+        async def handle(caller: bytes, end: _End) -> None:
             try:
                 await accept(caller, end)
             finally:
@@ -104,7 +104,7 @@ class Port:
 
         async def listen() -> None:
             while True:
-                owner.create_task(attend(*await self._calls.get()))
+                owner.create_task(handle(*await self._calls.get()))
 
         self._network.listeners[self._certificate] = self
         try:

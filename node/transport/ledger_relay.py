@@ -1,6 +1,6 @@
 """The way to the embedded chain: straight to its host, or else through another member.
 
-Blocks and calls are signed, so a go-between can delay or refuse them, but not forge. Through one,
+Blocks and calls are signed, so a relay can delay or refuse them, but not forge. Through one,
 a site that was away learns the host's new address or keys, and works on while its own link is cut.
 """
 
@@ -36,7 +36,7 @@ class LedgerRelay:
         now = self._clock.now()
         await peers.await_link(host, peers.offline.get(host, now) + DIRECT_SECONDS - now)
         try:
-            if not peers.is_linked(host) and (reply := await self._go_around(request)):
+            if not peers.is_linked(host) and (reply := await self._ask_via_peers(request)):
                 return reply
             return await peers.ask(host, request, LEDGER_SECONDS)
         except PeerError as error:
@@ -54,8 +54,8 @@ class LedgerRelay:
         finally:
             self._forwarding -= 1
 
-    async def _go_around(self, request: AskLedger) -> bytes:
-        """Give up as soon as the host's link is back: a go-between might sit on the request."""
+    async def _ask_via_peers(self, request: AskLedger) -> bytes:
+        """Give up as soon as the host's link is back: a relay might sit on the request."""
         peers = self._peers
         async with task_group() as owner:
             asking = owner.create_task(self._ask_others(request))
@@ -66,7 +66,7 @@ class LedgerRelay:
         return b"" if asking.cancelled() else asking.result()
 
     async def _ask_others(self, request: AskLedger) -> bytes:
-        others = [c for c in self._peers.links() if c.kind in ("member", "courier")]
+        others = [c for c in self._peers.links() if c.kind in ("member", "contact")]
         turn = next(self._turns) % max(1, len(others))
         for other in (others[turn:] + others[:turn])[:3]:
             try:

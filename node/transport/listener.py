@@ -33,7 +33,7 @@ _SILENT = logging.Logger(__name__, logging.CRITICAL)
 
 
 @dataclass
-class _Visitor:
+class _Connection:
     calls: deque[float] = field(default_factory=lambda: deque(maxlen=MAX_CALLS))
     connections: list[asyncio.Transport] = field(default_factory=list)
 
@@ -68,11 +68,11 @@ class Listener:
     def __init__(
         self,
         context: Callable[[], ssl.SSLContext],
-        attend: Callable[[bytes, web.WebSocketResponse], Coroutine[Any, Any, None]],
+        handle: Callable[[bytes, web.WebSocketResponse], Coroutine[Any, Any, None]],
     ) -> None:
         self._context = context
-        self._attend = attend
-        self._visitors: dict[bytes, _Visitor] = {}
+        self._attend = handle
+        self._visitors: dict[bytes, _Connection] = {}
 
     async def serve(self, door: socket.socket) -> None:
         closed = asyncio.Event()
@@ -136,7 +136,7 @@ class Listener:
             )
             caller = peer_certificate(transport.get_extra_info("ssl_object"))
             self._forget_the_gone()
-            self._visitors.setdefault(caller, _Visitor()).admit(transport)
+            self._visitors.setdefault(caller, _Connection()).admit(transport)
 
     def _forget_the_gone(self) -> None:
         recent = time.monotonic() - CALL_SECONDS

@@ -18,15 +18,15 @@ from fedjury.protocol.ledger import Profile
 FIRST_REDIAL = 0.1
 LONGEST_REDIAL = 2.0
 MAX_LINKS_PER_PEER = 3
-FAREWELL_SECONDS = 2.0
+DRAIN_SECONDS = 2.0
 """A caller that the registry has dropped may read the ledger so long, to learn why."""
 LEDGER_SECONDS = 40
 
 
 @dataclass(frozen=True)
 class Caller:
-    kind: Literal["member", "invitee", "auditor", "courier"]
-    """A courier is known only from a card that the operator gave. It may only use the ledger."""
+    kind: Literal["member", "invitee", "auditor", "contact"]
+    """A contact is known only from a card that the operator gave. It may only use the ledger."""
     name: str
     certificate: bytes
 
@@ -38,7 +38,7 @@ class Peers:
     def __init__(self, transport: Transport, clock: Clock, diagnostics: Diagnostics) -> None:
         self.changed = Notifier()
         self.gossip = Gossip()
-        self.screen: Callable[[Caller, Request], Awaitable[bytes | None]] | None = None
+        self.filter_request: Callable[[Caller, Request], Awaitable[bytes | None]] | None = None
         """Sees each request first, and may answer it or raise PeerError."""
         self.offline: dict[str, float] = {}
         """Wanted peers with no link, and when each was last heard."""
@@ -49,42 +49,42 @@ class Peers:
         self._transport = transport
         self._clock = clock
         self._diagnostics = diagnostics
-        self._arranged: tuple[Mapping[bytes, Caller], Mapping[str, Profile]] = ({}, {})
-        self._couriers: dict[Caller, Profile] = {}
+        self._configured: tuple[Mapping[bytes, Caller], Mapping[str, Profile]] = ({}, {})
+        self._contacts: dict[Caller, Profile] = {}
         self._callers: dict[bytes, Caller] = {}
         self._members: dict[str, Caller] = {}
         self._wanted: dict[Caller, Profile] = {}
         self._sessions: dict[Caller, list[Session]] = {}
 
-    def arrange(self, callers: Mapping[bytes, Caller], wanted: Mapping[str, Profile]) -> None:
+    def configure(self, callers: Mapping[bytes, Caller], wanted: Mapping[str, Profile]) -> None:
         """Say who may call, by certificate, and whom to stay linked to. All others are cut off."""
-        self._arranged = (dict(callers), dict(wanted))
-        trusted = {courier.certificate: courier for courier in self._couriers} | dict(callers)
+        self._configured = (dict(callers), dict(wanted))
+        trusted = {contact.certificate: contact for contact in self._contacts} | dict(callers)
         if trusted != self._callers:
             self._transport.trust(trusted.keys())
         self._callers = trusted
         self._members = {c.name: c for c in callers.values() if c.kind == "member"}
         members = {Caller("member", name, p.certificate): p for name, p in wanted.items()}
-        self._wanted = members | self._couriers
+        self._wanted = members | self._contacts
         for caller, sessions in self._sessions.items():
-            if not self._is_welcome(caller):
+            if not self._is_trusted(caller):
                 for session in sessions:
-                    self._clock.call_later(FAREWELL_SECONDS, session.end)
+                    self._clock.call_later(DRAIN_SECONDS, session.end)
         now = self._clock.now()
         self.offline = {n: self.offline.get(n, now) for n in wanted if not self.is_linked(n)}
         self.changed.notify()
 
     @contextmanager
     def meeting(self, name: str, profile: Profile) -> Iterator[Caller]:
-        """For the length of the block, call this site and take its calls as a courier's."""
-        courier = Caller("courier", f"{name}'s card", profile.certificate)
-        self._couriers[courier] = profile
-        self.arrange(*self._arranged)
+        """For the length of the block, call this site and take its calls as a contact's."""
+        contact = Caller("contact", f"{name}'s card", profile.certificate)
+        self._contacts[contact] = profile
+        self.configure(*self._configured)
         try:
-            yield courier
+            yield contact
         finally:
-            self._couriers.pop(courier, None)
-            self.arrange(*self._arranged)
+            self._contacts.pop(contact, None)
+            self.configure(*self._configured)
 
     def is_linked(self, name: str) -> bool:
         return name in self._members and self._members[name] in self._sessions
@@ -93,13 +93,13 @@ class Peers:
         """All that are linked, with those that are taking their leave."""
         return list(self._sessions)
 
-    def absence(self, name: str) -> str:
+    def why_offline(self, name: str) -> str:
         return self.reasons.get(name, "it has not called")
 
     async def ask(self, name: str, request: Request, seconds: float = 10) -> bytes:
         """Ask a member. Raises PeerError."""
         if not self.is_linked(name):
-            raise PeerError(f"no link to {name} ({self.absence(name)})")
+            raise PeerError(f"no link to {name} ({self.why_offline(name)})")
         return await self.ask_caller(self._members[name], request, seconds)
 
     async def ask_caller(self, caller: Caller, request: Request, seconds: float) -> bytes:
@@ -133,7 +133,7 @@ class Peers:
                 wanted = self._wanted
                 for peer, profile in list(dialling):
                     if wanted.get(peer) != profile:
-                        grace = FAREWELL_SECONDS if peer in self._sessions else 0
+                        grace = DRAIN_SECONDS if peer in self._sessions else 0
                         self._clock.call_later(grace, dialling.pop((peer, profile)).cancel)
                 for peer, profile in wanted.items():
                     if profile.endpoints and (peer, profile) not in dialling:
@@ -143,8 +143,8 @@ class Peers:
     def _wants_other_than(self, wanted: dict[Caller, Profile]) -> bool:
         return self._wanted is not wanted
 
-    def _is_welcome(self, caller: Caller) -> bool:
-        return self._callers.get(caller.certificate) == caller or caller in self._couriers
+    def _is_trusted(self, caller: Caller) -> bool:
+        return self._callers.get(caller.certificate) == caller or caller in self._contacts
 
     async def _dial(self, peer: Caller, profile: Profile) -> None:
         pause = FIRST_REDIAL
@@ -167,11 +167,11 @@ class Peers:
             await self._serve(caller, link)
 
     async def _answer(self, caller: Caller, request: Request) -> bytes:
-        entitled = caller.kind in ("member", "auditor") and self._is_welcome(caller)
+        entitled = caller.kind in ("member", "auditor") and self._is_trusted(caller)
         if not (entitled or isinstance(request, AskLedger)):
             raise PeerError("it does not know this site as a member")
-        screened = await self.screen(caller, request) if self.screen else None
-        return await self._handler(caller, request) if screened is None else screened
+        filtered = await self.filter_request(caller, request) if self.filter_request else None
+        return await self._handler(caller, request) if filtered is None else filtered
 
     async def _serve(self, caller: Caller, link: Link) -> None:
         is_member, name = caller.kind == "member", caller.name
@@ -184,7 +184,7 @@ class Peers:
             self.links_made[name] += 1
         for older in sessions[:-MAX_LINKS_PER_PEER]:
             older.end()
-        if not self._is_welcome(caller):  # It was dropped while this node was dialling it.
+        if not self._is_trusted(caller):  # It was dropped while this node was dialling it.
             session.end()
         elif is_member and self.offline.pop(name, None) is not None:
             self._diagnostics.log.info("linked to %s", name)

@@ -22,7 +22,7 @@ from fedjury.node.transport.wire import (
 )
 from fedjury.protocol.errors import FedjuryError, InvalidError
 
-BEAT_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
 TROUBLE_SECONDS = 5.0
 MAX_OPEN_REQUESTS = 32
@@ -81,7 +81,7 @@ class Session:
         try:
             async with asyncio.TaskGroup() as self._owner:
                 self._spawn(self._read)
-                self._spawn(self._beat)
+                self._spawn(self._send_heartbeats)
                 await self._watch()
                 self._ended.set()
                 for task in self._tasks:
@@ -134,16 +134,16 @@ class Session:
         silent = 0.0
         while silent < SILENCE_SECONDS and not self._ended.is_set():
             heard = self.last_heard
-            await self._clock.wait(self._ended, BEAT_SECONDS)
+            await self._clock.wait(self._ended, HEARTBEAT_SECONDS)
             if head := self._head:  # Once a beat, however many the peer sends.
                 self._head = b""
                 self._gossip.compare(head)
-            silent = silent + BEAT_SECONDS if self.last_heard == heard else 0
+            silent = silent + HEARTBEAT_SECONDS if self.last_heard == heard else 0
 
-    async def _beat(self) -> None:
+    async def _send_heartbeats(self) -> None:
         while True:
             await self._link.send(write_frame(Heartbeat(self._gossip.head())))
-            await self._clock.sleep(BEAT_SECONDS)
+            await self._clock.sleep(HEARTBEAT_SECONDS)
 
     async def _read(self) -> None:
         second = self._clock.now()

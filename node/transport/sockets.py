@@ -21,7 +21,7 @@ from fedjury.node.transport.wire import MAX_FRAME_BYTES
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Profile
 
-UNWELCOME = "it does not accept this site's certificate"
+UNTRUSTED = "it does not accept this site's certificate"
 _IMPOSTOR = "its certificate is not the one that this site knows"
 
 Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
@@ -120,7 +120,7 @@ class Sockets:
                         )
                 except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
                     reasons[endpoint] = _reason(error)
-                if reasons[endpoint] != UNWELCOME:
+                if reasons[endpoint] != UNTRUSTED:
                     break
         told = "; ".join(f"{endpoint}: {reason}" for endpoint, reason in reasons.items())
         raise ConnectionError(told or "it lists no endpoint")
@@ -157,7 +157,7 @@ def _reason(error: Exception) -> str:
         case aiohttp.ClientConnectorError():
             return "the connection broke off"
         case aiohttp.ServerDisconnectedError() | aiohttp.ClientOSError():
-            return UNWELCOME
+            return UNTRUSTED
         case TimeoutError():
             return f"no answer in {HANDSHAKE_SECONDS} s"
         case aiohttp.ClientError():

@@ -1,4 +1,4 @@
-"""Masked sums: the sites learn the total of their private counts, and nobody a site's own.
+"""Secure sums: the sites learn the total of their private counts, and nobody a site's own.
 
 Each pair of sites derives a stream from fresh X25519 keys; one adds it and the other subtracts it.
 Keys and shares are posted on the ledger, so every site arrives at the same total. No share can be

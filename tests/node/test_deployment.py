@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 
 from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.model_selection import choose
-from fedjury.node.admin.monitoring import look
 from fedjury.node.demo.digits import partition_digits
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.deployment.retraining import only_retrains, retraining
 from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
+from fedjury.node.monitor import check_model
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Cancel, Vote
 from fedjury.protocol.work import Assessed
@@ -45,10 +45,10 @@ def mirrored(source, target):
 
 
 async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
-    deal = partition_digits(tmp_path, 4, seed=0)
-    sites = [Site(path) for path in deal.sites[:3]]
-    drifted = mirrored(deal.sites[3], tmp_path / "drifted.npz")
-    unseen = mirrored(deal.holdout, tmp_path / "unseen.npz")
+    digits = partition_digits(tmp_path, 4, seed=0)
+    sites = [Site(path) for path in digits.sites[:3]]
+    drifted = mirrored(digits.sites[3], tmp_path / "drifted.npz")
+    unseen = mirrored(digits.holdout, tmp_path / "unseen.npz")
     truth = np.load(unseen)["y"]
 
     async def accuracy():
@@ -58,7 +58,7 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
     async with over_sockets(sites) as federation:
         home = federation.homes["site-0"].folder
         first = await federation.conclude(await federation.submit(rounds=6, settings=DIGITS))
-        calm = json.loads(await fedjury("monitor", home, deal.holdout, "--json"))
+        calm = json.loads(await fedjury("monitor", home, digits.holdout, "--json"))
         assert (calm["examples"], calm["retraining"]) == (300, None)
         assert await accuracy() < 0.5
 
@@ -152,17 +152,17 @@ async def test_check_reports_a_problem_by_file_and_row(tmp_path):
 
 
 async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_path):
-    deal = partition_digits(tmp_path, 2, seed=0)
-    async with over_sockets([Site(path) for path in deal.sites]) as federation:
+    digits = partition_digits(tmp_path, 2, seed=0)
+    async with over_sockets([Site(path) for path in digits.sites]) as federation:
         await federation.conclude(await federation.submit(rounds=1, settings=DIGITS))
         home, node = federation.homes["site-0"], federation.nodes["site-0"]
 
-        async def monitor(data, insist=False):
+        async def monitor(data, force=False):
             assess = partial(node.compute.ask, kind=Assessed)
-            return await look(home, choose(home), assess, data, 0.05, insist)
+            return await check_model(home, choose(home), assess, data, 0.05, force)
 
         sizes = []
-        with np.load(deal.holdout) as data:
+        with np.load(digits.holdout) as data:
             for start, stop in ((0, 6), (6, 12), (0, 250), (250, 300)):
                 week = tmp_path / f"week-{stop}.npz"
                 np.savez(week, x=data["x"][start:stop], y=data["y"][start:stop])
@@ -172,7 +172,7 @@ async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_pat
 
         (tmp_path / "wrong.npz").write_text("not arrays")
         with pytest.raises(FedjuryError, match=r"wrong\.npz"):
-            await monitor(tmp_path / "wrong.npz", insist=True)
+            await monitor(tmp_path / "wrong.npz", force=True)
         assert len(node.jobs) == 1
-        asked = (await monitor(None, insist=True)).retraining
+        asked = (await monitor(None, force=True)).retraining
         assert node.jobs[asked].job.reason == "an operator asks for it"

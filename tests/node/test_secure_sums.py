@@ -1,4 +1,4 @@
-"""Masked sums among real nodes."""
+"""Secure sums among real nodes."""
 
 import struct
 

@@ -68,9 +68,9 @@ class Script:
         self.chain = InlineChain(SIGNERS["a"], "a", profile("a"), clock=lambda: 1)
         self.registry = Registry(self.chain.domain)
         for name in MEMBERS[1:]:
-            guest = Signer(word(f"invitation of {name}"))
-            self.write("a", ledger.Vote(ledger.Invite(guest.address, guest.address, 2**40)))
-            self.chain.apply(guest, ledger.Join(name, profile(name)))
+            invitee = Signer(word(f"invitation of {name}"))
+            self.write("a", ledger.Vote(ledger.Invite(invitee.address, invitee.address, 2**40)))
+            self.chain.apply(invitee, ledger.Join(name, profile(name)))
         self.write("a", ledger.Submit(JOB.id, tuple((p.member, p.roles) for p in JOB.roster), b"?"))
         for name in MEMBERS[1:]:
             self.write(name, ledger.Approve(JOB.id))

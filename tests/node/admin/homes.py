@@ -7,7 +7,6 @@ import msgspec
 
 from fedjury.node.admin.commands import MakeInvitation, SubmitJob
 from fedjury.node.admin.control import serving
-from fedjury.node.admin.dispatch import carry_out
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.invitation import Invitation
@@ -15,6 +14,7 @@ from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Config, Consent
 from fedjury.node.daemon import open_operator
+from fedjury.node.dispatch import execute_in
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.worker import Worker
@@ -68,7 +68,7 @@ class Homes:
         await join(self[name], invitation, name, self.config(**settings))
 
     async def ask(self, name, request, kind):
-        return await carry_out(self[name], request, kind)
+        return await execute_in(self[name], request, kind)
 
     async def start(self, *names, adversary=None):
         for name in names:

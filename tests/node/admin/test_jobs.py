@@ -11,8 +11,8 @@ from safetensors.numpy import load_file, save_file
 
 from fedjury.node.admin.commands import ApproveJob, CancelJob, Review, ReviewJob, SubmitJob
 from fedjury.node.admin.draft import read_draft
+from fedjury.node.admin.job_selection import select_job
 from fedjury.node.admin.motions import Ballot
-from fedjury.node.admin.selection import select_job
 from fedjury.node.admin.status import read_status
 from fedjury.node.cli.approve import approve
 from fedjury.node.cli.status import describe

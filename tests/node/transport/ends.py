@@ -22,7 +22,7 @@ async def server(folder, listen, answer=echo, also_trusted=()):
     clock = Clock()
     peers = Peers(Sockets(SERVER, folder, listen), clock, Diagnostics("server", clock))
     certificates = (*also_trusted, MEMBER.certificate)
-    peers.arrange({c: Caller("member", f"site-{n}", c) for n, c in enumerate(certificates)}, {})
+    peers.configure({c: Caller("member", f"site-{n}", c) for n, c in enumerate(certificates)}, {})
     async with running(peers.run(answer)):
         await asyncio.sleep(0)
         yield peers

@@ -52,17 +52,17 @@ async def test_a_stranger_cannot_connect_and_an_impostor_is_not_believed(tmp_pat
 
 
 @pytest.mark.parametrize("way", ["plaintext", "no certificate", "TLS 1.2"])
-async def test_there_is_no_weaker_way_in(tmp_path, endpoint, way):
+async def test_there_is_no_weaker_way_in(tmp_path, endpoint, transport):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if way == "TLS 1.2":
+    if transport == "TLS 1.2":
         context.load_cert_chain(Credential(MEMBER, tmp_path).file)
         context.maximum_version = ssl.TLSVersion.TLSv1_2
     answer = b""
     async with server(tmp_path, endpoint):
         with suppress(OSError):
             reader, writer = await asyncio.open_connection(
-                *parse_endpoint(endpoint), ssl=None if way == "plaintext" else context
+                *parse_endpoint(endpoint), ssl=None if transport == "plaintext" else context
             )
             with closing(writer):
                 writer.write(b"GET /fedjury/1 HTTP/1.1\r\nHost: x\r\n\r\n")
@@ -149,10 +149,10 @@ async def test_calls_go_through_a_proxy_whose_password_stays_unsaid(tmp_path, en
 
 
 async def test_a_peer_cannot_redirect_a_call_to_another_server(tmp_path, endpoint):
-    visits = []
+    connections = []
 
     def bystander(reader, writer):
-        visits.append(writer)
+        connections.append(writer)
         writer.close()
 
     async def redirect(reader, writer):
@@ -169,4 +169,4 @@ async def test_a_peer_cannot_redirect_a_call_to_another_server(tmp_path, endpoin
     ):
         with pytest.raises(ConnectionError, match="another version"):
             await greet(sockets, endpoint)
-    assert not visits
+    assert not connections

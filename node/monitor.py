@@ -7,10 +7,10 @@ from operator import add
 from pathlib import Path
 
 from fedjury.node.admin.commands import Retrain
-from fedjury.node.admin.dispatch import carry_out
 from fedjury.node.admin.model_selection import SelectedModel
 from fedjury.node.config.home import Home
 from fedjury.node.deployment.retraining import under_way
+from fedjury.node.dispatch import execute_in
 from fedjury.node.store.database import Store
 from fedjury.node.store.history import open_records
 from fedjury.protocol.codec import Digest, Value
@@ -55,50 +55,50 @@ class MonitorResult(Value, frozen=True, omit_defaults=False):
     """The job that has been asked for, now or earlier."""
 
 
-async def look(
+async def check_model(
     home: Home,
-    choice: SelectedModel,
+    selected: SelectedModel,
     assess: Callable[[Assess], Awaitable[object]],
     data: Path | None,
     threshold: float,
-    insist: bool = False,
+    force: bool = False,
 ) -> MonitorResult:
     """Test the model on what is new at a path, and ask for retraining if it has degraded.
 
-    With `insist`, ask in any case. Raises FedjuryError.
+    With `force`, ask in any case. Raises FedjuryError.
     """
-    job, deployment = choice.job, choice.deployment
+    job, deployment = selected.job, selected.deployment
     if deployment is None:
         raise FedjuryError("that job's model is not deployed yet; let the daemon finish the job")
     reference = deployment.reference
-    if not (insist or (reference and reference.examples >= MIN_EXAMPLES)):
+    if not (force or (reference and reference.examples >= MIN_EXAMPLES)):
         raise FedjuryError(
             f"this site had fewer than {MIN_EXAMPLES} test examples when the model was deployed, "
             "so there is nothing to compare with; monitor it at another site, or use --retrain"
         )
     with closing(Store(home.store)) as store:
-        watch = store.item(job.id, "watch", MonitorState) or MonitorState()
+        state = store.item(job.id, "watch", MonitorState) or MonitorState()
     if data:
-        path, seen = str(data.absolute()), (*deployment.known, *watch.seen)
-        assessed = await assess(Assess(job.id, job.workload, (choice.model,), path, seen))
+        path, seen = str(data.absolute()), (*deployment.known, *state.seen)
+        assessed = await assess(Assess(job.id, job.workload, (selected.model,), path, seen))
         assert isinstance(assessed, Assessed)
-        watch = watch.extended(path, assessed)
-    metrics, window = job.workload.metrics, watch.window
+        state = state.extended(path, assessed)
+    metrics, window = job.workload.metrics, state.window
     comparison = compare(metrics, reference, window, threshold) if reference and window else None
-    reason = "an operator asks for it" * insist
+    reason = "an operator asks for it" * force
     if comparison and comparison.degraded:
         reason = (
             f"its {metrics[0].name} went from {comparison.before:.2g} to {comparison.now:.2g} "
             "on newly labelled examples"
         )
-    retraining = await _ask_for_retraining(home, job, watch.paths, reason) if reason else None
+    retraining = await _ask_for_retraining(home, job, state.paths, reason) if reason else None
     examples = window.examples if window else 0
     if retraining or examples >= WINDOW_EXAMPLES:
-        watch = MonitorState(watch.seen, watch.paths)
+        state = MonitorState(state.seen, state.paths)
     with closing(Store(home.store)) as store:
-        await asyncio.to_thread(store.save_item, job.id, "watch", watch)
+        await asyncio.to_thread(store.save_item, job.id, "watch", state)
     metric = metrics[0].name if metrics else ""
-    return MonitorResult(job.id, choice.model, metric, examples, comparison, retraining)
+    return MonitorResult(job.id, selected.model, metric, examples, comparison, retraining)
 
 
 async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:
@@ -108,4 +108,4 @@ async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reas
     with open_records(home) as (store, registry):
         if job_entry := under_way(store, registry, job.name):
             return job_entry.id
-    return (await carry_out(home, Retrain(job.id, reason), Job)).id
+    return (await execute_in(home, Retrain(job.id, reason), Job)).id

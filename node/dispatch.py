@@ -17,7 +17,7 @@ STARTING_SECONDS = 60
 """How long the home may be held by a daemon that is starting, or by another command."""
 
 
-async def carry_out(home: Home, request: Command, kind: type[T]) -> T:
+async def execute_in(home: Home, request: Command, kind: type[T]) -> T:
     """Ask the daemon, or stand in for it if it is stopped. Raises FedjuryError."""
     home.membership()
     deadline = time.monotonic() + STARTING_SECONDS
@@ -33,13 +33,15 @@ async def carry_out(home: Home, request: Command, kind: type[T]) -> T:
                     f"a fedjury process holds {home.folder} and does not answer; restart it"
                 )
             await asyncio.sleep(0.1)  # A file lock gives no signal when it is released.
-        from fedjury.node.daemon import stand_in
+        from fedjury.node.daemon import (
+            execute_offline,
+        )  # Slow to import, and a daemon usually runs.
 
-        answer = await stand_in(home, request)
+        answer = await execute_offline(home, request)
     assert isinstance(answer, kind)
     return answer
 
 
 def ask(folder: Path, request: Command, kind: type[T]) -> T:
-    """`carry_out`, for the command line."""
-    return asyncio.run(carry_out(Home(folder), request, kind))
+    """`execute_in`, for the command line."""
+    return asyncio.run(execute_in(Home(folder), request, kind))

@@ -27,10 +27,10 @@ def matching(job_entries: list[JobEntry], store: Store, selector: str) -> list[J
     if len(prefix) < SHORTEST_PREFIX or not begun:
         return named
     # A job can be named like another's id, so a name never wins silently. A whole id does.
-    rivals = {x.id: x for x in (*begun, *(named if len(prefix) < 64 else ()))}
-    if len(rivals) > 1:
+    candidates = {x.id: x for x in (*begun, *(named if len(prefix) < 64 else ()))}
+    if len(candidates) > 1:
         raise FedjuryError(
-            f"{selector!r} could mean {listed(job.hex() for job in rivals)}; give the whole id"
+            f"{selector!r} could mean {listed(job.hex() for job in candidates)}; give the whole id"
         )
     return begun
 
