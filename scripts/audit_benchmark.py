@@ -55,7 +55,7 @@ SETTINGS |= {"min_test_examples": 4, "max_test_examples": 4}
 AUDITED = "site-1"
 
 
-def deal(folder: Path, count: int) -> list[Site]:
+def make_sites(folder: Path, count: int) -> list[Site]:
     """32 x 32 colour images whose class is the place of a bright stripe."""
     random, sites = np.random.default_rng(0), []
     folder.mkdir(parents=True)
@@ -70,7 +70,7 @@ def deal(folder: Path, count: int) -> list[Site]:
 
 
 async def make_home(folder: Path, count: int, rounds: int) -> None:
-    sites, home = deal(folder / "data", count), Home(folder / AUDITED)
+    sites, home = make_sites(folder / "data", count), Home(folder / AUDITED)
     async with in_memory(sites, share=True, folder=folder) as federation:
         job = await federation.submit(rounds=rounds, settings=SETTINGS, figures=False)
         await federation.finish(job, seconds=10**6)

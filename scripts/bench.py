@@ -9,6 +9,7 @@ import sys
 import time
 from pathlib import Path
 
+from fedjury.scripts import fashion_mnist
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.suite import GROUPS, report, take_all
 
@@ -24,7 +25,7 @@ def main() -> None:
     add("--json", action="store_true", help="print JSON; the Markdown goes to standard error")
     add("--only", nargs="+", default=[], choices=GROUPS, metavar="NAME", help=", ".join(GROUPS))
     add("--flower-python", default=sys.executable, help="a Python that has flwr and torch")
-    add("--fashion", type=Path, default="/usr/share/datasets/fashion-mnist", help="its .gz files")
+    add("--fashion", type=Path, default=fashion_mnist.FOLDER, help="its .gz files")
     add("--anvil", default=ANVIL, help="the program")
     add("--scratch", type=Path, help="a folder on a real disk, for the nodes' homes")
     options = parser.parse_args()

@@ -9,6 +9,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
 from fedjury.node.admin.job_selection import short
 from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.rounds import read_job, read_records
@@ -107,8 +109,6 @@ async def _by_content(session: AuditSession, origins: list[Origin], path: Path) 
 
 
 def _metadata(path: Path) -> dict[str, str]:
-    from safetensors import SafetensorError, safe_open
-
     try:
         with safe_open(path, "numpy") as file:
             return file.metadata() or {}
@@ -117,7 +117,7 @@ def _metadata(path: Path) -> dict[str, str]:
 
 
 def _claimed(session: AuditSession, models: list[Origin], path: Path) -> Origin:
-    from fedjury.roles.deployment.export import read_origin
+    from fedjury.roles.deployment.export import read_origin  # It imports torch.
 
     claim, domain = read_origin(path), session.registry.domain
     if (claim.get("chain_id"), claim.get("registry")) != (domain.chain_id, domain.registry.hex()):
@@ -133,7 +133,7 @@ def _claimed(session: AuditSession, models: list[Origin], path: Path) -> Origin:
 
 async def _difference(session: AuditSession, origin: Origin, path: Path) -> str | None:
     """The first tensor in which the file differs from a model. Raises FedjuryError."""
-    from fedjury.roles.deployment.export import altered_tensor
+    from fedjury.roles.deployment.export import altered_tensor  # It imports torch.
 
     verified, job = VerifiedStore(session, origin.job_entry), origin.job
     verified.clear_scratch(but=[job.model])
@@ -153,9 +153,7 @@ def _check_the_rest(
     path: Path, metadata: Mapping[str, str], job: Job, workloads: Mapping[str, str]
 ) -> None:
     """True weights answer falsely under swapped classes, or beside a false copy of a tied one."""
-    from safetensors import safe_open
-
-    from fedjury.roles.workloads import catalogue
+    from fedjury.roles.workloads import catalogue  # It imports torch.
 
     workload = catalogue.for_job(workloads, job.workload)
     due: dict[str, Any] = {
@@ -190,6 +188,6 @@ def _same_json(text: str, value: object) -> bool:
 
 
 def _hash(tensor: Any) -> bytes:
-    import torch
+    import torch  # Slow to import, and needed only for an exported file.
 
     return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy()).digest()

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
+from fedjury.node.admin.commands import Relay
+from fedjury.node.admin.control import command
 from fedjury.node.config.home import Home
 from fedjury.node.config.identity import Identity
 from fedjury.node.runtime.clock import Clock
@@ -44,9 +46,6 @@ class PeerClient:
 
 def through_daemon(home: Home) -> Ask:
     """A second link under the daemon's certificate would draw its peers' messages away from it."""
-    from fedjury.node.admin.commands import Relay
-    from fedjury.node.admin.control import command
-
     return lambda member, request: command(home, Relay(member, request), bytes)
 
 

@@ -5,8 +5,13 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.admin.commands import ApproveJob, Review, ReviewJob
+from fedjury.node.cli.job_summary import show_job
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import Home
+from fedjury.node.dispatch import ask
+from fedjury.node.runtime.text import listed
 from fedjury.protocol.errors import FedjuryError
 
 
@@ -22,13 +27,6 @@ def approve(
     yes: Annotated[bool, typer.Option("--yes", help="On a terminal, do not ask.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show a proposed job, and consent to exactly that one."""
-    from fedjury.node.admin.commands import ApproveJob, Review, ReviewJob
-    from fedjury.node.cli.job_summary import show_job
-    from fedjury.node.config.home import Home
-    from fedjury.node.dispatch import ask
-    from fedjury.node.runtime.text import listed
-
     review = ask(folder, ReviewJob(job), Review)
     if not as_json:
         show_job(review.job, review.submitter, Home(folder))

@@ -1,17 +1,20 @@
 """`fedjury audit`, `collect` and `block`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
+from fedjury.node.audit import jobs
+from fedjury.node.audit.access import AuditPass, from_token
+from fedjury.node.audit.collect import collect_as_auditor, collect_as_member
+from fedjury.node.audit.jobs import Audit
+from fedjury.node.audit.session import block_hash
 from fedjury.node.cli import evidence
+from fedjury.node.cli.audit_output import show_audit
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json
-
-if TYPE_CHECKING:
-    from fedjury.node.audit.jobs import Audit
 
 
 def audit(
@@ -28,12 +31,6 @@ def audit(
     rules: Rules = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check every signature and hash, and recompute every verdict and global model.
-
-    Exits with 3 if anything is altered or false, and otherwise with 4 if anything is missing.
-    """
-    from fedjury.node.audit import jobs
-
     options = evidence.options(offline, block, ledger, rules)
     with evidence.progress_line() as progress:
         result = evidence.run_to_end(jobs.audit(folder, options, job, not skip_data, progress))
@@ -55,10 +52,6 @@ def collect(
     rules: Rules = None,
     as_json: AsJson = False,
 ) -> None:
-    """Gather one job's evidence, keys included, into a bundle that can be audited anywhere."""
-    from fedjury.node.audit.access import AuditPass, from_token
-    from fedjury.node.audit.collect import collect_as_auditor, collect_as_member
-
     options = evidence.options(offline, "", ledger, rules)
     if audit_pass and (job or offline):
         raise typer.BadParameter(
@@ -81,9 +74,6 @@ def block(
     number: Annotated[int | None, typer.Argument(min=1, help="[default: the last]")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a block's hash from this site's ledger, for an auditor to check a bundle against."""
-    from fedjury.node.audit.session import block_hash
-
     number, name = block_hash(folder, number)
     if as_json:
         show_json({"block": number, "hash": name})
@@ -91,8 +81,6 @@ def block(
         say(name.hex())
 
 
-def _report(result: "Audit", as_json: bool) -> None:
-    from fedjury.node.cli.audit_output import show_audit
-
+def _report(result: Audit, as_json: bool) -> None:
     (show_json if as_json else show_audit)(result)
     raise typer.Exit(result.exit_code)

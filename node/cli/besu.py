@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from fedjury.contracts.besu import write_network
 from fedjury.node.cli.output import AsJson, say, show_json
 
 
@@ -14,9 +15,6 @@ def besu(
     block_seconds: Annotated[int, typer.Option(help="Seconds between blocks.")] = 2,
     as_json: AsJson = False,
 ) -> None:
-    """Write the files for a Besu QBFT network, a ledger with no single host."""
-    from fedjury.contracts.besu import write_network
-
     folders = write_network(out, validators, block_seconds)
     tolerated = (len(folders) - 1) // 3
     if as_json:

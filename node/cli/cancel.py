@@ -4,8 +4,11 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.admin.commands import CancelJob
+from fedjury.node.admin.motions import Ballot
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.dispatch import ask
 
 
 def cancel(
@@ -16,11 +19,6 @@ def cancel(
     ] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Stop a job: at once if this site submitted it, otherwise by a majority of its sites."""
-    from fedjury.node.admin.commands import CancelJob
-    from fedjury.node.admin.motions import Ballot
-    from fedjury.node.dispatch import ask
-
     ballot = ask(folder, CancelJob(job), Ballot)
     if as_json:
         show_json(ballot)

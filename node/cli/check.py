@@ -1,19 +1,21 @@
 """`fedjury check`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
+from fedjury.node.admin.draft import DEFAULT_RULES, read_draft
+from fedjury.node.admin.job_selection import select_job
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.node.config.home import Home
+from fedjury.node.runtime import plugins
+from fedjury.node.store.history import job_history, open_records
 from fedjury.protocol.errors import FedjuryError
-
-if TYPE_CHECKING:
-    from fedjury.node.config.home import Home
-    from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.rules import resolve
 
 
 def check(
@@ -25,13 +27,10 @@ def check(
     job: JobSelector = "",
     as_json: AsJson = False,
 ) -> None:
-    """Read this site's data for a job and train one step, with nobody else involved."""
-    from fedjury.node.config.home import Home
-
     home = Home(folder)
     home.membership()
     spec, weights = _drafted(home, job_file) if job_file else (_submitted(home, job), None)
-    from fedjury.roles.workloads import check as checking
+    from fedjury.roles.workloads import check as checking  # Imports torch: slow.
 
     found = checking.check(home.worker_setup(), spec, weights)
     if as_json:
@@ -60,12 +59,6 @@ def check(
 
 
 def _drafted(home: Home, path: Path) -> tuple[WorkloadSpec, Path | None]:
-    from msgspec.structs import replace
-
-    from fedjury.node.admin.draft import DEFAULT_RULES, read_draft
-    from fedjury.node.runtime import plugins
-    from fedjury.protocol.rules import resolve
-
     draft = read_draft(path)
     plugins.load_rules(map(home.locate_code, home.config().rules))
     for kind in DEFAULT_RULES:
@@ -76,9 +69,6 @@ def _drafted(home: Home, path: Path) -> tuple[WorkloadSpec, Path | None]:
 
 
 def _submitted(home: Home, selector: str) -> WorkloadSpec:
-    from fedjury.node.admin.job_selection import select_job
-    from fedjury.node.store.history import job_history, open_records
-
     with open_records(home) as (store, registry):
         job_entry = select_job(registry, store, home.membership().name, selector)
         return job_history(store, job_entry).job.workload

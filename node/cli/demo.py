@@ -8,8 +8,11 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
 from fedjury.node.cli.output import AsJson, console, say, show_json
+from fedjury.node.demo.plan import Plan
+from fedjury.node.runtime.tasks import run_until_stopped
 
 
 def demo(
@@ -35,9 +38,6 @@ def demo(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a federation of real daemons on this machine, with cheats among them."""
-    from fedjury.node.demo.plan import Plan
-
     usual = int(nodes >= 3)  # Two sites cannot score each other.
     plan = Plan(
         nodes,
@@ -54,9 +54,9 @@ def demo(
     plan.out.mkdir(mode=0o700, parents=True, exist_ok=True)
     with _progress_line() as progress:
         progress("starting")
+        # After the checks and the first line of progress: web3 is slow to import.
         from fedjury.node.cli import demo_output
         from fedjury.node.demo.federation import run_demo
-        from fedjury.node.runtime.tasks import run_until_stopped
 
         outcome = run_until_stopped(run_demo(plan, progress))
     if outcome is None:
@@ -71,8 +71,6 @@ def demo(
 @contextmanager
 def _progress_line() -> Iterator[Callable[[str], None]]:
     """One line that changes on a terminal; elsewhere a line for each stage."""
-    from rich.text import Text
-
     terminal = console(stderr=True)
     if terminal.is_terminal:
         with terminal.status("") as status:

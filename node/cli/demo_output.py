@@ -1,5 +1,6 @@
 """The demo's result, for people and for programs."""
 
+from statistics import fmean
 from typing import Any
 
 from fedjury.node.cli.output import say, show_table
@@ -44,14 +45,7 @@ def _round(round: RoundHistory) -> dict[str, Any]:
 
 def show(plan: Plan, result: Result) -> None:
     history = result.history
-    header = (
-        "round",
-        "aggregator",
-        "accuracy",
-        "95% interval",
-        "excluded",
-        "held out",
-    )
+    header = ("round", "aggregator", "accuracy", "95% interval", "excluded", "held out")
     show_table("Rounds, as the sites measured them", header, map(_row, history.rounds))
     _show_exclusions(history)
     show_table(
@@ -123,7 +117,7 @@ def _site(plan: Plan, history: JobHistory, name: str) -> tuple[object, ...]:
     return (
         name,
         next((kind[:-1] for kind, names in plan.planted.items() if name in names), "honest"),
-        f"{sum(points) / len(points):+.2f}" if points else "-",
+        f"{fmean(points):+.2f}" if points else "-",
         f"{sum(bool(v.weights.get(name)) for v in verdicts)} of {len(history.rounds)}",
         sum(verdict.credits.get(name, 0) for verdict in verdicts),
     )

@@ -4,17 +4,16 @@ import re
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import typer
 from rich.text import Text
 
+from fedjury.node.audit.session import Options
 from fedjury.node.cli.output import console, say
+from fedjury.node.runtime.tasks import run_until_stopped
 from fedjury.node.runtime.text import printable
 from fedjury.protocol.errors import FedjuryError
-
-if TYPE_CHECKING:
-    from fedjury.node.audit.session import Options
 
 T = TypeVar("T")
 
@@ -42,10 +41,8 @@ def options(
     ledger: str = "",
     rules: list[str] | None = None,
     workloads: list[str] | None = None,
-) -> "Options":
+) -> Options:
     """Raises FedjuryError."""
-    from fedjury.node.audit.session import Options
-
     digits = block.strip().lower().removeprefix("0x")
     if block and not re.fullmatch("[0-9a-f]{64}", digits):
         raise FedjuryError("--block takes a block's whole hash, 64 hex digits; copy it again")
@@ -58,8 +55,6 @@ def options(
 
 def run_to_end(work: Coroutine[Any, Any, T]) -> T:
     """An interrupted check tidies up, and never looks like one that passed."""
-    from fedjury.node.runtime.tasks import run_until_stopped
-
     result = run_until_stopped(work)
     if result is None:
         say("Interrupted.", stderr=True)

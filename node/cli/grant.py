@@ -5,9 +5,12 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.audit import access
+from fedjury.node.audit.access import make_auditor, to_token
 from fedjury.node.cli import evidence
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import Home
 
 
 def auditor(
@@ -15,9 +18,6 @@ def auditor(
     name: Annotated[str, typer.Option(help="The name that the ledger will show.")] = "",
     as_json: AsJson = False,
 ) -> None:
-    """Make an outside auditor's keys, and print the request to send to a job's sites."""
-    from fedjury.node.audit.access import make_auditor, to_token
-
     request = make_auditor(folder, name).request
     if as_json:
         show_json({"name": request.name, "request": to_token(request)})
@@ -34,10 +34,6 @@ def grant(
     job: JobSelector = "",
     as_json: AsJson = False,
 ) -> None:
-    """Vote to give an outside auditor one job's keys, updates and reports. A majority decides."""
-    from fedjury.node.audit import access
-    from fedjury.node.config.home import Home
-
     asked = access.from_token(access.AuditRequest, request)
     ballot, audit_pass = evidence.run_to_end(access.grant(Home(folder), asked, job))
     if as_json:

@@ -1,11 +1,15 @@
 """`fedjury init`."""
 
+import asyncio
+import socket
 from typing import Annotated
 
 import typer
 
+from fedjury.node.admin.founding import found
 from fedjury.node.cli import new_home
 from fedjury.node.cli.output import AsJson
+from fedjury.node.config.home import Home
 
 
 def init(
@@ -25,13 +29,6 @@ def init(
     ledger: new_home.LedgerUrl = "",
     as_json: AsJson = False,
 ) -> None:
-    """Found a federation, with this site as its first member."""
-    import asyncio
-    import socket
-
-    from fedjury.node.admin.founding import found
-    from fedjury.node.config.home import Home
-
     addresses = address or [socket.gethostname()]
     config = new_home.configure(addresses, listen, data or [], workloads or [], proxy)
     name = name or folder.resolve().name

@@ -4,8 +4,15 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.admin.commands import MakeInvitation
+from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.motions import ballot, invitation_for, moment
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import Home
+from fedjury.node.config.identity import Identity
+from fedjury.node.dispatch import ask
+from fedjury.node.store.history import open_records
 
 
 def invite(
@@ -14,19 +21,10 @@ def invite(
     hours: Annotated[float, typer.Option(help="How long the invitation lasts.")] = 72,
     as_json: AsJson = False,
 ) -> None:
-    """Print a token that lets one site join, once."""
-    from fedjury.node.admin.commands import MakeInvitation
-    from fedjury.node.admin.invitation import Invitation
-    from fedjury.node.admin.motions import ballot, invitation_for, moment
-    from fedjury.node.config.home import Home
-    from fedjury.node.config.identity import Identity
-    from fedjury.node.dispatch import ask
-    from fedjury.node.store.history import open_records
-
     token = ask(folder, MakeInvitation(name, hours), str)
-    guest = Identity.from_seed(Invitation.from_token(token).seed)
+    invitee = Identity.from_seed(Invitation.from_token(token).seed)
     with open_records(Home(folder)) as (_, registry):
-        motion = invitation_for(registry, guest.signer.address)
+        motion = invitation_for(registry, invitee.signer.address)
         vote = ballot(registry, motion)
     if as_json:
         show_json({"token": token, "expires": moment(motion.expires), "motion": vote})

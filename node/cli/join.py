@@ -1,11 +1,16 @@
 """`fedjury join`."""
 
+import asyncio
 from typing import Annotated
 
 import typer
 
+from fedjury.node.admin import founding
+from fedjury.node.admin.invitation import Invitation
 from fedjury.node.cli import new_home
 from fedjury.node.cli.output import AsJson
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Access
 
 
 def join(
@@ -28,14 +33,6 @@ def join(
     ledger: new_home.LedgerUrl = "",
     as_json: AsJson = False,
 ) -> None:
-    """Join a federation by invitation. If it breaks off, run it again."""
-    import asyncio
-
-    from fedjury.node.admin import founding
-    from fedjury.node.admin.invitation import Invitation
-    from fedjury.node.config.home import Home
-    from fedjury.node.config.settings import Access
-
     invitation = Invitation.from_token(token)
     config = new_home.configure(address or [], listen, data or [], workloads or [], proxy)
     name = name or invitation.name or folder.resolve().name

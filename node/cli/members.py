@@ -5,9 +5,15 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.admin import commands
+from fedjury.node.admin.member_list import own_card, read_members
+from fedjury.node.admin.motions import Ballot
+from fedjury.node.admin.tokens import Card
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.node.dispatch import ask
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.ledger import Remove
 
 
 def members(
@@ -23,14 +29,6 @@ def members(
     ] = "",
     as_json: AsJson = False,
 ) -> None:
-    """List the members and the open motions; vote; replace this site's keys."""
-    from fedjury.node.admin import commands
-    from fedjury.node.admin.member_list import own_card
-    from fedjury.node.admin.motions import Ballot
-    from fedjury.node.admin.tokens import Card
-    from fedjury.node.dispatch import ask
-    from fedjury.protocol.ledger import Remove
-
     if sum(map(bool, (vote, remove, new_keys, card, meet))) > 1:
         raise FedjuryError("give one of --vote, --remove, --new-keys, --card and --meet at a time")
     document: object
@@ -57,8 +55,6 @@ def members(
 
 
 def _list(folder: Path, as_json: bool) -> None:
-    from fedjury.node.admin.member_list import read_members
-
     member_list = read_members(folder)
     if as_json:
         show_json(member_list)

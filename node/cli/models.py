@@ -5,20 +5,18 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import replace
 
-from fedjury.node.cli.options import Folder
+from fedjury.node.admin.model_selection import choose
+from fedjury.node.cli.options import Folder, ModelSelector
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.node.config.home import Home
+from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.store.database import Store
+from fedjury.node.store.history import final_figures
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.storage import files
 
-ModelSelector = Annotated[
-    str,
-    typer.Option(
-        "--job",
-        metavar="JOB",
-        help="A job's name for the model deployed under it, or the start of a job's id for that "
-        "job's latest. [default: the model deployed last]",
-    ),
-]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
 
@@ -36,15 +34,11 @@ def export(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Write the deployed model as safetensors, with its classes, pre-processing and origin."""
-    from fedjury.node.admin.model_selection import choose
-    from fedjury.node.config.home import Home
-
     home = Home(folder)
     choice = choose(home, job)
     choice.check_intact(home)
     _check_target(out, force)
-    from fedjury.roles.deployment import export as exporting
+    from fedjury.roles.deployment import export as exporting  # Imports torch: slow.
 
     origin = {
         "name": choice.job.name,
@@ -70,17 +64,12 @@ def predict(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Give the deployed model's answer for each image or row, as a table."""
-    from fedjury.node.admin.model_selection import choose
-    from fedjury.node.config.home import Home
-
     home = Home(folder)
     choice = choose(home, job)
     choice.check_intact(home)
     if out:
         _check_target(out, force)
-    from fedjury.roles.deployment import predict as predicting
-    from fedjury.roles.storage import files
+    from fedjury.roles.deployment import predict as predicting  # Imports torch: slow.
 
     setup = home.worker_setup()
     rows = predicting.predict(setup, choice.job.id, choice.job.workload, choice.model, inputs)
@@ -105,15 +94,6 @@ def deploy(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Show which model this site uses and how good it is, change it, or roll it back."""
-    from msgspec.structs import replace
-
-    from fedjury.node.admin.model_selection import choose
-    from fedjury.node.config.home import Home
-    from fedjury.node.deployment.deployments import Deployments
-    from fedjury.node.store.database import Store
-    from fedjury.node.store.history import final_figures
-
     home = Home(folder)
     chosen = choose(home, job).deployment
     if chosen is None:

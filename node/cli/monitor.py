@@ -1,19 +1,19 @@
 """`fedjury monitor`."""
 
-from __future__ import annotations
-
+import asyncio
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from fedjury.node.cli.models import ModelSelector
-from fedjury.node.cli.options import Folder
+from fedjury.node.admin.model_selection import choose
+from fedjury.node.cli.options import Folder, ModelSelector
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import Home
+from fedjury.node.daemon import open_worker
+from fedjury.node.monitor import MonitorResult, check_model
+from fedjury.node.runtime.tasks import run_until_stopped
 from fedjury.protocol.errors import FedjuryError
-
-if TYPE_CHECKING:
-    from fedjury.node.monitor import MonitorResult
 
 
 def monitor(
@@ -33,15 +33,6 @@ def monitor(
     job: ModelSelector = "",
     as_json: AsJson = False,
 ) -> None:
-    """Test the deployed model on new data, and ask for retraining if it has got worse."""
-    import asyncio
-
-    from fedjury.node.admin.model_selection import choose
-    from fedjury.node.config.home import Home
-    from fedjury.node.daemon import open_worker
-    from fedjury.node.monitor import check_model
-    from fedjury.node.runtime.tasks import run_until_stopped
-
     home = Home(folder)
     choose(home, job)
     if data and not data.exists():

@@ -17,7 +17,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON document to
 
 
 def console(stderr: bool = False) -> "Console":
-    from rich.console import Console
+    from rich.console import Console  # Most commands print no table, and start sooner without.
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
@@ -27,7 +27,7 @@ def say(line: str = "", *, stderr: bool = False) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich import box
+    from rich import box  # As in `console`.
     from rich.table import Table
     from rich.text import Text
 

@@ -5,10 +5,14 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.audit import data
+from fedjury.node.audit.findings import EXIT_ALTERED
 from fedjury.node.cli import evidence
+from fedjury.node.cli.audit_output import short, spans, version
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Workloads
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import load, save
 from fedjury.protocol.errors import FedjuryError
 
 MAX_PROOF_BYTES = 2**20
@@ -32,10 +36,6 @@ def prove(
     ledger: LedgerUrl = "",
     as_json: AsJson = False,
 ) -> None:
-    """Prove that an example was in this site's data for a round, revealing no other."""
-    from fedjury.node.audit import data
-    from fedjury.node.config.home import save
-
     if out.exists():
         raise FedjuryError(f"{out} exists; choose another name")
     proof = evidence.run_to_end(
@@ -59,12 +59,6 @@ def verify(
     workloads: Workloads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check a site's proof that an example was in its data. Exits with 3 if it does not hold."""
-    from fedjury.node.audit import data
-    from fedjury.node.audit.findings import EXIT_ALTERED
-    from fedjury.node.cli.audit_output import short, version
-    from fedjury.node.config.home import load
-
     if proof.stat().st_size > MAX_PROOF_BYTES:
         raise FedjuryError(f"{proof} is too large for a proof; give the proof before the example")
     options = evidence.options(offline, block, ledger, workloads=workloads)
@@ -86,10 +80,6 @@ def verify(
 def changes(
     folder: Folder, job: JobSelector = "", ledger: LedgerUrl = "", as_json: AsJson = False
 ) -> None:
-    """Show whether this site's data has changed since each version that a job used."""
-    from fedjury.node.audit import data
-    from fedjury.node.cli.audit_output import spans, version
-
     comparisons = evidence.run_to_end(data.changes(folder, evidence.options(ledger=ledger), job))
     if as_json:
         show_json({"changed": comparisons[-1].changed, "versions": comparisons})

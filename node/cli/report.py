@@ -7,6 +7,8 @@ import typer
 
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import Home
+from fedjury.node.dashboard.report import write_report
 from fedjury.protocol.errors import FedjuryError
 
 
@@ -16,10 +18,6 @@ def report(
     job: JobSelector = "",
     as_json: AsJson = False,
 ) -> None:
-    """Write a job's dashboard as one HTML file that needs nothing else."""
-    from fedjury.node.config.home import Home
-    from fedjury.node.dashboard.report import write_report
-
     if out.exists() and not _is_report(out):
         raise FedjuryError(f"{out} exists and is not an earlier report; give a new file name")
     written = write_report(Home(folder), out, job)

@@ -1,10 +1,16 @@
 """`fedjury run`."""
 
+import logging
 from typing import Annotated
 
 import typer
 
 from fedjury.node.cli.options import Folder
+from fedjury.node.config.home import Home
+from fedjury.node.daemon import serve
+from fedjury.node.runtime.diagnostics import explain
+from fedjury.node.runtime.logs import log_to_stderr
+from fedjury.node.runtime.tasks import run_until_stopped
 from fedjury.protocol.errors import FedjuryError
 
 
@@ -14,15 +20,6 @@ def run(
     adversary: Annotated[str, typer.Option(hidden=True)] = "",
     tied: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
-    """Run this site's daemon until it is stopped."""
-    import logging
-
-    from fedjury.node.config.home import Home
-    from fedjury.node.daemon import serve
-    from fedjury.node.runtime.diagnostics import explain
-    from fedjury.node.runtime.logs import log_to_stderr
-    from fedjury.node.runtime.tasks import run_until_stopped
-
     log_to_stderr(as_json)
     try:
         run_until_stopped(serve(Home(folder), adversary), tied)

@@ -1,18 +1,15 @@
 """`fedjury score`."""
 
-from __future__ import annotations
-
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
+from fedjury.node import score as scoring
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
 from fedjury.node.runtime.text import listed
-
-if TYPE_CHECKING:
-    from fedjury.node.score import ScoredRound
-    from fedjury.protocol.evidence import Estimate, Verdict
+from fedjury.node.score import ScoredRound
+from fedjury.protocol.evidence import Estimate, Verdict
 
 
 def score(
@@ -22,9 +19,6 @@ def score(
     judge: Annotated[str, typer.Option(help="The judging rule: jury, published or none.")] = "jury",
     as_json: AsJson = False,
 ) -> None:
-    """Judge evaluation reports from any system: who lies, and which updates do harm."""
-    from fedjury.node import score as scoring
-
     rounds = scoring.score(reports, judge)
     for scored in rounds:
         for note in scored.notes:

@@ -7,8 +7,16 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from msgspec.structs import replace
 
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.runtime.plugins import load_rules
+from fedjury.node.runtime.tasks import run_until_stopped
+from fedjury.node.simulation.replay import judge_named
+from fedjury.node.simulation.results import Results, check_unused
+from fedjury.node.simulation.scenario import read_scenario
+from fedjury.node.simulation.summary import progress_line
+from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.errors import FedjuryError
 
 
@@ -23,20 +31,11 @@ def simulate(
     ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Run a scenario on in-process nodes, and compare the verdicts with what it planted."""
-    from msgspec.structs import replace
-
-    from fedjury.node.runtime.tasks import run_until_stopped
-    from fedjury.node.simulation.replay import judge_named
-    from fedjury.node.simulation.results import Results, check_unused
-    from fedjury.node.simulation.scenario import read_scenario
-    from fedjury.node.simulation.summary import progress_line
-
     scenario = read_scenario(file)
     scenario = scenario if seed is None else replace(scenario, seed=seed)
     scenario.check()
     check_unused(out)
-    from fedjury.node.simulation import run
+    from fedjury.node.simulation import run  # Imports torch: slow.
 
     run.check(scenario)
     folder = (out or Path(tempfile.mkdtemp(prefix="fedjury-simulation-"))).absolute()
@@ -83,12 +82,6 @@ def replay(
     out: Annotated[Path | None, typer.Option(help="A new folder for the JSON and plots.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Judge a simulation's reports again by other rules, without training."""
-    from fedjury.node.runtime.plugins import load_rules
-    from fedjury.node.simulation.replay import judge_named
-    from fedjury.node.simulation.results import Results, check_unused
-    from fedjury.node.simulation.trace import read_trace
-
     check_unused(out)
     load_rules(plugins or ())
     rules = [judge_named(_choice(text)) for text in judges or ()]

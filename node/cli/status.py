@@ -1,27 +1,20 @@
 """`fedjury status`."""
 
-from __future__ import annotations
-
+import asyncio
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
+from fedjury.node.admin.commands import JobStatus, Status
+from fedjury.node.admin.status import read_status
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
-
-if TYPE_CHECKING:
-    from fedjury.node.admin.commands import JobStatus, Status
+from fedjury.node.config.home import Home
+from fedjury.node.runtime.text import listed
 
 MOST_LINES = 8
 """Of one kind; --json has them all."""
 
 
 def status(folder: Folder, as_json: AsJson = False) -> None:
-    """Say what this site is doing, what it waits for, and from whom."""
-    import asyncio
-
-    from fedjury.node.admin.status import read_status
-    from fedjury.node.config.home import Home
-
     state = asyncio.run(read_status(Home(folder)))
     if as_json:
         show_json(state)
@@ -31,8 +24,6 @@ def status(folder: Folder, as_json: AsJson = False) -> None:
 
 
 def describe(state: Status, folder: str) -> Iterator[str]:
-    from fedjury.node.runtime.text import listed
-
     if state.running:
         yield f"{state.member} is running, linked to {listed(state.linked) or 'nobody'}."
     else:
@@ -82,9 +73,8 @@ def _stage(job: JobStatus) -> str:
         stage = "the final test" if 0 < last < round else f"round {round} of {last or '?'}"
         return f"{stage}, {job.phase}" if job.phase else stage
     trained = job.rounds_done - (job.state == "finished")
-    return f"{job.state} after {trained} round{'s' * (trained != 1)}" + f", {job.phase}" * bool(
-        job.phase
-    )
+    stage = f"{job.state} after {trained} round{'s' * (trained != 1)}"
+    return f"{stage}, {job.phase}" if job.phase else stage
 
 
 def _some(lines: list[str]) -> Iterator[str]:

@@ -1,12 +1,22 @@
 """`fedjury submit`."""
 
+import asyncio
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from fedjury.node.admin.commands import SubmitJob
+from fedjury.node.admin.draft import read_draft
+from fedjury.node.admin.status import read_status
+from fedjury.node.cli.job_summary import show_job
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.config.home import Home
+from fedjury.node.dispatch import ask
+from fedjury.node.runtime.text import listed
+from fedjury.protocol.job import Job
+from fedjury.protocol.submission import tolerance
 
 
 def submit(
@@ -14,25 +24,10 @@ def submit(
     file: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job's file.")],
     as_json: AsJson = False,
 ) -> None:
-    """Propose a job. It starts when every site in it has approved."""
-    import asyncio
-
-    from fedjury.node.admin.commands import SubmitJob
-    from fedjury.node.admin.draft import read_draft
-    from fedjury.node.admin.status import read_status
-    from fedjury.node.cli.job_summary import show_job
-    from fedjury.node.config.home import Home
-    from fedjury.node.dispatch import ask
-    from fedjury.node.runtime.text import listed
-    from fedjury.protocol.job import Job
-    from fedjury.protocol.submission import tolerance
-
     home = Home(folder)
     job = ask(folder, SubmitJob(read_draft(file)), Job)
     status = asyncio.run(read_status(home))
-    others = [
-        participant.member for participant in job.roster if participant.member != status.member
-    ]
+    others = [site.member for site in job.roster if site.member != status.member]
     if as_json:
         tolerates = tolerance(job, home.membership().host_name)
         show_json({"id": job.id, "job": job, "tolerates": tolerates, "to_approve": others})

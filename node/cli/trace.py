@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
+from fedjury.node.audit import trace as tracing
 from fedjury.node.cli import evidence
+from fedjury.node.cli.audit_output import short, show_trace
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules, Workloads
 from fedjury.node.cli.output import AsJson, show_json
 
@@ -33,10 +35,6 @@ def trace(
     workloads: Workloads = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show which updates and data made a model, who tested them and who was held out."""
-    from fedjury.node.audit import trace as tracing
-    from fedjury.node.cli.audit_output import short, show_trace
-
     options = evidence.options(offline, block, ledger, rules, workloads)
     result = evidence.run_to_end(tracing.trace(folder, options, model, job, member))
     if as_json:

@@ -13,7 +13,7 @@ import socket
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from aiohttp import web
 
@@ -21,15 +21,13 @@ from fedjury.node.admin.operator import Operator
 from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.config.home import Home, Secret, load, save
 from fedjury.node.dashboard import guard, monitoring
+from fedjury.node.dashboard.pages import Pages
 from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot, take_snapshot
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.diagnostics import explain
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
-
-if TYPE_CHECKING:
-    from fedjury.node.dashboard.pages import Pages
 
 T = TypeVar("T")
 
@@ -172,8 +170,6 @@ class _Dashboard:
 
     def _write(self, snapshot: Snapshot, job: JobSnapshot | None, view: str, at: int) -> bytes:
         if self._opened is None:
-            from fedjury.node.dashboard.pages import Pages  # Most daemons are never looked at.
-
             store = Store(self._home.store)
             self._opened = store, Pages(self._home, store)
         pages = self._opened[1]

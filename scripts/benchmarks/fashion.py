@@ -1,12 +1,11 @@
-"""Fashion-MNIST (Xiao, Rasul and Vollgraf, Zalando Research), partitioned evenly among sites."""
+"""Fashion-MNIST, partitioned evenly among sites, and the settings that train LeNet on it."""
 
-import gzip
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fedjury.scripts import fashion_mnist
 from fedjury.scripts.benchmarks.results import AbsentError
 
 LENET: dict[str, Any] = {
@@ -25,22 +24,14 @@ LENET: dict[str, Any] = {
 
 def partition_fashion(source: Path, out: Path, sites: int, examples: int) -> list[Path]:
     """So many training images in all, and a sixth as many test images. Raises AbsentError."""
-
-    def read(name: str, header: int, *shape: int) -> NDArray[np.uint8]:
-        path = source / f"{name}-ubyte.gz"
-        if not path.is_file():
-            raise AbsentError(f"there is no {path}; give Fashion-MNIST's folder with --fashion")
-        content = gzip.decompress(path.read_bytes())[header:]
-        return np.frombuffer(content, np.uint8).reshape(-1, *shape)
-
-    arrays = {
-        "x": read("train-images-idx3", 16, 28, 28)[:examples],
-        "y": read("train-labels-idx1", 8)[:examples],
-        "x_test": read("t10k-images-idx3", 16, 28, 28)[: examples // 6],
-        "y_test": read("t10k-labels-idx1", 8)[: examples // 6],
-    }
+    try:
+        x, y = fashion_mnist.read(source, "train")
+        x_test, y_test = fashion_mnist.read(source, "t10k")
+    except (FileNotFoundError, NotADirectoryError) as error:
+        remedy = "give Fashion-MNIST's folder with --fashion"
+        raise AbsentError(f"there is no {error.filename}; {remedy}") from None
     paths = [out / f"fashion-{site}.npz" for site in range(sites)]
     for site, path in enumerate(paths):
-        share: dict[str, Any] = {name: values[site::sites] for name, values in arrays.items()}
-        np.savez(path, **share)
+        train, test = slice(site, examples, sites), slice(site, examples // 6, sites)
+        np.savez(path, x=x[train], y=y[train], x_test=x_test[test], y_test=y_test[test])
     return paths

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import tomli_w
+import torch
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -23,6 +24,8 @@ from fedjury.node.config.endpoints import free_loopback_endpoints, parse_endpoin
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.fashion import LENET
 from fedjury.scripts.benchmarks.meter import Meter, environment, open_meter
+from fedjury.scripts.benchmarks.portable.dummy_model import DummyModel
+from fedjury.scripts.benchmarks.portable.lenet import lenet
 from fedjury.scripts.benchmarks.portable.run_config import FOLDER, RunConfig
 from fedjury.scripts.benchmarks.results import AbsentError
 from fedjury.scripts.benchmarks.runs import Case, Run, Side
@@ -142,11 +145,6 @@ def _listens(endpoint: str) -> bool:
 
 
 def _write_app(folder: Path, config: RunConfig) -> None:
-    import torch
-
-    from fedjury.scripts.benchmarks.portable.dummy_model import DummyModel
-    from fedjury.scripts.benchmarks.portable.lenet import lenet
-
     source, caches = Path(__file__).with_name("portable"), shutil.ignore_patterns("__pycache__")
     shutil.copytree(source, folder / "app/portable", ignore=caches)
     (folder / "app/pyproject.toml").write_text(tomli_w.dumps(APP))

@@ -11,6 +11,7 @@ from pathlib import Path
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.meter import environment, open_meter
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
+from fedjury.scripts.benchmarks.uploads import measure
 
 Times = dict[str, list[float]]
 PAPER = {"one upload": 2340, "three in series": 5933, "three at once": 3420, "a read": 4.3}
@@ -19,13 +20,9 @@ READ = Target("under", 1)
 
 
 def embedded(bench: BenchContext) -> Iterator[Measure]:
-    def run() -> Times:
-        from fedjury.scripts.benchmarks.uploads import measure
-
-        return asyncio.run(measure(None, bench.sizes.tries))
-
+    run = cache(lambda: asyncio.run(measure(None, bench.sizes.tries)))
     targets = {"one upload": Target("under", 50), "a read": READ}
-    yield from _measures("the embedded chain", cache(run), targets)
+    yield from _measures("the embedded chain", run, targets)
 
 
 def anvil(bench: BenchContext) -> Iterator[Measure]:
@@ -54,8 +51,6 @@ async def _on_anvils(bench: BenchContext) -> Times:
     """A try mostly waits for a block, so the tries are shared out over chains that run at once."""
     if not (program := shutil.which(bench.anvil)):
         raise AbsentError("anvil is absent; run `npm ci`, or name it with --anvil")
-    from fedjury.scripts.benchmarks.uploads import measure
-
     names = [f"anvil-{number}" for number in range(bench.sizes.anvils)]
     with bench.folder() as folder, open_meter(Path(folder), environment(1)) as meter:
         for name in names:

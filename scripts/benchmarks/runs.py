@@ -33,9 +33,8 @@ class Case:
     def __str__(self) -> str:
         tested = "default testing" if self.jury else "global model tested"
         lenet = f"LeNet, {self.examples:,} images, {tested}"
-        return (
-            f"{f'{self.dummy_bytes / MB:g} MB' if self.dummy_bytes else lenet}, {self.sites} sites"
-        )
+        model = f"{self.dummy_bytes / MB:g} MB" if self.dummy_bytes else lenet
+        return f"{model}, {self.sites} sites"
 
 
 @dataclass(frozen=True)

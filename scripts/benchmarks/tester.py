@@ -5,24 +5,27 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
+from safetensors.torch import load_file
+from torch.utils.data import DataLoader, TensorDataset
 
 from fedjury.protocol import rules
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Candidate, Standing, Task
 from fedjury.protocol.job import Participant, WorkloadSpec
 from fedjury.protocol.work import Evaluate, Prepare, Train
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.storage.models import ModelStore
+from fedjury.roles.worker import Worker
+from fedjury.roles.workloads.classifier.networks import cnn
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.fashion import LENET, partition_fashion
+from fedjury.scripts.benchmarks.portable.lenet import TEST_BATCH, evaluate, lenet
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
 
-if TYPE_CHECKING:
-    import torch
-
-    State = dict[str, torch.Tensor]
-
+State = dict[str, torch.Tensor]
 TRAINERS = 10
 JOB = bytes(32)
 Loops = dict[str, Callable[[], list[int]]]
@@ -46,8 +49,6 @@ def tasks(bench: BenchContext) -> Iterator[Measure]:
 
 
 def _time(bench: BenchContext, device: str) -> tuple[dict[str, float], str]:
-    import torch
-
     if device == "cuda" and not torch.cuda.is_available():
         raise AbsentError("this machine has no GPU")
     with bench.folder() as name:
@@ -66,16 +67,6 @@ def _time(bench: BenchContext, device: str) -> tuple[dict[str, float], str]:
 
 def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ...], int, Loops]:
     """A round's tasks, the number of test examples, and the ways to evaluate them."""
-    import torch
-    from safetensors.torch import load_file
-    from torch.utils.data import DataLoader, TensorDataset
-
-    from fedjury.roles.runtime.config import WorkerConfig
-    from fedjury.roles.storage.models import ModelStore
-    from fedjury.roles.worker import Worker
-    from fedjury.roles.workloads.classifier.networks import cnn
-    from fedjury.scripts.benchmarks.portable.lenet import TEST_BATCH, evaluate, lenet
-
     with np.load(data) as arrays:
         x, y = arrays["x_test"], arrays["y_test"]
         few = folder / "few.npz"  # Only testing is timed, so a little training will do.
@@ -126,10 +117,8 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
     return planned, len(y), {"ours": ours, **{n: partial(plain, m) for n, m in modules.items()}}
 
 
-def _state(task: Task, base: "State", updates: Mapping[str, "State"]) -> "State":
+def _state(task: Task, base: State, updates: Mapping[str, State]) -> State:
     """Built before the clock starts, whereas the worker builds its own against the clock."""
-    import torch
-
     state, total = {}, sum(task.weights.values())
     for name, values in base.items():
         terms = [updates[trainer][name] * (n / total) for trainer, n in task.weights.items()]

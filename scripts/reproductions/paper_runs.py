@@ -28,7 +28,7 @@ LIARS = 5
 class BlindRecruiter(PublishedRecruiter, frozen=True):
     """The published recruiter without reputations, so that every judge would meet these testers.
 
-    Once exploring is over, `always` take the first seats: the liars lie in every round.
+    Once exploring is over, `always` are recruited first: the liars lie in every round.
     """
 
     always: tuple[str, ...] = ()

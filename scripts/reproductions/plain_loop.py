@@ -4,12 +4,11 @@ python -m fedjury.scripts.reproductions.plain_loop
 """
 
 import asyncio
-import gzip
 import tempfile
 from collections import OrderedDict
 from pathlib import Path
 from statistics import mean
-from typing import Annotated
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -22,18 +21,16 @@ from fedjury.node.cli.output import say
 from fedjury.node.harness import Site, in_memory
 from fedjury.protocol.tensors import Array
 from fedjury.roles.storage.models import ModelStore
+from fedjury.scripts import fashion_mnist
 
 SITES, BATCH, RATE, MOMENTUM, CENTER, SPREAD = 3, 32, 0.01, 0.9, 73.0, 90.0
 State = dict[str, torch.Tensor]
 Part = tuple[Array, Array]
 
 
-def read(folder: Path, part: str) -> Part:
-    def values(name: str, header: int) -> Array:
-        content = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
-        return np.frombuffer(content, np.uint8, offset=header)
-
-    return values("images-idx3", 16).reshape(-1, 1, 28, 28), values("labels-idx1", 8)
+def read(folder: Path, part: Literal["train", "t10k"]) -> Part:
+    images, labels = fashion_mnist.read(folder, part)
+    return images[:, None], labels
 
 
 def lenet(state: State) -> nn.Module:
@@ -99,9 +96,7 @@ async def federated(shares: list[Part], test: Part, rounds: int, seed: int) -> t
 
 
 def main(
-    folder: Annotated[Path, typer.Option(help="Fashion-MNIST's four files.")] = Path(
-        "/usr/share/datasets/fashion-mnist"
-    ),
+    folder: Annotated[Path, typer.Option(help="Fashion-MNIST's files.")] = fashion_mnist.FOLDER,
     rounds: Annotated[int, typer.Option(min=1)] = 5,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:

@@ -4,7 +4,6 @@ python -m fedjury.scripts.reproductions.trainers --out trainers
 """
 
 import asyncio
-import gzip
 import logging
 from collections import defaultdict
 from itertools import product
@@ -22,6 +21,7 @@ from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.summary import Summary, summarise
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.codec import digest
+from fedjury.scripts import fashion_mnist
 from fedjury.scripts.reproductions import trainer_runs as runs
 from fedjury.scripts.reproductions.trainer_runs import Case
 
@@ -32,12 +32,9 @@ Outcomes = dict[Case, list[Summary]]
 
 
 def convert_fashion_mnist(folder: Path, out: Path) -> runs.DataSet:
-    def read(name: str, header: int) -> np.ndarray:
-        return np.frombuffer(gzip.decompress((folder / name).read_bytes())[header:], np.uint8)
-
     for part in ("train", "t10k"):
-        x = read(f"{part}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)[:FASHION_EXAMPLES]
-        np.savez(out / f"{part}.npz", x=x, y=read(f"{part}-labels-idx1-ubyte.gz", 8)[: len(x)])
+        x, y = fashion_mnist.read(folder, part)
+        np.savez(out / f"{part}.npz", x=x[:FASHION_EXAMPLES], y=y[:FASHION_EXAMPLES])
     return runs.fashion_mnist(str(out / "train.npz"), str(out / "t10k.npz"))
 
 
@@ -111,9 +108,7 @@ def show(name: str, outcomes: Outcomes) -> None:
 
 def main(
     out: Annotated[Path, typer.Option(help="For the traces. Those already there are reused.")],
-    fashion: Annotated[Path, typer.Option(help="The folder of Fashion-MNIST's four files.")] = Path(
-        "/usr/share/datasets/fashion-mnist"
-    ),
+    fashion: Annotated[Path, typer.Option(help="Fashion-MNIST's folder.")] = fashion_mnist.FOLDER,
     first_seed: int = 100,
     seeds: Annotated[int, typer.Option(min=1)] = 3,
     rounds: Annotated[int, typer.Option(min=1)] = 10,

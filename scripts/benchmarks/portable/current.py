@@ -55,7 +55,7 @@ def train(message: Message, context: Context) -> Message:
 
 @client.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    from .learner import Learner
+    from .learner import Learner  # As above.
 
     learner = Learner(context.node_config["site"])
     loss, examples, accuracy = learner.test(message.content["arrays"].to_numpy_ndarrays())
