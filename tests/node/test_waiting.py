@@ -88,17 +88,17 @@ async def test_sites_with_no_open_port_train_test_and_witness(five_sites):
     assert all(len(r.record.sources) == len(r.record.reports) == 3 for r in history.rounds)
 
 
-async def test_letters_that_a_power_cut_took_are_sent_again(five_sites):
+async def test_messages_that_a_power_cut_took_are_sent_again(five_sites):
     roles = {"site-0": {}} | {f"site-{n}": {"roles": ["trainer", "tester"]} for n in (1, 2)}
     async with in_memory(five_sites[:3]) as federation:
         federation.work_seconds = training(lambda site: 5 if site == "site-0" else 1)
         job = await federation.submit(rounds=1, settings=QUICK, sites=roles)
         await federation.clock.sleep(0.5)
         store = federation.nodes["site-0"].store
-        before = store._db.serialize()
+        before = store._writer.serialize()
         await federation.until(lambda: len(store.messages(job.id, 1)) >= 2)
         await federation.stop("site-0")
-        store._db.deserialize(before)
+        store._writer.deserialize(before)
         await federation.start("site-0")
         history = await federation.finish(job, seconds=20)
     assert len(history.rounds[0].record.sources) == 3
