@@ -88,7 +88,7 @@ def read_origin(path: Path) -> dict[str, Any]:
 
 def altered_tensor(path: Path, models: ModelStore, model: bytes) -> str | None:
     """The first shared or frozen tensor in which an export differs from a stored model."""
-    import torch
+    import torch  # Here, for the same reason as in `export`.
 
     stored = models.open(model)
     rest = [models.open(stored.layout.rest)] if stored.layout.rest else []

@@ -72,7 +72,7 @@ class Evaluator:
     def outputs(self, forward: Callable[[torch.Tensor], Any]) -> Iterator[tuple[Any, torch.Tensor]]:
         """A module's outputs and the labels, batch by batch."""
         if isinstance(forward, torch.nn.Module):
-            forward.eval()
+            forward.eval()  # For each model: it also clears the caches of timm's attention layers.
         for start in range(0, len(self), self._size):
             inputs, y = self._batch(start)
             # A module may write to its input, which the next model is to see too.

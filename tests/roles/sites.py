@@ -14,7 +14,9 @@ from fedjury.roles.aggregator import aggregate, inspect
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.worker import Worker
+from tests.roles import awkward
 
+AWKWARD = f"{awkward.__file__}:Awkward"
 JOB = bytes(32)
 MEAN = Rule("mean", 1)
 

@@ -5,6 +5,9 @@ import pytest
 import torch
 
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import Task
+from fedjury.roles.pytorch import evaluator
+from fedjury.roles.worker import Worker
 from fedjury.roles.workloads.classifier import networks
 from tests.roles.sites import Sites, digits
 
@@ -58,3 +61,34 @@ def test_timm_models_train_and_average(tmp_path, name):
     assert after["bn1.num_batches_tracked"] >= 2
     assert not torch.equal(after["bn1.weight"], before["bn1.weight"])
     assert sites.workers[0].handle(sites.testing()).tallies[0].examples >= 10
+
+
+@with_timm
+@pytest.mark.parametrize("together", [1, 2])
+def test_no_model_is_tested_with_anothers_cached_attention_biases(tmp_path, monkeypatch, together):
+    x, y = digits()
+    images = np.kron(x[:24].reshape(-1, 8, 8), np.ones((28, 28)))
+    np.savez(tmp_path / "a.npz", x=images[:12], y=y[:12], x_test=images[12:], y_test=y[12:24])
+    sites = Sites(tmp_path, [tmp_path / "a.npz"], {"model": "timm:levit_128s", "batch_size": 6})
+    loaded = sites.workers[0].workspace.load(sites.spec)
+    network, updates = loaded.network, {}
+    # As timm makes it, the model's attention has no bearing on its outputs.
+    for layer in network.module.modules():
+        if isinstance(layer, torch.nn.BatchNorm1d | torch.nn.BatchNorm2d):
+            layer.momentum = 1
+            torch.nn.init.ones_(layer.weight)
+    network.module(loaded.workload.inputs(torch.from_numpy(loaded.data.x[:12])))
+    for trainer in "ab":
+        for name, parameter in network.module.named_parameters():
+            if name.endswith("attention_biases"):
+                torch.nn.init.normal_(parameter, std=3)
+        updates[trainer] = sites.models.put(network.view(network.layout))
+
+    def losses(*trainers):
+        request = sites.testing([Task("solo", weights={t: 1}) for t in trainers], updates)
+        return [tally.sums[1] for tally in Worker(sites.configs[0]).handle(request).tallies]
+
+    monkeypatch.setattr(evaluator, "group_size", lambda network: together)  # 2 as on a GPU.
+    alone = losses("a") + losses("b")
+    assert abs(alone[0] - alone[1]) > 100
+    assert losses("a", "b") == pytest.approx(alone, abs=12)
