@@ -102,9 +102,9 @@ async def write_ledger(home: Home, sites: list[Node], entries: list[Entry]) -> N
     signers = {site.name: site.keyring.identity.signer for site in sites}
     calls: list[tuple[Signer, Call]] = []
     for site in sites[1:]:
-        guest = Identity.from_seed(os.urandom(32))
-        calls.append((founder, Vote(Invite(guest.signer.address, guest.certificate, 2**40))))
-        calls.append((guest.signer, Join(site.name, members[site.name].profile)))
+        invitee = Identity.from_seed(os.urandom(32))
+        calls.append((founder, Vote(Invite(invitee.signer.address, invitee.certificate, 2**40))))
+        calls.append((invitee.signer, Join(site.name, members[site.name].profile)))
     for entry in entries:
         if isinstance(entry.event, Submit | Approve | Provenance | Settle):
             calls.append((signers[entry.author], entry.event))

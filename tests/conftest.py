@@ -4,6 +4,8 @@ import pytest
 
 # Before torch loads: threads only slow the tests' small models down.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Or each of the many processes that the tests start would compile fedjury again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

@@ -55,21 +55,21 @@ class LedgerCopy:
         self._domain = domain
         self._holder = holder
         self._findings = findings
-        with closing(UntrustedDatabase(path, database.FORMAT)) as tables:
-            tables.sql.execute("BEGIN")  # One view of the file, although a daemon may be writing.
-            blocks = tables.rows("blocks", "number, header, block")
-            entries = tables.rows("entries", "position, entry")
-            self._proofs = tables.rows("facts", "value", name="proof")
+        with closing(UntrustedDatabase(path, database.FORMAT)) as file:
+            file.sql.execute("BEGIN")  # One view of the file, although a daemon may be writing.
+            blocks = file.rows("blocks", "number, header, block")
+            entries = file.rows("entries", "position, entry")
+            self._proofs = file.rows("facts", "value", name="proof")
         self._blocks = {n: row for n, *row in blocks if isinstance(n, int)}
         self._stored = {n: _entry(entry) for n, entry in entries if isinstance(n, int)}
-        self._unreadable = bool(tables.damage)
-        if tables.damage:
-            self._flag("altered", path.name, (), f"the ledger's file is damaged ({tables.damage})")
+        self._unreadable = bool(file.damage)
+        if file.damage:
+            self._flag("altered", path.name, (), f"the ledger's file is damaged ({file.damage})")
         self._chain = Chain(Registry(domain))
         self._position = 1
 
     def verify_blocks(self) -> Chain:
-        """Check every seal, every sender's signature and the registry's rules."""
+        """Check the signature of every block and call, and the registry's rules."""
         chain, number = self._chain, 1
         parent: Header | None = None
         while True:
@@ -205,14 +205,14 @@ class LedgerCopy:
         if kind == "missing" and self._unreadable:
             return  # The file's damage has been named.
         call = entries[0].event if entries else None
-        placed = call if isinstance(call, Provenance | Settle) else None
+        of_round = call if isinstance(call, Provenance | Settle) else None
         self._findings.add(
             Finding(
                 kind=kind,
                 artifact="chain block",
                 name=str(name),
-                job=placed.job if placed else None,
-                round=placed.round if placed else None,
+                job=of_round.job if of_round else None,
+                round=of_round.round if of_round else None,
                 member=entries[0].author if entries else "",
                 answerable=(self._holder,),
                 detail=detail,

@@ -121,12 +121,12 @@ async def open_session(
         _check_anchor(session, options.block)
         _check_length(session)
         yield session
-        if damage := session.untrusted.tables.damage:
+        if damage := session.untrusted.database.damage:
             session.findings.add(
                 Finding(
                     kind="altered",
                     artifact="store",
-                    name=session.untrusted.tables.path.name,
+                    name=session.untrusted.database.path.name,
                     answerable=(session.holder,),
                     detail=f"the store's file is damaged ({damage})",
                 )

@@ -1,10 +1,10 @@
-"""What a home or a bundle stores, as it lies there. None of it is trusted."""
+"""What a home or a bundle stores, read as it is and not yet verified."""
 
 from pathlib import Path
 
 from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
 from fedjury.node.config.home import Home
-from fedjury.node.store import database
+from fedjury.node.store.database import FORMAT
 
 
 class UntrustedStore:
@@ -12,38 +12,38 @@ class UntrustedStore:
         """Raises FedjuryError."""
         self.files = Home(folder)
         """A bundle names its ledger, store and models as a home does."""
-        self.tables = UntrustedDatabase(self.files.store, database.FORMAT)
+        self.database = UntrustedDatabase(self.files.store, FORMAT)
         self.finished: dict[bytes, int] = {}
         """The last round of each job that the store claimed to have when it was opened."""
-        for job, round in self.tables.rows("outcomes", "job, round"):
+        for job, round in self.database.rows("outcomes", "job, round"):
             if isinstance(round, int):
                 self.finished[blob(job)] = max(round, self.finished.get(blob(job), 0))
 
     def close(self) -> None:
-        self.tables.close()
+        self.database.close()
 
     def job(self, job: bytes) -> bytes | None:
-        rows = self.tables.rows("jobs", "body", job=job)
+        rows = self.database.rows("jobs", "body", job=job)
         return blob(rows[0][0]) if rows else None
 
     def keys(self, job: bytes) -> dict[bytes, bytes]:
-        rows = self.tables.rows("keys", "fingerprint, key", job=job)
+        rows = self.database.rows("keys", "fingerprint, key", job=job)
         return {blob(fingerprint): blob(key) for fingerprint, key in rows}
 
     def messages(self, job: bytes, round: int) -> dict[bytes, bytes]:
-        rows = self.tables.rows("letters", "id, envelope", job=job, round=round)
+        rows = self.database.rows("letters", "id, envelope", job=job, round=round)
         return {blob(name): blob(envelope) for name, envelope in rows}
 
     def outcome(self, job: bytes, round: int) -> bytes | None:
-        rows = self.tables.rows("outcomes", "body", job=job, round=round)
+        rows = self.database.rows("outcomes", "body", job=job, round=round)
         return blob(rows[0][0]) if rows else None
 
     def figures(self, job: bytes) -> bytes | None:
-        rows = self.tables.rows("items", "body", job=job, item="figures")
+        rows = self.database.rows("items", "body", job=job, item="figures")
         return blob(rows[0][0]) if rows else None
 
     def faults(self, job: bytes) -> list[bytes]:
-        return [blob(body) for (body,) in self.tables.rows("faults", "body", job=job)]
+        return [blob(body) for (body,) in self.database.rows("faults", "body", job=job)]
 
     def model(self, model: bytes) -> Path:
         return self.files.models / f"{model.hex()}.safetensors"

@@ -58,7 +58,7 @@ class VerifiedStore:
         self, sealed: bytes, round: int, author: str, needed: bool = True
     ) -> bytes | None:
         """Without `needed`, one that this store never had to keep is not missed."""
-        # Witnesses collect the other keys when they can, so only their makers have a duty.
+        # Witnesses collect the other keys when they can, so only their makers must keep them.
         reference = self._shared_keys.get(key_needed(sealed)) or Reference(
             "key", key_needed(sealed), round, author, ()
         )
@@ -261,12 +261,14 @@ class VerifiedStore:
             keepers = (
                 reference.keepers if reference.keepers is not None else self._job_entry.witnesses
             )
-            duty = tuple(dict.fromkeys((*[session.holder] * required, *keepers, reference.member)))
+            answerable = tuple(
+                dict.fromkeys((*[session.holder] * required, *keepers, reference.member))
+            )
             # This site's own store is not asked, and answers only for what it had to keep.
-            duty = tuple(name for name in duty if name != session.member or required)
-            why = "; ".join([reasons[name] for name in duty if name in reasons][:4])
-            detail = f"{listed(duty)} must keep it ({why or 'no member was asked'})"
-            self.flag("missing", reference, duty, detail)
+            answerable = tuple(name for name in answerable if name != session.member or required)
+            why = "; ".join([reasons[name] for name in answerable if name in reasons][:4])
+            detail = f"{listed(answerable)} must keep it ({why or 'no member was asked'})"
+            self.flag("missing", reference, answerable, detail)
 
     def flag(
         self, kind: Kind, reference: Reference, answerable: Iterable[str], detail: str

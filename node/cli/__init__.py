@@ -13,7 +13,7 @@ from fedjury.protocol.errors import FedjuryError
 
 # Each command's module and help. The command is the function of its name in that module.
 COMMANDS: dict[str, tuple[str, str]] = {
-    "demo": ("demo", "Run a federation of real daemons on this machine, with cheats among them."),
+    "demo": ("demo", "Run a federation of real daemons on this machine, some of them attackers."),
     "init": ("init", "Found a federation, with this site as its first member."),
     "invite": ("invite", "Print a token that lets one site join, once."),
     "join": ("join", "Join a federation by invitation. If it breaks off, run it again."),

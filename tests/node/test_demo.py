@@ -11,7 +11,7 @@ import pytest
 DEMO = [sys.executable, "-m", "fedjury.node", "demo"]
 
 
-def test_the_demo_learns_the_digits_and_finds_both_cheats(tmp_path):
+def test_the_demo_learns_the_digits_and_finds_both_attackers(tmp_path):
     run = subprocess.run([*DEMO, "--json", "--out", tmp_path], capture_output=True, check=True)
     result = json.loads(run.stdout)
     assert result["planted"] == {"liars": ["site-3"], "poisoners": ["site-4"]}

@@ -1,8 +1,8 @@
 """The parts of the benchmark that decide what it reports. Nothing here is timed."""
 
 import json
+import runpy
 import socket
-import subprocess
 import sys
 from pathlib import Path
 
@@ -47,10 +47,15 @@ def test_a_run_that_breaks_misses_its_target():
     assert (row.value, row.met, row.note) == (None, False, "failed: site-1 has stopped")
 
 
-def test_what_is_absent_has_no_figure_and_says_why(tmp_path):
+def test_what_is_absent_has_no_figure_and_says_why(tmp_path, monkeypatch, capsys):
     absent = ["--anvil", tmp_path / "none", "--fashion", tmp_path, "--flower-python", "none"]
-    command = [sys.executable, BENCH, "--quick", "--json", "--only", "anvil", "lenet", *absent]
-    rows = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    command = [BENCH, "--quick", "--json", "--only", "anvil", "lenet", *absent]
+    monkeypatch.setattr(sys, "argv", [*map(str, command)])
+    monkeypatch.setattr("signal.signal", lambda *_: None)  # The handler would outlive the test.
+    with pytest.raises(SystemExit) as ended:
+        runpy.run_path(str(BENCH), run_name="__main__")
+    assert not ended.value.code
+    rows = json.loads(capsys.readouterr().out)
     assert len(rows) == 8
     assert {(row["value"], row["met"]) for row in rows} == {(None, None)}
     assert all("--anvil" in row["note"] for row in rows[:4])

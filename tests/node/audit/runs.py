@@ -41,12 +41,12 @@ async def run_to_the_end(federation, **draft):
     name, trainers = history.job.id, history.job.members("trainer")
     entries = sum(len(round.record.sources) for round in history.rounds)
 
-    def settled(site):
+    def is_complete(site):
         driver = federation.nodes[site].jobs[name]
         keys = len(driver.fetcher.keys) >= len(trainers) or site not in driver.job_entry.witnesses
         return keys and len(driver.job_entry.provenance) >= entries
 
-    await federation.until(lambda: all(map(settled, history.job_entry.roles)), 60)
+    await federation.until(lambda: all(map(is_complete, history.job_entry.roles)), 60)
     return history
 
 

@@ -28,9 +28,9 @@ async def bundle(home, tmp_path):
 
 def test_a_members_bundle_is_audited_and_traced_by_the_commands(finished, home, tmp_path, capsys):
     out, last = tmp_path / "bundle", finished.history.final_test.commit.entry.block
-    told = fedjury(capsys, "block", finished.folder / "site-3", last).out.strip()
+    printed = fedjury(capsys, "block", finished.folder / "site-3", last).out.strip()
     anchor = fedjury(capsys, "block", finished.folder / "site-3").out.strip()
-    assert (told, anchor) == (block_hash(finished, last).hex(), block_hash(finished).hex())
+    assert (printed, anchor) == (block_hash(finished, last).hex(), block_hash(finished).hex())
     assert fedjury(capsys, "collect", home.folder, out, "--offline", "--json").json["passed"]
     assert {path.name for path in out.iterdir()} == {
         MANIFEST,
@@ -72,16 +72,16 @@ async def test_an_anchor_from_before_the_jobs_end_does_not_vouch_for_the_rest(fi
 
 
 async def test_a_bundle_whose_last_rounds_were_cut_off_fails(finished, bundle):
-    settled = finished.history.rounds[2].close
-    sql(bundle / "ledger.sqlite", "DELETE FROM blocks WHERE number >= ?", settled.entry.block)
-    sql(bundle / "ledger.sqlite", "DELETE FROM entries WHERE position >= ?", settled.position)
+    certificate = finished.history.rounds[2].close
+    sql(bundle / "ledger.sqlite", "DELETE FROM blocks WHERE number >= ?", certificate.entry.block)
+    sql(bundle / "ledger.sqlite", "DELETE FROM entries WHERE position >= ?", certificate.position)
     sql(bundle / "store.sqlite", "DELETE FROM outcomes WHERE round >= 3")
     assert (await audit(bundle, Options(block=block_hash(finished)))).exit_code == 4
 
 
 async def test_damage_to_a_bundle_is_the_bundles(finished, bundle):
-    spoilt = model_file(bundle, finished.record(1).sources["site-0"].model)
-    spoilt.write_bytes(flipped(spoilt.read_bytes(), -1))
+    damaged = model_file(bundle, finished.record(1).sources["site-0"].model)
+    damaged.write_bytes(flipped(damaged.read_bytes(), -1))
     model_file(bundle, finished.record(2).sources["site-2"].model).unlink()
     result = await audit(bundle, Options(block=block_hash(finished)))
     assert named(result) == [("altered", "update", 1, "site-0"), ("missing", "update", 2, "site-2")]

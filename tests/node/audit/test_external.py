@@ -40,9 +40,9 @@ async def test_a_bundle_verifies_against_the_ledgers_url(tmp_path, monkeypatch):
         with pytest.raises(FedjuryError, match="--ledger"):
             await audit(out, Options(block=bytes(32)))
 
-        settled = history.rounds[0].commit
-        backdated = encode(replace(settled.entry, time=1))
+        certificate = history.rounds[0].commit
+        backdated = encode(replace(certificate.entry, time=1))
         query = "UPDATE entries SET entry = ? WHERE position = ?"
-        sql(out / "ledger.sqlite", query, backdated, settled.position)
+        sql(out / "ledger.sqlite", query, backdated, certificate.position)
         result = await audit(out, Options(ledger=url))
         assert named(result) == [("altered", "chain block", 1, "site-0")]

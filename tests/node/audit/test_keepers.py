@@ -64,8 +64,8 @@ async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
         (round, author), source = next(iter(pruned.items()))
         first, second = source.keepers
         model_file(tmp_path / author, source.model).unlink()
-        spoilt = model_file(tmp_path / first, source.model)
-        spoilt.write_bytes(flipped(spoilt.read_bytes(), -1))
+        damaged = model_file(tmp_path / first, source.model)
+        damaged.write_bytes(flipped(damaged.read_bytes(), -1))
         result = await audit(home, Options(), data=False)
         assert named(result) == [("altered", "update", round, author)]
         assert (result.findings[0].answerable, result.unchecked) == ((first,), ())

@@ -111,10 +111,10 @@ def other_seal(block):
 
 
 def sealed_record(home, run):
-    settled = run.history.rounds[2].commit
-    event = replace(settled.settle, sealed=flipped(settled.settle.sealed, 50))
+    certificate = run.history.rounds[2].commit
+    event = replace(certificate.settle, sealed=flipped(certificate.settle.sealed, 50))
     change = as_value(Entry, lambda entry: replace(entry, event=event))
-    rewrite(home.mirror, "entries", "entry", "position", settled.position, change)
+    rewrite(home.mirror, "entries", "entry", "position", certificate.position, change)
 
 
 def job(home, run):
@@ -232,9 +232,9 @@ async def test_data_that_was_only_added_to_and_shuffled_passes(finished, home):
 
 
 async def test_a_ledger_cut_short_is_missing(finished, home):
-    settled = finished.history.rounds[2].close
-    sql(home.mirror, "DELETE FROM blocks WHERE number >= ?", settled.entry.block)
-    sql(home.mirror, "DELETE FROM entries WHERE position >= ?", settled.position)
+    certificate = finished.history.rounds[2].close
+    sql(home.mirror, "DELETE FROM blocks WHERE number >= ?", certificate.entry.block)
+    sql(home.mirror, "DELETE FROM entries WHERE position >= ?", certificate.position)
     result = await audit(home.folder, OFFLINE, data=False)
     assert named(result) == [("missing", "chain block", 3, "")]
 
@@ -343,15 +343,15 @@ def test_what_cannot_be_audited_at_all_gives_one_sentence(home, capsys, spoil, s
     assert said in ran.err
 
 
-def resealed(finished, header, **changes):
+def signed_again(finished, header, **changes):
     authority = Signer(load(Home(finished.folder / "site-0").authority_file, Secret).secret)
     return header._replace(**changes).sealed_by(authority)
 
 
-async def test_a_host_that_sealed_a_block_out_of_line_is_named(finished, home):
+async def test_a_host_that_signed_a_block_with_a_false_parent_is_named(finished, home):
     ((number, stored),) = sql(home.mirror, "SELECT max(number), block FROM blocks")
     last = decode(Block, stored)
-    header = resealed(finished, Header.decode(last.header), parent=bytes(32)).encoded
+    header = signed_again(finished, Header.decode(last.header), parent=bytes(32)).encoded
     query = "UPDATE blocks SET header = ?, block = ? WHERE number = ?"
     sql(home.mirror, query, header, encode(replace(last, header=header)), number)
     result = await audit(home.folder, OFFLINE, data=False)
@@ -361,11 +361,11 @@ async def test_a_host_that_sealed_a_block_out_of_line_is_named(finished, home):
 
 
 @pytest.mark.parametrize("by_the_host", [True, False])
-async def test_a_kept_proof_of_a_fork_counts_only_if_the_host_sealed_it(
+async def test_a_kept_proof_of_a_fork_counts_only_if_the_host_signed_it(
     finished, home, by_the_host
 ):
     header = Header.decode(sql(home.mirror, "SELECT header FROM blocks WHERE number = 9")[0][0])
-    twin = resealed(finished, header, time=1) if by_the_host else header._replace(time=1)
+    twin = signed_again(finished, header, time=1) if by_the_host else header._replace(time=1)
     proof = encode(Proof("forked", (header.encoded, twin.encoded)))
     sql(home.mirror, "INSERT INTO facts VALUES ('proof', ?)", proof)
     result = await audit(home.folder, OFFLINE, data=False)

@@ -78,7 +78,7 @@ async def test_an_update_leads_to_its_trainer_and_the_start_to_round_0(finished,
     assert (found.round, found.updates, found.members[0].used) == (0, (), ())
 
 
-async def test_a_store_cannot_talk_a_poisoner_clean(finished, home):
+async def test_a_store_cannot_hide_that_a_poisoner_was_held_out(finished, home):
     ((stored,),) = sql(home.store, "SELECT body FROM outcomes WHERE round = 4")
     outcome = decode(Outcome, stored)
     clean = replace(outcome, verdict=replace(outcome.verdict, held_out_trainers={}))

@@ -1,6 +1,7 @@
 """Honest jobs that leave the usual path must pass too."""
 
 import asyncio
+import shutil
 
 import pytest
 from msgspec.structs import replace
@@ -85,13 +86,10 @@ async def test_a_model_that_two_jobs_made_needs_its_job_named(varied):
     assert found.job == untested.job.id
 
 
-async def test_an_altered_confusion_matrix_is_found(varied):
-    store = varied[0] / "site-1" / "store.sqlite"
+async def test_an_altered_confusion_matrix_is_found(varied, tmp_path):
+    store = shutil.copytree(varied[0] / "site-1", tmp_path / "home") / "store.sqlite"
     ((true,),) = sql(store, "SELECT body FROM items WHERE item = 'figures'")
     flattering = encode(replace(decode(Figures, true), balanced_accuracy=1.0))
     sql(store, "UPDATE items SET body = ? WHERE item = 'figures'", flattering)
-    try:
-        result = await audit(store.parent, OFFLINE, "personal", data=False)
-    finally:
-        sql(store, "UPDATE items SET body = ? WHERE item = 'figures'", true)
+    result = await audit(store.parent, OFFLINE, "personal", data=False)
     assert named(result) == [("altered", "final figures", 3, "")]

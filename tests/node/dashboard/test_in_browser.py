@@ -1,9 +1,6 @@
 """The dashboard and the report in Chromium, against live federations."""
 
-import asyncio
 import dataclasses
-import subprocess
-import sys
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -16,6 +13,7 @@ from fedjury.node.harness import DIGITS, Site, digit_sites, over_sockets
 from fedjury.node.store.history import final_figures
 from fedjury.protocol.evidence import Tally
 from fedjury.roles.adversary import Adversary
+from tests.node.audit.runs import fedjury
 from tests.node.dashboard.browser import REBOUND
 from tests.node.dashboard.made_up import around
 
@@ -45,7 +43,7 @@ return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
 """
 
 
-class Cheat(Adversary):
+class Attacker(Adversary):
     """Sends updates full of NaN, and reports the opposite of what it measures."""
 
     def update(self, turn, base, trained):
@@ -74,14 +72,9 @@ async def assert_harmless(browser, scripts):
     assert await browser.complaints() == []
 
 
-async def report(*arguments):
-    command = [sys.executable, "-m", "fedjury.node", "report", *map(str, arguments)]
-    return await asyncio.to_thread(subprocess.run, command, capture_output=True, text=True)
-
-
-async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_path):
+async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_path, capsys):
     sites = digit_sites(tmp_path, 4)
-    sites[3] = dataclasses.replace(sites[3], name=SCRIPT, adversary=Cheat(), consents=False)
+    sites[3] = dataclasses.replace(sites[3], name=SCRIPT, adversary=Attacker(), consents=False)
     await browser.screen(1280)
     async with over_sockets(sites, folder=tmp_path) as federation, dashboard(federation) as address:
         await browser.open(address)
@@ -134,12 +127,12 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         await browser.open("about:blank")
 
     home, file = federation.homes["site-1"], tmp_path / "report.html"
-    refused = await report(home.folder, "-o", home.config_file)
-    assert refused.returncode == 1 and "not an earlier report" in refused.stderr
+    refused = fedjury(capsys, "report", home.folder, "-o", home.config_file)
+    assert refused.code == 1 and "not an earlier report" in refused.err
     assert home.config().listen
-    assert (await report(home.folder, "-o", file)).returncode == 0
+    assert fedjury(capsys, "report", home.folder, "-o", file).code == 0
     assert "waiting for approval" in file.read_text("utf-8")
-    assert (await report(home.folder, "-o", file, "--job", job.id.hex()[:8])).returncode == 0
+    assert (fedjury(capsys, "report", home.folder, "-o", file, "--job", job.id.hex()[:8])).code == 0
     await browser.open(file.as_uri())
     await browser.run("document.querySelectorAll('details').forEach(d => d.open = true)")
     text = await browser.text("main")

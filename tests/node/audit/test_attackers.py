@@ -38,7 +38,7 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
     async with over_sockets(sites, folder=tmp_path) as federation:
         job = await federation.submit(rounds=2, settings=SETTINGS)
         await federation.until(lambda: federation.nodes["site-0"].jobs[job.id].halted, 60)
-        settled = federation.nodes["site-0"].registry.jobs[job.id].quorum_certificates
+        certificates = federation.nodes["site-0"].registry.jobs[job.id].quorum_certificates
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)
     false = [finding for finding in result.findings if finding.kind == "false"]
     assert [(f.artifact, f.round, f.member) for f in false] == [
@@ -48,7 +48,7 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
         ("global model", 2, "site-1"),
     ]
     for finding in false:
-        record = settled[finding.round, "record"]
+        record = certificates[finding.round, "record"]
         assert set(finding.answerable) == {record.entry.author, *record.signers}
 
 
@@ -58,8 +58,8 @@ def trainer_only():
 
 
 async def test_trainers_are_held_to_what_they_signed(tmp_path, trainer_only):
-    cheats = {"site-2": SizeInflater(), "site-3": TwoFaced()}
-    sites = with_adversary(digit_sites(tmp_path / "data", 4), cheats)
+    attackers = {"site-2": SizeInflater(), "site-3": TwoFaced()}
+    sites = with_adversary(digit_sites(tmp_path / "data", 4), attackers)
     async with over_sockets(sites, folder=tmp_path) as federation:
         await run_to_the_end(federation, rounds=2, settings=SETTINGS, sites=trainer_only)
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)
