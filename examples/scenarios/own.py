@@ -32,8 +32,8 @@ class Pessimist(Attack):
     def __init__(self, share: float = 0.5):
         self.share = share
 
-    def means(self, scene, rng):
-        means = scene.truth()  # A row for each task, a column for each metric.
+    def means(self, context, rng):
+        means = context.truth()  # A row for each task, a column for each metric.
         means[:, 0] *= self.share
         return means
 
