@@ -1,7 +1,8 @@
 """The registry's calls and events, to and from the contract's ABI.
 
 A call and its event have the same fields. None is an array, because overlapping offsets in an
-array let a small message decode to gigabytes.
+array let a small message decode to gigabytes. This uses eth-abi and eth-utils, as web3 does; web3
+itself would add a second of imports to every audit and simulation.
 """
 
 import json
@@ -11,8 +12,17 @@ from typing import Any, get_args
 
 from eth_abi.abi import decode, encode
 from eth_abi.exceptions import DecodingError, EncodingError
+from eth_utils.abi import (
+    event_abi_to_log_topic,
+    filter_abi_by_type,
+    function_abi_to_4byte_selector,
+    function_signature_to_4byte_selector,
+    get_abi_input_types,
+    get_abi_output_types,
+)
 
-from fedjury.contracts.ethereum import Log, keccak
+from fedjury.contracts.ethereum import Log
+from fedjury.contracts.wire import from_hex
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
 from fedjury.protocol.ledger import (
@@ -40,7 +50,7 @@ from fedjury.protocol.ledger import (
 Roster = tuple[tuple[str, tuple[Role, ...]], ...]
 
 REGISTRY_FORMAT = 1
-REVERT = keccak(b"Error(string)")[:4]
+REVERT = function_signature_to_4byte_selector("Error(string)")
 MAX_CALL = 400 * 1024
 ARTIFACT = json.loads(files("fedjury.contracts").joinpath("Registry.json").read_bytes())
 BYTECODE = bytes.fromhex(ARTIFACT["bytecode"])
@@ -49,25 +59,13 @@ _FLAGS: dict[Role, int] = {"trainer": 1, "tester": 2, "aggregator": 4, "witness"
 _MALFORMED = (DecodingError, ValueError, OverflowError)
 
 
-def _types(fields: list[dict[str, Any]]) -> list[str]:
-    return [
-        f"({','.join(_types(field['components']))})" if "components" in field else field["type"]
-        for field in fields
-    ]
-
-
-def _signature(item: dict[str, Any]) -> bytes:
-    return keccak(f"{item['name']}({','.join(_types(item['inputs']))})".encode())
-
-
-_FUNCTIONS = {item["name"]: item for item in ARTIFACT["abi"] if item["type"] == "function"}
-_INPUTS = {name: _types(item["inputs"]) for name, item in _FUNCTIONS.items()}
-_SELECTORS = {name: _signature(item)[:4] for name, item in _FUNCTIONS.items()}
+_FUNCTIONS = {item["name"]: item for item in filter_abi_by_type("function", ARTIFACT["abi"])}
+_INPUTS = {name: get_abi_input_types(item) for name, item in _FUNCTIONS.items()}
+_SELECTORS = {name: function_abi_to_4byte_selector(item) for name, item in _FUNCTIONS.items()}
 _SELECTED = {selector: name for name, selector in _SELECTORS.items()}
 _EVENTS = {
-    _signature(item): (item["name"].lower(), _types(item["inputs"]))
-    for item in ARTIFACT["abi"]
-    if item["type"] == "event"
+    event_abi_to_log_topic(item): (item["name"].lower(), get_abi_input_types(item))
+    for item in filter_abi_by_type("event", ARTIFACT["abi"])
 }
 
 
@@ -75,14 +73,14 @@ def _pack_roster(roster: Roster) -> bytes:
     packed = []
     for member, roles in roster:
         if len(roles) > 4 or not set(roles) <= set(get_args(Role)):
-            raise ValueError("a seat has unknown or repeated roles")
+            raise ValueError("a participant has unknown or repeated roles")
         name = member.encode()
         flags = bytes(_FLAGS[role] for role in roles).ljust(4, b"\0")
         packed.append(flags + len(name).to_bytes(2) + name)
     return b"".join(packed)
 
 
-def _participants(packed: bytes) -> Iterator[tuple[str, tuple[Role, ...]]]:
+def _unpack_roster(packed: bytes) -> Iterator[tuple[str, tuple[Role, ...]]]:
     if len(packed) > MAX_CALL:
         raise ValueError("the roster is too long")
     start = 0
@@ -148,15 +146,11 @@ def _fields(call: Call) -> tuple[str, tuple[object, ...]]:
     raise TypeError(f"not a registry call: {call!r}")
 
 
-def _address(text: str) -> bytes:
-    return bytes.fromhex(text[2:])
-
-
 def _profile(address: str, certificate: bytes, exchange: bytes, endpoints: str) -> Profile:
     if len(endpoints) > 2048:
         raise ValueError("the endpoints are too long")
     listed = tuple(endpoints.split(" ")) if endpoints else ()
-    return Profile(_address(address), certificate, exchange, listed)
+    return Profile(from_hex(address), certificate, exchange, listed)
 
 
 def _settle(job: bytes, round: int, record: bool, last: bool, sealed: bytes, joined: bytes) -> Call:
@@ -165,13 +159,13 @@ def _settle(job: bytes, round: int, record: bool, last: bool, sealed: bytes, joi
 
 
 _CALLS: dict[str, Callable[..., Call]] = {
-    "invite": lambda address, *rest: Vote(Invite(_address(address), *rest)),
+    "invite": lambda address, *rest: Vote(Invite(from_hex(address), *rest)),
     "remove": lambda member: Vote(Remove(member)),
     "cancel": lambda job: Vote(Cancel(job)),
     "grant": lambda *fields: Vote(Grant(*fields)),
     "join": lambda name, *profile: Join(name, _profile(*profile)),
     "change": lambda *profile: Change(_profile(*profile)),
-    "submit": lambda job, roster, sealed: Submit(job, tuple(_participants(roster)), sealed),
+    "submit": lambda job, roster, sealed: Submit(job, tuple(_unpack_roster(roster)), sealed),
     "approve": Approve,
     "provenance": Provenance,
     "settle": _settle,
@@ -217,7 +211,7 @@ def decode_call(data: bytes) -> Call:
     raise InvalidError("the transaction is not a registry call in its usual encoding")
 
 
-def founds(data: bytes, founder: Join) -> bool:
+def is_founding(data: bytes, founder: Join) -> bool:
     """Whether a deployment, of any release's code, names this founder."""
     return data.endswith(_arguments(founder)[1])
 
@@ -239,7 +233,7 @@ def decode_logs(logs: Sequence[Log], block: int, transaction: bytes) -> list[Ent
                     event = _CALLS[name](*fields)
         except (KeyError, *_MALFORMED):
             raise InvalidError("a log is not one of the registry's events") from None
-        entries.append(Entry(author, event, _address(sender), block, time, transaction))
+        entries.append(Entry(author, event, from_hex(sender), block, time, transaction))
     return entries
 
 
@@ -249,12 +243,15 @@ def encode_query(view: str, *arguments: object) -> bytes:
 
 def decode_answer(view: str, data: bytes) -> tuple[Any, ...]:
     try:
-        return decode(_types(_FUNCTIONS[view]["outputs"]), data)
+        return decode(get_abi_output_types(_FUNCTIONS[view]), data)
     except _MALFORMED:
         raise InvalidError("there is no registry at that address") from None
 
 
 def revert_reason(output: bytes) -> str:
     """The text of Solidity's Error(string)."""
-    text = output[68 : 68 + min(int.from_bytes(output[36:68]), 200)].decode(errors="replace")
+    try:
+        text: str = decode(["string"], output[4:])[0][:200]
+    except _MALFORMED:
+        text = ""
     return text if text and text.isprintable() else "the call is malformed or needs more gas"

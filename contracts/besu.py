@@ -19,7 +19,7 @@ P2P_PORT = 30303
 RPC_PORT = 8545
 MAX_VALIDATORS = 100
 BLOCK_GAS = 100_000_000
-_PLACE = re.compile(
+_ADDRESS = re.compile(
     r"(?:\[(?P<v6>[0-9a-f:.]+)\]|(?P<host>[a-z0-9][a-z0-9.-]*))(?::(?P<port>[0-9]{1,5}))?"
 )
 
@@ -29,8 +29,8 @@ def extra_data(validators: Sequence[bytes]) -> bytes:
     return pack(bytes(32), validators, [], 0, [])
 
 
-def _place(text: str) -> tuple[str, int]:
-    found = _PLACE.fullmatch(text.strip().lower())
+def _parse_address(text: str) -> tuple[str, int]:
+    found = _ADDRESS.fullmatch(text.strip().lower())
     port = int(found["port"] or P2P_PORT) if found else 0
     if not found or not 0 < port < 65536:
         raise FedjuryError(f"'{text}' is not a validator's address; give HOST, HOST:PORT or [IPv6]")
@@ -98,8 +98,8 @@ def _config(host: str, port: int, rpc_port: int, uses_names: bool) -> dict[str, 
 
 def write_network(out: Path, validators: Sequence[str], block_seconds: int = 2) -> list[Path]:
     """Write one folder for each validator, given as `host[:port]`. Raises FedjuryError."""
-    places = [_place(text) for text in validators]
-    if not 1 <= len(places) <= MAX_VALIDATORS or len(set(places)) < len(places):
+    addresses = [_parse_address(text) for text in validators]
+    if not 1 <= len(addresses) <= MAX_VALIDATORS or len(set(addresses)) < len(addresses):
         raise FedjuryError(f"give 1 to {MAX_VALIDATORS} validators, each at an address of its own")
     if block_seconds < 1:
         raise FedjuryError("a block takes at least a second; give 1 or more")
@@ -107,12 +107,12 @@ def write_network(out: Path, validators: Sequence[str], block_seconds: int = 2) 
         raise FedjuryError(
             f"{out} is in use; choose an empty folder, so that no key is overwritten"
         )
-    keys = [coincurve.PrivateKey() for _ in places]
+    keys = [coincurve.PrivateKey() for _ in addresses]
     genesis = _genesis([Signer(key.secret).address for key in keys], block_seconds)
-    enodes = [_enode(key, *place) for key, place in zip(keys, places, strict=True)]
-    hosts = [host for host, _ in places]
+    enodes = [_enode(key, *address) for key, address in zip(keys, addresses, strict=True)]
+    hosts = [host for host, _ in addresses]
     folders = []
-    for index, (key, (host, port)) in enumerate(zip(keys, places, strict=True)):
+    for index, (key, (host, port)) in enumerate(zip(keys, addresses, strict=True)):
         rpc_port = RPC_PORT + hosts[:index].count(host)
         files = {
             "key": to_hex(key.secret),

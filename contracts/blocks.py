@@ -47,7 +47,7 @@ def is_embedded(domain: Domain) -> bool:
 
 
 class Header(NamedTuple):
-    """A London header, in Ethereum's order."""
+    """A London header, in Ethereum's order. py-evm's own takes a second to import."""
 
     parent: bytes
     uncles: bytes
@@ -115,6 +115,12 @@ def _encoded(header: Header) -> bytes:
 @lru_cache(maxsize=16)
 def _hash(header: Header) -> bytes:
     return keccak(header.encoded)
+
+
+def is_fork(first: Header, second: Header) -> bool:
+    """Whether one chain cannot hold both: two for one height, or a child of another parent."""
+    twins = first.number == second.number and first != second
+    return twins or (second.number == first.number + 1 and second.parent != first.hash)
 
 
 def genesis(authority: bytes) -> Header:

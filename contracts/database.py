@@ -22,7 +22,9 @@ class Database:
         self.path = path
         target = f"{path.resolve().as_uri()}?mode={'rwc' if schema else 'ro'}" if path else ""
         with self.guarded():
-            self.sql = sqlite3.connect(target or ":memory:", uri=True, isolation_level=None)
+            self.sql = sqlite3.connect(
+                target or ":memory:", uri=True, isolation_level=None, check_same_thread=False
+            )
             try:
                 (self.format,) = self.sql.execute("PRAGMA user_version").fetchone()
                 if self.format > FORMAT:
@@ -64,12 +66,16 @@ class Database:
             row = self.sql.execute(query, values).fetchone()
         return None if row is None else row[0]
 
-    def fact(self, name: str) -> bytes | None:
+    def get(self, name: str) -> bytes | None:
         return self.blob("SELECT value FROM facts WHERE name = ?", name)
 
-    def note(self, name: str, value: bytes) -> None:
+    def put(self, name: str, value: bytes) -> None:
+        self.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", name, value)
+
+    def execute(self, query: str, *values: object) -> None:
+        """Outside `writing()`, this commits."""
         with self.guarded():
-            self.sql.execute("INSERT OR REPLACE INTO facts VALUES (?, ?)", (name, value))
+            self.sql.execute(query, values)
 
     def close(self) -> None:
         self.sql.close()

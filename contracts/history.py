@@ -7,13 +7,22 @@ from fedjury.contracts.blocks import VANITY, Block, Header, Page, child
 from fedjury.contracts.database import Database
 from fedjury.contracts.ethereum import Log, Transaction, keccak, receipt, root_of_one
 from fedjury.contracts.wire import PAGE_BLOCKS, PAGE_BYTES
-from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Domain, Entry, Join, RefusedError
 from fedjury.protocol.registry import Registry
 
 
-def authentic(block: Block, domain: Domain) -> tuple[Header, bytes]:
+class FraudProof(Value, frozen=True):
+    """What the authority sealed and should not have."""
+
+    fault: str
+    headers: tuple[bytes, ...] = ()
+    """Two for one height, or a header and the other parent that it names."""
+    block: Block | None = None
+
+
+def verify_seal(block: Block, domain: Domain) -> tuple[Header, bytes]:
     """Return the header and the authority that sealed all of this block. Raises InvalidError."""
     header = Header.decode(block.header)
     authority = header.sealer(domain)
@@ -27,7 +36,7 @@ def authentic(block: Block, domain: Domain) -> tuple[Header, bytes]:
     return header, authority
 
 
-def derive(
+def derive_entries(
     block: Block, header: Header, parent: Header, authority: bytes, registry: Registry
 ) -> list[Entry]:
     """An authentic block's entries, if its sender signed for them. Raises InvalidError."""
@@ -43,7 +52,7 @@ def derive(
     )
     if header.unsealed != expected.unsealed:
         raise InvalidError("it does not follow the block before it")
-    transaction, sender = Transaction.opened(block.transaction, domain.chain_id)
+    transaction, sender = Transaction.decode(block.transaction, domain.chain_id)
     if transaction.nonce != registry.nonces.get(sender, 0):
         raise InvalidError("it repeats a transaction or takes one out of order")
     entries = abi.decode_logs(logs, header.number, keccak(block.transaction))
@@ -52,7 +61,7 @@ def derive(
     call = entries[0].event
     try:
         if header.number == 1:
-            signed = isinstance(call, Join) and abi.founds(transaction.data, call)
+            signed = isinstance(call, Join) and abi.is_founding(transaction.data, call)
         else:
             signed = transaction.to == domain.registry and abi.decode_call(transaction.data) == call
     except RefusedError:

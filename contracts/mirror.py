@@ -1,14 +1,19 @@
 """A member's own copy of the ledger. Reading it needs neither web3 nor py-evm."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager, closing, contextmanager
 from pathlib import Path
+from typing import Self, TypeVar
 
 from fedjury.contracts.database import Database
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Call, Change, Domain, Entry, Provenance
 from fedjury.protocol.registry import Registry, by_call
+
+T = TypeVar("T")
 
 SCHEMA = """
 CREATE TABLE entries (
@@ -22,6 +27,7 @@ CREATE TABLE records (
 CREATE TABLE blocks (number INTEGER PRIMARY KEY, header BLOB, block BLOB);
 CREATE TABLE pending (sender BLOB, nonce INTEGER, raw BLOB, PRIMARY KEY (sender, nonce));
 """
+_RECORD_COUNT = "SELECT coalesce(max(number) + 1, 0) FROM records WHERE author = ?"
 
 
 def stored_entries(database: Database, after: int = 0) -> Iterator[Entry]:
@@ -40,84 +46,105 @@ def read_entries(path: Path, after: int = 0) -> list[Entry]:
 
 
 class Mirror:
-    """Entries that follow the registry's rules, and what the client needs to fetch more."""
+    """Entries that follow the registry's rules, and what the client needs to fetch more.
 
-    def __init__(self, path: Path | None, domain: Domain) -> None:
+    A commit can wait for the disk, so `database`, `registry` and the methods that use them belong
+    to the mirror's own thread: call them through `run`. The event loop sees only what has been
+    committed, in `entries` and through `reader`.
+    """
+
+    def __init__(self, path: Path | None, domain: Domain, thread: ThreadPoolExecutor) -> None:
         self.domain = domain
-        self.registry = Registry(domain)
-        self.count = 0
-        self._stale = False
+        self._thread = thread
+        self._uncommitted: list[Entry] = []
         self.database = Database(path, SCHEMA)
         try:
-            mirrored = self.database.fact("domain")
+            mirrored = self.database.get("domain")
             if mirrored is None:
-                self.database.note("domain", encode(domain))
+                self.database.put("domain", encode(domain))
             elif mirrored != encode(domain):
                 raise FedjuryError(f"{path} belongs to another federation; move it away")
-            self._load()
+            try:
+                self._entries = list(stored_entries(self.database))
+                self._rebuild_registry()
+            except InvalidError:
+                raise FedjuryError(
+                    f"{path} is damaged; move it away, and it will be fetched again"
+                ) from None
+            self.reader = Database(path, None) if path else self.database
         except BaseException:
             self.database.close()
             raise
 
-    def _load(self) -> None:
-        registry, count = Registry(self.domain), 0
-        try:
-            for entries in by_call(stored_entries(self.database)):
-                registry.apply_call(entries, verify_signatures=False)
-                count += len(entries)
-        except InvalidError:
-            raise FedjuryError(
-                f"{self.database.path} is damaged; move it away, and it will be fetched again"
-            ) from None
-        self.registry, self.count, self._stale = registry, count, False
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, path: Path | None, domain: Domain) -> AsyncIterator[Self]:
+        with ThreadPoolExecutor(1, "mirror") as thread:
+            mirror = await asyncio.wrap_future(thread.submit(cls, path, domain, thread))
+            try:
+                yield mirror
+            finally:
+                await asyncio.shield(mirror.run(mirror._close))
+
+    def _close(self) -> None:
+        self.reader.close()
+        self.database.close()  # last, so that it folds the write-ahead log into the file
+
+    def run(self, function: Callable[..., T], *arguments: object) -> asyncio.Future[T]:
+        """Queue a call on the mirror's thread. Once begun, it finishes even if cancelled."""
+        return asyncio.wrap_future(self._thread.submit(function, *arguments))
+
+    def _rebuild_registry(self) -> None:
+        self.registry = Registry(self.domain)
+        for entries in by_call(self._entries):
+            self.registry.apply_call(entries, verify_signatures=False)
 
     @contextmanager
-    def writing(self) -> Iterator[None]:
-        """All that is appended inside is kept, or none of it."""
-        if self._stale:
-            self._load()
-        count = self.count
+    def writing(self, *, afresh: bool = False) -> Iterator[None]:
+        """All that is appended inside is kept, or none. `afresh` puts it in place of the rest."""
+        self._uncommitted = []
         try:
-            with self.database.writing():
+            with self.database.writing() as sql:
+                if afresh:
+                    sql.execute("DELETE FROM entries")
+                    sql.execute("DELETE FROM records")
+                    self.registry = Registry(self.domain)
                 yield
         except BaseException:
-            self.count, self._stale = count, True
-            self._load()
+            self._rebuild_registry()
             raise
+        self._entries[0 if afresh else self.count :] = self._uncommitted
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Add one call's entries, inside `writing()`. Raises InvalidError."""
+        first = self.registry.position + 1
         self.registry.apply_call(entries)
-        for entry in entries:
-            self.count += 1
+        self._uncommitted += entries
+        for position, entry in enumerate(entries, first):
             event = digest("event", entry.event)
             self.database.sql.execute(
                 "INSERT INTO entries VALUES (?, ?, ?, ?, ?)",
-                (self.count, entry.author, event, entry.transaction, encode(entry)),
+                (position, entry.author, event, entry.transaction, encode(entry)),
             )
             if isinstance(entry.event, Provenance):
                 self.database.sql.execute(
-                    "INSERT INTO records VALUES (?, ?, ?)",
-                    (entry.author, self.record_count(entry.author), self.count),
+                    f"INSERT INTO records VALUES (?, ({_RECORD_COUNT}), ?)",
+                    (entry.author, entry.author, position),
                 )
 
-    def clear(self) -> None:
-        """Drop every entry, inside `writing()`."""
-        self.database.sql.execute("DELETE FROM entries")
-        self.database.sql.execute("DELETE FROM records")
-        self._load()
+    @property
+    def count(self) -> int:
+        return len(self._entries)
 
     def entries(self, after: int = 0) -> list[Entry]:
-        return list(stored_entries(self.database, after))
+        return self._entries[after:]
 
     def record_count(self, member: str) -> int:
-        with self.database.guarded():
-            query = "SELECT coalesce(max(number) + 1, 0) FROM records WHERE author = ?"
-            return int(self.database.sql.execute(query, (member,)).fetchone()[0])
+        return int(self.reader.blob(_RECORD_COUNT, member) or 0)
 
     def record(self, member: str, index: int) -> Entry:
         """An item of the member's list of provenance records, from 0. Raises IndexError."""
-        found = self.database.blob(
+        found = self.reader.blob(
             "SELECT entry FROM records JOIN entries USING (position)"
             " WHERE records.author = ? AND number = ?",
             member,
@@ -128,7 +155,8 @@ class Mirror:
         return decode(Entry, found)
 
     def has_transaction(self, transaction: bytes) -> bool:
-        return self.database.blob("SELECT tx FROM entries WHERE tx = ?", transaction) is not None
+        query = "SELECT tx FROM entries WHERE tx = ? AND position <= ?"
+        return self.reader.blob(query, transaction, self.count) is not None
 
     def has_call(self, sender: bytes, call: Call) -> bool:
         """Whether this sender, under this key or an earlier one, has already made the call."""

@@ -45,6 +45,7 @@ class RpcError(Exception):
         self.data = data
 
 
+# Not eth-utils' pair: it takes 0.28 s to import, which would double `fedjury status`.
 def to_hex(data: bytes) -> str:
     return "0x" + data.hex()
 
@@ -54,6 +55,6 @@ def from_hex(text: str) -> bytes:
     return bytes.fromhex(text.removeprefix("0x"))
 
 
-def holding_digest(domain: Domain, header: bytes) -> bytes:
+def head_digest(domain: Domain, header: bytes) -> bytes:
     """What a member signs to tell the host how far its copy of the chain reaches."""
     return digest("ledger holding", domain, header)

@@ -208,5 +208,5 @@ class Ledger(Protocol):
         """Yield every entry once, in order, for ever, waiting out outages.
 
         The first batch is all that is mirrored locally, even if that is nothing.
-        Raises HistoryError.
+        Raises HistoryError, or another FedjuryError for a fault that waiting will not mend.
         """

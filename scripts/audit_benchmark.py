@@ -22,7 +22,7 @@ import numpy as np
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS
 from fedjury.contracts.client.ledger import deploy
-from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.client.rpc import Rpc, sign_transaction
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.contracts.ethereum import Transaction
 from fedjury.contracts.wire import to_hex
@@ -108,13 +108,13 @@ async def write_ledger(home: Home, sites: list[Node], entries: list[Entry]) -> N
     for entry in entries:
         if isinstance(entry.event, Submit | Approve | Provenance | Settle):
             calls.append((signers[entry.author], entry.event))
-    async with EmbeddedChain.open(None, founder, patience=0) as chain:
+    async with EmbeddedChain.open(None, founder, sync_timeout=0) as chain:
         domain = await deploy(chain.answer, founder, sites[0].name, members[sites[0].name].profile)
         rpc, sent = Rpc(chain.answer), Counter([founder.address])
         for signer, call in calls:
             data, nonce = abi.encode_call(call), sent[signer.address]
             transaction = Transaction(nonce, 0, CALL_GAS, domain.registry, 0, data)
-            raw = transaction.signed(signer, domain.chain_id)
+            raw = sign_transaction(transaction, signer, domain.chain_id)
             await rpc.data("eth_sendRawTransaction", to_hex(raw))
             sent[signer.address] += 1
         await read_ledger(home.mirror, domain, chain.answer)

@@ -1,22 +1,21 @@
 """Deploying the registry."""
 
 import asyncio
-from contextlib import suppress
 
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, domain_of
-from fedjury.contracts.client.fees import block_at, broadcast, gas_price, try_call
-from fedjury.contracts.client.outbox import OFFER_AGAIN
-from fedjury.contracts.client.route import OUTAGES
-from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.client.backend import OUTAGES
+from fedjury.contracts.client.eth_api import block_at, broadcast, gas_price, try_call
+from fedjury.contracts.client.outbox import REBROADCAST_SECONDS
+from fedjury.contracts.client.rpc import Rpc, sign_transaction
 from fedjury.contracts.ethereum import Transaction, contract_address
-from fedjury.contracts.wire import REVERTED, RpcError, to_hex
+from fedjury.contracts.wire import REVERTED, UNKNOWN_METHOD, RpcError, to_hex
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain, Join
 
 DEPLOYMENT_GAS = 6_000_000
-PATIENCE = 300.0
+CONFIRM_SECONDS = 300.0
 
 
 async def deploy_registry(rpc: Rpc, signer: Signer, founder: Join) -> Domain:
@@ -25,7 +24,7 @@ async def deploy_registry(rpc: Rpc, signer: Signer, founder: Join) -> Domain:
     domain = domain_of(signer.address)
     if chain_id != domain.chain_id:
         return await _deploy_externally(rpc, signer, chain_id, founder, data)
-    raw = Transaction(0, 0, CALL_GAS, b"", 0, data).signed(signer, chain_id)
+    raw = sign_transaction(Transaction(0, 0, CALL_GAS, b"", 0, data), signer, chain_id)
     try:
         await rpc.data("eth_sendRawTransaction", to_hex(raw))
     except RpcError as error:
@@ -46,10 +45,12 @@ async def _deploy_externally(
     if reason := await try_call(rpc, query, "latest"):
         raise abi.refusal(founder, reason)
     nonce = await rpc.number("eth_getTransactionCount", sender, "latest")
-    raw = Transaction(nonce, price, DEPLOYMENT_GAS, b"", 0, data).signed(signer, chain_id)
+    raw = sign_transaction(
+        Transaction(nonce, price, DEPLOYMENT_GAS, b"", 0, data), signer, chain_id
+    )
     domain = Domain(chain_id, contract_address(signer.address, nonce))
     try:
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(CONFIRM_SECONDS):
             code = await _mined_code(rpc, raw, sender, nonce, domain)
     except TimeoutError:
         raise FedjuryError("the ledger did not take the registry; check its validators") from None
@@ -60,15 +61,18 @@ async def _deploy_externally(
 
 async def _mined_code(rpc: Rpc, raw: bytes, sender: str, nonce: int, domain: Domain) -> bytes:
     loop = asyncio.get_running_loop()
-    offered = float("-inf")
+    broadcast_at = float("-inf")
     while True:
         # Giving up over a short outage would leave behind a registry that nobody knows of.
-        with suppress(*OUTAGES):
+        try:
             if await rpc.number("eth_getTransactionCount", sender, "latest") > nonce:
                 return await rpc.data("eth_getCode", to_hex(domain.registry), "latest")
-            if loop.time() > offered + OFFER_AGAIN:
-                objection = await broadcast(rpc, raw)
-                if objection and offered == float("-inf"):
-                    raise FedjuryError(f"the ledger will not take the registry: {objection}")
-                offered = loop.time()
+            if loop.time() > broadcast_at + REBROADCAST_SECONDS:
+                rejection = await broadcast(rpc, raw)
+                if rejection and broadcast_at == float("-inf"):
+                    raise FedjuryError(f"the ledger will not take the registry: {rejection}")
+                broadcast_at = loop.time()
+        except OUTAGES as outage:
+            if isinstance(outage, RpcError) and outage.code == UNKNOWN_METHOD:
+                raise
         await asyncio.sleep(0.2)

@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import aiohttp
 from yarl import URL
 
-from fedjury.contracts.client.rpc import MAX_REPLY, TooLongError
+from fedjury.contracts.client.rpc import MAX_REPLY, MalformedError, TooLongError
 from fedjury.contracts.wire import Transport
 from fedjury.protocol.errors import FedjuryError
 
@@ -44,20 +44,23 @@ async def over_http(url: str, token: str = "") -> AsyncIterator[Transport]:
         try:
             async with session.post(address, data=request, allow_redirects=False) as response:
                 if response.status in (401, 403):
-                    raise ConnectionError(f"{shown} refuses this site's credentials")
-                if response.status != 200 and response.content_type != "application/json":
-                    raise ConnectionError(f"{shown} answers with HTTP status {response.status}")
+                    raise FedjuryError(f"{shown} refuses this site's credentials; correct them")
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > MAX_REPLY:
                         raise TooLongError(f"the answer of {shown} is too long")
-                return bytes(body)
+                # Some nodes give a JSON-RPC error an HTTP error's status too.
+                if response.status == 200 or b'"jsonrpc"' in body:
+                    return bytes(body)
+                passing = response.status >= 500 or response.status in (408, 429)
+                kind = ConnectionError if passing else MalformedError
+                raise kind(f"{shown} answers with HTTP status {response.status}")
         except aiohttp.ClientError as error:
             # Its text may quote the whole URL.
             raise ConnectionError(f"no answer from {shown} ({type(error).__name__})") from None
         except ValueError:
-            raise ConnectionError(
+            raise FedjuryError(
                 f"the host name or credentials of {shown} cannot be sent; check its URL"
             ) from None
 

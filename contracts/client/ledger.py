@@ -1,54 +1,53 @@
 """The `Ledger` port over web3, for the embedded chain and for external networks alike."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import (
     AbstractAsyncContextManager,
     asynccontextmanager,
-    closing,
     contextmanager,
     nullcontext,
 )
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Self
 
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import is_embedded
-from fedjury.contracts.client.external import ExternalRoute
-from fedjury.contracts.client.founding import PATIENCE, deploy_registry
-from fedjury.contracts.client.hosted import HostedRoute, Proof
+from fedjury.contracts.client.backend import OUTAGES, Backend, describe
+from fedjury.contracts.client.embedded import EmbeddedBackend
+from fedjury.contracts.client.external import ExternalBackend
+from fedjury.contracts.client.founding import CONFIRM_SECONDS, deploy_registry
 from fedjury.contracts.client.http import over_http
-from fedjury.contracts.client.route import OUTAGES, Route, describe
 from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.history import FraudProof
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import OutageError, Transport
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Call, Domain, Entry, Join, Profile
 
-Way = Transport | str
+Connection = Transport | str
 """A transport, or an external ledger's URL."""
 
 
-def _connect(way: Way) -> AbstractAsyncContextManager[Transport]:
-    return over_http(way) if isinstance(way, str) else nullcontext(way)
+def _connect(connection: Connection) -> AbstractAsyncContextManager[Transport]:
+    return over_http(connection) if isinstance(connection, str) else nullcontext(connection)
 
 
 @contextmanager
-def _without_waiting() -> Iterator[None]:
+def _without_waiting(explain: Callable[[Exception], str] = describe) -> Iterator[None]:
     try:
         yield
     except OUTAGES as outage:
-        raise OutageError(describe(outage)) from None
+        raise OutageError(explain(outage)) from None
 
 
 class Client:
-    def __init__(self, route: Route) -> None:
-        self.domain = route.domain
-        self.mirror = route.mirror
-        self._route = route
-        self._hosted = route if isinstance(route, HostedRoute) else None
+    def __init__(self, backend: Backend) -> None:
+        self.domain = backend.domain
+        self.mirror = backend.mirror
+        self._backend = backend
+        self._embedded = backend if isinstance(backend, EmbeddedBackend) else None
 
     @classmethod
     @asynccontextmanager
@@ -57,7 +56,7 @@ class Client:
         path: Path | None,
         domain: Domain,
         signer: Signer,
-        way: Way,
+        connection: Connection,
         *,
         confirmations: int | None = None,
     ) -> AsyncIterator[Self]:
@@ -66,42 +65,40 @@ class Client:
         An external ledger's block counts once `confirmations` more follow it: by default none
         under QBFT or on anvil, and two otherwise.
         """
-        async with _connect(way) as transport:
-            mirror = Mirror(path, domain)
-            with closing(mirror.database):
-                route: Route
-                if is_embedded(domain):
-                    route = HostedRoute(Rpc(transport), mirror, signer)
-                else:
-                    route = ExternalRoute(Rpc(transport), mirror, signer, confirmations)
-                following = asyncio.create_task(route.run())
-                try:
-                    yield cls(route)
-                finally:
-                    route.fail(FedjuryError("the ledger's client has been closed"))
-                    following.cancel()
-                    await asyncio.wait([following])
+        async with _connect(connection) as transport, Mirror.open(path, domain) as mirror:
+            backend: Backend
+            if is_embedded(domain):
+                backend = EmbeddedBackend(Rpc(transport), mirror, signer)
+            else:
+                backend = ExternalBackend(Rpc(transport), mirror, signer, confirmations)
+            following = asyncio.create_task(backend.run())
+            try:
+                yield cls(backend)
+            finally:
+                backend.fail(FedjuryError("the ledger's client has been closed"))
+                following.cancel()
+                await asyncio.wait([following])
 
     @property
     def signer(self) -> Signer:
         """Set it once a Change to a new address has been sent."""
-        return self._route.signer
+        return self._backend.signer
 
     @signer.setter
     def signer(self, signer: Signer) -> None:
-        self._route.signer = signer
+        self._backend.signer = signer
 
     @property
     def trouble(self) -> str:
-        return self._route.read_trouble or self._route.write_trouble
+        return self._backend.read_trouble or self._backend.write_trouble
 
     async def send(self, call: Call) -> None:
         """Return once the call is in the mirror, waiting out outages.
 
         A call that this member has already made counts as sent. A cancelled one may still land.
-        Raises RefusedError and HistoryError.
+        Raises RefusedError, or the FedjuryError that has stopped the client.
         """
-        await self._route.send(call, abi.encode_call(call))
+        await self._backend.send(call, abi.encode_call(call))
 
     async def follow(self) -> AsyncIterator[Sequence[Entry]]:
         seen = 0
@@ -112,41 +109,41 @@ class Client:
             await self._beyond(seen)
 
     async def _beyond(self, count: int) -> None:
-        await self._route.until(lambda: self.mirror.count > count)
+        await self._backend.until(lambda: self.mirror.count > count)
 
     async def sync(self) -> None:
         """Mirror all that the ledger has now. Raises OutageError if it cannot be reached."""
-        self._route.check()
-        with _without_waiting():
-            await self._route.catch_up()
+        self._backend.check()
+        with _without_waiting(self._backend.tolerate):
+            await self._backend.catch_up()
 
     def entries(self) -> list[Entry]:
         return self.mirror.entries()
 
     def head(self) -> bytes:
         """For peers to `compare`: signed by the embedded chain's host, and empty otherwise."""
-        return self._hosted.head() if self._hosted else b""
+        return self._embedded.head() if self._embedded else b""
 
     def compare(self, peer_head: bytes) -> None:
         """Halt with HistoryError in `follow` and `send` if this proves a fork. Takes any bytes."""
-        if self._hosted:
-            self._hosted.compare(peer_head)
+        if self._embedded:
+            self._embedded.compare(peer_head)
 
     @property
-    def proof(self) -> Proof | None:
-        """The embedded host's signed misdeed, if there has been one."""
-        return self._hosted.proof if self._hosted else None
+    def proof(self) -> FraudProof | None:
+        """The embedded host's signed misbehaviour, if there has been one."""
+        return self._embedded.proof if self._embedded else None
 
 
-async def deploy(way: Way, signer: Signer, name: str, profile: Profile) -> Domain:
+async def deploy(connection: Connection, signer: Signer, name: str, profile: Profile) -> Domain:
     """Found a federation. On an embedded chain `signer` is its authority. Raises FedjuryError."""
-    async with _connect(way) as transport:
+    async with _connect(connection) as transport:
         with _without_waiting():
             return await deploy_registry(Rpc(transport), signer, Join(name, profile))
 
 
 async def join(
-    way: Way,
+    connection: Connection,
     domain: Domain,
     invitation: Signer,
     name: str,
@@ -155,14 +152,12 @@ async def join(
     confirmations: int | None = None,
 ) -> None:
     """Use an invitation's key. Raises FedjuryError at once if the ledger cannot be reached."""
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "mirror.sqlite")
-        async with Client.open(
-            path, domain, invitation, way, confirmations=confirmations
-        ) as client:
-            await client.sync()
-            try:
-                await asyncio.wait_for(client.send(Join(name, profile)), PATIENCE)
-            except TimeoutError:
-                cause = client.trouble or "the ledger has not confirmed the admission"
-                raise FedjuryError(f"{cause}; join again with the same keys") from None
+    async with Client.open(
+        None, domain, invitation, connection, confirmations=confirmations
+    ) as client:
+        await client.sync()
+        try:
+            await asyncio.wait_for(client.send(Join(name, profile)), CONFIRM_SECONDS)
+        except TimeoutError:
+            cause = client.trouble or "the ledger has not confirmed the admission"
+            raise FedjuryError(f"{cause}; join again with the same keys") from None

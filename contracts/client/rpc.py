@@ -1,4 +1,4 @@
-"""web3 over any transport, with every reply bounded and typed before it is used."""
+"""Where the client meets web3: requests over any transport, bounded and typed, and signing."""
 
 import asyncio
 import re
@@ -7,10 +7,13 @@ from typing import Any, TypeVar, cast
 
 import msgspec
 
+from fedjury.contracts.ethereum import Transaction
 from fedjury.contracts.recursion import recursion_limit_kept
 from fedjury.contracts.wire import LONG_POLL, Quantity, RpcError, Transport, from_hex
+from fedjury.protocol.crypto.keys import Signer
 
 with recursion_limit_kept():
+    from eth_account import Account
     from web3 import AsyncWeb3
     from web3.providers.async_base import AsyncJSONBaseProvider
     from web3.types import RPCEndpoint, RPCResponse
@@ -22,11 +25,21 @@ TIMEOUT = LONG_POLL + 40
 _REVERT_DATA = re.compile(rb"0x08c379a0(?:[0-9a-f]{2}){64,400}")
 
 
-class TooLongError(ConnectionError):
+class MalformedError(ConnectionError):
+    """An answer came, but not one that a ledger with the registry gives."""
+
+
+class TooLongError(MalformedError):
     """The reply is over MAX_REPLY."""
 
 
-class _Fault(msgspec.Struct):
+def sign_transaction(transaction: Transaction, signer: Signer, chain_id: int) -> bytes:
+    fields: dict[str, Any] = transaction._asdict() | {"chainId": chain_id}
+    fields["gasPrice"] = fields.pop("price")
+    return bytes(Account.sign_transaction(fields, signer.secret).raw_transaction)
+
+
+class _Error(msgspec.Struct):
     code: int
     message: str = ""
     data: msgspec.Raw = msgspec.Raw()
@@ -34,14 +47,14 @@ class _Fault(msgspec.Struct):
 
 class _Reply(msgspec.Struct):
     result: msgspec.Raw = msgspec.Raw(b"null")
-    error: _Fault | None = None
+    error: _Error | None = None
 
 
 def _parse(data: bytes | msgspec.Raw, kind: type[T]) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError, msgspec.DecodeError):
-        raise ConnectionError("its answer is malformed") from None
+        raise MalformedError("its answer is malformed") from None
 
 
 class _Provider(AsyncJSONBaseProvider):
@@ -59,11 +72,11 @@ class _Provider(AsyncJSONBaseProvider):
         if len(answer) > MAX_REPLY:
             raise TooLongError("its answer is too long")
         reply = _parse(answer, _Reply)
-        if fault := reply.error:
+        if error := reply.error:
             # Clients put a revert's bytes in different places within `data`.
-            reverted = _REVERT_DATA.search(bytes(fault.data))
-            message = "".join(filter(str.isprintable, fault.message[:300]))
-            raise RpcError(fault.code, message, from_hex(reverted[0].decode()) if reverted else b"")
+            reverted = _REVERT_DATA.search(bytes(error.data))
+            message = "".join(filter(str.isprintable, error.message[:300]))
+            raise RpcError(error.code, message, from_hex(reverted[0].decode()) if reverted else b"")
         return cast(RPCResponse, {"jsonrpc": "2.0", "id": request["id"], "result": reply.result})
 
 
@@ -88,4 +101,4 @@ class Rpc:
         try:
             return from_hex(await self.ask(str, method, *params))
         except ValueError:
-            raise ConnectionError("its answer is malformed") from None
+            raise MalformedError("its answer is malformed") from None

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import rlp
 from trie.hexary import HexaryTrie
 
 from fedjury.contracts import abi
@@ -15,7 +16,7 @@ from fedjury.contracts.blocks import CALL_GAS, EMPTY_ROOT, Block, Header, child,
 from fedjury.contracts.database import Database
 from fedjury.contracts.embedded.evm import Outcome, execute
 from fedjury.contracts.ethereum import Transaction, keccak, pack
-from fedjury.contracts.history import authentic, last_header, store_block, stored_header
+from fedjury.contracts.history import last_header, store_block, stored_header, verify_seal
 from fedjury.contracts.wire import REJECTED, REVERTED, WRONG_NONCE, RpcError
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.keys import Signer
@@ -29,10 +30,6 @@ CREATE TABLE nonces (sender BLOB PRIMARY KEY, nonce BLOB) WITHOUT ROWID;
 CREATE TABLE nodes (hash BLOB UNIQUE, node BLOB);
 """
 NO_CODE = keccak(b"")
-
-
-def _rlp_number(value: int) -> bytes:
-    return pack(value)[1:]  # a word is short enough for a one-byte list prefix
 
 
 class _Nodes:
@@ -60,9 +57,9 @@ class Chain:
         self.database = Database(path, SCHEMA, flush=True)
         self._authority = authority
         try:
-            if self.database.fact("authority") not in (None, authority.address):
+            if self.database.get("authority") not in (None, authority.address):
                 raise FedjuryError(f"{path} was sealed with another key; put that key back")
-            self._code = self.database.fact("code") or b""
+            self._code = self.database.get("code") or b""
             self.head = last_header(self.database) or genesis(authority.address)
         except BaseException:
             self.database.close()
@@ -111,10 +108,10 @@ class Chain:
             raise RpcError(REVERTED, f"execution reverted: {reason}", outcome.output)
         return outcome
 
-    def try_out(self, raw: bytes, time: int) -> tuple[bytes, Outcome]:
+    def dry_run(self, raw: bytes, time: int) -> tuple[bytes, Outcome]:
         """Return a transaction's sender and outcome, if it may be sealed. Raises RpcError."""
         try:
-            transaction, sender = Transaction.opened(raw, self.domain.chain_id)
+            transaction, sender = Transaction.decode(raw, self.domain.chain_id)
             if transaction.price or transaction.value or transaction.gas > CALL_GAS:
                 raise InvalidError(f"this chain has no coins, and allows {CALL_GAS} gas a call")
             if self._code and transaction.to == self.domain.registry:
@@ -130,7 +127,7 @@ class Chain:
     def append(
         self, raw: bytes, sender: bytes, outcome: Outcome, time: int, original: Header | None = None
     ) -> None:
-        """Seal what `try_out` has just given; or, when restoring, check it against `original`."""
+        """Seal what `dry_run` has just given; or, when restoring, check it against `original`."""
         code = self._code or outcome.output
         with self.database.writing():
             header = child(
@@ -147,19 +144,19 @@ class Chain:
             header = original or header.sealed_by(self._authority)
             store_block(self.database, header.number, Block(header.encoded, raw, outcome.logs))
             if not self._code:
-                self.database.note("code", code)
-                self.database.note("authority", self._authority.address)
+                self.database.put("code", code)
+                self.database.put("authority", self._authority.address)
         self.head, self._code = header, code
 
     def _write_state(self, sender: bytes, outcome: Outcome, code: bytes) -> bytes:
         sql = self.database.sql
         nodes = _Nodes(self.database)
-        storage = HexaryTrie(nodes, self.database.fact("storage root") or EMPTY_ROOT)
+        storage = HexaryTrie(nodes, self.database.get("storage root") or EMPTY_ROOT)
         for slot, value in outcome.writes:
             key = slot.to_bytes(32)
             sql.execute("INSERT OR REPLACE INTO storage VALUES (?, ?)", (key, value.to_bytes(32)))
-            storage[keccak(key)] = _rlp_number(value) if value else b""
-        self.database.note("storage root", storage.root_hash)
+            storage[keccak(key)] = rlp.encode(value) if value else b""
+        self.database.put("storage root", storage.root_hash)
         nonce = self.nonce(sender) + 1
         sql.execute("INSERT OR REPLACE INTO nonces VALUES (?, ?)", (sender, nonce.to_bytes(8)))
         accounts = HexaryTrie(nodes, self.head.state_root)
@@ -169,7 +166,7 @@ class Chain:
 
     def restore(self, block: Block) -> None:
         """Take back a block that this authority sealed. Raises InvalidError and HistoryError."""
-        header, _ = authentic(block, self.domain)
+        header, _ = verify_seal(block, self.domain)
         if header.number <= self.head.number:
             if header != self.header(header.number):
                 raise HistoryError(f"this chain has another block {header.number}")
@@ -177,7 +174,7 @@ class Chain:
         if header.number > self.head.number + 1:
             raise InvalidError(f"block {self.head.number + 1} must come first")
         try:
-            sender, outcome = self.try_out(block.transaction, header.time)
+            sender, outcome = self.dry_run(block.transaction, header.time)
         except RpcError as error:
             raise HistoryError(f"block {header.number} does not follow: {error}") from None
         self.append(block.transaction, sender, outcome, header.time, header)

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -51,13 +51,13 @@ def _failure(request_id: object, code: int, message: object, data: bytes = b"") 
 
 
 class EmbeddedChain:
-    def __init__(self, methods: Methods, run: Run, patience: float) -> None:
+    def __init__(self, methods: Methods, run: Run, sync_timeout: float) -> None:
         self.domain = methods.chain.domain
         self._methods = methods
         self._run = run
-        self._patience = patience
-        self._deadline = asyncio.get_running_loop().time() + patience
-        self._state = (methods.chain.head.number, methods.unconfirmed)
+        self._sync_timeout = sync_timeout
+        self._deadline = asyncio.get_running_loop().time() + sync_timeout
+        self._state = (methods.chain.head.number, methods.may_be_behind)
         self._changed = asyncio.Event()
         self._requests = 0
         self._request_bytes = 0
@@ -69,23 +69,19 @@ class EmbeddedChain:
         cls,
         path: Path | None,
         authority: Signer,
-        run: Run | None = None,
         *,
-        patience: float = 10.0,
+        sync_timeout: float = 10.0,
         clock: Callable[[], float] = time.time,
     ) -> AsyncIterator[Self]:
         """Open or begin the chain at `path`, or one in memory.
 
-        `run` calls a function on the one thread that is to own the chain. A reopened chain may be
-        an old backup, so it seals nothing until every member has shown how far its own copy
-        reaches, or `patience` seconds have passed.
+        A reopened chain may be an old backup, so it seals nothing until every member has shown how
+        far its own copy reaches, or `sync_timeout` seconds have passed.
         """
-        with ExitStack() as stack:
-            if run is None:
-                thread = stack.enter_context(ThreadPoolExecutor(1, "ledger"))
-                run = partial(asyncio.get_running_loop().run_in_executor, thread)
+        with ThreadPoolExecutor(1, "ledger") as thread:
+            run: Run = partial(asyncio.get_running_loop().run_in_executor, thread)
             methods = await run(lambda: Methods(Chain(path, authority), clock))
-            host = cls(methods, run, patience)
+            host = cls(methods, run, sync_timeout)
             try:
                 yield host
             finally:
@@ -131,8 +127,8 @@ class EmbeddedChain:
             raise RpcError(UNKNOWN_METHOD, "this chain does not have that method")
         method, shape = self._methods.table[request.method]
         params = msgspec.json.decode(request.params, type=shape)
-        if request.method == "eth_sendRawTransaction" and self._methods.unconfirmed:
-            await self._hear_the_members()
+        if request.method == "eth_sendRawTransaction" and self._methods.may_be_behind:
+            await self._await_members()
         height = self.height
         result = await self._work(method, *params)
         if request.method == "fedjury_blocks" and result is None:
@@ -141,13 +137,13 @@ class EmbeddedChain:
             return await self._work(method, *params[:2], False)
         return result
 
-    async def _hear_the_members(self) -> None:
+    async def _await_members(self) -> None:
         """Blocks that are restored meanwhile move the deadline."""
         waited_until = None
         while waited_until != self._deadline:
             waited_until = self._deadline
             await self._until(lambda: not self._state[1], waited_until)
-        self._methods.unconfirmed = False
+        self._methods.may_be_behind = False
 
     async def _work(self, function: Callable[..., Any], *arguments: object) -> Any:
         if self._closed:
@@ -155,20 +151,20 @@ class EmbeddedChain:
         loop = asyncio.get_running_loop()
 
         def work() -> Any:
-            before = (self._methods.chain.head.number, self._methods.unconfirmed)
+            before = (self._methods.chain.head.number, self._methods.may_be_behind)
             try:
                 return function(*arguments)
             finally:
                 # Announced from here, because the request may have been cancelled meanwhile.
-                after = (self._methods.chain.head.number, self._methods.unconfirmed)
+                after = (self._methods.chain.head.number, self._methods.may_be_behind)
                 if after != before:
-                    loop.call_soon_threadsafe(self._announce, after)
+                    loop.call_soon_threadsafe(self._notify, after)
 
         return await self._run(work)
 
-    def _announce(self, state: tuple[int, bool]) -> None:
+    def _notify(self, state: tuple[int, bool]) -> None:
         if state[1]:  # blocks have been restored, so the wait for the members begins again
-            self._deadline = asyncio.get_running_loop().time() + self._patience
+            self._deadline = asyncio.get_running_loop().time() + self._sync_timeout
         self._state = state
         self._changed.set()
         self._changed = asyncio.Event()

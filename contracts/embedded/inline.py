@@ -11,17 +11,17 @@ from fedjury.protocol.codec import encode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Call, Entry, Join, Profile
 
-MEMO_BYTES = 32 * 2**20
+CACHE_BYTES = 32 * 2**20
 
 
-class _Memo:
+class _Cache:
     """Outcomes by the hash of all that led to them: runs that begin alike share that work."""
 
     def __init__(self) -> None:
         self._known: OrderedDict[bytes, tuple[Outcome, list[Entry], int]] = OrderedDict()
         self._size = 0
 
-    def recall(
+    def get(
         self, history: bytes, compute: Callable[[], tuple[Outcome, list[Entry]]]
     ) -> tuple[Outcome, list[Entry]]:
         if history not in self._known:
@@ -32,12 +32,12 @@ class _Memo:
             self._size += size
         self._known.move_to_end(history)
         outcome, entries, _ = self._known[history]
-        while self._size > MEMO_BYTES:
+        while self._size > CACHE_BYTES:
             self._size -= self._known.popitem(last=False)[1][2]
         return outcome, list(entries)
 
 
-_memo = _Memo()
+_cache = _Cache()
 
 
 class InlineChain:
@@ -79,7 +79,7 @@ class InlineChain:
             )
             return outcome, abi.decode_logs(outcome.logs, number, history)
 
-        outcome, entries = _memo.recall(history, compute)
+        outcome, entries = _cache.get(history, compute)
         if not outcome.succeeded:
             raise abi.refusal(call, abi.revert_reason(outcome.output))
         self._code = self._code or outcome.output

@@ -16,7 +16,7 @@ from fedjury.contracts.wire import (
     UNAVAILABLE,
     RpcError,
     from_hex,
-    holding_digest,
+    head_digest,
     to_hex,
 )
 from fedjury.protocol.codec import decode
@@ -25,7 +25,7 @@ from fedjury.protocol.errors import InvalidError
 
 # What one member may add to everyone's disk: at once, and then each second.
 BURST_BYTES = 256 * 2**20
-BYTES_A_SECOND = 32 * 2**10
+BYTES_PER_SECOND = 32 * 2**10
 BLOCK_OVERHEAD = 4096
 
 
@@ -49,9 +49,9 @@ class Methods:
         self._clock = clock
         self._heard: set[str] = set()
         self._spent: dict[str, tuple[float, float]] = {}
-        self.unconfirmed = chain.head.number > 0
+        self.may_be_behind = chain.head.number > 0
         """Whether some member may hold blocks that this copy, perhaps a backup, lacks."""
-        self._reached = int.from_bytes(chain.database.fact("reached") or b"")
+        self._highest_seen = int.from_bytes(chain.database.get("reached") or b"")
         self.table: dict[str, tuple[Callable[..., object], Any]] = {
             "eth_chainId": (lambda: hex(chain.domain.chain_id), tuple[()]),
             "eth_blockNumber": (lambda: hex(chain.head.number), tuple[()]),
@@ -133,43 +133,43 @@ class Methods:
         raw = from_hex(text)
         if len(raw) > abi.MAX_CALL + 1024:
             raise RpcError(REJECTED, "the transaction is too long")
-        if self._reached > self.chain.head.number:
+        if self._highest_seen > self.chain.head.number:
             raise RpcError(
                 UNAVAILABLE,
-                f"its host has {self.chain.head.number} of {self._reached} blocks, and waits for "
-                "the members' daemons to restore the rest",
+                f"its host has {self.chain.head.number} of {self._highest_seen} blocks, and waits "
+                "for the members' daemons to restore the rest",
             )
         now = self._clock()
-        sender, outcome = self.chain.try_out(raw, int(now))
+        sender, outcome = self.chain.dry_run(raw, int(now))
         author = abi.decode_logs(outcome.logs[:1], 0, b"")[0].author
-        self._charge(author, 2 * len(raw) + BLOCK_OVERHEAD, now)
+        self._rate_limit(author, 2 * len(raw) + BLOCK_OVERHEAD, now)
         self.chain.append(raw, sender, outcome, int(now))
         return to_hex(keccak(raw))
 
-    def _charge(self, member: str, size: int, now: float) -> None:
+    def _rate_limit(self, member: str, size: int, now: float) -> None:
         spent, then = self._spent.get(member, (0.0, now))
-        spent = max(0.0, spent - max(0.0, now - then) * BYTES_A_SECOND) + size
+        spent = max(0.0, spent - max(0.0, now - then) * BYTES_PER_SECOND) + size
         if spent > BURST_BYTES:
             raise RpcError(UNAVAILABLE, "this member is writing faster than the chain allows")
         self._spent[member] = (spent, now)
 
-    def blocks(self, held: str, signature: str, wait: bool) -> str | None:
+    def blocks(self, head_header: str, signature: str, wait: bool) -> str | None:
         """The page after the header that the asker holds; None if it would rather wait for more."""
-        encoded = from_hex(held)
+        encoded = from_hex(head_header)
         number = 0
         if encoded:
             header = Header.decode(encoded)
             header.sealer(self.chain.domain)
             number = header.number
         height = self.chain.head.number
-        if number > max(height, self._reached):
-            self._reached = number
-            self.chain.database.note("reached", number.to_bytes(8))
-        if self.unconfirmed and height >= self._reached:
-            asker = recover(holding_digest(self.chain.domain, encoded), from_hex(signature))
+        if number > max(height, self._highest_seen):
+            self._highest_seen = number
+            self.chain.database.put("reached", number.to_bytes(8))
+        if self.may_be_behind and height >= self._highest_seen:
+            asker = recover(head_digest(self.chain.domain, encoded), from_hex(signature))
             if member := self.chain.view("memberOf", asker):
                 self._heard.add(member)
-            self.unconfirmed = len(self._heard) < self.chain.view("memberCount")
+            self.may_be_behind = len(self._heard) < self.chain.view("memberCount")
         if wait and number == height and (not height or encoded == self.chain.head.encoded):
             return None
         return to_hex(page_after(self.chain.database, number, height))
@@ -180,5 +180,5 @@ class Methods:
             height = self.chain.head.number
             self.chain.restore(block)
             # This copy may not be the longest, and may name members who have not been heard.
-            self.unconfirmed |= self.chain.head.number > height
+            self.may_be_behind |= self.chain.head.number > height
         return self.chain.head.number

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.admin.commands import Status
-from fedjury.node.admin.motions import Ballot, ballot, moment, open_motions
+from fedjury.node.admin.motions import Ballot, ballot, format_time, open_motions
 from fedjury.node.admin.status import read_status
 from fedjury.node.admin.tokens import Card
 from fedjury.node.config.home import Home
@@ -51,7 +51,7 @@ def read_members(folder: Path) -> MemberList:
         status.running,
         tuple(_member_info(member, status, host) for member in registry.members.values()),
         tuple(
-            OpenInvitation(invite.name, moment(invite.expires))
+            OpenInvitation(invite.name, format_time(invite.expires))
             for address, invite in registry.invitations.items()
             if not registry.invitation_fault(address, now)
         ),

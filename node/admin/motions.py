@@ -88,7 +88,7 @@ def invitation_for(registry: Registry, address: bytes) -> Invite:
     return next(m for m in motions if isinstance(m, Invite) and m.address == address)
 
 
-def moment(seconds: int) -> str:
+def format_time(seconds: int) -> str:
     """Another member may have named a time beyond the calendar."""
     latest = min(seconds, 253_370_764_800)
     return f"{datetime.datetime.fromtimestamp(latest, datetime.UTC):%Y-%m-%d %H:%M} UTC"

@@ -10,9 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedjury.contracts import abi, database
-from fedjury.contracts.blocks import Block, Header, genesis
+from fedjury.contracts.blocks import Block, Header, genesis, is_fork
 from fedjury.contracts.ethereum import Log, keccak
-from fedjury.contracts.history import authentic, derive
+from fedjury.contracts.history import FraudProof, derive_entries, verify_seal
 from fedjury.node.audit.findings import Finding, Findings, Kind
 from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
 from fedjury.protocol.codec import decode
@@ -129,7 +129,7 @@ class LedgerCopy:
         kept_header, kept_block = self._blocks[number]
         try:
             block = decode(Block, blob(kept_block))
-            header, authority = authentic(block, self._domain)
+            header, authority = verify_seal(block, self._domain)
             if header.number != number:
                 raise InvalidError(f"block {header.number} stands in its place")
         except InvalidError as error:
@@ -145,7 +145,7 @@ class LedgerCopy:
         block, header = signed.block, signed.header
         parent = genesis(signed.authority) if header.number == 1 else parent
         if parent and self._chain.whole:
-            return derive(block, header, parent, signed.authority, self._chain.registry)
+            return derive_entries(block, header, parent, signed.authority, self._chain.registry)
         # Behind damage there is no parent, or no count of a sender's calls, to hold it to.
         logs = tuple(Log(*log) for log in block.logs)
         return abi.decode_logs(logs, header.number, keccak(block.transaction))
@@ -173,19 +173,16 @@ class LedgerCopy:
     def _check_fork(self) -> None:
         """A node that saw the host seal two histories has kept both headers."""
         for (saved,) in self._proofs:
-            from fedjury.contracts.client.hosted import Proof  # It imports web3.
-
             with suppress(InvalidError, ValueError):
-                proof = decode(Proof, blob(saved))
+                proof = decode(FraudProof, blob(saved))
                 if proof.block:
-                    number = authentic(proof.block, self._domain)[0].number
+                    number = verify_seal(proof.block, self._domain)[0].number
                     self._findings.skip(None, None, f"block {number}, which this site refused")
                     continue
                 one, other = map(Header.decode, proof.headers)
                 for header in (one, other):
                     header.sealer(self._domain)
-                twins = one.number == other.number and one != other
-                if twins or (other.number == one.number + 1 and other.parent != one.hash):
+                if is_fork(one, other):
                     self._blame_host(one.number, "the chain's authority sealed two histories")
 
     def _blame_host(self, number: int, detail: str) -> None:

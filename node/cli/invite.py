@@ -6,7 +6,7 @@ import typer
 
 from fedjury.node.admin.commands import MakeInvitation
 from fedjury.node.admin.invitation import Invitation
-from fedjury.node.admin.motions import ballot, invitation_for, moment
+from fedjury.node.admin.motions import ballot, format_time, invitation_for
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.node.config.home import Home
@@ -27,10 +27,10 @@ def invite(
         motion = invitation_for(registry, invitee.signer.address)
         vote = ballot(registry, motion)
     if as_json:
-        show_json({"token": token, "expires": moment(motion.expires), "motion": vote})
+        show_json({"token": token, "expires": format_time(motion.expires), "motion": vote})
         return
     say(token)
-    say(f"Send it privately: it admits one site, until {moment(motion.expires)}.", stderr=True)
+    say(f"Send it privately: it admits one site, until {format_time(motion.expires)}.", stderr=True)
     say("There, run: fedjury join DIR TOKEN --data PATH [--address HOST]", stderr=True)
     if not vote.carried:
         say(vote.outcome(), stderr=True)

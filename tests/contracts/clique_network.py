@@ -14,7 +14,7 @@ import aiohttp
 from fedjury.protocol.crypto.keys import Signer
 
 VALIDATORS = [Signer(bytes([n]) * 32) for n in (1, 2)]
-PATIENCE = Path(__file__).resolve().with_name("clique_patience.mjs")
+IN_TURN = Path(__file__).resolve().with_name("clique_in_turn.mjs")
 START_SECONDS = 120
 FORKS = "homestead eip150 eip155 eip158 byzantium constantinople petersburg istanbul berlin london"
 
@@ -23,7 +23,7 @@ def write_genesis(folder, funded):
     signers = b"".join(sorted(validator.address for validator in VALIDATORS))
     config = {f"{fork}Block": 0 for fork in FORKS.split()}
     genesis = {
-        "config": {"chainId": 4243, "clique": {"period": 2, "epoch": 30_000}, **config},
+        "config": {"chainId": 4243, "clique": {"period": 1, "epoch": 30_000}, **config},
         "nonce": "0x0",
         "timestamp": "0x0",
         "extraData": "0x" + (bytes(32) + signers + bytes(65)).hex(),
@@ -42,7 +42,7 @@ class Validator:
         self.port, self.rpc_port = 30303 + index, 8545 + index
         secret = folder / f"key-{index}"
         secret.write_text(VALIDATORS[index].secret.hex())
-        command = ["node", "--import", PATIENCE.as_uri(), client, "--mine", f"--unlock={secret}"]
+        command = ["node", "--import", IN_TURN.as_uri(), client, "--mine", f"--unlock={secret}"]
         command += [f"--gethGenesis={folder / 'clique.json'}", f"--dataDir={folder / str(index)}"]
         command += [f"--port={self.port}", "--discDns=false", "--discV4=false", *options]
         command += ["--rpc", "--rpcAddr=127.0.0.1", f"--rpcPort={self.rpc_port}"]
@@ -95,8 +95,8 @@ async def main(client, folder, funded, *handles):
         await first.reached(2)  # each has taken a block from the other
     async with asyncio.TaskGroup() as tasks:
         for validator, handle in zip((first, second), handles, strict=True):
-            door = socket.socket(fileno=int(handle))
-            server = await asyncio.start_server(partial(relay, validator.rpc_port), sock=door)
+            listener = socket.socket(fileno=int(handle))
+            server = await asyncio.start_server(partial(relay, validator.rpc_port), sock=listener)
             tasks.create_task(server.serve_forever())
         print("ready", flush=True)
 

@@ -54,11 +54,11 @@ def clique(folder, funded):
     client = npm_program("ethereumjs")
     require("ip", "install iproute2")
     with ExitStack() as stack:
-        doors = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
-        handles = [door.fileno() for door in doors]
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
+        handles = [listener.fileno() for listener in listeners]
         command = [require("unshare", "install util-linux"), "--map-root-user", "--net"]
         command += [sys.executable, str(Path(__file__).with_name("clique_network.py"))]
         command += [client, str(folder), funded.hex(), *map(str, handles)]
         process = stack.enter_context(running(command, pass_fds=handles))
         assert process.stdout.readline() == "ready\n", "the validators did not start; see stderr"
-        yield [f"http://127.0.0.1:{door.getsockname()[1]}" for door in doors]
+        yield [f"http://127.0.0.1:{listener.getsockname()[1]}" for listener in listeners]

@@ -35,8 +35,10 @@ def test_each_validator_gets_its_own_key_and_the_same_network(tmp_path, capsys):
     ]
     validators = rlp.decode(bytes.fromhex(json.loads(genesis)["extraData"][2:]))[1]
     assert sorted(validators) == sorted(key.to_canonical_address() for key in public)
-    places = ["10.0.0.1:30304", "[fd00::1]:30303", "ledger.example:30303"]
-    peers = [f"enode://{key.to_hex()[2:]}@{at}" for key, at in zip(public[1:], places, strict=True)]
+    addresses = ["10.0.0.1:30304", "[fd00::1]:30303", "ledger.example:30303"]
+    peers = [
+        f"enode://{key.to_hex()[2:]}@{at}" for key, at in zip(public[1:], addresses, strict=True)
+    ]
     assert json.loads((folders[0] / "static-nodes.json").read_text()) == peers
     configs = [tomllib.loads((folder / "config.toml").read_text()) for folder in folders]
     assert [config["rpc-http-port"] for config in configs] == [8545, 8546, 8545, 8545]

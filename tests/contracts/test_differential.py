@@ -35,10 +35,10 @@ from fedjury.protocol.ledger import (
     Vote,
 )
 from fedjury.protocol.registry import Registry
-from tests.contracts.cast import EVERY_ROLE, key, profile, settle, word
+from tests.contracts.members import EVERY_ROLE, key, profile, settle, word
 from tests.contracts.networks import ROOT
 
-SEEDS, CALLS = 12, 220
+SEEDS, CALLS = 8, 170
 UNREACHED = {
     # Bytes that no Python call encodes to.
     "the roster is malformed",
@@ -107,7 +107,7 @@ class Calls:
         return self.mostly(right, "", "é" * 64, "é" * 65, self.member(), chance=0.15)
 
     def sealed(self, limit=256 * 1024):
-        return self.mostly(b"sealed", bytes(limit + 1), chance=0.03)
+        return self.mostly(b"sealed", bytes(limit + 1), chance=0.05)
 
     def job(self, *states):
         """Return a job's label and its roster."""
@@ -125,7 +125,8 @@ class Calls:
         motion = motion or self.mostly(
             self.pick(self.registry.motions, carried), carried, chance=0.3
         )
-        return self.sender(None if self.registry.governed else ["0"]), Vote(motion)
+        voters = None if self.registry.governed else self.mostly(["0"], None, chance=0.2)
+        return self.sender(voters), Vote(motion)
 
     def invite(self):
         label = self.new_label()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, Block, Header, genesis
 from fedjury.contracts.client.ledger import Client, deploy
+from fedjury.contracts.client.rpc import sign_transaction
 from fedjury.contracts.embedded import methods
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.contracts.ethereum import Log, Transaction, keccak
@@ -23,8 +25,8 @@ from fedjury.contracts.wire import from_hex, to_hex
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Change, Provenance, RefusedError, Remove, Vote
-from tests.contracts.cast import invite, key, profile, settle, submit, word
-from tests.contracts.hosting import AUTHORITY, Host, eventually, found
+from tests.contracts.host import AUTHORITY, Host, eventually, found
+from tests.contracts.members import invite, key, profile, settle, submit, word
 from tests.contracts.networks import ROOT
 
 
@@ -43,9 +45,9 @@ async def view(chain, name, *arguments):
 
 
 @pytest.fixture
-async def chain(tmp_path):
-    async with EmbeddedChain.open(tmp_path / "chain", AUTHORITY) as chain:
-        await found(chain.answer, "ab")
+async def chain(tmp_path, founded_chains):
+    shutil.copy(founded_chains / "ab", tmp_path / "chain")
+    async with EmbeddedChain.open(tmp_path / "chain", AUTHORITY, sync_timeout=0) as chain:
         yield chain
 
 
@@ -119,11 +121,11 @@ async def test_only_successful_registry_calls_get_a_block(chain):
     data = abi.encode_call(Vote(invite("c")))
     good = Transaction(1, 0, CALL_GAS, registry, 0, data)
     bad = [
-        good._replace(nonce=0).signed(key("stranger"), chain_id),
-        good._replace(to=b"", data=abi.BYTECODE).signed(AUTHORITY, chain_id),
-        good.signed(key("a"), chain_id + 1),
+        sign_transaction(good._replace(nonce=0), key("stranger"), chain_id),
+        sign_transaction(good._replace(to=b"", data=abi.BYTECODE), AUTHORITY, chain_id),
+        sign_transaction(good, key("a"), chain_id + 1),
         *(
-            good._replace(**change).signed(key("a"), chain_id)
+            sign_transaction(good._replace(**change), key("a"), chain_id)
             for change in (
                 {"nonce": 0},
                 {"nonce": 2},
@@ -141,13 +143,15 @@ async def test_only_successful_registry_calls_get_a_block(chain):
         assert "error" in await ask(chain, "eth_sendRawTransaction", to_hex(raw))
     assert await chain.dump() == before
     assert "result" in await ask(
-        chain, "eth_sendRawTransaction", to_hex(good.signed(key("a"), chain_id))
+        chain, "eth_sendRawTransaction", to_hex(sign_transaction(good, key("a"), chain_id))
     )
 
 
 async def test_only_the_authority_founds_an_empty_chain():
     async with EmbeddedChain.open(None, AUTHORITY) as chain:
-        raw = Transaction(0, 0, CALL_GAS, b"", 0, b"\0").signed(key("a"), chain.domain.chain_id)
+        raw = sign_transaction(
+            Transaction(0, 0, CALL_GAS, b"", 0, b"\0"), key("a"), chain.domain.chain_id
+        )
         assert "error" in await ask(chain, "eth_sendRawTransaction", to_hex(raw))
         with pytest.raises(RefusedError, match="1 to 64 characters"):
             await deploy(chain.answer, AUTHORITY, "", profile("a"))
@@ -261,12 +265,14 @@ def test_a_damaged_value_is_refused_or_reads_as_something_else(data):
         )
     )
     calldata = abi.encode_call(call)
-    raw = Transaction(3, 0, 9, domain.registry, 0, calldata).signed(key("a"), domain.chain_id)
+    raw = sign_transaction(
+        Transaction(3, 0, 9, domain.registry, 0, calldata), key("a"), domain.chain_id
+    )
     sound, read = data.draw(
         st.sampled_from(
             [
                 (calldata, abi.decode_call),
-                (raw, lambda raw: Transaction.opened(raw, domain.chain_id)),
+                (raw, lambda raw: Transaction.decode(raw, domain.chain_id)),
                 (genesis(AUTHORITY.address).encoded, Header.decode),
             ]
         )
@@ -286,7 +292,10 @@ def test_a_damaged_value_is_refused_or_reads_as_something_else(data):
 
 WRITER = """
 import asyncio, itertools, pathlib, sys
-from tests.contracts.test_embedded import *
+from fedjury.contracts.client.ledger import Client
+from fedjury.contracts.embedded.host import EmbeddedChain
+from tests.contracts.host import AUTHORITY, found
+from tests.contracts.members import key, submit
 
 async def main(folder):
     async with EmbeddedChain.open(folder / "chain", AUTHORITY) as chain:

@@ -25,37 +25,49 @@ from fedjury.protocol.ledger import (
     Vote,
 )
 from tests.contracts import networks
-from tests.contracts.cast import guest, invite, key, profile, settle, submit, word
+from tests.contracts.members import invite, invitee, key, profile, settle, submit, word
 
 pytestmark = [pytest.mark.asyncio(loop_scope="module"), pytest.mark.timeout(600)]
-NAMES = ("a", "b", "ç", "d")
+NAMES = ("a", "b", "ç", "d", "e")
 JURY = NAMES[:3]
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=["embedded", "anvil", "clique"])
-async def site(request, tmp_path_factory):
-    """Four members. The first three run "job", whose first round is closed."""
+# A group keeps one ledger's tests on one xdist worker, so that its network starts once.
+LEDGERS = [
+    pytest.param(name, marks=pytest.mark.xdist_group(name))
+    for name in ("embedded", "anvil", "clique")
+]
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module", params=LEDGERS)
+async def federation(request, tmp_path_factory):
+    """Five members. The first three run "job", whose first round is closed.
+
+    "d" and "e" each belong to one test, so that the tests can run in any order.
+    """
     folder = tmp_path_factory.mktemp(request.param)
     founder = key("a")
     async with AsyncExitStack() as stack:
         if request.param == "embedded":
             chain = await stack.enter_async_context(EmbeddedChain.open(folder / "chain", founder))
-            ways = [chain.answer]
+            connections = [chain.answer]
         elif request.param == "anvil":
-            ways = [
+            connections = [
                 stack.enter_context(networks.anvil(folder, founder.address, "--block-time=0.2"))
             ]
         else:
-            ways = stack.enter_context(networks.clique(folder, founder.address))
-        domain = await deploy(ways[0], founder, "a", profile("a"))
+            connections = stack.enter_context(networks.clique(folder, founder.address))
+        domain = await deploy(connections[0], founder, "a", profile("a"))
         clients = {
             name: await stack.enter_async_context(
-                Client.open(folder / name, domain, key(name), ways[index % len(ways)])
+                Client.open(folder / name, domain, key(name), connections[index % len(connections)])
             )
             for index, name in enumerate((*NAMES, "stranger"))
         }
         await asyncio.gather(*(clients["a"].send(Vote(invite(name))) for name in NAMES[1:]))
-        await asyncio.gather(*(join(ways[-1], domain, guest(n), n, profile(n)) for n in NAMES[1:]))
+        await asyncio.gather(
+            *(join(connections[-1], domain, invitee(n), n, profile(n)) for n in NAMES[1:])
+        )
         await clients["a"].send(submit("job", JURY, sealed=bytes(range(250)) * 400))
         await asyncio.gather(*(clients[name].send(Approve(word("job"))) for name in JURY[1:]))
         await clients["a"].send(settle(domain, "job", 1, "close", "a", "çb"))
@@ -72,15 +84,15 @@ async def entries_until(client, event):
     raise AssertionError("follow() must not end")
 
 
-async def test_every_member_follows_the_same_entries(site):
-    close = settle(site.domain, "job", 1, "close", "a", "çb")
-    first, *others = [await entries_until(site.clients[name], close) for name in NAMES]
-    assert others == [first] * 3
+async def test_every_member_follows_the_same_entries(federation):
+    close = settle(federation.domain, "job", 1, "close", "a", "çb")
+    first, *others = [await entries_until(federation.clients[name], close) for name in NAMES]
+    assert others == [first] * 4
     assert (first[0].author, first[0].event) == ("a", Join("a", profile("a")))
     assert [entry.event for entry in first[1:3]] == [Vote(invite("b")), Carried(invite("b"))]
-    joins = {entry.event: entry.sender for entry in first[7:10]}
-    assert joins == {Join(name, profile(name)): guest(name).address for name in NAMES[1:]}
-    assert first[10].event == submit("job", JURY, sealed=bytes(range(250)) * 400)
+    joins = {entry.event: entry.sender for entry in first[9:13]}
+    assert joins == {Join(name, profile(name)): invitee(name).address for name in NAMES[1:]}
+    assert first[13].event == submit("job", JURY, sealed=bytes(range(250)) * 400)
     assert [entry.event for entry in first[-2:]] == [Started(word("job")), close]
 
 
@@ -119,28 +131,28 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("case", REFUSALS)
-async def test_the_registry_refuses(site, case):
+async def test_the_registry_refuses(federation, case):
     sender, call, reason = REFUSALS[case]
     with pytest.raises(RefusedError, match=reason):
-        await site.clients[sender].send(call(site.domain))
+        await federation.clients[sender].send(call(federation.domain))
 
 
-async def test_a_call_that_is_already_there_counts_as_sent(site):
-    client = site.clients["b"]
+async def test_a_call_that_is_already_there_counts_as_sent(federation):
+    client = federation.clients["b"]
     await client.send(Approve(word("job")))
     made = [entry.author for entry in client.entries() if entry.event == Approve(word("job"))]
     assert made.count("b") == 1
 
 
-async def test_concurrent_calls_land_in_order_around_a_refused_and_a_cancelled_one(site):
-    client = site.clients["d"]
+async def test_concurrent_calls_land_in_order_around_a_refused_and_a_cancelled_one(federation):
+    client = federation.clients["d"]
     calls = [
         submit("solo", "d"),
         Provenance(word("solo"), 1, b"data", b"model"),
         Provenance(word("solo"), 9, b"too", b"early"),
         submit("perhaps", "da"),
-        settle(site.domain, "solo", 1, "close", "d", "d"),
-        settle(site.domain, "solo", 1, "record", "d", "d", last=True),
+        settle(federation.domain, "solo", 1, "close", "d", "d"),
+        settle(federation.domain, "solo", 1, "record", "d", "d", last=True),
     ]
     sends = [asyncio.create_task(client.send(call)) for call in calls]
     await asyncio.wait(sends[:1])
@@ -153,21 +165,21 @@ async def test_concurrent_calls_land_in_order_around_a_refused_and_a_cancelled_o
     assert client.mirror.record("d", 0).event == calls[1]
 
 
-async def test_a_member_replaces_its_key_and_is_then_removed_by_a_majority(site):
-    client = site.clients["d"]
-    await client.send(Change(profile("new d")))
-    await client.send(Change(profile("new d")))  # as after a crash before the key was switched
-    client.signer = key("new d")
-    await client.send(submit("with the new key", "da"))
-    assert client.entries()[-1].author == "d"
-    await asyncio.gather(*(site.clients[name].send(Vote(Remove("d"))) for name in JURY))
-    await entries_until(client, Carried(Remove("d")))
+async def test_a_member_replaces_its_key_and_is_then_removed_by_a_majority(federation):
+    client = federation.clients["e"]
+    await client.send(Change(profile("new e")))
+    await client.send(Change(profile("new e")))  # as after a crash before the key was switched
+    client.signer = key("new e")
+    await client.send(submit("with the new key", "ea"))
+    assert client.entries()[-1].author == "e"
+    await asyncio.gather(*(federation.clients[name].send(Vote(Remove("e"))) for name in JURY))
+    await entries_until(client, Carried(Remove("e")))
     with pytest.raises(RefusedError, match="not a member"):
         await client.send(Vote(Cancel(word("with the new key"))))
 
 
-async def test_a_majority_of_a_jobs_sites_lets_an_auditor_in(site):
+async def test_a_majority_of_a_jobs_sites_lets_an_auditor_in(federation):
     grant = Grant(word("job"), "auditor", b"an auditor's certificate", word("exchange"))
-    await asyncio.gather(*(site.clients[name].send(Vote(grant)) for name in "ab"))
-    entries = await entries_until(site.clients["a"], Carried(grant))
+    await asyncio.gather(*(federation.clients[name].send(Vote(grant)) for name in "ab"))
+    entries = await entries_until(federation.clients["a"], Carried(grant))
     assert [entry.event for entry in entries].count(Vote(grant)) == 2

@@ -1,4 +1,4 @@
-"""What goes wrong on an external network, on anvil with its blocks mined by hand."""
+"""What goes wrong on an external network, on anvil with its blocks mined on demand."""
 
 import asyncio
 import base64
@@ -6,6 +6,7 @@ import json
 import logging
 import random
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import repeat
 
 import pytest
 from aiohttp import web
@@ -18,19 +19,19 @@ from fedjury.contracts.wire import to_hex
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain, HistoryError, Provenance, RefusedError
 from tests.contracts import networks
-from tests.contracts.cast import key, profile, submit, word
-from tests.contracts.hosting import eventually
+from tests.contracts.host import eventually
+from tests.contracts.members import key, profile, submit, word
 
 
 class Network:
-    """A transport to anvil. `meddle` may answer a request in its place."""
+    """A transport to anvil. `intercept` may answer a request in its place."""
 
     def __init__(self, transport):
         self.transport = transport
-        self.meddle = lambda request: None
+        self.intercept = lambda request: None
 
     async def __call__(self, request):
-        return self.meddle(json.loads(request)) or await self.transport(request)
+        return self.intercept(json.loads(request)) or await self.transport(request)
 
     async def ask(self, method, *params):
         request = {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
@@ -41,6 +42,11 @@ class Network:
             while int((await self.ask("txpool_status"))["pending"], 16) != count:
                 await asyncio.sleep(0.01)
 
+    async def mine_until(self, task):
+        while not (await asyncio.wait([task], timeout=0.15))[0]:
+            await self.ask("evm_mine")
+        await task
+
     def client(self, path=None, confirmations=0):
         return Client.open(path, self.domain, key("a"), self, confirmations=confirmations)
 
@@ -48,7 +54,7 @@ class Network:
 @pytest.fixture
 async def network(tmp_path, monkeypatch):
     monkeypatch.setattr(external, "POLL", 0.02)
-    monkeypatch.setattr(outbox, "OFFER_AGAIN", 0.1)
+    monkeypatch.setattr(outbox, "REBROADCAST_SECONDS", 0.1)
     async with AsyncExitStack() as stack:
         url = stack.enter_context(networks.anvil(tmp_path, key("a").address))
         network = Network(await stack.enter_async_context(over_http(url)))
@@ -58,6 +64,14 @@ async def network(tmp_path, monkeypatch):
 
 def events(client):
     return [entry.event for entry in client.entries()]
+
+
+async def stops(client, reason):
+    with pytest.raises(FedjuryError, match=reason):
+        await client.send(submit("job", "a"))
+    with pytest.raises(FedjuryError, match=reason):
+        async for _ in client.follow():
+            pass
 
 
 def answer(**content):
@@ -92,8 +106,7 @@ async def test_a_transaction_that_fees_have_outgrown_pays_more(network):
         await network.pooled(1)
         await network.ask("anvil_setNextBlockBaseFeePerGas", hex(10**15))
         await network.ask("evm_mine")
-        await network.ask("evm_setIntervalMining", 1)
-        await sending
+        await network.mine_until(sending)
 
 
 async def test_what_a_dead_process_left_pending_is_sent_once_and_leaves_no_gap(network, tmp_path):
@@ -129,7 +142,7 @@ async def test_a_call_too_large_for_the_network_is_refused_and_holds_up_nothing(
         too_large = request["method"] == "eth_sendRawTransaction" and len(str(request)) > 2**18
         return too_large and answer(error={"code": -32000, "message": "oversized data"})
 
-    network.meddle = limit
+    network.intercept = limit
     async with network.client() as client:
         calls = [submit("large", "a", sealed=bytes(200_000)), submit("small", "a")]
         large, small = await asyncio.gather(*map(client.send, calls), return_exceptions=True)
@@ -143,8 +156,7 @@ async def test_a_reorganisation_within_the_confirmations_does_no_harm(network):
         while await network.ask("eth_blockNumber") != "0x5":
             await client.sync()
         await network.ask("anvil_reorg", 1, [])
-        await network.ask("evm_setIntervalMining", 1)
-        await sending
+        await network.mine_until(sending)
         assert [entry.block > 5 for entry in client.entries()[1:]] == [True, True]
 
 
@@ -153,7 +165,7 @@ async def test_a_reorganisation_under_the_mirror_halts_the_client(network):
         await client.send(submit("job", "a"))
         await network.ask("anvil_reorg", 1, [])
         await eventually(lambda: "reorganisation has dropped block 2" in client.trouble)
-        await network.ask("anvil_mine", hex(external.RETURN_BLOCKS))
+        await network.ask("anvil_mine", hex(external.REORG_BLOCKS))
         with pytest.raises(HistoryError, match="reorganised"):
             async for _ in client.follow():
                 pass
@@ -187,15 +199,15 @@ async def test_logs_are_paged_to_what_the_endpoint_allows(network):
                 return answer(error={"code": -32005, "message": "range too wide"})
         return None
 
-    network.meddle = narrow
+    network.intercept = narrow
     async with network.client() as late:
         await late.sync()
         assert late.entries() == expected
 
 
 async def test_an_endpoint_that_is_down_or_talks_nonsense_is_waited_out(network, monkeypatch):
-    monkeypatch.setattr("fedjury.contracts.client.route.pauses", lambda: iter(lambda: 0, 1))
-    chance = random.Random(0)
+    monkeypatch.setattr("fedjury.contracts.client.backend.backoff", lambda: repeat(0))
+    rng = random.Random(0)
     nonsense = [
         b"[" * 200_000,
         b"\xff",
@@ -207,15 +219,15 @@ async def test_an_endpoint_that_is_down_or_talks_nonsense_is_waited_out(network,
     nonsense += [answer(result=value) for value in (None, 7, "0xzz", [[]], {}, [{"topics": []}])]
     spoiled = set()
 
-    def meddle(request):
-        if chance.random() > 0.15:
+    def intercept(request):
+        if rng.random() > 0.15:
             return None
         spoiled.add(request["method"])
-        if chance.random() < 0.2:
+        if rng.random() < 0.2:
             raise ConnectionError("it is down")
-        return chance.choice(nonsense)
+        return rng.choice(nonsense)
 
-    network.meddle = meddle
+    network.intercept = intercept
     async with network.client() as client:
         for number in range(12):
             await client.send(submit(f"job {number}", "a"))
@@ -227,7 +239,9 @@ async def test_logs_that_break_the_rules_never_reach_the_mirror(network):
     async with network.client() as client:
         await client.send(submit("job", "a"))
     logs = await network.ask("eth_getLogs", {"fromBlock": "0x0"})
-    network.meddle = lambda request: request["method"] == "eth_getLogs" and answer(result=logs[:2])
+    network.intercept = lambda request: (
+        request["method"] == "eth_getLogs" and answer(result=logs[:2])
+    )
     async with network.client() as client:
         await eventually(lambda: "cannot have" in client.trouble)
         assert client.entries() == []
@@ -256,10 +270,37 @@ async def test_a_member_whose_key_is_a_contract_stalls_nobody(network, tmp_path)
             assert len({entry.transaction for entry in client.entries()[1:]}) == 1
 
 
-async def test_the_wrong_chain_and_an_empty_purse_are_named(network):
+async def test_the_wrong_chain_stops_the_client(network):
     other = Domain(1, network.domain.registry)
     async with Client.open(None, other, key("a"), network) as client:
-        await eventually(lambda: "it is chain 4242, not 1" in client.trouble)
+        await stops(client, "is chain 4242, not 1")
+
+
+@pytest.mark.parametrize("method", ["eth_getLogs", "eth_sendRawTransaction"])
+@pytest.mark.parametrize(
+    ("reply", "reason"),
+    [
+        (answer(error={"code": -32601, "message": "Method not enabled"}), "lacks a method"),
+        (answer(result=7), "keeps failing in one way: its answer is malformed"),
+    ],
+    ids=["unknown", "malformed"],
+)
+async def test_a_method_that_never_works_stops_the_client(
+    network, monkeypatch, method, reply, reason
+):
+    monkeypatch.setattr(external, "MALFORMED_SECONDS", 0)
+    network.intercept = lambda request: request["method"] == method and reply
+    async with network.client() as client:
+        await stops(client, reason)
+
+
+async def test_nothing_is_committed_on_the_event_loop(network, tmp_path, commits):
+    async with network.client(tmp_path / "mirror") as client:
+        await client.send(submit("job", "a"))
+    assert commits == {"mirror"}
+
+
+async def test_an_account_without_coins_is_named(network):
     with pytest.raises(FedjuryError, match=f"send coins to {to_hex(key('poor').address)}"):
         await deploy(network, key("poor"), "poor", profile("poor"))
     await network.ask("anvil_setBalance", to_hex(key("a").address), "0x1")
@@ -291,18 +332,40 @@ async def test_credentials_are_sent_and_never_shown(caplog):
             body=b"in", status=200 if request.headers.get("Authorization") in accepted else 401
         )
 
-    async with serving(guard) as place:
-        for url, token in ((f"http://site:s3cret@{place}", ""), (f"http://{place}", "s3cret")):
+    async with serving(guard) as host_port:
+        for url, token in (
+            (f"http://site:s3cret@{host_port}", ""),
+            (f"http://{host_port}", "s3cret"),
+        ):
             async with over_http(url, token) as transport:
                 assert await transport(b"{}") == b"in"
         with pytest.raises(FedjuryError, match="cannot be sent"):
-            await deploy(f"http://site:s3cret€@{place}", key("a"), "a", profile("a"))
-        wrong = f"http://site:s3cret2@{place}/s3cret?key=s3cret"
+            await deploy(f"http://site:s3cret€@{host_port}", key("a"), "a", profile("a"))
+        wrong = f"http://site:s3cret2@{host_port}/s3cret?key=s3cret"
         with pytest.raises(FedjuryError, match="refuses this site's credentials") as refused:
             await deploy(wrong, key("a"), "a", profile("a"))
     with pytest.raises(FedjuryError, match="no answer from") as down:
         await deploy(wrong, key("a"), "a", profile("a"))
     assert "s3cret" not in f"{refused.value} {down.value} {caplog.text}"
+
+
+@pytest.mark.parametrize(
+    ("status", "reason"), [(401, "credentials"), (403, "credentials"), (404, "HTTP status 404")]
+)
+async def test_an_http_refusal_stops_the_client_and_an_outage_does_not(monkeypatch, status, reason):
+    monkeypatch.setattr(external, "MALFORMED_SECONDS", 0)
+    monkeypatch.setattr("fedjury.contracts.client.backend.backoff", lambda: repeat(0))
+    outages = [503] * 3 + [429] * 3
+
+    async def refuse(request):
+        return web.json_response({"error": "no"}, status=outages.pop() if outages else status)
+
+    async with (
+        serving(refuse) as host_port,
+        Client.open(None, Domain(1, bytes(20)), key("a"), f"http://{host_port}") as client,
+    ):
+        await stops(client, reason)
+    assert not outages
 
 
 @pytest.mark.parametrize(
@@ -327,6 +390,6 @@ async def test_an_endless_answer_is_cut_off(monkeypatch):
         while True:
             await response.write(bytes(65536))
 
-    async with serving(flood) as place, over_http(f"http://{place}") as transport:
+    async with serving(flood) as host_port, over_http(f"http://{host_port}") as transport:
         with pytest.raises(ConnectionError, match="too long"):
             await transport(b"{}")

@@ -13,27 +13,28 @@ from msgspec.structs import replace
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, Block, Header, Page, child
 from fedjury.contracts.client.ledger import Client
+from fedjury.contracts.client.rpc import sign_transaction
 from fedjury.contracts.ethereum import HALF_ORDER, Log, Transaction, keccak
 from fedjury.contracts.wire import OutageError, to_hex
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.ledger import Approve, Change, HistoryError, Remove, Vote
-from tests.contracts.cast import key, profile, submit, word
-from tests.contracts.hosting import AUTHORITY, Host, eventually, found
+from tests.contracts.host import AUTHORITY, Host, eventually
+from tests.contracts.members import key, profile, submit, word
 
 DOMAIN = Host.domain
 
 
 @pytest.fixture
-async def host(tmp_path):
+async def host(tmp_path, founded_chains):
     """Three members and a running job, in 6 blocks. `backup` is a copy of the chain."""
     host = Host()
-    await host.start(tmp_path / "chain")
-    await found(host, "abc")
+    shutil.copy(founded_chains / "abc", tmp_path / "chain")
+    await host.start(tmp_path / "chain", sync_timeout=0)
     async with Client.open(None, DOMAIN, key("a"), host) as client:
         await client.send(submit("job", "a"))
     await host.stop()
     shutil.copy(tmp_path / "chain", tmp_path / "backup")
-    await host.start(tmp_path / "chain", patience=0)
+    await host.start(tmp_path / "chain", sync_timeout=0)
     yield host
     await host.stop()
 
@@ -42,9 +43,9 @@ async def host(tmp_path):
 async def member(host, tmp_path):
     async with AsyncExitStack() as stack:
 
-        async def member(name, way=host):
+        async def member(name, connection=host):
             return await stack.enter_async_context(
-                Client.open(tmp_path / name, DOMAIN, key(name), way)
+                Client.open(tmp_path / name, DOMAIN, key(name), connection)
             )
 
         yield member
@@ -59,7 +60,7 @@ async def halts(client, reason):
 async def fork(host, tmp_path, blocks):
     """A second host with the same key, which has sealed other blocks after the backup's."""
     twin = Host()
-    await twin.start(tmp_path / "backup", patience=0)
+    await twin.start(tmp_path / "backup", sync_timeout=0)
     async with Client.open(None, DOMAIN, key("c"), twin) as client:
         for number in range(blocks):
             await client.send(submit(f"forked {number}", "ac"))
@@ -74,7 +75,7 @@ async def test_a_client_opens_and_sends_while_the_host_is_down(host, member, tmp
     await eventually(lambda: "host is down" in client.trouble)
     with pytest.raises(OutageError, match="host is down"):
         await client.sync()
-    await host.start(tmp_path / "chain", patience=0)
+    await host.start(tmp_path / "chain", sync_timeout=0)
     await sending
     await eventually(lambda: not client.trouble)
 
@@ -124,13 +125,33 @@ async def test_peers_on_two_forks_all_halt_with_proof(host, member, tmp_path):
         await (await member("a")).send(Approve(word("job")))  # also after a restart
 
 
+async def test_nothing_is_committed_on_the_event_loop(commits, host, tmp_path):
+    twin = await fork(host, tmp_path, blocks=1)
+    async with Client.open(tmp_path / "a", DOMAIN, key("a"), host) as client:
+        await client.send(submit("honest", "ab"))
+        client.compare(encode([(await all_blocks(twin))[-1].header]))
+        await halts(client, "signed proof is in")
+    await twin.stop()
+    assert commits == {"ledger", "mirror"}
+
+
+async def test_an_unsigned_error_halts_nobody_as_a_relay_could_have_made_it_up(host, member):
+    errors = [json.dumps({"error": {"code": -32601}}).encode(), b"nonsense"] * 2
+
+    async def relay(request):
+        return errors.pop() if errors else await host(request)
+
+    await (await member("a", relay)).send(submit("next", "ab"))
+    assert not errors
+
+
 @pytest.mark.parametrize("length", [1, 2, 3])
 async def test_a_rewritten_chain_is_noticed(host, member, tmp_path, length):
     await (await fork(host, tmp_path, length)).stop()
     client = await member("a")
     await client.send(submit("first", "ab"))
     await client.send(submit("second", "ab"))
-    await host.start(tmp_path / "backup", patience=0)
+    await host.start(tmp_path / "backup", sync_timeout=0)
     await halts(client, "two histories")
     assert client.entries()[-1].event == submit("second", "ab")
 
@@ -145,11 +166,11 @@ async def test_nothing_that_a_peer_can_make_up_halts_a_member(host, member):
     mirrored = (2 * HALF_ORDER + 1 - int.from_bytes(seal[32:64])).to_bytes(32)
     bent = genuine._replace(extra=genuine.extra[:-33] + mirrored + bytes([seal[64] ^ 1]))
     lies = [bent, genuine._replace(time=1), genuine._replace(time=1).sealed_by(key("b"))]
-    chance = random.Random(0)
+    rng = random.Random(0)
     for head in (
         *(encode([lie.encoded]) for lie in lies),
         *(encode([genuine.encoded, lie.encoded]) for lie in lies),
-        *(chance.randbytes(size) for size in range(0, 2000, 7)),
+        *(rng.randbytes(size) for size in range(0, 2000, 7)),
         encode([genuine.encoded] * 2),
         encode([*decode(list[bytes], old), genuine.encoded]),
         b"\x91" * 1000,
@@ -171,8 +192,8 @@ def forgery(kind, parent, blocks):
 
     def signed(name, call):
         data = abi.encode_call(call)
-        return Transaction(0, 0, CALL_GAS, DOMAIN.registry, 0, data).signed(
-            key(name), DOMAIN.chain_id
+        return sign_transaction(
+            Transaction(0, 0, CALL_GAS, DOMAIN.registry, 0, data), key(name), DOMAIN.chain_id
         )
 
     def vote(author, sender, member):
@@ -235,24 +256,27 @@ async def test_a_block_that_the_authority_did_not_seal_is_only_an_outage(host, m
 
 
 @pytest.mark.parametrize("copy", ["backup", "nothing"])
-async def test_a_host_that_lost_blocks_gets_them_back_before_it_seals(host, member, tmp_path, copy):
-    async with Client.open(tmp_path / "b", DOMAIN, key("b"), host) as keeper:
-        for number in range(70):  # more than a page
-            await keeper.send(submit(f"job {number}", "ab"))
+async def test_a_host_that_lost_blocks_gets_them_back_before_it_seals(
+    host, member, tmp_path, copy, monkeypatch
+):
+    monkeypatch.setattr("fedjury.contracts.history.PAGE_BLOCKS", 4)
+    async with Client.open(tmp_path / "b", DOMAIN, key("b"), host) as ahead:
+        for number in range(9):  # more than a page
+            await ahead.send(submit(f"job {number}", "ab"))
     before = await all_blocks(host)
-    await host.start(tmp_path / copy, patience=600)
+    await host.start(tmp_path / copy, sync_timeout=600)
     unaware, _ = await member("a"), await member("c")
     sending = asyncio.create_task(unaware.send(submit("after the loss", "ab")))
     assert not (await asyncio.wait([sending], timeout=0.3))[0]
-    keeper = await member("b")
+    ahead = await member("b")
     await sending
     assert (await all_blocks(host))[:-1] == before
-    await keeper.sync()
-    assert keeper.entries() == unaware.entries()
+    await ahead.sync()
+    assert ahead.entries() == unaware.entries()
 
 
 async def test_a_reopened_chain_goes_on_without_a_member_that_stays_away(host, member, tmp_path):
-    await host.start(tmp_path / "chain", patience=0.2)
+    await host.start(tmp_path / "chain", sync_timeout=0.2)
     await (await member("a")).send(submit("next", "ab"))
     assert host.chain.height == 7
 
@@ -277,12 +301,14 @@ async def test_a_chain_is_restored_from_its_own_blocks_but_not_from_false_ones(h
 async def test_restored_blocks_renew_the_wait_of_a_call_that_is_already_waiting(
     host, tmp_path, monkeypatch
 ):
-    async with Client.open(None, DOMAIN, key("b"), host) as keeper:
-        await keeper.send(submit("lost", "ab"))
+    async with Client.open(None, DOMAIN, key("b"), host) as ahead:
+        await ahead.send(submit("lost", "ab"))
     blocks = await all_blocks(host)
-    await host.start(tmp_path / "backup", patience=600)
+    await host.start(tmp_path / "backup", sync_timeout=600)
     data = abi.encode_call(submit("after the loss", "ac"))
-    raw = Transaction(0, 0, CALL_GAS, DOMAIN.registry, 0, data).signed(key("c"), DOMAIN.chain_id)
+    raw = sign_transaction(
+        Transaction(0, 0, CALL_GAS, DOMAIN.registry, 0, data), key("c"), DOMAIN.chain_id
+    )
     request = {"method": "eth_sendRawTransaction", "params": [to_hex(raw)]}
     sending = asyncio.create_task(host(json.dumps(request).encode()))
     assert not (await asyncio.wait([sending], timeout=0.1))[0]

@@ -30,7 +30,7 @@ from fedjury.protocol.ledger import (
     Vote,
 )
 from fedjury.protocol.registry import Registry
-from tests.contracts.cast import EVERY_ROLE, guest, invite, key, profile, settle, submit, word
+from tests.contracts.members import EVERY_ROLE, invite, invitee, key, profile, settle, submit, word
 from tests.contracts.networks import ROOT, npm_program
 
 JOB = word("job")
@@ -44,7 +44,7 @@ class Federation:
         self.registry.apply_call(self.chain.entries)
         for name in names[1:]:
             self.do("a", Vote(invite(name)))
-            self.do(guest(name), Join(name, profile(name)))
+            self.do(invitee(name), Join(name, profile(name)))
         if job:
             self.do(job[0], submit("job", job))
             for name in job[1:]:
@@ -65,7 +65,7 @@ class Federation:
         """Return, for each vote, whether it carried the motion."""
         return [self.do(voter, Vote(motion)) == [Carried(motion)] for voter in voters]
 
-    def settlement(self, round, stage, signers, author="a", **options):
+    def settle_call(self, round, stage, signers, author="a", **options):
         return settle(self.chain.domain, "job", round, stage, author, signers, **options)
 
 
@@ -82,93 +82,93 @@ def test_the_artifact_is_what_the_source_compiles_to(tmp_path):
 
 
 def test_the_founder_alone_admits_and_removes_until_a_job_starts():
-    site = Federation("abc")
-    site.refuses("b", Vote(invite("d")), "only the founder")
-    site.refuses("b", Vote(Remove("c")), "only the founder")
-    site.refuses("a", Vote(Remove("a")), "founder stays")
-    assert site.vote("a", Remove("c")) == [True]
-    site.refuses("c", submit("job", "ab"), "not a member")
+    federation = Federation("abc")
+    federation.refuses("b", Vote(invite("d")), "only the founder")
+    federation.refuses("b", Vote(Remove("c")), "only the founder")
+    federation.refuses("a", Vote(Remove("a")), "founder stays")
+    assert federation.vote("a", Remove("c")) == [True]
+    federation.refuses("c", submit("job", "ab"), "not a member")
 
 
 def test_admission_takes_a_majority_once_a_job_has_started():
-    site = Federation("abcd", job="ab")
-    assert site.vote("ab", invite("e")) == [False, False]
-    site.refuses("b", Vote(invite("e")), "voted for this already")
-    site.refuses(guest("e"), Join("e", profile("e")), "have not passed")
-    assert site.vote("d", invite("e")) == [True]
-    site.do(guest("e"), Join("e", profile("e")))
+    federation = Federation("abcd", job="ab")
+    assert federation.vote("ab", invite("e")) == [False, False]
+    federation.refuses("b", Vote(invite("e")), "voted for this already")
+    federation.refuses(invitee("e"), Join("e", profile("e")), "have not passed")
+    assert federation.vote("d", invite("e")) == [True]
+    federation.do(invitee("e"), Join("e", profile("e")))
 
 
 def test_the_founder_cannot_keep_invitations_to_pack_the_jury():
-    site = Federation("ab")
-    site.vote("a", invite("c"))
-    assert site.do("a", submit("job", "a")) == [Started(JOB)]
-    site.refuses(guest("c"), Join("c", profile("c")), "lapsed")
-    assert site.vote("ab", invite("c")) == [False, True]
-    site.do(guest("c"), Join("c", profile("c")))
+    federation = Federation("ab")
+    federation.vote("a", invite("c"))
+    assert federation.do("a", submit("job", "a")) == [Started(JOB)]
+    federation.refuses(invitee("c"), Join("c", profile("c")), "lapsed")
+    assert federation.vote("ab", invite("c")) == [False, True]
+    federation.do(invitee("c"), Join("c", profile("c")))
 
 
 def test_an_invitation_is_for_one_use_one_name_and_a_while():
-    site = Federation("a")
-    site.vote("a", invite("b", expires=1010, required="b"))
-    site.vote("a", invite("c", expires=1010))
-    site.refuses(guest("b"), Join("x", profile("b")), "another name")
-    site.now = 1009
-    site.do(guest("b"), Join("b", profile("b")))
-    site.refuses(guest("b"), Join("x", profile("x")), "has been used")
-    site.refuses("a", Vote(invite("b")), "has been used")
-    site.now = 1010
-    site.refuses(guest("c"), Join("c", profile("c")), "expired")
+    federation = Federation("a")
+    federation.vote("a", invite("b", expires=1010, required="b"))
+    federation.vote("a", invite("c", expires=1010))
+    federation.refuses(invitee("b"), Join("x", profile("b")), "another name")
+    federation.now = 1009
+    federation.do(invitee("b"), Join("b", profile("b")))
+    federation.refuses(invitee("b"), Join("x", profile("x")), "has been used")
+    federation.refuses("a", Vote(invite("b")), "has been used")
+    federation.now = 1010
+    federation.refuses(invitee("c"), Join("c", profile("c")), "expired")
 
 
 def test_names_addresses_and_certificates_are_never_reused():
-    site = Federation("abc")
-    site.vote("a", Remove("b"))
-    site.do("c", Change(profile("new c")))
-    site.vote("a", invite("d"))
-    site.refuses(guest("d"), Join("b", profile("d")), "name is taken")
-    for address in (key("a").address, key("b").address, key("c").address, guest("d").address):
-        site.refuses(
-            guest("d"), Join("d", replace(profile("d"), address=address)), "address is taken"
+    federation = Federation("abc")
+    federation.vote("a", Remove("b"))
+    federation.do("c", Change(profile("new c")))
+    federation.vote("a", invite("d"))
+    federation.refuses(invitee("d"), Join("b", profile("d")), "name is taken")
+    for address in (key("a").address, key("b").address, key("c").address, invitee("d").address):
+        federation.refuses(
+            invitee("d"), Join("d", replace(profile("d"), address=address)), "address is taken"
         )
     for certificate in (profile("b").certificate, invite("d").certificate):
         taken = replace(profile("d"), certificate=certificate)
-        site.refuses(guest("d"), Join("d", taken), "certificate is taken")
+        federation.refuses(invitee("d"), Join("d", taken), "certificate is taken")
 
 
 def test_a_changed_key_takes_over_from_the_old_one():
-    site = Federation("abc", job="abc")
-    site.refuses("b", Change(profile("b")), "change nothing")
-    site.do("b", Change(profile("new b", ("[::1]:1", "bücher.example:2"))))
-    site.refuses("b", Provenance(JOB, 1, b"", b""), "not a member")
-    site.refuses("a", site.settlement(1, "close", "ab"), "not by one of")
-    site.do("a", site.settlement(1, "close", ["new b", "a"]))
+    federation = Federation("abc", job="abc")
+    federation.refuses("b", Change(profile("b")), "change nothing")
+    federation.do("b", Change(profile("new b", ("[::1]:1", "bücher.example:2"))))
+    federation.refuses("b", Provenance(JOB, 1, b"", b""), "not a member")
+    federation.refuses("a", federation.settle_call(1, "close", "ab"), "not by one of")
+    federation.do("a", federation.settle_call(1, "close", ["new b", "a"]))
 
 
 def test_a_removed_members_vote_does_not_count():
-    site = Federation("abcde", job="a")
-    assert site.vote("de", invite("f")) == [False, False]
-    assert site.vote("abc", Remove("e")) == [False, False, True]
-    assert site.vote("ab", invite("f")) == [False, True]
+    federation = Federation("abcde", job="a")
+    assert federation.vote("de", invite("f")) == [False, False]
+    assert federation.vote("abc", Remove("e")) == [False, False, True]
+    assert federation.vote("ab", invite("f")) == [False, True]
 
 
 def test_a_vote_can_be_repeated_once_removals_have_made_it_a_majority():
-    site = Federation("abcd", job="a")
-    site.vote("ab", invite("f"))
-    site.vote("abc", Remove("d"))
-    assert site.vote("a", invite("f")) == [True]
+    federation = Federation("abcd", job="a")
+    federation.vote("ab", invite("f"))
+    federation.vote("abc", Remove("d"))
+    assert federation.vote("a", invite("f")) == [True]
 
 
 def test_the_quorum_shrinks_with_removals_but_stays_above_a_third():
-    site = Federation("abcdef", job="abcdef")
-    site.refuses("a", site.settlement(1, "close", "abc"), "too few")
-    site.vote("abcd", Remove("f"))
-    site.refuses("a", site.settlement(1, "close", "abf"), "not by one of")
-    site.do("a", site.settlement(1, "close", "cab"))
-    site.vote("abc", Remove("e"))
-    site.vote("abc", Remove("d"))
-    site.refuses("a", site.settlement(1, "record", "ab"), "too few")
-    site.do("a", site.settlement(1, "record", "abc"))
+    federation = Federation("abcdef", job="abcdef")
+    federation.refuses("a", federation.settle_call(1, "close", "abc"), "too few")
+    federation.vote("abcd", Remove("f"))
+    federation.refuses("a", federation.settle_call(1, "close", "abf"), "not by one of")
+    federation.do("a", federation.settle_call(1, "close", "cab"))
+    federation.vote("abc", Remove("e"))
+    federation.vote("abc", Remove("d"))
+    federation.refuses("a", federation.settle_call(1, "record", "ab"), "too few")
+    federation.do("a", federation.settle_call(1, "record", "abc"))
 
 
 @pytest.mark.parametrize(
@@ -184,73 +184,77 @@ def test_the_quorum_shrinks_with_removals_but_stays_above_a_third():
     ],
 )
 def test_a_roster_that_cannot_work_is_refused(roster, reason):
-    site = Federation("ab")
-    site.do("b", Change(profile("b", ())))
-    site.refuses("a", Submit(JOB, roster, b""), reason)
+    federation = Federation("ab")
+    federation.do("b", Change(profile("b", ())))
+    federation.refuses("a", Submit(JOB, roster, b""), reason)
 
 
 def test_a_job_starts_with_its_last_approval():
-    site = Federation("abc")
-    assert site.do("c", submit("job", "ab")) == []
-    site.refuses("a", submit("job", "ab"), "submitted before")
-    site.refuses("c", Approve(JOB), "not on the job's roster")
-    assert site.do("a", Approve(JOB)) == []
-    site.refuses("a", Approve(JOB), "already")
-    site.refuses("a", site.settlement(1, "close", "ab"), "not started")
-    site.refuses("a", Provenance(JOB, 1, b"", b""), "not begun")
-    assert site.do("b", Approve(JOB)) == [Started(JOB)]
+    federation = Federation("abc")
+    assert federation.do("c", submit("job", "ab")) == []
+    federation.refuses("a", submit("job", "ab"), "submitted before")
+    federation.refuses("c", Approve(JOB), "not on the job's roster")
+    assert federation.do("a", Approve(JOB)) == []
+    federation.refuses("a", Approve(JOB), "already")
+    federation.refuses("a", federation.settle_call(1, "close", "ab"), "not started")
+    federation.refuses("a", Provenance(JOB, 1, b"", b""), "not begun")
+    assert federation.do("b", Approve(JOB)) == [Started(JOB)]
 
 
 def test_a_job_is_cancelled_by_its_submitter_or_by_most_of_its_sites():
-    site = Federation("abcd", job="abc")
-    site.refuses("d", Vote(Cancel(JOB)), "not on the job's roster")
-    assert site.vote("bc", Cancel(JOB)) == [False, True]
-    site.refuses("a", site.settlement(1, "close", "ab"), "over")
-    site.do("d", submit("next", "abc"))
-    assert site.vote("d", Cancel(word("next"))) == [True]
+    federation = Federation("abcd", job="abc")
+    federation.refuses("d", Vote(Cancel(JOB)), "not on the job's roster")
+    assert federation.vote("bc", Cancel(JOB)) == [False, True]
+    federation.refuses("a", federation.settle_call(1, "close", "ab"), "over")
+    federation.do("d", submit("next", "abc"))
+    assert federation.vote("d", Cancel(word("next"))) == [True]
 
 
 def test_each_round_is_closed_and_then_recorded_until_the_last():
-    site = Federation("abc")
-    site.do("a", Submit(JOB, (("a", EVERY_ROLE), ("b", ("witness", "tester"))), b""))
-    site.do("b", Approve(JOB))
-    site.refuses("a", site.settlement(0, "close", "ab"), "not begun")
-    site.refuses("a", site.settlement(1, "record", "ab"), "close must come before")
-    site.refuses("b", site.settlement(1, "close", "ab", author="b"), "aggregators")
-    site.do("a", site.settlement(1, "close", "ba"))
-    site.refuses("a", replace(site.settlement(1, "record", "ab"), last=True), "something else")
-    site.refuses("a", replace(site.settlement(1, "record", "ab"), sealed=b"x"), "something else")
-    site.do("a", site.settlement(1, "record", "ab"))
-    site.refuses("a", site.settlement(1, "record", "ab", sealed=b"x"), "rewritten")
-    site.do("a", site.settlement(2, "close", "ab"))
-    site.do("a", site.settlement(2, "record", "ab", last=True))
-    site.refuses("a", site.settlement(3, "close", "ab"), "over")
-    site.refuses("b", Provenance(JOB, 1, b"", b""), "trainers")
-    site.do("a", Provenance(JOB, 1, b"late", b""))
-    site.refuses("a", Provenance(JOB, 1, b"again", b""), "rewritten")
-    site.refuses("a", Provenance(JOB, 3, b"", b""), "not begun")
+    federation = Federation("abc")
+    federation.do("a", Submit(JOB, (("a", EVERY_ROLE), ("b", ("witness", "tester"))), b""))
+    federation.do("b", Approve(JOB))
+    federation.refuses("a", federation.settle_call(0, "close", "ab"), "not begun")
+    federation.refuses("a", federation.settle_call(1, "record", "ab"), "close must come before")
+    federation.refuses("b", federation.settle_call(1, "close", "ab", author="b"), "aggregators")
+    federation.do("a", federation.settle_call(1, "close", "ba"))
+    federation.refuses(
+        "a", replace(federation.settle_call(1, "record", "ab"), last=True), "something else"
+    )
+    federation.refuses(
+        "a", replace(federation.settle_call(1, "record", "ab"), sealed=b"x"), "something else"
+    )
+    federation.do("a", federation.settle_call(1, "record", "ab"))
+    federation.refuses("a", federation.settle_call(1, "record", "ab", sealed=b"x"), "rewritten")
+    federation.do("a", federation.settle_call(2, "close", "ab"))
+    federation.do("a", federation.settle_call(2, "record", "ab", last=True))
+    federation.refuses("a", federation.settle_call(3, "close", "ab"), "over")
+    federation.refuses("b", Provenance(JOB, 1, b"", b""), "trainers")
+    federation.do("a", Provenance(JOB, 1, b"late", b""))
+    federation.refuses("a", Provenance(JOB, 1, b"again", b""), "rewritten")
+    federation.refuses("a", Provenance(JOB, 3, b"", b""), "not begun")
 
 
 def test_each_site_posts_once_on_a_topic_from_the_jobs_start():
-    site = Federation("abc")
-    site.do("a", submit("job", "ab"))
-    site.refuses("a", Post(JOB, 0, b"early"), "not started")
-    site.do("b", Approve(JOB))
-    site.refuses("c", Post(JOB, 0, b""), "not on the job's roster")
-    site.do("a", Post(JOB, 0, b""))
-    site.refuses("a", Post(JOB, 0, b"again"), "rewritten")
-    site.refuses("a", Post(JOB, 256, b""), "uint8|bits")
-    site.vote("a", Cancel(JOB))
-    site.do("a", Post(JOB, 255, b"after the end"))
-    site.do("b", Post(JOB, 0, b""))
+    federation = Federation("abc")
+    federation.do("a", submit("job", "ab"))
+    federation.refuses("a", Post(JOB, 0, b"early"), "not started")
+    federation.do("b", Approve(JOB))
+    federation.refuses("c", Post(JOB, 0, b""), "not on the job's roster")
+    federation.do("a", Post(JOB, 0, b""))
+    federation.refuses("a", Post(JOB, 0, b"again"), "rewritten")
+    federation.refuses("a", Post(JOB, 256, b""), "uint8|bits")
+    federation.vote("a", Cancel(JOB))
+    federation.do("a", Post(JOB, 255, b"after the end"))
+    federation.do("b", Post(JOB, 0, b""))
 
 
 def test_a_signature_with_another_recovery_id_is_refused():
-    site = Federation("a", job="a")
-    close = site.settlement(1, "close", "a")
+    federation = Federation("a", job="a")
+    close = federation.settle_call(1, "close", "a")
     (signature,) = close.signatures
     for bent in (signature[:64] + bytes([signature[64] + 27]), signature[:64], bytes(65)):
-        site.refuses("a", replace(close, signatures=(bent,)), "signature")
+        federation.refuses("a", replace(close, signatures=(bent,)), "signature")
 
 
 @pytest.mark.parametrize(
@@ -267,16 +271,16 @@ def test_a_signature_with_another_recovery_id_is_refused():
     ],
 )
 def test_every_field_has_a_limit(call, limit):
-    site = Federation("a", job="a")
-    site.refuses("a", call(limit + 1), "over|must have")
-    site.do("a", call(limit))
+    federation = Federation("a", job="a")
+    federation.refuses("a", call(limit + 1), "over|must have")
+    federation.do("a", call(limit))
 
 
 def test_a_roster_of_400_fits():
     names = ["a", *(f"hospital number {number}" for number in range(399))]
-    site = Federation(names, job=names)
-    site.refuses("a", site.settlement(1, "close", names[:200]), "too few")
-    site.do("a", site.settlement(1, "close", names[199:], sealed=bytes(100_000)))
+    federation = Federation(names, job=names)
+    federation.refuses("a", federation.settle_call(1, "close", names[:200]), "too few")
+    federation.do("a", federation.settle_call(1, "close", names[199:], sealed=bytes(100_000)))
 
 
 def run_raw(code, storage, data):
@@ -311,7 +315,7 @@ def test_the_contract_takes_a_name_exactly_if_python_can_read_it(deployed, paddi
         readable = len(raw.decode()) <= 64
     except UnicodeDecodeError:
         readable = False
-    fields = (guest("b").address, b"certificate", 99, raw)
+    fields = (invitee("b").address, b"certificate", 99, raw)
     data = abi.encode_call(Vote(invite("b")))[:4] + encode(
         ("address", "bytes", "uint64", "bytes"), fields
     )

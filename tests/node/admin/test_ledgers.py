@@ -130,7 +130,7 @@ async def rewind(homes, backup):
 @pytest.fixture
 def rash_host(monkeypatch):
     """An honest host would wait for the members to show what it has lost."""
-    monkeypatch.setattr(EmbeddedChain, "open", partial(EmbeddedChain.open, patience=0))
+    monkeypatch.setattr(EmbeddedChain, "open", partial(EmbeddedChain.open, sync_timeout=0))
 
 
 async def test_a_daemon_notices_that_the_host_has_rewritten_the_chain(homes, tmp_path, rash_host):

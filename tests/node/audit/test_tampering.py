@@ -10,7 +10,7 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.contracts.blocks import Block, Header
-from fedjury.contracts.client.hosted import Proof
+from fedjury.contracts.history import FraudProof
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.audit.jobs import audit
 from fedjury.node.config.home import Home, Secret, load
@@ -366,7 +366,7 @@ async def test_a_kept_proof_of_a_fork_counts_only_if_the_host_signed_it(
 ):
     header = Header.decode(sql(home.mirror, "SELECT header FROM blocks WHERE number = 9")[0][0])
     twin = signed_again(finished, header, time=1) if by_the_host else header._replace(time=1)
-    proof = encode(Proof("forked", (header.encoded, twin.encoded)))
+    proof = encode(FraudProof("forked", (header.encoded, twin.encoded)))
     sql(home.mirror, "INSERT INTO facts VALUES ('proof', ?)", proof)
     result = await audit(home.folder, OFFLINE, data=False)
     assert named(result) == [("false", "chain block", None, "site-0")] * by_the_host

@@ -1,4 +1,4 @@
-"""What an external network says of its blocks and its price for gas."""
+"""Requests to an external network, and the ways in which its clients' answers differ."""
 
 import re
 
@@ -6,7 +6,7 @@ import msgspec
 
 from fedjury.contracts import abi
 from fedjury.contracts.client.rpc import Rpc
-from fedjury.contracts.wire import BFT_MIX_HASH, Hash, Quantity, RpcError, to_hex
+from fedjury.contracts.wire import BFT_MIX_HASH, UNKNOWN_METHOD, Hash, Quantity, RpcError, to_hex
 
 GWEI = 10**9
 
@@ -32,13 +32,13 @@ class BlockSummary(msgspec.Struct, frozen=True, rename="camel"):
         return self.mix_hash == BFT_MIX_HASH
 
 
-async def block_at(rpc: Rpc, place: int | str) -> BlockSummary:
-    tag = hex(place) if isinstance(place, int) else place
+async def block_at(rpc: Rpc, block_id: int | str) -> BlockSummary:
+    tag = hex(block_id) if isinstance(block_id, int) else block_id
     block: BlockSummary | None = await rpc.ask(
         BlockSummary | None, "eth_getBlockByNumber", tag, False
     )
-    if block is None or block.height >= 2**53 or (tag != "latest" and block.height != place):
-        raise ConnectionError(f"it does not have block {place}")
+    if block is None or block.height >= 2**53 or (tag != "latest" and block.height != block_id):
+        raise ConnectionError(f"it does not have block {block_id}")
     return block
 
 
@@ -67,10 +67,12 @@ async def try_call(rpc: Rpc, query: dict[str, str], block: str) -> str:
 
 
 async def broadcast(rpc: Rpc, raw: bytes) -> str:
-    """Offer a transaction. Return the network's objection, unless it only has it already."""
+    """Send a transaction. Return why the network rejects it, unless it only has it already."""
     try:
         await rpc.data("eth_sendRawTransaction", to_hex(raw))
     except RpcError as error:
+        if error.code == UNKNOWN_METHOD:
+            raise
         harmless = ("known", "already", "nonce", "replacement")
         if not any(re.search(rf"\b{word}", str(error), re.IGNORECASE) for word in harmless):
             return str(error) or "no reason given"

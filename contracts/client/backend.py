@@ -1,9 +1,10 @@
-"""What the ways to an embedded and an external ledger share."""
+"""What the client's back ends, for the embedded chain and for external networks, share."""
 
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
+from typing import TypeVar
 
 from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.database import StorageError
@@ -12,11 +13,16 @@ from fedjury.contracts.wire import RpcError
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.ledger import Call
 
+T = TypeVar("T")
+
 OUTAGES = (ConnectionError, RpcError, StorageError)
-"""What passes by itself or once an operator acts, and so is waited out."""
+"""What passes by itself or once an operator acts, and so is waited out.
+
+Any other error is permanent: it stops the client, and `follow` and `send` raise it.
+"""
 
 
-def pauses() -> Iterator[float]:
+def backoff() -> Iterator[float]:
     """Seconds between one attempt and the next."""
     pause = 0.05
     while True:
@@ -30,7 +36,7 @@ def describe(outage: Exception) -> str:
     return f"the ledger is unavailable: {str(outage) or type(outage).__name__}"
 
 
-class Route(ABC):
+class Backend(ABC):
     def __init__(self, rpc: Rpc, mirror: Mirror, signer: Signer) -> None:
         self.rpc = rpc
         self.mirror = mirror
@@ -41,6 +47,7 @@ class Route(ABC):
         self.failure: Exception | None = None
         """What has stopped this client for good."""
         self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
 
     @abstractmethod
     async def catch_up(self) -> None:
@@ -54,24 +61,39 @@ class Route(ABC):
     async def send(self, call: Call, data: bytes) -> None:
         """As `Ledger.send`, with the call already encoded."""
 
+    def tolerate(self, outage: Exception) -> str:
+        """Describe an outage. Raises FedjuryError if waiting will not end it."""
+        return describe(outage)
+
+    async def in_mirror(self, function: Callable[..., T], *arguments: object) -> T:
+        """Call a function on the mirror's thread, unless the client has stopped."""
+        self.check()
+        result = await self.mirror.run(function, *arguments)
+        self.check()
+        return result
+
     async def run(self) -> None:
-        waits = pauses()
+        waits = backoff()
         try:
             while self.failure is None:
                 try:
                     await self.step()
-                    self.read_trouble, waits = "", pauses()
+                    self.read_trouble, waits = "", backoff()
                 except OUTAGES as outage:
-                    self.read_trouble = describe(outage)
+                    self.read_trouble = self.tolerate(outage)
                     await asyncio.sleep(next(waits))
         except Exception as error:  # raised again in whoever sends or follows
             self.fail(error)
 
     def fail(self, failure: Exception) -> None:
         self.failure = self.failure or failure
-        self.announce()
+        self.notify()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
+        """Wake `until`, from any thread."""
+        self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
 
@@ -86,11 +108,3 @@ class Route(ABC):
                 while not reached():
                     await self._changed.wait()
                     self.check()
-
-    @contextmanager
-    def appending(self) -> Iterator[None]:
-        """Add to the mirror, all or nothing, and wake those who wait for it."""
-        self.check()
-        with self.mirror.writing():
-            yield
-        self.announce()

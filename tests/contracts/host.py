@@ -7,7 +7,7 @@ from fedjury.contracts.blocks import domain_of
 from fedjury.contracts.client.ledger import Client, deploy, join
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.protocol.ledger import Vote
-from tests.contracts.cast import guest, invite, key, profile
+from tests.contracts.members import invite, invitee, key, profile
 
 AUTHORITY = key("authority")
 
@@ -18,12 +18,12 @@ async def eventually(holds):
             await asyncio.sleep(0.01)
 
 
-async def found(way, names):
-    domain = await deploy(way, AUTHORITY, names[0], profile(names[0]))
-    async with Client.open(None, domain, key(names[0]), way) as founder:
+async def found(connection, names):
+    domain = await deploy(connection, AUTHORITY, names[0], profile(names[0]))
+    async with Client.open(None, domain, key(names[0]), connection) as founder:
         for name in names[1:]:
             await founder.send(Vote(invite(name)))
-            await join(way, domain, guest(name), name, profile(name))
+            await join(connection, domain, invitee(name), name, profile(name))
 
 
 class Host:

@@ -23,13 +23,13 @@ def profile(label, endpoints=("site.example:7000",)):
     return Profile(key(label).address, b"certificate of " + word(label), word(label), endpoints)
 
 
-def guest(name):
+def invitee(name):
     """The one-time key of `name`'s invitation."""
     return key(f"invitation for {name}")
 
 
 def invite(name, expires=FAR, required=""):
-    return Invite(guest(name).address, b"invitation " + word(name), expires, required)
+    return Invite(invitee(name).address, b"invitation " + word(name), expires, required)
 
 
 def submit(job, names, sealed=b"sealed job"):

@@ -1,24 +1,28 @@
-"""The way to an embedded chain, whose host is trusted for nothing but being there.
+"""The back end for an embedded chain, whose host is trusted for nothing but being there.
 
 The host seals a transaction or refuses it at once, so there is nothing pending to remember:
 the next nonce is the number of this sender's calls in the mirror.
+
+Only what the authority has sealed can stop this client. Every other bad answer is an outage,
+because it may be the work of a member that relays requests.
 """
 
 import asyncio
 
 from fedjury.contracts import abi
-from fedjury.contracts.blocks import CALL_GAS, MAX_HEADER, Block, Header, Page, genesis
-from fedjury.contracts.client.route import OUTAGES, Route, describe, pauses
-from fedjury.contracts.client.rpc import Rpc
+from fedjury.contracts.blocks import CALL_GAS, MAX_HEADER, Block, Header, Page, genesis, is_fork
+from fedjury.contracts.client.backend import OUTAGES, Backend, backoff, describe
+from fedjury.contracts.client.rpc import Rpc, sign_transaction
 from fedjury.contracts.database import StorageError
 from fedjury.contracts.ethereum import Transaction, keccak
 from fedjury.contracts.history import (
-    authentic,
-    derive,
+    FraudProof,
+    derive_entries,
     last_header,
     page_after,
     store_block,
     stored_header,
+    verify_seal,
 )
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import (
@@ -26,33 +30,30 @@ from fedjury.contracts.wire import (
     REVERTED,
     WRONG_NONCE,
     RpcError,
-    holding_digest,
+    head_digest,
     to_hex,
 )
-from fedjury.protocol.codec import Value, decode, encode
+from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Call, HistoryError
 
 
-class Proof(Value, frozen=True):
-    """What the authority sealed and should not have."""
-
-    fault: str
-    headers: tuple[bytes, ...] = ()
-    """Two for one height, or a header and the other parent that it names."""
-    block: Block | None = None
+def _fork_proof(first: Header, second: Header) -> FraudProof | None:
+    fault = f"sealed two histories, which differ at block {first.number}"
+    return FraudProof(fault, (first.encoded, second.encoded)) if is_fork(first, second) else None
 
 
-class HostedRoute(Route):
+class EmbeddedBackend(Backend):
     def __init__(self, rpc: Rpc, mirror: Mirror, signer: Signer) -> None:
         super().__init__(rpc, mirror, signer)
-        self._head = last_header(mirror.database)
-        self._turn = asyncio.Lock()
-        self._in_step = False
-        self.proof: Proof | None = None
-        if saved := mirror.database.fact("proof"):
-            self._halt(decode(Proof, saved))
+        self._head = last_header(mirror.reader)
+        self._sending = asyncio.Lock()
+        self._synced = False
+        self.proof: FraudProof | None = None
+        if saved := mirror.reader.get("proof"):
+            self.proof = decode(FraudProof, saved)
+            self._report(self.proof)
 
     @property
     def height(self) -> int:
@@ -66,7 +67,12 @@ class HostedRoute(Route):
 
     def compare(self, peer_head: bytes) -> None:
         """A peer that is ahead cannot be checked from here, but it checks this copy's head."""
-        if self.failure or len(peer_head) > 2 * MAX_HEADER + 16 or peer_head == self.head():
+        if (
+            self.failure
+            or self.proof
+            or len(peer_head) > 2 * MAX_HEADER + 16
+            or peer_head == self.head()
+        ):
             return
         try:
             shown = [Header.decode(data) for data in decode(tuple[bytes, ...], peer_head)]
@@ -74,35 +80,35 @@ class HostedRoute(Route):
                 header.sealer(self.domain)
         except InvalidError:
             return  # it proves nothing about the host
-        if len(shown) == 2:
-            self._contrast(*shown)
+        proof = _fork_proof(*shown) if len(shown) == 2 else None
         try:
             for header in shown:
-                self._contrast_with_own(header)
+                proof = proof or self._fork_with_own(header)
         except StorageError as error:
             self.read_trouble = str(error)
+        if proof:
+            self.proof = proof
+            self.mirror.run(self._halt, proof)
 
-    def _contrast_with_own(self, header: Header) -> None:
-        if own := stored_header(self.mirror.database, header.number):
-            self._contrast(Header.decode(own), header)
-        elif self._head:
-            self._contrast(self._head, header)
+    def _fork_with_own(self, header: Header) -> FraudProof | None:
+        stored = stored_header(self.mirror.reader, header.number)
+        own = Header.decode(stored) if stored else self._head
+        return _fork_proof(own, header) if own else None
 
-    def _contrast(self, first: Header, second: Header) -> None:
-        twins = first.number == second.number and first != second
-        if twins or (second.number == first.number + 1 and second.parent != first.hash):
-            fault = f"sealed two histories, which differ at block {first.number}"
-            self._halt(Proof(fault, (first.encoded, second.encoded)))
-
-    def _halt(self, proof: Proof) -> None:
-        if self.proof:
+    def _halt(self, proof: FraudProof) -> None:
+        """On the mirror's thread."""
+        if self.failure and self.proof is not proof:
             return
         self.proof = proof
         try:
-            self.mirror.database.note("proof", encode(proof))
-            kept = f"the signed proof is in {self.mirror.database.path or 'memory'}"
+            self.mirror.database.put("proof", encode(proof))
         except StorageError as outage:
-            kept = f"the proof is not saved: {outage}"
+            self._report(proof, f"the proof is not saved: {outage}")
+        else:
+            self._report(proof)
+
+    def _report(self, proof: FraudProof, unsaved: str = "") -> None:
+        kept = unsaved or f"the signed proof is in {self.mirror.database.path or 'memory'}"
         self.fail(
             HistoryError(
                 f"the ledger's host {proof.fault} ({kept}); tell the other members, and found a "
@@ -114,10 +120,10 @@ class HostedRoute(Route):
         target = await self._pull(wait=False)
         while self.height < target:
             await self._pull(wait=False)
-        self._in_step = True
+        self._synced = True
 
     async def step(self) -> None:
-        if not self._in_step:
+        if not self._synced:
             await self.catch_up()
             return
         loop = asyncio.get_running_loop()
@@ -128,68 +134,76 @@ class HostedRoute(Route):
 
     async def _pull(self, *, wait: bool) -> int:
         """Mirror one page, or give the host the blocks that it lacks. Return its height."""
-        held, asked = self._head.encoded if self._head else b"", self.height
-        signature = self.signer.sign(holding_digest(self.domain, held))
+        head = self._head
+        head_header, asked = (head.encoded, head.number) if head else (b"", 0)
+        signature = self.signer.sign(head_digest(self.domain, head_header))
         try:
-            answer = await self.rpc.data("fedjury_blocks", to_hex(held), to_hex(signature), wait)
-            page = self._take(answer, held)
+            answer = await self.rpc.data(
+                "fedjury_blocks", to_hex(head_header), to_hex(signature), wait
+            )
+            page = await self.in_mirror(self._take, answer, head_header)
             if page.height > asked and self.height == asked:
                 raise ConnectionError("its host withholds blocks")
             if page.height < asked:
                 await self._restore(page.height)
         except OUTAGES:
-            self._in_step = False
+            self._synced = False
             raise
         self.read_trouble = ""
         return page.height
 
-    def _take(self, answer: bytes, held: bytes) -> Page:
+    def _take(self, answer: bytes, head_header: bytes) -> Page:
+        """On the mirror's thread."""
         try:
             if len(answer) > MAX_MESSAGE // 2:
                 raise InvalidError("it is too long")
             page = decode(Page, answer)
-            if page.anchor not in (b"", held):
+            if page.anchor not in (b"", head_header):
                 anchor = Header.decode(page.anchor)
                 anchor.sealer(self.domain)
-                self._contrast_with_own(anchor)
+                self._check_fork(anchor)
             for block in page.blocks:
                 self._append(block)
         except InvalidError as error:
             raise ConnectionError(f"its host sent a block that is not valid: {error}") from None
-        self.check()
         return page
+
+    def _check_fork(self, header: Header) -> None:
+        if proof := self._fork_with_own(header):
+            self._halt(proof)
+        self.check()
 
     def _append(self, block: Block) -> None:
         if self._head and block.header == self._head.encoded:
             return
-        header, authority = authentic(block, self.domain)
-        self._contrast_with_own(header)
-        self.check()
+        header, authority = verify_seal(block, self.domain)
+        self._check_fork(header)
         if header.number != self.height + 1:
             return
         parent = self._head or genesis(authority)
         try:
-            with self.appending():
-                entries = derive(block, header, parent, authority, self.mirror.registry)
+            with self.mirror.writing():
+                entries = derive_entries(block, header, parent, authority, self.mirror.registry)
                 self.mirror.append(entries)
                 store_block(self.mirror.database, header.number, block)
             self._head = header
+            self.notify()
         except InvalidError as error:
-            self._halt(Proof(f"sealed block {header.number} although {error}", block=block))
+            self._halt(FraudProof(f"sealed block {header.number} although {error}", block=block))
             self.check()
 
     async def _restore(self, height: int) -> None:
         while height < self.height:
-            page = page_after(self.mirror.database, height, self.height)
+            page = await self.in_mirror(page_after, self.mirror.database, height, self.height)
             reached = await self.rpc.ask(int, "fedjury_restore", to_hex(page))
             if reached <= height:
                 raise ConnectionError("its host has lost blocks and does not take them back")
             height = reached
 
     async def send(self, call: Call, data: bytes) -> None:
-        async with self._turn:
+        async with self._sending:
             try:
-                for pause in pauses():
+                for pause in backoff():
                     self.check()
                     try:
                         if await self._attempt(self.signer, call, data):
@@ -201,11 +215,11 @@ class HostedRoute(Route):
                 self.write_trouble = ""
 
     async def _attempt(self, signer: Signer, call: Call, data: bytes) -> bool:
-        if not self._in_step:
+        if not self._synced:
             await self.catch_up()
-        nonce = self.mirror.registry.nonces.get(signer.address, 0)
+        nonce = await self.in_mirror(lambda: self.mirror.registry.nonces.get(signer.address, 0))
         transaction = Transaction(nonce, 0, CALL_GAS, self.domain.registry, 0, data)
-        raw = transaction.signed(signer, self.domain.chain_id)
+        raw = sign_transaction(transaction, signer, self.domain.chain_id)
         try:
             await self.rpc.data("eth_sendRawTransaction", to_hex(raw))
         except RpcError as error:
@@ -214,13 +228,13 @@ class HostedRoute(Route):
             await self.catch_up()
             if error.code == WRONG_NONCE or signer.address != self.signer.address:
                 return False
-            if self.mirror.has_call(signer.address, call):
+            if await self.in_mirror(self.mirror.has_call, signer.address, call):
                 return True
             raise abi.refusal(call, abi.revert_reason(error.data)) from None
-        sealed = keccak(raw)
-        await self.until(lambda: self.mirror.has_transaction(sealed), timeout=0.5)
-        if not self.mirror.has_transaction(sealed):
+        sent = keccak(raw)
+        await self.until(lambda: self.mirror.has_transaction(sent), timeout=0.5)
+        if not self.mirror.has_transaction(sent):
             await self.catch_up()
-        if not self.mirror.has_transaction(sealed):
+        if not self.mirror.has_transaction(sent):
             raise ConnectionError("its host took a call and did not record it")
         return True
