@@ -186,7 +186,7 @@ class Outbox:
         if ahead and (
             len(ahead) >= MAX_IN_FLIGHT
             or _changes_key(item, sender)
-            or any(f.transaction.data == item.data or f.rejection for f in ahead)
+            or any(other.transaction.data == item.data or other.rejection for other in ahead)
         ):
             return False
         query = {
@@ -222,7 +222,7 @@ class Outbox:
         self, item: QueuedCall, sender: bytes, head: BlockSummary, ahead: list[_Pending]
     ) -> Transaction:
         mined = await self._nonce(sender, head.height)
-        unmined = [f.transaction for f in ahead if f.transaction.nonce >= mined]
+        unmined = [other.transaction for other in ahead if other.transaction.nonce >= mined]
         nonce = max([mined, *(transaction.nonce + 1 for transaction in unmined)])
         price = await gas_price(self._rpc, head)
         gas = min(_gas(item), int(head.gas_limit, 16) * 9 // 10)

@@ -7,17 +7,25 @@ import { Miner } from "../../node_modules/@ethereumjs/client/dist/esm/src/miner/
 
 const assemble = Miner.prototype.assembleBlock;
 
-Miner.prototype.assembleBlock = async function () {
-  const { chain, pool } = this.service;
-  const { number, stateRoot, timestamp } = chain.blocks.latest.header;
-  const [signer] = this.config.accounts[0];
-  if (
+let busy = false;
+
+async function mayAssemble({ service: { chain, pool }, config, execution, period }) {
+  const { number, timestamp } = chain.blocks.latest.header;
+  const [signer] = config.accounts[0];
+  return (
     pool.size > 0 &&
-    Date.now() >= Number(timestamp) * 1000 + this.period &&
+    Date.now() >= Number(timestamp) * 1000 + period &&
     (await chain.blockchain.consensus.cliqueSignerInTurn(signer, number + 1n)) &&
-    (await this.execution.vm.stateManager.hasStateRoot(stateRoot))
-  ) {
-    await assemble.call(this);
-  }
+    // The state root alone shows too early: while the block is still being run.
+    (await chain.blockchain.getIteratorHead()).header.number === number &&
+    !execution.running
+  );
+}
+
+Miner.prototype.assembleBlock = async function () {
+  if (busy) return;
+  busy = true;
+  if (await mayAssemble(this)) await assemble.call(this);
+  busy = false;
   await this.queueNextAssembly(200);
 };

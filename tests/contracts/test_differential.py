@@ -104,10 +104,10 @@ class Calls:
         return replace(profile(label, endpoints), address=address, certificate=certificate)
 
     def name(self, right):
-        return self.mostly(right, "", "é" * 64, "é" * 65, self.member(), chance=0.15)
+        return self.mostly(right, "", "é" * 64, "é" * 65, "0", self.member(), chance=0.2)
 
-    def sealed(self, limit=256 * 1024):
-        return self.mostly(b"sealed", bytes(limit + 1), chance=0.05)
+    def sealed(self):
+        return self.mostly(b"sealed", bytes(256 * 1024 + 1), chance=0.05)
 
     def job(self, *states):
         """Return a job's label and its roster."""
@@ -163,7 +163,9 @@ class Calls:
         partial = [("trainer",), ("tester", "witness"), ("aggregator",), ("aggregator", "witness")]
         roster = tuple((name, self.mostly(EVERY_ROLE, *partial, chance=0.25)) for name in names)
         job = self.mostly(f"job {len(self.registry.jobs)}", "job 0" if self.registry.jobs else "")
-        return self.sender(), Submit(word(job or "job 0"), roster, self.sealed())
+        # Two long fields would be more than the ABI carries, and never reach the contract.
+        sealed = b"" if "x" * 50_000 in names else self.sealed()
+        return self.sender(), Submit(word(job or "job 0"), roster, sealed)
 
     def approve(self):
         label, job = self.job("proposed")
@@ -176,8 +178,8 @@ class Calls:
 
     def provenance(self):
         label, job = self.job("running", "finished")
-        call = Provenance(word(label), self.round(job), self.sealed(16 * 1024), self.sealed())
-        return self.sender(), call
+        data = self.mostly(bytes(16 * 1024), bytes(16 * 1024 + 1), chance=0.2)
+        return self.sender(), Provenance(word(label), self.round(job), data, self.sealed())
 
     def post(self):
         label, _ = self.job("running", "cancelled")
@@ -214,7 +216,7 @@ class Calls:
             kinds += [self.submit, self.cancel, self.grant, self.post, self.provenance]
             states = {job.state for job in self.registry.jobs.values()}
             kinds += [self.approve] * 5 * ("proposed" in states) + [self.vote_again] * 3
-            kinds += [self.settle] * 5 if "running" in states else [self.submit] * 2
+            kinds += [self.settle] * 5 + [self.provenance] if "running" in states else [self.submit] * 2
         label, call = self.random.choice(kinds)()
         return key(label), call
 
@@ -253,7 +255,7 @@ def compare(seed):
             for forged in with_either_outcome(entry):
                 with pytest.raises(InvalidError) as caught:
                     registry.apply_call(forged)
-                assert reason.startswith(str(caught.value)), (seed, call)
+                assert reason.startswith(str(caught.value)), (seed, type(call))
             with pytest.raises(HistoryError):
                 follower.apply(entry)
             continue
