@@ -216,7 +216,9 @@ class Calls:
             kinds += [self.submit, self.cancel, self.grant, self.post, self.provenance]
             states = {job.state for job in self.registry.jobs.values()}
             kinds += [self.approve] * 5 * ("proposed" in states) + [self.vote_again] * 3
-            kinds += [self.settle] * 5 + [self.provenance] if "running" in states else [self.submit] * 2
+            kinds += (
+                [self.settle] * 5 + [self.provenance] if "running" in states else [self.submit] * 2
+            )
         label, call = self.random.choice(kinds)()
         return key(label), call
 
