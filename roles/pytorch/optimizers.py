@@ -1,7 +1,7 @@
 """torch.optim's SGD and AdamW, through its functional interface. Only their state is kept here.
 
 Its classes import torch's compiler on first use, which costs each worker 1.7 s of CPU and 70 MiB
-(torch 2.13). The functions do not.
+(torch 2.13), and the demo a fifth more CPU. The functions do not.
 """
 
 from collections.abc import Sequence

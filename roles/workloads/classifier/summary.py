@@ -45,7 +45,7 @@ class Summary(Value, frozen=True):
 
 def _mean(figures: Sequence[float | None]) -> float | None:
     known = [figure for figure in figures if figure is not None]
-    return float(np.mean(known)) if known else None
+    return sum(known) / len(known) if known else None
 
 
 def _auc(others: Sequence[int], own: Sequence[int]) -> float | None:
