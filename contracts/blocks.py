@@ -47,7 +47,7 @@ def is_embedded(domain: Domain) -> bool:
 
 
 class Header(NamedTuple):
-    """A London header, in Ethereum's order. py-evm's own takes a second to import."""
+    """A London header, in Ethereum's order. py-evm's own takes 0.7 s to import."""
 
     parent: bytes
     uncles: bytes

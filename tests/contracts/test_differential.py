@@ -96,7 +96,8 @@ class Calls:
     def certificate(self, label):
         own = profile(label).certificate
         self.certificates.append(own)
-        return self.mostly(self.mostly(own, *self.certificates, chance=0.15), b"", bytes(4097))
+        taken = self.pick(self.certificates, own), profile("auditor").certificate
+        return self.mostly(self.mostly(own, *taken, chance=0.2), b"", bytes(4097))
 
     def profile(self, label):
         endpoints = self.mostly(("host:1",), (), (), ("é" * 1024,), ("é" * 1024, "x"), chance=0.2)
@@ -131,13 +132,16 @@ class Calls:
     def invite(self):
         label = self.new_label()
         self.invitees.append(label)
-        expires = self.now + self.mostly(1000, 0, 1, 2, 3, chance=0.3)
+        expires = self.now + self.mostly(1000, 0, 1, 20, 20, chance=0.3)
         name = self.name(self.random.choice(["", label]))
         return self.vote(Invite(self.address(label), self.certificate(label), expires, name))
 
     def join(self):
         invited = [self.labels[address] for address in self.registry.invitations]
         label = self.mostly(self.pick(invited, "0"), "0", *self.invitees, chance=0.2)
+        invite = self.registry.invitations.get(key(label).address)
+        if invite and self.now < invite.expires < self.now + 30:
+            self.now = invite.expires - self.random.randint(0, 1)
         return label, Join(self.name(label), self.profile(self.new_label()))
 
     def change(self):
@@ -153,7 +157,7 @@ class Calls:
         return self.vote(Cancel(word(self.job("proposed", "running")[0])))
 
     def grant(self):
-        job, certificate = word(self.job("running")[0]), self.certificate(self.pick("xy", ""))
+        job, certificate = word(self.job("running")[0]), self.certificate("auditor")
         return self.vote(Grant(job, self.name("auditor"), certificate, job))
 
     def submit(self):
@@ -195,9 +199,10 @@ class Calls:
             self.label(name)
             for name in self.random.sample(witnesses, k=min(number, len(witnesses)))
         ]
-        signers += self.mostly(
-            [], signers[:1], [self.sender()], [self.pick(self.labels.values(), "")], chance=0.2
-        )
+        others = [name for name in self.registry.accounts.values() if name not in witnesses]
+        signers += self.mostly([], signers[:1], [self.pick(self.labels.values(), "")], chance=0.2)
+        if others and self.random.random() < 0.3:
+            signers.append(self.label(self.random.choice(others)))
         last, sealed = self.random.random() < 0.25, self.sealed()
         domain, round = self.registry.domain, self.round(job)
         call = settle(domain, label, round, self.mostly(*stages), author, signers, last, sealed)
