@@ -125,9 +125,7 @@ def time_audit(home: Path) -> None:
     began, before = time.perf_counter(), os.times()
     ran = subprocess.run(command, stdout=subprocess.PIPE, check=True)
     seconds, after = time.perf_counter() - began, os.times()
-    cpu = (
-        after.children_user + after.children_system - before.children_user - before.children_system
-    )
+    cpu = sum(after[2:4]) - sum(before[2:4])  # The children's user and system time.
     (job,) = json.loads(ran.stdout)["jobs"]
     print(
         f"{job['verdicts']} verdicts, {job['global_models']} global models and {job['updates']} "

@@ -68,15 +68,8 @@ def main() -> None:
         install("test")
         if npm := shutil.which("npm"):
             lock = (ROOT / "package-lock.json").read_text()
-            once(
-                "solc and the test chains",
-                lock,
-                ROOT / "node_modules",
-                npm,
-                "ci",
-                "--no-audit",
-                "--no-fund",
-            )
+            command = (npm, "ci", "--no-audit", "--no-fund")
+            once("solc and the test chains", lock, ROOT / "node_modules", *command)
     else:
         install()
     if task == "test":

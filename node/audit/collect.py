@@ -71,16 +71,9 @@ async def collect_as_auditor(
             links.profiles = profiles(chain.registry)
             staging = bundle.files.folder
             with closing(UntrustedStore(staging)) as untrusted, open_scratch(staging) as scratch:
-                peer_client = PeerClient(links.ask, identity.exchange)
-                session = AuditSession(
-                    chain,
-                    untrusted,
-                    findings,
-                    scratch,
-                    [job_entry],
-                    peer_client=peer_client,
-                    bundle=bundle,
-                )
+                session = AuditSession(chain, untrusted, findings, scratch, [job_entry])
+                session.peer_client = PeerClient(links.ask, identity.exchange)
+                session.bundle = bundle
                 job = await audit_job(session, job_entry, [], progress)
         bundle.finish(audit_pass.domain, job.id)
     return audit_result(session, [job])

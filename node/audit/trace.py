@@ -209,15 +209,9 @@ def _updates(round: Round, member: str) -> list[UpdateTrace]:
     pooled = {m: x for m, x in _verdict(round).task_quality.items() if len(x) == len(round.tasks)}
     alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
     total = sum(source.weight for source in sources.values())
+    own_solo = {member: solos.get(member)}
     return [
-        _update(
-            round,
-            trainer,
-            sources[trainer],
-            total,
-            alone,
-            solos.get(trainer) if trainer == member else None,
-        )
+        _update(round, trainer, sources[trainer], total, alone, own_solo.get(trainer))
         for trainer in round.context.job.members("trainer")
         if trainer in sources
     ]
@@ -274,11 +268,8 @@ def _tester_results(round: Round, task: int) -> tuple[TesterResult, ...]:
 
 def _testers(round: Round) -> list[TesterTrace]:
     verdict, reports = _verdict(round), round.record.reports if round.record else {}
-    involved = {
-        *reports,
-        *verdict.excluded_testers,
-        *(round.close.commitments if round.close else ()),
-    }
+    committed = round.close.commitments if round.close else ()
+    involved = {*reports, *verdict.excluded_testers, *committed}
     return [
         TesterTrace(
             round.number,

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Literal
 
 from fedjury.node.audit.findings import Artifact, Finding, Kind
+from fedjury.node.audit.peer_client import PeerClient
 from fedjury.node.audit.session import AuditSession
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.runtime.text import listed
@@ -77,12 +78,9 @@ class VerifiedStore:
 
     async def _fetch_key(self, reference: Reference, reasons: dict[str, str]) -> bytes | None:
         for holder in self._holders(reference):
-            assert self._session.peer_client
             try:
-                wrapped = await self._session.peer_client.ask(
-                    holder, GetKey(self._job, reference.name)
-                )
-                return unwrap(wrapped, self._session.peer_client.exchange, reference.name)
+                wrapped = await self._peers.ask(holder, GetKey(self._job, reference.name))
+                return unwrap(wrapped, self._peers.exchange, reference.name)
             except (PeerError, InvalidError) as error:
                 reasons[holder] = str(error)
         return None
@@ -100,9 +98,7 @@ class VerifiedStore:
             if name not in messages:
                 altered.add(name)
         reasons: dict[str, str] = {}
-        lacking = {
-            name: reference for name, reference in references.items() if name not in messages
-        }
+        lacking = {name: references[name] for name in references if name not in messages}
         messages |= await self._fetch_messages(lacking, reasons)
         for name, reference in lacking.items():
             state: State = "altered" if name in altered else "missing"
@@ -136,12 +132,9 @@ class VerifiedStore:
     ) -> dict[bytes, SignedMessage[Message]]:
         found: dict[bytes, SignedMessage[Message]] = {}
         for holder in self._holders(*references.values()):
-            assert self._session.peer_client
             while lacking := tuple(name for name in references if name not in found):
                 try:
-                    reply = await self._session.peer_client.ask(
-                        holder, GetMessages(self._job, lacking)
-                    )
+                    reply = await self._peers.ask(holder, GetMessages(self._job, lacking))
                     envelopes = decode(list[Envelope], reply)[: len(lacking)]
                 except (PeerError, InvalidError) as error:
                     reasons[holder] = str(error)
@@ -213,12 +206,11 @@ class VerifiedStore:
                 reasons[holder] = str(error)
 
     async def _pull(self, holder: str, model: bytes, size: int, part: Path) -> bool:
-        assert self._session.peer_client
         hasher = Hasher()
         with part.open("wb") as file:
             for offset in range(0, size, CHUNK_BYTES):
                 request = GetChunk(self._job, model, offset, min(CHUNK_BYTES, size - offset))
-                chunk = await self._session.peer_client.ask(holder, request)
+                chunk = await self._peers.ask(holder, request)
                 if len(chunk) != request.length:
                     return False
                 file.write(chunk)
@@ -230,15 +222,16 @@ class VerifiedStore:
         for path in set(scratch.folder.iterdir()) - set(map(scratch.path, but)):
             path.unlink()
 
+    @property
+    def _peers(self) -> PeerClient:
+        assert self._session.peer_client, "without it there are no holders to ask"
+        return self._session.peer_client
+
     def _holders(self, *references: Reference) -> list[str]:
         session = self._session
         if not (session.peer_client and references):
             return []
-        likely = [
-            name
-            for reference in references
-            for name in (*(reference.keepers or ()), reference.member)
-        ]
+        likely = [name for ref in references for name in (*(ref.keepers or ()), ref.member)]
         names = dict.fromkeys((*likely, *self._job_entry.witnesses))
         return [name for name in names if name != session.member and name in self._job_entry.roles]
 

@@ -56,10 +56,8 @@ def draw(path: Path, arms: dict[str, list[Run]]) -> None:
                 axes.plot(rounds, values.mean(axis=0), label=arm)
                 axes.fill_between(rounds, values.min(axis=0), values.max(axis=0), alpha=0.2)
                 axes.set(title=f"{name} (%)", xlabel="round")
-            confusion, classes = (
-                np.sum([run.rounds[-1].confusion for run in runs], 0),
-                runs[0].classes,
-            )
+            confusion = np.sum([run.rounds[-1].confusion for run in runs], 0)
+            classes = runs[0].classes
             shares = confusion / confusion.sum(axis=1, keepdims=True)
             matrix.imshow(shares, cmap="Blues", vmin=0, vmax=1)
             for (row, column), count in np.ndenumerate(confusion):
@@ -95,16 +93,8 @@ def main(
     weights: Annotated[Path | None, typer.Option(help="Starting weights.")] = None,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
-    setting = Setting(
-        out.absolute(),
-        model,
-        size,
-        rounds,
-        epochs,
-        per_site,
-        daemons,
-        weights and weights.absolute(),
-    )
+    weights = weights and weights.absolute()
+    setting = Setting(out.absolute(), model, size, rounds, epochs, per_site, daemons, weights)
     try:
         images = decoded(folder, setting)
         arms = {

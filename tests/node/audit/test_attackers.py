@@ -1,7 +1,6 @@
 """Sites that sign what is false. Every stored copy is sound, so only recomputing finds them."""
 
 import numpy as np
-import pytest
 from msgspec.structs import replace
 
 from fedjury.node.audit.jobs import audit
@@ -52,12 +51,8 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
         assert set(finding.answerable) == {record.entry.author, *record.signers}
 
 
-@pytest.fixture
-def trainer_only():
-    return {f"site-{n}": {} for n in range(3)} | {"site-3": {"roles": ["trainer"]}}
-
-
-async def test_trainers_are_held_to_what_they_signed(tmp_path, trainer_only):
+async def test_trainers_are_held_to_what_they_signed(tmp_path):
+    trainer_only = {f"site-{n}": {} for n in range(3)} | {"site-3": {"roles": ["trainer"]}}
     attackers = {"site-2": SizeInflater(), "site-3": TwoFaced()}
     sites = with_adversary(digit_sites(tmp_path / "data", 4), attackers)
     async with over_sockets(sites, folder=tmp_path) as federation:
