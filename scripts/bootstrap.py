@@ -74,7 +74,9 @@ def main() -> None:
         install()
     if task == "test":
         os.chdir(ROOT)
-        arguments = ["-m", "pytest", *options]
+        # Many tests wait for daemons and block times, so three workers keep two cores busy.
+        parallel = ("--numprocesses=3", "--dist=loadgroup", "--no-loadscope-reorder")
+        arguments = ["-m", "pytest", *parallel, *options]
     elif task == "bench":
         arguments = ["-P", str(ROOT / "scripts/bench.py"), *options]
     else:
