@@ -20,7 +20,7 @@ SLOWEST = ("test_drills.py", "test_every_ledger.py", "test_demo.py", "test_docs.
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """For parallel runs: a file's tests share a worker and its fixtures, and slow files go first."""
+    """In a parallel run a file's tests share a worker and its fixtures. Slow files go first."""
     items.sort(key=lambda item: item.path.name not in SLOWEST)
     for item in items:
         if not item.get_closest_marker("xdist_group"):
