@@ -11,8 +11,8 @@ from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Example
 from fedjury.roles.data.problems import Problem
-from fedjury.roles.pytorch.optimizers import SGD, AdamW, Optimizer
-from fedjury.roles.workloads.settings import Settings
+from fedjury.roles.optimizers import SGD, AdamW, Optimizer
+from fedjury.roles.settings import Settings
 
 __all__ = ["Example", "Metric", "Problem", "Settings", "Workload"]
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fedjury.roles.adversary import Adversary
-from fedjury.roles.runtime.plugins import load_class, load_module
+from fedjury.roles.plugins import load_class, load_module
 
 
 def load_rules(sources: Iterable[str]) -> None:

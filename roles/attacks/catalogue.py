@@ -14,7 +14,7 @@ from fedjury.roles.adversary import Adversary, Coalition
 from fedjury.roles.attacks import updates
 from fedjury.roles.attacks.reports import ATTACKS, Attack
 from fedjury.roles.attacks.sites import LabelFlipper, LyingTester
-from fedjury.roles.runtime.plugins import load_class
+from fedjury.roles.plugins import load_class
 
 AttackRole = Literal["tester", "trainer"]
 

@@ -1,1 +1,1 @@
-"""What the roles run on: a site's configuration, its workspace and its plug-ins."""
+"""What the roles run on: a site's configuration and its workspace."""

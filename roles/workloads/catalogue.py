@@ -11,7 +11,7 @@ import msgspec
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.roles.runtime.plugins import load_class
+from fedjury.roles.plugins import load_class
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier.workload import Classifier
 

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.check import check
 from fedjury.roles.deployment.predict import predict
-from fedjury.roles.workloads.check import check
 from tests.roles.sites import JOB, Sites, config_for
 
 EXAMPLES = Path(__file__).parents[2] / "examples"

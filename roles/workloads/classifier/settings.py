@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from fedjury.protocol.codec import Count
-from fedjury.roles.workloads.settings import Settings
+from fedjury.roles.settings import Settings
 
 MAX_CLASSES = 1000
 Size = Annotated[int, Meta(ge=1, le=1 << 24)]

@@ -4,9 +4,9 @@ from PIL import Image
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.check import check
 from fedjury.roles.data.images import Picture, decode
 from fedjury.roles.data.problems import DataError
-from fedjury.roles.workloads.check import check
 from fedjury.roles.workloads.classifier.completion import complete
 from fedjury.roles.workloads.classifier.reading import examples, named_examples
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings

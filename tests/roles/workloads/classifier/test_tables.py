@@ -4,8 +4,8 @@ import pytest
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.check import check
 from fedjury.roles.deployment.predict import predict
-from fedjury.roles.workloads.check import check
 from fedjury.roles.workloads.classifier.completion import complete
 from fedjury.roles.workloads.classifier.reading import examples, unlabelled
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings

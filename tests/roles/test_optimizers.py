@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedjury.roles.pytorch.optimizers import SGD, AdamW
+from fedjury.roles.optimizers import SGD, AdamW
 from fedjury.roles.workload import Settings
 
 

@@ -11,7 +11,7 @@ import torch
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from fedjury.roles.workloads.settings import Settings
+from fedjury.roles.settings import Settings
 
 
 class Optimizer(Protocol):
