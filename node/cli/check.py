@@ -30,7 +30,7 @@ def check(
     home = Home(folder)
     home.membership()
     spec, weights = _drafted(home, job_file) if job_file else (_submitted(home, job), None)
-    from fedjury.roles.workloads import check as checking  # Imports torch: slow.
+    from fedjury.roles import check as checking  # Imports torch: slow.
 
     found = checking.check(home.worker_setup(), spec, weights)
     if as_json:
