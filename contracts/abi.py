@@ -23,29 +23,10 @@ from eth_utils.abi import (
 
 from fedjury.contracts.ethereum import Log
 from fedjury.contracts.wire import from_hex
+from fedjury.protocol import ledger
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
-from fedjury.protocol.ledger import (
-    Approve,
-    Call,
-    Cancel,
-    Carried,
-    Change,
-    Entry,
-    Event,
-    Grant,
-    Invite,
-    Join,
-    Post,
-    Profile,
-    Provenance,
-    RefusedError,
-    Remove,
-    Settle,
-    Started,
-    Submit,
-    Vote,
-)
+from fedjury.protocol.ledger import Call, Entry, Event, Profile, RefusedError
 
 Roster = tuple[tuple[str, tuple[Role, ...]], ...]
 
@@ -112,27 +93,27 @@ def _word(value: bytes) -> bytes:
 
 def _fields(call: Call) -> tuple[str, tuple[object, ...]]:
     match call:
-        case Vote(Invite(address, certificate, expires, name)):
+        case ledger.Vote(ledger.Invite(address, certificate, expires, name)):
             return "invite", (address, certificate, expires, name)
-        case Vote(Remove(member)):
+        case ledger.Vote(ledger.Remove(member)):
             return "remove", (member,)
-        case Vote(Cancel(job)):
+        case ledger.Vote(ledger.Cancel(job)):
             return "cancel", (_word(job),)
-        case Vote(Grant(job, auditor, certificate, exchange)):
+        case ledger.Vote(ledger.Grant(job, auditor, certificate, exchange)):
             return "grant", (_word(job), auditor, certificate, _word(exchange))
-        case Join(name, profile):
+        case ledger.Join(name, profile):
             return "join", (name, *_profile_fields(profile))
-        case Change(profile):
+        case ledger.Change(profile):
             return "change", _profile_fields(profile)
-        case Submit(job, roster, sealed):
+        case ledger.Submit(job, roster, sealed):
             return "submit", (_word(job), _pack_roster(roster), sealed)
-        case Approve(job):
+        case ledger.Approve(job):
             return "approve", (_word(job),)
-        case Provenance(job, round, data, model):
+        case ledger.Provenance(job, round, data, model):
             return "provenance", (_word(job), round, data, model)
-        case Post(job, topic, sealed):
+        case ledger.Post(job, topic, sealed):
             return "post", (_word(job), topic, sealed)
-        case Settle(job, round, stage, last, sealed, signatures):
+        case ledger.Settle(job, round, stage, last, sealed, signatures):
             if any(len(signature) != 65 for signature in signatures):
                 raise ValueError("a signature is malformed")
             return "settle", (
@@ -155,26 +136,26 @@ def _profile(address: str, certificate: bytes, exchange: bytes, endpoints: str) 
 
 def _settle(job: bytes, round: int, record: bool, last: bool, sealed: bytes, joined: bytes) -> Call:
     signatures = tuple(joined[start : start + 65] for start in range(0, len(joined), 65))
-    return Settle(job, round, "record" if record else "close", last, sealed, signatures)
+    return ledger.Settle(job, round, "record" if record else "close", last, sealed, signatures)
 
 
 _CALLS: dict[str, Callable[..., Call]] = {
-    "invite": lambda address, *rest: Vote(Invite(from_hex(address), *rest)),
-    "remove": lambda member: Vote(Remove(member)),
-    "cancel": lambda job: Vote(Cancel(job)),
-    "grant": lambda *fields: Vote(Grant(*fields)),
-    "join": lambda name, *profile: Join(name, _profile(*profile)),
-    "change": lambda *profile: Change(_profile(*profile)),
-    "submit": lambda job, roster, sealed: Submit(job, tuple(_unpack_roster(roster)), sealed),
-    "approve": Approve,
-    "provenance": Provenance,
+    "invite": lambda address, *rest: ledger.Vote(ledger.Invite(from_hex(address), *rest)),
+    "remove": lambda member: ledger.Vote(ledger.Remove(member)),
+    "cancel": lambda job: ledger.Vote(ledger.Cancel(job)),
+    "grant": lambda *fields: ledger.Vote(ledger.Grant(*fields)),
+    "join": lambda name, *profile: ledger.Join(name, _profile(*profile)),
+    "change": lambda *profile: ledger.Change(_profile(*profile)),
+    "submit": lambda job, roster, sealed: ledger.Submit(job, tuple(_unpack_roster(roster)), sealed),
+    "approve": ledger.Approve,
+    "provenance": ledger.Provenance,
     "settle": _settle,
-    "post": Post,
+    "post": ledger.Post,
 }
 
 
 def refusal(call: Call, reason: str) -> RefusedError:
-    kind = type(call.motion if isinstance(call, Vote) else call).__name__.lower()
+    kind = type(call.motion if isinstance(call, ledger.Vote) else call).__name__.lower()
     return RefusedError(f"the registry refused '{kind}': {reason}")
 
 
@@ -195,7 +176,7 @@ def encode_call(call: Call) -> bytes:
     return _SELECTORS[name] + data
 
 
-def encode_founding(founder: Join) -> bytes:
+def encode_founding(founder: ledger.Join) -> bytes:
     return BYTECODE + _arguments(founder)[1]
 
 
@@ -211,7 +192,7 @@ def decode_call(data: bytes) -> Call:
     raise InvalidError("the transaction is not a registry call in its usual encoding")
 
 
-def is_founding(data: bytes, founder: Join) -> bool:
+def is_founding(data: bytes, founder: ledger.Join) -> bool:
     """Whether a deployment, of any release's code, names this founder."""
     return data.endswith(_arguments(founder)[1])
 
@@ -225,10 +206,10 @@ def decode_logs(logs: Sequence[Log], block: int, transaction: bytes) -> list[Ent
             (author, sender, time), *fields = decode(types, log.data)
             event: Event
             match name, entries[-1].event if entries else None:
-                case "carried", Vote(motion):
-                    event = Carried(motion)
-                case "started", Submit(job) | Approve(job):
-                    event = Started(job)
+                case "carried", ledger.Vote(motion):
+                    event = ledger.Carried(motion)
+                case "started", ledger.Submit(job) | ledger.Approve(job):
+                    event = ledger.Started(job)
                 case _:
                     event = _CALLS[name](*fields)
         except (KeyError, *_MALFORMED):

@@ -7,17 +7,8 @@ the registry's address. So a Domain alone says whose seal to expect.
 from functools import lru_cache
 from typing import NamedTuple, Self
 
-from fedjury.contracts.ethereum import (
-    HALF_ORDER,
-    Log,
-    bloom,
-    contract_address,
-    keccak,
-    pack,
-    receipt,
-    root_of_one,
-    unpack,
-)
+from fedjury.contracts import ethereum
+from fedjury.contracts.ethereum import Log, keccak, pack, unpack
 from fedjury.protocol.codec import Count, Digest, Value
 from fedjury.protocol.crypto.keys import Signer, recover
 from fedjury.protocol.errors import InvalidError
@@ -38,7 +29,7 @@ def _chain_id(registry: bytes) -> int:
 
 
 def domain_of(authority: bytes) -> Domain:
-    registry = contract_address(authority, 0)
+    registry = ethereum.contract_address(authority, 0)
     return Domain(_chain_id(registry), registry)
 
 
@@ -101,7 +92,7 @@ class Header(NamedTuple):
         seal = self.extra[-65:]
         address = recover(self.unsealed, seal)
         # Anyone can mirror `s` and so give one block a second hash, which would look like a fork.
-        if int.from_bytes(seal[32:64]) > HALF_ORDER or domain_of(address) != domain:
+        if int.from_bytes(seal[32:64]) > ethereum.HALF_ORDER or domain_of(address) != domain:
             raise InvalidError("it is not sealed by the chain's authority")
         return address
 
@@ -155,14 +146,14 @@ def child(
     time: int,
 ) -> Header:
     """The one header that may follow `parent` with this content, with a blank seal."""
-    registry = contract_address(authority, 0)
+    registry = ethereum.contract_address(authority, 0)
     number = parent.number + 1
     return genesis(authority)._replace(
         parent=parent.hash,
         state_root=state_root,
-        transaction_root=root_of_one(transaction),
-        receipt_root=root_of_one(receipt(registry, logs, gas_used)),
-        bloom=bloom(registry, logs),
+        transaction_root=ethereum.root_of_one(transaction),
+        receipt_root=ethereum.root_of_one(ethereum.receipt(registry, logs, gas_used)),
+        bloom=ethereum.bloom(registry, logs),
         difficulty=2,
         number=number,
         gas_used=gas_used,

@@ -1,5 +1,6 @@
 """JSON-RPC as both ends speak it: limits, error codes and hexadecimal values."""
 
+import ipaddress
 from collections.abc import Awaitable, Callable
 from typing import Annotated
 
@@ -53,6 +54,13 @@ def to_hex(data: bytes) -> str:
 def from_hex(text: str) -> bytes:
     """Raises ValueError."""
     return bytes.fromhex(text.removeprefix("0x"))
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 def head_digest(domain: Domain, header: bytes) -> bytes:

@@ -3,17 +3,12 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import (
-    AsyncExitStack,
-    ExitStack,
-    asynccontextmanager,
-    closing,
-    suppress,
-)
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
+from functools import partial
 
 from fedjury.node.admin.commands import Command
 from fedjury.node.admin.control import serving
-from fedjury.node.admin.invitees import InviteeFilter
+from fedjury.node.admin.invitees import refuse_lapsed_invitee
 from fedjury.node.admin.operator import Operator
 from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.config.home import BusyError, Home, Secret, load
@@ -22,7 +17,6 @@ from fedjury.node.driver.node import Node
 from fedjury.node.executors.compute import Compute, Executor
 from fedjury.node.executors.frames import Start
 from fedjury.node.executors.local import WorkerProcess
-from fedjury.node.runtime import plugins
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
@@ -36,6 +30,7 @@ from fedjury.node.transport.sockets import Sockets
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.registry import Registry
+from fedjury.roles import plugins
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.storage.models import ModelStore
 
@@ -65,6 +60,7 @@ async def open_operator(
         elif config.listen:
             authority = Signer(load(home.authority_file, Secret).secret)
             transport = chain = await stack.enter_async_context(open_chain(home, authority))
+            peers.filter_request = partial(refuse_lapsed_invitee, registry)
         else:
             raise FedjuryError(f"this site hosts the ledger; set `listen` in {home.config_file}")
         confirmations = config.confirmations if isinstance(config.confirmations, int) else None
@@ -77,8 +73,6 @@ async def open_operator(
                 confirmations=confirmations,
             )
         )
-        if chain:
-            peers.filter_request = InviteeFilter(registry).filter_request
         peers.gossip = Gossip(ledger.head, ledger.compare)
         models = ModelStore(home.models)
         node = Node(
@@ -102,14 +96,6 @@ async def open_operator(
         await stack.enter_async_context(running(node.run()))
         await node.following.wait()
         yield Operator(node, profile_sync)
-
-
-@asynccontextmanager
-async def open_node(
-    home: Home, executor: Executor, adversary: Adversary, works: bool = True
-) -> AsyncIterator[Node]:
-    async with open_operator(home, executor, adversary, works) as operator:
-        yield operator.node
 
 
 @asynccontextmanager

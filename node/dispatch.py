@@ -33,11 +33,9 @@ async def execute_in(home: Home, request: Command, kind: type[T]) -> T:
                     f"a fedjury process holds {home.folder} and does not answer; restart it"
                 )
             await asyncio.sleep(0.1)  # A file lock gives no signal when it is released.
-        from fedjury.node.daemon import (
-            execute_offline,
-        )  # Slow to import, and a daemon usually runs.
+        from fedjury.node import daemon  # Slow to import, and a daemon usually runs.
 
-        answer = await execute_offline(home, request)
+        answer = await daemon.execute_offline(home, request)
     assert isinstance(answer, kind)
     return answer
 

@@ -6,7 +6,6 @@ from msgspec import Meta
 
 from fedjury.protocol.codec import Count, Digest, Name, Value, digest
 
-JOB_FORMAT = 1
 MAX_PARTICIPANTS = 2000
 
 Role = Literal["trainer", "tester", "aggregator", "witness"]

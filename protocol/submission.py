@@ -4,13 +4,13 @@ from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
 from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
-from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, needs_class_counts
+from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort
 from fedjury.protocol.registry import JobEntry
+from fedjury.protocol.registry.rules import MAX_SEALED
 from fedjury.protocol.rules import resolve
 from fedjury.protocol.work import MAX_REFUSAL
 
 MAX_MODEL_BYTES = 64 * 2**30
-MAX_SEALED_BYTES = 256 * 2**10
 
 
 def submission(domain: Domain, job: Job, submitter: str, key: bytes) -> Submit:
@@ -48,12 +48,12 @@ def check_job(job: Job) -> None:
         raise PermanentError("the job's workload declares no metric to test by")
     if job.patience and not (job.testing and "loss" in (m.name for m in job.workload.metrics)):
         raise PermanentError("`patience` needs testing, and a workload with a metric named loss")
-    if needs_class_counts(job) and len(cohort(job)) < SMALLEST_COHORT:
+    if job.workload.wants_class_counts and len(cohort(job)) < SMALLEST_COHORT:
         raise PermanentError(
             "a sum over fewer than three sites would give away their class counts; "
             "to balance the classes, write agreed `class_counts` in the job's settings"
         )
-    if _largest_record(job) > MAX_SEALED_BYTES:
+    if _largest_record(job) > MAX_SEALED:
         raise PermanentError(
             "with so many trainers and testers a round's record may not fit on the ledger; "
             "give the job fewer"

@@ -9,7 +9,7 @@ import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property, lru_cache
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, get_args
 
 import msgspec
 import numpy as np
@@ -128,13 +128,7 @@ class _Entry(Value, frozen=True):
     rest: str = ""
 
 
-_KINDS: dict[str, Kind] = {
-    "p": "parameter",
-    "b": "buffer",
-    "f": "frozen",
-    "l": "local",
-    "s": "state",
-}
+_KINDS: dict[str, Kind] = {kind[0]: kind for kind in get_args(Kind)}
 # One text for every malformed header: witnesses compare it, and parsers differ in where they stop.
 _BAD_HEADER = (
     f"its header is not that of a fedjury model of format {MODEL_FORMAT}; "

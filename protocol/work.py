@@ -32,12 +32,7 @@ class CheckData(Value, frozen=True, tag="survey"):
 
 
 class DataChecked(Value, frozen=True):
-    train_examples: Count
-    test_examples: Count
-    classes: tuple[str, ...] = ()
-    """If the workload is a classifier; only then can it answer CountClasses and Summarise."""
-    wants_class_counts: bool = False
-    """Whether Train needs the sum of all sites' answers to CountClasses."""
+    """The site can do its part."""
 
 
 class Train(Value, frozen=True, tag="train"):

@@ -4,12 +4,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Tally, Task, Verdict
 from fedjury.protocol.job import Metric
 from fedjury.protocol.messages import Message, Record, SignedMessage
+from fedjury.protocol.tensors import Array
+
+Tensors = dict[str, Array]
 
 
 @dataclass
@@ -51,15 +53,11 @@ class Adversary:
 
     # These run in the worker.
 
-    def training_labels(
-        self, context: HookContext, labels: NDArray[Any], classes: int
-    ) -> NDArray[Any]:
+    def training_labels(self, context: HookContext, labels: Array, classes: int) -> Array:
         """The class indices to train on."""
         return labels
 
-    def update(
-        self, context: HookContext, base: dict[str, NDArray[Any]], trained: dict[str, NDArray[Any]]
-    ) -> dict[str, NDArray[Any]]:
+    def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         """The tensors to publish, of any name, shape or value."""
         return trained
 
@@ -67,7 +65,7 @@ class Adversary:
         """The number of training examples to claim."""
         return examples
 
-    def test_subset(self, context: HookContext, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, context: HookContext, examples: int) -> Array | None:
         """The indices of the test examples to use, or None for all."""
         return None
 

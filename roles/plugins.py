@@ -3,12 +3,14 @@
 import importlib
 import importlib.util
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.adversary import Adversary
 
 
 def load_module(source: str) -> ModuleType:
@@ -32,6 +34,20 @@ def load_class(reference: str, base: type) -> Any:
             f"{source} has no subclass of {base.__name__} named {name}; check the name"
         )
     return found
+
+
+def load_rules(sources: Iterable[str]) -> None:
+    """Run each file or module, so that its rules register themselves. Raises FedjuryError."""
+    for source in sources:
+        load_module(source)
+
+
+def adversary(reference: str) -> Adversary:
+    """Build the one named by "file.py:Class" or "module:Class"; with no name, an honest site's."""
+    if not reference:
+        return Adversary()
+    kind: type[Adversary] = load_class(reference, Adversary)
+    return kind()
 
 
 def _run_file(path: Path) -> ModuleType:

@@ -11,21 +11,12 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
+from fedjury.protocol import work
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Model
-from fedjury.protocol.work import (
-    Assess,
-    Assessed,
-    CountClasses,
-    Counted,
-    Evaluate,
-    Evaluated,
-    Measurement,
-    Summarise,
-)
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.versions import split_hashes
@@ -39,12 +30,12 @@ class Tester:
     def __init__(self, workspace: Workspace, adversary: Adversary) -> None:
         self._workspace, self._adversary = workspace, adversary
 
-    def evaluate(self, request: Evaluate) -> Evaluated:
+    def evaluate(self, request: work.Evaluate) -> work.Evaluated:
         workspace = self._workspace
         loaded = workspace.load(request.workload)
         network, indexes = loaded.network, loaded.reportable(request.final)
         if not len(indexes):
-            return Evaluated(())
+            return work.Evaluated(())
         context = HookContext(workspace.config.member, request.round)
         subset = self._adversary.test_subset(context, len(indexes))
         indexes = indexes if subset is None else indexes[subset]
@@ -81,16 +72,16 @@ class Tester:
             found = tally_each(loaded.evaluator(indexes[:count]), network, loads)
             tallies.update(zip(alike, found, strict=True))
         tag = digest("tested", workspace.config.salt, request.job, loaded.data.contents.tobytes())
-        return Evaluated(tuple(tallies[key] for key in keys), tag[:16])
+        return work.Evaluated(tuple(tallies[key] for key in keys), tag[:16])
 
     def task_model(self, models: TaskModels, key: bytes, task: Task) -> Model:
         """Tasks with equal keys have equal models, at any site."""
         return models.model(task)
 
-    def count_classes(self, request: CountClasses) -> Counted:
-        return Counted(self._classifier(request.workload).class_counts())
+    def count_classes(self, request: work.CountClasses) -> work.Counted:
+        return work.Counted(self._classifier(request.workload).class_counts())
 
-    def summarise(self, request: Summarise) -> Counted:
+    def summarise(self, request: work.Summarise) -> work.Counted:
         """The final model's confusion matrix and histograms, for the secure sum."""
         workspace, loaded = self._workspace, self._classifier(request.workload)
         workspace.restore(loaded.network, request.model, workspace.local(request.job).latest())
@@ -98,9 +89,9 @@ class Tester:
         counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
         for outputs, y in evaluator.outputs(loaded.network.module):
             counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())
-        return Counted(tuple(counts.tolist()))
+        return work.Counted(tuple(counts.tolist()))
 
-    def assess(self, request: Assess) -> Assessed:
+    def assess(self, request: work.Assess) -> work.Assessed:
         """Measure stored models for the site's own use: to deploy one, or to monitor it."""
         # Read afresh, so that a running job's data stays loaded.
         workspace, spec = self._workspace, request.workload
@@ -130,8 +121,8 @@ class Tester:
             workspace.restore(network, model, workspace.local(job).latest())
             scores = evaluator.scores(network.module)
             sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
-            measurements.append(Measurement(len(indexes), sums, squares, independent))
-        return Assessed(tuple(measurements), workspace.versions.record(spec, contents).root)
+            measurements.append(work.Measurement(len(indexes), sums, squares, independent))
+        return work.Assessed(tuple(measurements), workspace.versions.record(spec, contents).root)
 
     def _classifier(self, spec: WorkloadSpec) -> LoadedWorkload:
         loaded = self._workspace.load(spec)

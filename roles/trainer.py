@@ -9,17 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedjury.protocol import tensors
+from fedjury.protocol import tensors, work
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
-from fedjury.protocol.work import (
-    CheckData,
-    DataChecked,
-    Epoch,
-    Prepare,
-    Prepared,
-    Train,
-    Trained,
-)
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.pytorch.evaluator import make_batch
@@ -34,7 +25,7 @@ class Trainer:
     def __init__(self, workspace: Workspace, adversary: Adversary) -> None:
         self._workspace, self._adversary = workspace, adversary
 
-    def prepare(self, request: Prepare) -> Prepared:
+    def prepare(self, request: work.Prepare) -> work.Prepared:
         """Complete a new job's settings and make its starting model, at the submitter."""
         workspace = self._workspace
         spec = workspace.complete(request.workload)
@@ -47,19 +38,17 @@ class Trainer:
             load_weights(network, Path(request.weights), workload)
         network.check_finite()
         model = workspace.models.put(network.view(network.layout))
-        return Prepared(spec, model, network.layout.file_bytes)
+        return work.Prepared(spec, model, network.layout.file_bytes)
 
-    def check_data(self, request: CheckData) -> DataChecked:
-        loaded = self._workspace.load(request.workload, refresh=True)
-        workload, data = loaded.workload, loaded.data
+    def check_data(self, request: work.CheckData) -> work.DataChecked:
+        self._workspace.load(request.workload, refresh=True)
         own = self._workspace.local(request.job)
         inherited = self._workspace.local(request.parent).latest() if request.parent else None
         if inherited and not own.latest():
             own.save(0, inherited)
-        classes = tuple(workload.classes)
-        return DataChecked(len(data.train), len(data.test), classes, workload.wants_class_counts)
+        return work.DataChecked()
 
-    def train(self, request: Train) -> Trained:
+    def train(self, request: work.Train) -> work.Trained:
         workspace = self._workspace
         loaded = workspace.load(request.workload, refresh=True)
         workload = loaded.workload.with_class_counts(request.class_counts)
@@ -72,7 +61,7 @@ class Trainer:
         evaluator = loaded.evaluator(loaded.reportable())
         seed = seed_from(request.seed, context.member, context.round)
         epochs = tuple(
-            Epoch(
+            work.Epoch(
                 digest_of(network.view(layout)),
                 evaluator.tally(network.module) if evaluator else None,
             )
@@ -87,7 +76,7 @@ class Trainer:
         if loaded.version is None:
             loaded.version = workspace.versions.record(loaded.spec, data.contents.tobytes())
         examples = self._adversary.claimed_size(context, len(data.train))
-        return Trained(update, examples, loaded.version, epochs)
+        return work.Trained(update, examples, loaded.version, epochs)
 
 
 def train_epochs(

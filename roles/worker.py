@@ -1,24 +1,6 @@
 """A site's worker: it hands each request to the trainer or the tester. It has data but no keys."""
 
-from typing import overload
-
-from fedjury.protocol.work import (
-    Answer,
-    Assess,
-    Assessed,
-    CheckData,
-    CountClasses,
-    Counted,
-    DataChecked,
-    Evaluate,
-    Evaluated,
-    Prepare,
-    Prepared,
-    Request,
-    Summarise,
-    Train,
-    Trained,
-)
+from fedjury.protocol import work
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace
@@ -34,35 +16,20 @@ class Worker:
         self.trainer = Trainer(self.workspace, adversary)
         self.tester = Tester(self.workspace, adversary)
 
-    @overload
-    def handle(self, request: Prepare) -> Prepared: ...
-    @overload
-    def handle(self, request: CheckData) -> DataChecked: ...
-    @overload
-    def handle(self, request: Train) -> Trained: ...
-    @overload
-    def handle(self, request: Evaluate) -> Evaluated: ...
-    @overload
-    def handle(self, request: CountClasses | Summarise) -> Counted: ...
-    @overload
-    def handle(self, request: Assess) -> Assessed: ...
-    @overload
-    def handle(self, request: Request) -> Answer: ...
-
-    def handle(self, request: Request) -> Answer:
+    def handle(self, request: work.Request) -> work.Answer:
         """Raises FedjuryError for what an operator can mend."""
         match request:
-            case Prepare():
+            case work.Prepare():
                 return self.trainer.prepare(request)
-            case CheckData():
+            case work.CheckData():
                 return self.trainer.check_data(request)
-            case Train():
+            case work.Train():
                 return self.trainer.train(request)
-            case Evaluate():
+            case work.Evaluate():
                 return self.tester.evaluate(request)
-            case CountClasses():
+            case work.CountClasses():
                 return self.tester.count_classes(request)
-            case Summarise():
+            case work.Summarise():
                 return self.tester.summarise(request)
-            case Assess():
+            case work.Assess():
                 return self.tester.assess(request)

@@ -9,30 +9,15 @@ because it may be the work of a member that relays requests.
 
 import asyncio
 
-from fedjury.contracts import abi
+from fedjury.contracts import abi, history, wire
 from fedjury.contracts.blocks import CALL_GAS, MAX_HEADER, Block, Header, Page, genesis, is_fork
 from fedjury.contracts.client.backend import OUTAGES, Backend, backoff, describe
 from fedjury.contracts.client.rpc import Rpc, sign_transaction
 from fedjury.contracts.database import StorageError
 from fedjury.contracts.ethereum import Transaction, keccak
-from fedjury.contracts.history import (
-    FraudProof,
-    derive_entries,
-    last_header,
-    page_after,
-    store_block,
-    stored_header,
-    verify_seal,
-)
+from fedjury.contracts.history import FraudProof
 from fedjury.contracts.mirror import Mirror
-from fedjury.contracts.wire import (
-    MAX_MESSAGE,
-    REVERTED,
-    WRONG_NONCE,
-    RpcError,
-    head_digest,
-    to_hex,
-)
+from fedjury.contracts.wire import RpcError, to_hex
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import InvalidError
@@ -47,7 +32,7 @@ def _fork_proof(first: Header, second: Header) -> FraudProof | None:
 class EmbeddedBackend(Backend):
     def __init__(self, rpc: Rpc, mirror: Mirror, signer: Signer) -> None:
         super().__init__(rpc, mirror, signer)
-        self._head = last_header(mirror.reader)
+        self._head = history.last_header(mirror.reader)
         self._sending = asyncio.Lock()
         self._synced = False
         self.proof: FraudProof | None = None
@@ -67,12 +52,8 @@ class EmbeddedBackend(Backend):
 
     def compare(self, peer_head: bytes) -> None:
         """A peer that is ahead cannot be checked from here, but it checks this copy's head."""
-        if (
-            self.failure
-            or self.proof
-            or len(peer_head) > 2 * MAX_HEADER + 16
-            or peer_head == self.head()
-        ):
+        too_long = len(peer_head) > 2 * MAX_HEADER + 16
+        if self.failure or self.proof or too_long or peer_head == self.head():
             return
         try:
             shown = [Header.decode(data) for data in decode(tuple[bytes, ...], peer_head)]
@@ -91,7 +72,7 @@ class EmbeddedBackend(Backend):
             self.mirror.run(self._halt, proof)
 
     def _fork_with_own(self, header: Header) -> FraudProof | None:
-        stored = stored_header(self.mirror.reader, header.number)
+        stored = history.stored_header(self.mirror.reader, header.number)
         own = Header.decode(stored) if stored else self._head
         return _fork_proof(own, header) if own else None
 
@@ -136,7 +117,7 @@ class EmbeddedBackend(Backend):
         """Mirror one page, or give the host the blocks that it lacks. Return its height."""
         head = self._head
         head_header, asked = (head.encoded, head.number) if head else (b"", 0)
-        signature = self.signer.sign(head_digest(self.domain, head_header))
+        signature = self.signer.sign(wire.head_digest(self.domain, head_header))
         try:
             answer = await self.rpc.data(
                 "fedjury_blocks", to_hex(head_header), to_hex(signature), wait
@@ -155,7 +136,7 @@ class EmbeddedBackend(Backend):
     def _take(self, answer: bytes, head_header: bytes) -> Page:
         """On the mirror's thread."""
         try:
-            if len(answer) > MAX_MESSAGE // 2:
+            if len(answer) > wire.MAX_MESSAGE // 2:
                 raise InvalidError("it is too long")
             page = decode(Page, answer)
             if page.anchor not in (b"", head_header):
@@ -176,16 +157,18 @@ class EmbeddedBackend(Backend):
     def _append(self, block: Block) -> None:
         if self._head and block.header == self._head.encoded:
             return
-        header, authority = verify_seal(block, self.domain)
+        header, authority = history.verify_seal(block, self.domain)
         self._check_fork(header)
         if header.number != self.height + 1:
             return
         parent = self._head or genesis(authority)
         try:
             with self.mirror.writing():
-                entries = derive_entries(block, header, parent, authority, self.mirror.registry)
+                entries = history.derive_entries(
+                    block, header, parent, authority, self.mirror.registry
+                )
                 self.mirror.append(entries)
-                store_block(self.mirror.database, header.number, block)
+                history.store_block(self.mirror.database, header.number, block)
             self._head = header
             self.notify()
         except InvalidError as error:
@@ -194,7 +177,9 @@ class EmbeddedBackend(Backend):
 
     async def _restore(self, height: int) -> None:
         while height < self.height:
-            page = await self.in_mirror(page_after, self.mirror.database, height, self.height)
+            page = await self.in_mirror(
+                history.page_after, self.mirror.database, height, self.height
+            )
             reached = await self.rpc.ask(int, "fedjury_restore", to_hex(page))
             if reached <= height:
                 raise ConnectionError("its host has lost blocks and does not take them back")
@@ -223,10 +208,10 @@ class EmbeddedBackend(Backend):
         try:
             await self.rpc.data("eth_sendRawTransaction", to_hex(raw))
         except RpcError as error:
-            if error.code not in (REVERTED, WRONG_NONCE):
+            if error.code not in (wire.REVERTED, wire.WRONG_NONCE):
                 raise
             await self.catch_up()
-            if error.code == WRONG_NONCE or signer.address != self.signer.address:
+            if error.code == wire.WRONG_NONCE or signer.address != self.signer.address:
                 return False
             if await self.in_mirror(self.mirror.has_call, signer.address, call):
                 return True

@@ -1,6 +1,5 @@
 """A transport to an external ledger's URL. No message of its own shows more than the host."""
 
-import ipaddress
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -8,15 +7,8 @@ import aiohttp
 from yarl import URL
 
 from fedjury.contracts.client.rpc import MAX_REPLY, MalformedError, TooLongError
-from fedjury.contracts.wire import Transport
+from fedjury.contracts.wire import Transport, is_loopback
 from fedjury.protocol.errors import FedjuryError
-
-
-def _is_local(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 @asynccontextmanager
@@ -30,7 +22,7 @@ async def over_http(url: str, token: str = "") -> AsyncIterator[Transport]:
         raise FedjuryError(
             "the ledger's URL or token is malformed; give http(s)://host:port"
         ) from None
-    local = _is_local(address.host)
+    local = is_loopback(address.host)
     shown = address.origin()
     if token and (address.user or address.password):
         raise FedjuryError(f"{shown} has both a password and a token; give one")

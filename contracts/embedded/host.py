@@ -11,19 +11,11 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
+from fedjury.contracts import wire
 from fedjury.contracts.database import StorageError
 from fedjury.contracts.embedded.chain import Chain
 from fedjury.contracts.embedded.methods import Methods
-from fedjury.contracts.wire import (
-    INVALID_REQUEST,
-    LONG_POLL,
-    MAX_MESSAGE,
-    REJECTED,
-    UNAVAILABLE,
-    UNKNOWN_METHOD,
-    RpcError,
-    to_hex,
-)
+from fedjury.contracts.wire import RpcError, to_hex
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
 
@@ -95,10 +87,10 @@ class EmbeddedChain:
 
     async def answer(self, request: bytes) -> bytes:
         """Answer any bytes. Call it concurrently: a request may wait for the next block."""
-        if len(request) > MAX_MESSAGE:
-            return _failure(None, INVALID_REQUEST, "the request is too long")
+        if len(request) > wire.MAX_MESSAGE:
+            return _failure(None, wire.INVALID_REQUEST, "the request is too long")
         if self._requests >= MAX_REQUESTS or self._request_bytes > MAX_REQUEST_BYTES:
-            return _failure(None, UNAVAILABLE, "its host is busy")
+            return _failure(None, wire.UNAVAILABLE, "its host is busy")
         self._requests += 1
         self._request_bytes += len(request)
         request_id = None
@@ -109,11 +101,11 @@ class EmbeddedChain:
         except RpcError as error:
             return _failure(request_id, error.code, error, error.data)
         except StorageError as error:
-            return _failure(request_id, UNAVAILABLE, f"its host {error}")
+            return _failure(request_id, wire.UNAVAILABLE, f"its host {error}")
         except FedjuryError as error:
-            return _failure(request_id, REJECTED, error)
+            return _failure(request_id, wire.REJECTED, error)
         except (ValueError, RecursionError, msgspec.DecodeError) as error:
-            return _failure(request_id, INVALID_REQUEST, error)
+            return _failure(request_id, wire.INVALID_REQUEST, error)
         finally:
             self._requests -= 1
             self._request_bytes -= len(request)
@@ -124,7 +116,7 @@ class EmbeddedChain:
 
     async def _dispatch(self, request: _Request) -> object:
         if request.method not in self._methods.table:
-            raise RpcError(UNKNOWN_METHOD, "this chain does not have that method")
+            raise RpcError(wire.UNKNOWN_METHOD, "this chain does not have that method")
         method, shape = self._methods.table[request.method]
         params = msgspec.json.decode(request.params, type=shape)
         if request.method == "eth_sendRawTransaction" and self._methods.may_be_behind:
@@ -132,7 +124,7 @@ class EmbeddedChain:
         height = self.height
         result = await self._work(method, *params)
         if request.method == "fedjury_blocks" and result is None:
-            deadline = asyncio.get_running_loop().time() + LONG_POLL
+            deadline = asyncio.get_running_loop().time() + wire.LONG_POLL
             await self._until(lambda: self.height != height, deadline)
             return await self._work(method, *params[:2], False)
         return result
@@ -147,7 +139,7 @@ class EmbeddedChain:
 
     async def _work(self, function: Callable[..., Any], *arguments: object) -> Any:
         if self._closed:
-            raise RpcError(UNAVAILABLE, "its host is stopping")
+            raise RpcError(wire.UNAVAILABLE, "its host is stopping")
         loop = asyncio.get_running_loop()
 
         def work() -> Any:

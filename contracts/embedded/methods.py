@@ -5,20 +5,12 @@ from typing import Any
 
 import msgspec
 
-from fedjury.contracts import abi
+from fedjury.contracts import abi, wire
 from fedjury.contracts.blocks import Header, Page
 from fedjury.contracts.embedded.chain import Chain
 from fedjury.contracts.ethereum import keccak
 from fedjury.contracts.history import page_after
-from fedjury.contracts.wire import (
-    PAGE_BYTES,
-    REJECTED,
-    UNAVAILABLE,
-    RpcError,
-    from_hex,
-    head_digest,
-    to_hex,
-)
+from fedjury.contracts.wire import RpcError, from_hex, to_hex
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
@@ -72,7 +64,7 @@ class Methods:
 
     def _require_latest(self, tag: str) -> None:
         if self._number(tag) != self.chain.head.number:
-            raise RpcError(REJECTED, "this chain keeps only its latest state")
+            raise RpcError(wire.REJECTED, "this chain keeps only its latest state")
 
     def _nonce(self, address: str, tag: str) -> str:
         self._require_latest(tag)
@@ -90,7 +82,7 @@ class Methods:
     def _block(self, tag: str, in_full: bool) -> dict[str, object] | None:
         number = self._number(tag)
         if in_full:
-            raise RpcError(REJECTED, "this chain lists a block's transactions only by hash")
+            raise RpcError(wire.REJECTED, "this chain lists a block's transactions only by hash")
         if number > self.chain.head.number:
             return None
         header = self.chain.header(number)
@@ -114,8 +106,8 @@ class Methods:
             self.chain.blocks(first, self._number(wanted.to_block)), first
         ):
             size += sum(len(data) + 256 for _, data in block.logs)
-            if size > PAGE_BYTES:
-                raise RpcError(REJECTED, "too many logs; ask for fewer blocks")
+            if size > wire.PAGE_BYTES:
+                raise RpcError(wire.REJECTED, "too many logs; ask for fewer blocks")
             place = {
                 "address": to_hex(registry),
                 "blockNumber": hex(number),
@@ -132,10 +124,10 @@ class Methods:
     def _send(self, text: str) -> str:
         raw = from_hex(text)
         if len(raw) > abi.MAX_CALL + 1024:
-            raise RpcError(REJECTED, "the transaction is too long")
+            raise RpcError(wire.REJECTED, "the transaction is too long")
         if self._highest_seen > self.chain.head.number:
             raise RpcError(
-                UNAVAILABLE,
+                wire.UNAVAILABLE,
                 f"its host has {self.chain.head.number} of {self._highest_seen} blocks, and waits "
                 "for the members' daemons to restore the rest",
             )
@@ -150,7 +142,7 @@ class Methods:
         spent, then = self._spent.get(member, (0.0, now))
         spent = max(0.0, spent - max(0.0, now - then) * BYTES_PER_SECOND) + size
         if spent > BURST_BYTES:
-            raise RpcError(UNAVAILABLE, "this member is writing faster than the chain allows")
+            raise RpcError(wire.UNAVAILABLE, "this member is writing faster than the chain allows")
         self._spent[member] = (spent, now)
 
     def blocks(self, head_header: str, signature: str, wait: bool) -> str | None:
@@ -166,7 +158,7 @@ class Methods:
             self._highest_seen = number
             self.chain.database.put("reached", number.to_bytes(8))
         if self.may_be_behind and height >= self._highest_seen:
-            asker = recover(head_digest(self.chain.domain, encoded), from_hex(signature))
+            asker = recover(wire.head_digest(self.chain.domain, encoded), from_hex(signature))
             if member := self.chain.view("memberOf", asker):
                 self._heard.add(member)
             self.may_be_behind = len(self._heard) < self.chain.view("memberCount")

@@ -6,20 +6,19 @@ membership.json is written last. Until then the home is not one, and the attempt
 import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
-from functools import partial
 
 from fedjury.contracts.client.ledger import Client, deploy
 from fedjury.contracts.wire import Transport
-from fedjury.node.admin.invitation import Invitation
 from fedjury.node.admin.ledger_calls import sync, with_outage_timeout
-from fedjury.node.admin.names import check_name
+from fedjury.node.admin.tokens import Invitation
 from fedjury.node.config.home import Home, Secret, save
 from fedjury.node.config.identity import Identity
-from fedjury.node.config.settings import Access, Config, Host, Membership
+from fedjury.node.config.settings import Access, Config, Host, Membership, check_name
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
 from fedjury.node.runtime.tasks import running
 from fedjury.node.transport.ledger import open_chain, open_external
+from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.node.transport.peers import Caller, Peers
 from fedjury.node.transport.sockets import UNTRUSTED, Sockets
 from fedjury.node.transport.wire import AskLedger, Request
@@ -140,7 +139,7 @@ async def _connect_as_invitee(
     try:
         async with running(peers.run(_refuse)):
             await _await_admission(peers, host.name)
-            yield partial(peers.ask_ledger, host.name)
+            yield LedgerRelay(peers, clock, host.name).ask
     finally:
         sockets.present(identity)
 

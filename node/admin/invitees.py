@@ -8,18 +8,12 @@ from fedjury.node.transport.wire import Request
 from fedjury.protocol.registry import Registry
 
 
-class InviteeFilter:
-    """For the embedded chain's host."""
-
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
-
-    async def filter_request(self, caller: Caller, request: Request) -> None:
-        """Raises PeerError."""
-        if caller.kind != "invitee":
-            return
-        for address, invite in self._registry.invitations.items():
-            if invite.certificate == caller.certificate and (
-                fault := self._registry.invitation_fault(address, time.time())
-            ):
-                raise PeerError(f"{fault}; ask for a new one")
+async def refuse_lapsed_invitee(registry: Registry, caller: Caller, request: Request) -> None:
+    """The request filter of the embedded chain's host. Raises PeerError."""
+    if caller.kind != "invitee":
+        return
+    for address, invite in registry.invitations.items():
+        if invite.certificate == caller.certificate and (
+            fault := registry.invitation_fault(address, time.time())
+        ):
+            raise PeerError(f"{fault}; ask for a new one")

@@ -40,10 +40,9 @@ class Jobs:
         self._ledger = LedgerCalls(node)
 
     async def submit(self, draft: Draft, nonce: bytes) -> Job:
-        node, registry = self._node, self._node.registry
+        node = self._node
         await self._ledger.catch_up()
-        members = {n: m.profile for n, m in registry.members.items() if m.removed_at is None}
-        roster = draft.roster(members)
+        roster = draft.roster(node.registry.profiles())
         if all(participant.member != node.name for participant in roster):
             raise FedjuryError(f"a job's submitter must take part; add {node.name} to its sites")
         prepared = await node.compute.ask(self._preparation(draft), Prepared)
@@ -134,7 +133,7 @@ class Jobs:
         await self._ledger.catch_up()
         latest = select_job(node.registry, node.store, node.name, selector)
         fitting = matching(self._own_jobs(), node.store, selector)
-        chosen = [x for x in fitting if x.state in ("proposed", "running")]
+        chosen = [x for x in fitting if not x.has_ended]
         if len(chosen) > 1:
             raise FedjuryError(f"{self._named(chosen)} are unfinished; choose one with --job ID")
         if not chosen:
@@ -142,8 +141,7 @@ class Jobs:
         return chosen[0].id
 
     def _check_open(self, job_entry: JobEntry) -> None:
-        has_ended = job_entry.state in ("finished", "cancelled")
-        if has_ended and not needs_consent(self._node.name, self._node.store, job_entry):
+        if job_entry.has_ended and not needs_consent(self._node.name, self._node.store, job_entry):
             raise FedjuryError(
                 f"there is nothing to approve: job {short(job_entry.id)} is {job_entry.state}"
             )

@@ -1,8 +1,8 @@
 """A command's use of the ledger. A daemon waits out an outage; a person is told of it."""
 
 import time
-from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, NoReturn, Protocol, TypeVar, runtime_checkable
+from collections.abc import Awaitable, Callable
+from typing import NoReturn, Protocol, TypeVar, runtime_checkable
 
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import OutageError
@@ -11,6 +11,7 @@ from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.tasks import running
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Call, Ledger
+from fedjury.protocol.registry import Registry
 
 T = TypeVar("T")
 
@@ -53,6 +54,12 @@ async def sync(ledger: Mirrored, clock: Clock) -> None:
             await clock.sleep(0.5)
 
 
+def mirror_is_read(ledger: Mirrored, registry: Registry) -> Callable[[], bool]:
+    """A condition: the registry shows all that the mirror has at this moment."""
+    count = ledger.mirror.count
+    return lambda: registry.position >= count
+
+
 class LedgerCalls:
     def __init__(self, node: Node) -> None:
         self._node = node
@@ -64,7 +71,7 @@ class LedgerCalls:
         if isinstance(node.ledger, Mirrored):
             remedy = "nothing was sent, so try again when it is back"
             await self._bounded(sync(node.ledger, node.clock), remedy)
-            await self._read_mirror()
+            await self.until(mirror_is_read(node.ledger, node.registry))
         self._check()
 
     def now(self) -> float:
@@ -77,28 +84,21 @@ class LedgerCalls:
     async def send(self, call: Call) -> None:
         """Raises FedjuryError."""
         remedy = "the call may still land, so look at `fedjury status` before you repeat it"
-        await self._bounded(self._node.ledger.send(call), remedy)
-        await self._read_mirror()
+        ledger = self._node.ledger
+        await self._bounded(ledger.send(call), remedy)
+        if isinstance(ledger, Mirrored):
+            await self.until(mirror_is_read(ledger, self._node.registry))
 
     async def until(self, condition: Callable[[], object], remedy: str = "try again") -> None:
         """Wait for the registry to show something. Raises FedjuryError."""
-        waiting = self._node.changed.until(lambda: self._node.halted or condition())
-        await self._bounded(waiting, remedy)
-        if self._node.halted:
-            raise FedjuryError(self._node.halted)
+        await self._bounded(self._node.until(condition), remedy)
 
-    async def _read_mirror(self) -> None:
-        ledger, registry = self._node.ledger, self._node.registry
-        if isinstance(ledger, Mirrored):
-            count = ledger.mirror.count
-            await self.until(lambda: registry.position >= count)
-
-    async def _bounded(self, work: Coroutine[Any, Any, None], remedy: str) -> None:
+    async def _bounded(self, work: Awaitable[None], remedy: str) -> None:
         await with_outage_timeout(self._node.ledger, self._node.clock, work, remedy)
 
     def _check(self) -> None:
         name, registry = self._node.name, self._node.registry
         if self._node.halted:
             raise FedjuryError(self._node.halted)
-        if name in registry.members and not registry.is_member(name):
+        if registry.is_removed(name):
             raise FedjuryError(f"the members have removed {name}; ask for a new invitation")

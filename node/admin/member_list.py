@@ -5,17 +5,16 @@ import hashlib
 import time
 from pathlib import Path
 
-from fedjury.contracts.mirror import read_entries
 from fedjury.node.admin.commands import Status
 from fedjury.node.admin.motions import Ballot, ballot, format_time, open_motions
 from fedjury.node.admin.status import read_status
 from fedjury.node.admin.tokens import Card
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Host
-from fedjury.node.store.history import open_records
+from fedjury.node.store.history import read_registry
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.registry import Member, Registry
+from fedjury.protocol.registry import Member
 
 
 class MemberInfo(Value, frozen=True):
@@ -44,9 +43,7 @@ def read_members(folder: Path) -> MemberList:
     """Raises FedjuryError."""
     home, now = Home(folder), time.time()
     status, host = asyncio.run(read_status(home)), home.membership().host
-    registry, entries = Registry(home.membership().domain), read_entries(home.mirror)
-    for entry in entries:
-        registry.apply(entry)
+    registry = read_registry(home)
     return MemberList(
         status.running,
         tuple(_member_info(member, status, host) for member in registry.members.values()),
@@ -75,9 +72,8 @@ def _member_info(member: Member, status: Status, host: Host | None) -> MemberInf
 def own_card(folder: Path) -> Card:
     """Raises FedjuryError."""
     home = Home(folder)
-    name = home.membership().name
-    with open_records(home) as (_, registry):
-        if not registry.is_member(name):
-            raise FedjuryError("this site's ledger does not list it; use another member's card")
-        profile = home.identity().profile(home.config().advertise)
-        return Card(1, registry.domain, Host(name, profile, registry.position))
+    name, registry = home.membership().name, read_registry(home)
+    if not registry.is_member(name):
+        raise FedjuryError("this site's ledger does not list it; use another member's card")
+    profile = home.identity().profile(home.config().advertise)
+    return Card(1, registry.domain, Host(name, profile, registry.position))

@@ -2,19 +2,18 @@
 
 import os
 
-from fedjury.node.admin.invitation import LONGEST_HOURS, Invitation
 from fedjury.node.admin.ledger_calls import LedgerCalls
 from fedjury.node.admin.motions import Ballot, ballot, find_motion, is_carried
-from fedjury.node.admin.names import check_name
 from fedjury.node.admin.profile_sync import ProfileSync
-from fedjury.node.admin.tokens import Card
+from fedjury.node.admin.tokens import Card, Invitation
 from fedjury.node.config.identity import Identity
-from fedjury.node.config.settings import Host
+from fedjury.node.config.settings import Host, check_name
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Invite, Motion, Remove, Vote
 
+LONGEST_HOURS = 24 * 90
 MEETING_SECONDS = 30
 """How long a meeting goes on with no new entry from the ledger."""
 
@@ -66,7 +65,7 @@ class Members:
     def _check_removal(self, member: str) -> None:
         registry, host = self._node.registry, self._node.host
         if member not in registry.members:
-            members = listed(filter(registry.is_member, registry.members))
+            members = listed(registry.profiles())
             raise FedjuryError(f"{member!r} is not a member; choose from {members}")
         if host and member == host.name:
             raise FedjuryError(
@@ -107,8 +106,5 @@ class Members:
         return registry.position
 
     async def _next_entry(self) -> None:
-        registry = self._node.registry
-        position = registry.position
-        await self._node.changed.until(lambda: self._node.halted or registry.position > position)
-        if self._node.halted:
-            raise FedjuryError(self._node.halted)
+        position = self._node.registry.position
+        await self._node.until(lambda: self._node.registry.position > position)

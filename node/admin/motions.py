@@ -36,7 +36,7 @@ def is_carried(registry: Registry, motion: Motion) -> bool:
         case Invite(address):
             return registry.invitations.get(address) == motion and motion not in registry.motions
         case Remove(member):
-            return member in registry.members and not registry.is_member(member)
+            return registry.is_removed(member)
         case Cancel(job):
             return registry.jobs[job].state == "cancelled"
         case Grant(job):
@@ -67,7 +67,7 @@ def open_motions(registry: Registry, now: float) -> list[Motion]:
             case Invite(expires=expires, name=name):
                 return expires > now and name not in registry.members
             case Cancel(job):
-                return registry.jobs[job].state in ("proposed", "running")
+                return not registry.jobs[job].has_ended
         return not is_carried(registry, motion)
 
     return list(filter(is_open, registry.motions))

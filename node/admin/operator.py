@@ -4,23 +4,13 @@ from msgspec.structs import replace
 
 from fedjury.node.admin import commands
 from fedjury.node.admin.commands import JobStatus, Status
-from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.members import Members
-from fedjury.node.admin.motions import Ballot
 from fedjury.node.admin.profile_sync import ProfileSync
-from fedjury.node.admin.status import (
-    awaiting_vote,
-    deployed,
-    is_removed,
-    job_status,
-    with_faults,
-    with_progress,
-)
+from fedjury.node.admin.status import job_status, stored_status, with_faults, with_progress
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
-from fedjury.protocol.job import Job
-from fedjury.protocol.ledger import Cancel, Motion
+from fedjury.protocol.ledger import Cancel
 from fedjury.protocol.round.state import Progress
 
 
@@ -30,8 +20,8 @@ class Operator:
         self.node = node
         self.dashboard = ""
         """Its address, for the status."""
-        self._jobs = Jobs(node)
-        self._members = Members(node, profile_sync)
+        self.jobs = Jobs(node)
+        self.members = Members(node, profile_sync)
 
     async def execute(self, command: commands.Command) -> object:
         """Raises FedjuryError."""
@@ -40,37 +30,28 @@ class Operator:
                 status = self.status()
                 return replace(status, jobs=with_faults(status.jobs, self.node.store))
             case commands.MakeInvitation(name, hours):
-                return await self.invite(name, hours)
+                return await self.members.invite(name, hours)
             case commands.SubmitJob(draft, nonce):
-                return await self.submit(draft, nonce)
+                return await self.jobs.submit(draft, nonce)
             case commands.Retrain(job, reason):
-                return await self._jobs.retrain(job, reason)
+                return await self.jobs.retrain(job, reason)
             case commands.ReviewJob(selector):
-                return await self._jobs.review(selector)
+                return await self.jobs.review(selector)
             case commands.ApproveJob(job):
-                return await self._jobs.approve(job)
+                return await self.jobs.approve(job)
             case commands.CancelJob(selector):
-                return await self.vote(Cancel(await self._jobs.unfinished(selector)))
+                return await self.members.vote(Cancel(await self.jobs.unfinished(selector)))
             case commands.CastVote(motion):
-                return await self.vote(motion)
+                return await self.members.vote(motion)
             case commands.SupportMotion(name):
-                return await self._members.support(name)
+                return await self.members.support(name)
             case commands.ReplaceKeys():
-                return await self._members.replace_keys()
+                return await self.members.replace_keys()
             case commands.MeetMember(card):
-                return await self._members.meet(card)
+                return await self.members.meet(card)
             case commands.Relay(peer, request):
                 await self.node.peers.await_link(peer)
                 return await self.node.peers.ask(peer, request, 30)
-
-    async def invite(self, name: str, hours: float) -> str:
-        return await self._members.invite(name, hours)
-
-    async def submit(self, draft: Draft, nonce: bytes = b"") -> Job:
-        return await self._jobs.submit(draft, nonce)
-
-    async def vote(self, motion: Motion) -> Ballot:
-        return await self._members.vote(motion)
 
     def status(self) -> Status:
         node, peers = self.node, self.node.peers
@@ -81,15 +62,13 @@ class Operator:
                 "this site has no copy of the ledger; if none comes, get a card from another "
                 "member with `fedjury members --card`, and give it to `fedjury members --meet`"
             )
-        return Status(
-            member=node.name,
-            removed=is_removed(node.registry, node.name),
-            jobs=tuple(self._job_status(driver, offline) for driver in self.node.jobs.values()),
+        jobs = (self._job_status(driver, offline) for driver in node.jobs.values())
+        return replace(
+            stored_status(node.name, node.registry, node.store, jobs),
+            running=True,
             linked=tuple(filter(peers.is_linked, node.registry.members)),
             offline=offline,
             troubles=tuple(dict.fromkeys(filter(None, troubles))),
-            motions=awaiting_vote(node.registry, node.name),
-            deployed=deployed(node.store),
             dashboard=self.dashboard,
             halted=self.node.halted,
         )

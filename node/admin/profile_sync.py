@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from fedjury.node.admin.ledger_calls import sync
+from fedjury.node.admin.ledger_calls import mirror_is_read, sync
 from fedjury.node.config.home import Home, load, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Host
@@ -63,9 +63,7 @@ class ProfileSync:
         self._next = identity
 
     def _listed(self) -> Profile | None:
-        node = self._node
-        is_member = node.registry.is_member(node.name)
-        return node.registry.members[node.name].profile if is_member else None
+        return self._node.registry.profiles().get(self._node.name)
 
     def _wanted(self) -> Profile:
         return (self._next or self._node.keyring.identity).profile(self._advertise)
@@ -107,7 +105,7 @@ class ProfileSync:
         try:
             # A copy that is behind may show a profile that was replaced long ago.
             await sync(self._ledger, node.clock)
-            await self._read_mirror()
+            await node.changed.until(mirror_is_read(self._ledger, node.registry))
             listed, wanted = self._listed(), self._wanted()
             if listed is None or not self._is_out_of_date():
                 return
@@ -117,17 +115,13 @@ class ProfileSync:
                     "and restart the daemon"
                 )
             await self._ledger.send(Change(wanted))
-            await self._read_mirror()
+            await node.changed.until(mirror_is_read(self._ledger, node.registry))
         except HistoryError:  # The node halts, and reports it.
             await node.changed.until(lambda: self._node.halted)
             return
         if listed.endpoints != wanted.endpoints:
             where = ", ".join(wanted.endpoints) or "no open port"
             node.diagnostics.log.info("the members now know this site by %s", where)
-
-    async def _read_mirror(self) -> None:
-        count, registry = self._ledger.mirror.count, self._node.registry
-        await self._node.changed.until(lambda: registry.position >= count)
 
     async def _remember_host(self) -> None:
         """So that a site that loses its copy of the ledger still finds the host."""
@@ -149,5 +143,5 @@ class ProfileSync:
 
     async def _notice_removal(self) -> None:
         node = self._node
-        await node.changed.until(lambda: node.name in node.registry.members and not self._listed())
+        await node.changed.until(lambda: node.registry.is_removed(node.name))
         node.diagnostics.log.error("the members have removed this site; its daemon can be stopped")

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from fedjury.node.admin.commands import GetStatus, JobStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
-from fedjury.node.admin.motions import Ballot, ballot, open_motions
+from fedjury.node.admin.motions import ballot, open_motions
 from fedjury.node.config.home import BusyError, Home
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.runtime.text import listed
@@ -49,35 +49,29 @@ async def read_status(home: Home) -> Status:
             for x in registry.jobs.values()
             if name in x.roles
         )
-        return Status(
-            member=name,
-            running=False,
-            removed=is_removed(registry, name),
-            jobs=with_faults(jobs, store),
-            offline={},
-            troubles=troubles,
-            deployed=deployed(store),
-            motions=awaiting_vote(registry, name),
-        )
+        status = stored_status(name, registry, store, with_faults(jobs, store))
+        return replace(status, troubles=troubles)
 
 
-def deployed(store: Store) -> str:
+def stored_status(name: str, registry: Registry, store: Store, jobs: Iterable[JobStatus]) -> Status:
+    """As of a stopped daemon. A running one adds its links and troubles."""
     current = Deployments(store).current()
-    return f"model {current.model.hex()[:12]} of job {current.name}" if current else ""
-
-
-def is_removed(registry: Registry, name: str) -> bool:
-    return name in registry.members and not registry.is_member(name)
-
-
-def awaiting_vote(registry: Registry, name: str) -> tuple[Ballot, ...]:
     ballots = (ballot(registry, motion) for motion in open_motions(registry, time.time()))
-    return tuple(b for b in ballots if name in b.undecided)
+    return Status(
+        member=name,
+        running=False,
+        removed=registry.is_removed(name),
+        jobs=tuple(jobs),
+        offline={},
+        troubles=(),
+        deployed=f"model {current.model.hex()[:12]} of job {current.name}" if current else "",
+        motions=tuple(b for b in ballots if name in b.undecided),
+    )
 
 
 def needs_consent(name: str, store: Store, job_entry: JobEntry) -> bool:
     """A site that has lost its store consents again, also to fetch a job that has ended."""
-    matters = job_entry.state in ("proposed", "running") or job_entry.committed_rounds > 0
+    matters = not job_entry.has_ended or job_entry.committed_rounds > 0
     has_consented = name in job_entry.approvals and store.has_consent(job_entry.id)
     return matters and name in job_entry.roles and not has_consented
 
@@ -143,7 +137,7 @@ def with_progress(
 def _why_stuck(registry: Registry, job_entry: JobEntry) -> str:
     """Why removals keep the job from ever going on."""
     gone = [site for site in job_entry.roles if not registry.is_member(site)]
-    if not gone or job_entry.state not in ("proposed", "running"):
+    if not gone or job_entry.has_ended:
         return ""
     left = [role for site, roles in job_entry.roles.items() if site not in gone for role in roles]
     if not job_entry.approvals.issuperset(gone):

@@ -1,7 +1,6 @@
 """Collecting a bundle. It is an audit that keeps all that proves true."""
 
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 from fedjury.contracts.wire import Transport
@@ -22,8 +21,10 @@ from fedjury.node.audit.session import (
 )
 from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import load
-from fedjury.node.runtime import plugins
+from fedjury.node.runtime.clock import Clock
+from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles import plugins
 
 
 async def collect_as_member(
@@ -95,5 +96,5 @@ async def _mirror_ledger(
                 f"cannot reach {host.name} ({peers.reasons.get(host.name, 'no answer')}); "
                 "check that its daemon runs and that most of the sites have run `fedjury grant`"
             )
-        transport = partial(peers.ask_ledger, host.name)
+        transport = LedgerRelay(peers, Clock(), host.name).ask
     await read_ledger(bundle.files.mirror, audit_pass.domain, transport)

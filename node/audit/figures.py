@@ -38,7 +38,7 @@ async def check_figures(
             session.registry.domain, job_entry.id, int(Topic.FIGURES), member, "post"
         )
         shares[member] = (key, associated, sealed)
-    classes = secure_sum.class_names(job)
+    classes = job.workload.classes
     with suppress(InvalidError):  # Shares that spoil the sum give no figures at all.
         opened = {
             m: unseal(key, associated, bytes, x) for m, (key, associated, x) in shares.items()

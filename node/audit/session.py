@@ -19,7 +19,6 @@ from fedjury.node.audit.findings import Finding, Findings
 from fedjury.node.audit.peer_client import PeerClient, open_links, through_daemon
 from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import Home
-from fedjury.node.runtime import plugins
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.keys import Signer
@@ -27,6 +26,7 @@ from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Entry, Profile
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.roles import plugins
 from fedjury.roles.storage.models import ModelStore
 
 BUNDLE = "the bundle"

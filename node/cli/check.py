@@ -11,11 +11,11 @@ from fedjury.node.admin.job_selection import select_job
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
 from fedjury.node.config.home import Home
-from fedjury.node.runtime import plugins
 from fedjury.node.store.history import job_history, open_records
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.rules import resolve
+from fedjury.roles import plugins
 
 
 def check(

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from fedjury.node.admin.commands import MakeInvitation
-from fedjury.node.admin.invitation import Invitation
 from fedjury.node.admin.motions import ballot, format_time, invitation_for
+from fedjury.node.admin.tokens import Invitation
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.node.config.home import Home

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedjury.node.admin import founding
-from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.tokens import Invitation
 from fedjury.node.cli import new_home
 from fedjury.node.cli.output import AsJson
 from fedjury.node.config.home import Home

@@ -7,8 +7,9 @@ from typing import Annotated
 
 import typer
 
+from fedjury.contracts.wire import is_loopback
 from fedjury.node.cli.output import say, show_json
-from fedjury.node.config.endpoints import DEFAULT_PORT, is_loopback, parse_endpoint, with_port
+from fedjury.node.config.endpoints import DEFAULT_PORT, parse_endpoint, with_port
 from fedjury.node.config.settings import Access, Config
 from fedjury.protocol.errors import FedjuryError
 

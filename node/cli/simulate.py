@@ -10,7 +10,6 @@ import typer
 from msgspec.structs import replace
 
 from fedjury.node.cli.output import AsJson, say, show_json
-from fedjury.node.runtime.plugins import load_rules
 from fedjury.node.runtime.tasks import run_until_stopped
 from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.results import Results, check_unused
@@ -18,6 +17,7 @@ from fedjury.node.simulation.scenario import read_scenario
 from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.plugins import load_rules
 
 
 def simulate(

@@ -34,13 +34,6 @@ def with_port(address: str, port: int) -> str:
     return f"{address}:{port}" if ":" not in address or address.endswith("]") else address
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
-
-
 def _is_ipv6(text: str) -> bool:
     try:
         ipaddress.IPv6Address(text)

@@ -112,3 +112,12 @@ class Membership(Value, frozen=True):
     @property
     def host_name(self) -> str:
         return self.host.name if self.host else ""
+
+
+def check_name(name: str) -> None:
+    """Raises FedjuryError."""
+    if not (0 < len(name) <= 64 and name.isprintable() and name == name.strip()):
+        raise FedjuryError(
+            f"{name[:80]!r} cannot be a site's name; give --name 1 to 64 printable characters, "
+            "with no space at either end"
+        )

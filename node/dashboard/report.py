@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedjury.node.admin.commands import Status
 from fedjury.node.admin.job_selection import select_job
-from fedjury.node.admin.status import is_removed, job_status
+from fedjury.node.admin.status import job_status
 from fedjury.node.config.home import Home
 from fedjury.node.dashboard.pages import Pages
 from fedjury.node.dashboard.snapshot import JobSnapshot, take_snapshot
@@ -23,7 +23,7 @@ def write_report(home: Home, path: Path, job: str = "") -> JobSnapshot:
         last = store.last_outcome(job_entry.id)
         status = Status(
             member=member,
-            removed=is_removed(registry, member),
+            removed=registry.is_removed(member),
             jobs=(job_status(member, registry, store, job_entry, store.job(job_entry.id), last),),
             offline={},
             troubles=(),

@@ -78,5 +78,5 @@ def _test(home: Home, history: JobHistory, holdout: Path) -> tuple[float, int]:
     from fedjury.roles.worker import Worker  # torch would delay the daemons' start.
 
     request = Assess(history.job.id, history.job.workload, (history.model,), str(holdout))
-    [measured] = Worker(home.worker_setup()).handle(request).measurements
+    [measured] = Worker(home.worker_setup()).tester.assess(request).measurements
     return measured.sums[0] / measured.examples, measured.examples

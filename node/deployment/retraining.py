@@ -35,9 +35,7 @@ async def retraining(
     return replace(
         job,
         nonce=os.urandom(32),
-        roster=tuple(
-            participant for participant in job.roster if registry.is_member(participant.member)
-        ),
+        roster=tuple(site for site in job.roster if registry.is_member(site.member)),
         model=prepared.model,
         model_bytes=prepared.model_bytes,
         parent=parent,
@@ -48,7 +46,7 @@ async def retraining(
 def under_way(store: Store, registry: Registry, name: str) -> JobEntry | None:
     """A job of that name that has not ended."""
     for job_entry in registry.jobs.values():
-        job = job_entry.state in ("proposed", "running") and store.job(job_entry.id)
+        job = not job_entry.has_ended and store.job(job_entry.id)
         if job and job.name == name:
             return job_entry
     return None

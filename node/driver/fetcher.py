@@ -52,9 +52,8 @@ class Fetcher:
             self.keys[fingerprint(key)] = key
 
     def _holders(self, source: str) -> list[str]:
-        return list(
-            filter(self.peers.is_linked, dict.fromkeys((source, *self.job_entry.witnesses)))
-        )
+        holders = dict.fromkeys((source, *self.job_entry.witnesses))
+        return list(filter(self.peers.is_linked, holders))
 
     async def key(self, wanted: bytes, source: str) -> bytes:
         """Raises PeerError."""

@@ -70,8 +70,7 @@ class JobDriver:
     @property
     def is_over(self) -> bool:
         """Whether the job has ended and this node has all its rounds."""
-        ended = self.job_entry.state in ("finished", "cancelled")
-        return ended and self.rounds_done >= self.job_entry.committed_rounds
+        return self.job_entry.has_ended and self.rounds_done >= self.job_entry.committed_rounds
 
     @property
     def is_orphaned(self) -> bool:

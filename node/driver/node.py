@@ -5,12 +5,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from fedjury.contracts.wire import Transport
 from fedjury.node.config.identity import Keyring
 from fedjury.node.config.settings import Consent, Host
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.provenance import ProvenanceLog
-from fedjury.node.driver.request_handler import Chain, RequestHandler
+from fedjury.node.driver.request_handler import RequestHandler
 from fedjury.node.driver.round import RoundDriver
 from fedjury.node.driver.secure_sums import SecureSums
 from fedjury.node.executors.compute import Compute
@@ -21,7 +22,7 @@ from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
 from fedjury.node.transport.peers import Caller, Peers
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Carried, Change, Entry, Join, Ledger, Profile, Submit
+from fedjury.protocol.ledger import Carried, Change, Entry, Join, Ledger, Submit
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.roles.adversary import Adversary
 
@@ -43,7 +44,7 @@ class Node:
     adversary: Adversary
     host: Host | None = None
     """Who has the embedded chain."""
-    chain: Chain | None = None
+    chain: Transport | None = None
     """That chain, if this node is its host."""
     works: bool = True
     """A node that stands in for a stopped daemon during one command does not work on jobs."""
@@ -75,6 +76,12 @@ class Node:
                 self.following.set()
                 self.changed.notify()
 
+    async def until(self, condition: Callable[[], object]) -> None:
+        """Wait for the registry to show something. Raises FedjuryError if the node halts."""
+        await self.changed.until(lambda: self.halted or condition())
+        if self.halted:
+            raise FedjuryError(self.halted)
+
     def wake_rounds(self) -> None:
         for driver in self.jobs.values():
             if driver.round:
@@ -105,13 +112,9 @@ class Node:
         return job_entry.state != "proposed" or waiting < MAX_OPEN_PROPOSALS
 
     def _new_job(self, job_entry: JobEntry) -> JobDriver:
-        name, registry, ledger, store = self.name, self.registry, self.ledger, self.store
-        compute, clock, diagnostics, changed = (
-            self.compute,
-            self.clock,
-            self.diagnostics,
-            self.changed,
-        )
+        name, registry, ledger = self.name, self.registry, self.ledger
+        store, compute = self.store, self.compute
+        clock, diagnostics, changed = self.clock, self.diagnostics, self.changed
         fetcher = Fetcher(
             job_entry, registry, self.keyring, store, compute.models, self.peers, clock, diagnostics
         )
@@ -172,12 +175,7 @@ class Node:
 
     def _configure_links(self) -> None:
         """Witnesses link to all of a job's sites; the others only to its witnesses."""
-        me, registry = self.name, self.registry
-        profiles: dict[str, Profile] = {
-            name: member.profile
-            for name, member in registry.members.items()
-            if member.removed_at is None
-        }
+        me, registry, profiles = self.name, self.registry, self.registry.profiles()
         wanted: set[str] = set()
         if self.host:
             wanted.add(self.host.name)

@@ -1,10 +1,11 @@
 """Answers peers' requests, and decides who may have what."""
 
 import os
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedjury.contracts.wire import Transport
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
@@ -19,8 +20,6 @@ from fedjury.protocol.messages import Envelope, read
 from fedjury.protocol.registry import Registry
 from fedjury.roles.storage.models import ModelStore
 
-Chain = Callable[[bytes], Awaitable[bytes]]
-
 
 @dataclass
 class RequestHandler:
@@ -29,7 +28,7 @@ class RequestHandler:
     store: Store
     models: ModelStore
     clock: Clock
-    chain: Chain | None
+    chain: Transport | None
 
     async def answer(self, caller: Caller, request: wire.Request) -> bytes:
         """Raises PeerError or InvalidError, whose text goes to the caller."""

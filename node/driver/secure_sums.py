@@ -43,16 +43,16 @@ class SecureSums:
     async def pool_class_counts(self, job: Job) -> None:
         """Return when the first round can start."""
         job_id = self.job_entry.id
-        if not secure_sum.needs_class_counts(job):
+        if not job.workload.wants_class_counts:
             return
         if self.store.item(job_id, "class counts", tuple[int, ...]) is None:
-            length = len(secure_sum.class_names(job))
+            length = len(job.workload.classes)
             request = CountClasses(job_id, job.workload)
             counts = await self._pool(job, Topic.CLASS_COUNTS, request, length) or (1,) * length
             await self._save("class counts", counts)
 
     async def pool_figures(self, job: Job, last: Outcome) -> None:
-        job_id, classes = self.job_entry.id, secure_sum.class_names(job)
+        job_id, classes = self.job_entry.id, job.workload.classes
         length = summary.length(len(classes))
         # Sites with too few examples add zeros, which would leave the others exposed.
         enough = len(last.record.reports) >= secure_sum.SMALLEST_COHORT

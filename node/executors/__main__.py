@@ -8,10 +8,10 @@ import traceback
 from typing import BinaryIO, cast
 
 from fedjury.node.executors.frames import Result, Start, frame
-from fedjury.node.runtime import plugins
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Request
+from fedjury.roles import plugins
 
 
 def _listen(pipe: BinaryIO, inbox: queue.SimpleQueue[bytes]) -> None:

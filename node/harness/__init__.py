@@ -59,9 +59,7 @@ async def over_sockets(
 @asynccontextmanager
 async def _started(federation: Federation) -> AsyncIterator[None]:
     try:
-        for name in federation.names:
-            if name not in federation.nodes:
-                await federation.start(name)
+        await federation.start_all()
         yield
     finally:
         await federation.close()

@@ -10,6 +10,7 @@ import msgspec
 
 from fedjury.node.admin.commands import Status
 from fedjury.node.admin.draft import Draft
+from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.operator import Operator
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.clock import Clock
@@ -54,6 +55,11 @@ class Federation(ABC):
         await started.wait()
         return self.nodes[name]
 
+    async def start_all(self) -> None:
+        for name in self.names:
+            if name not in self.nodes:
+                await self.start(name)
+
     async def stop(self, *names: str) -> None:
         """Stop sites wherever they are. They keep only what they had saved."""
         tasks = [self._tasks.pop(name) for name in names]
@@ -72,7 +78,7 @@ class Federation(ABC):
         registry = founder.registry
         await self.until(lambda: len(registry.members) >= len(self.names))
         nonce = digest("harness", self._seed, len(registry.jobs))
-        return await Operator(founder).submit(msgspec.convert(draft, Draft), nonce)
+        return await Jobs(founder).submit(msgspec.convert(draft, Draft), nonce)
 
     async def until(self, condition: Callable[[], object], seconds: float = 600) -> None:
         """Let the federation run until the condition holds. Raises TimeoutError, saying why."""

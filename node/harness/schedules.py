@@ -71,24 +71,18 @@ async def _strike(federation: MemoryFederation, job: Job, chance: random.Random)
                 network.partition(chance.sample(names, chance.randint(1, len(names) // 2)))
             case "heal":
                 network.partition()
-                await _start_all(federation)
+                await federation.start_all()
             case "restart all":
                 await federation.stop(*federation.nodes)
-                await _start_all(federation)
+                await federation.start_all()
             case fault:
                 await federation.stop(*{name} & federation.nodes.keys())
                 if fault == "restart":
                     await federation.start(name)
         await federation.clock.sleep(chance.expovariate(1 / 3))
     network.heal()
-    await _start_all(federation)
+    await federation.start_all()
     return struck
-
-
-async def _start_all(federation: MemoryFederation) -> None:
-    for name in federation.names:
-        if name not in federation.nodes:
-            await federation.start(name)
 
 
 def _check(federation: MemoryFederation, job: Job, honest: list[str]) -> None:

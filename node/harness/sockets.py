@@ -7,10 +7,9 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fedjury.node.admin.control import serving
-from fedjury.node.admin.operator import Operator
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Consent
-from fedjury.node.daemon import open_node
+from fedjury.node.daemon import open_operator
 from fedjury.node.driver.node import Node
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.sites import Site
@@ -59,7 +58,7 @@ class SocketFederation(Federation):
 
         with home.locked():
             async with (
-                open_node(home, executor, adversary) as node,
-                serving(home, Operator(node).execute),
+                open_operator(home, executor, adversary) as operator,
+                serving(home, operator.execute),
             ):
-                yield node
+                yield operator.node

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from fedjury.node.admin.founding import found, join
-from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.tokens import Invitation
 from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Config, Consent
@@ -36,5 +36,5 @@ async def make_homes(sites: Mapping[str, tuple[Home, Settings]]) -> None:
         open_operator(homes[founder], worker.ask, Adversary(), works=False) as operator,
     ):
         for name in others:
-            invitation = Invitation.from_token(await operator.invite(name, hours=1))
+            invitation = Invitation.from_token(await operator.members.invite(name, hours=1))
             await join(homes[name], invitation, name, configs[name])

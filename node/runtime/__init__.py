@@ -1,1 +1,1 @@
-"""What every part of a node runs on: the clock, tasks, the log, retries and plug-ins."""
+"""What every part of a node runs on: the clock, tasks, the log and retries."""

@@ -44,5 +44,7 @@ class Holdout:
         ]
         if new := {k: task for k, task in zip(keys, tasks, strict=True) if k not in self._scores}:
             request = Evaluate(self._job, self._spec, 0, base, dict(updates), tuple(new.values()))
-            self._scores.update(zip(new, self._worker.handle(request).tallies, strict=True))
+            self._scores.update(
+                zip(new, self._worker.tester.evaluate(request).tallies, strict=True)
+            )
         return [self._scores[key] for key in keys]

@@ -10,7 +10,6 @@ import msgspec
 from msgspec.structs import replace
 
 from fedjury.node.harness import Federation, Site, in_memory
-from fedjury.node.runtime.plugins import load_rules
 from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
 from fedjury.node.simulation.attackers import Attackers, choose_attackers
@@ -25,6 +24,7 @@ from fedjury.protocol.evidence import Task
 from fedjury.protocol.rules import resolve
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.data.partition import Partition
+from fedjury.roles.plugins import load_rules
 
 POLL_SECONDS = 5.0
 STALL_GRACES = 20

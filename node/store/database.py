@@ -115,8 +115,7 @@ class Store:
         self._write("jobs", job.id, encode(job))
 
     def job(self, job: bytes) -> Job | None:
-        rows = self._read("body FROM jobs WHERE job = ?", job)
-        return decode(Job, rows[0]) if rows else None
+        return self._first(Job, "body FROM jobs WHERE job = ?", job)
 
     def consent(self, job: bytes) -> None:
         self._write("consents", job)
@@ -136,13 +135,12 @@ class Store:
             db.executemany("INSERT OR IGNORE INTO letters VALUES (?, ?, ?, ?)", rows)
 
     def message(self, job: bytes, name: bytes) -> Envelope | None:
-        rows = self._read("envelope FROM letters WHERE id = ? AND job = ?", name, job)
-        return decode(Envelope, rows[0]) if rows else None
+        return self._first(Envelope, "envelope FROM letters WHERE id = ? AND job = ?", name, job)
 
     def messages(self, job: bytes, round: int) -> list[Envelope]:
         """In the order of arrival."""
         query = "envelope FROM letters WHERE job = ? AND round = ? ORDER BY rowid"
-        return [decode(Envelope, row) for row in self._read(query, job, round)]
+        return self._all(Envelope, query, job, round)
 
     def hold(self, job: bytes, model: bytes, kind: ModelKind, round: int) -> None:
         """Note that a model file was made or fetched for a job."""
@@ -182,40 +180,44 @@ class Store:
 
     def outcomes(self, job: bytes) -> list[Outcome]:
         query = "body FROM outcomes WHERE job = ? ORDER BY round"
-        return [decode(Outcome, row) for row in self._read(query, job)]
+        return self._all(Outcome, query, job)
 
     def outcome(self, job: bytes, round: int) -> Outcome | None:
-        rows = self._read("body FROM outcomes WHERE job = ? AND round = ?", job, round)
-        return decode(Outcome, rows[0]) if rows else None
+        return self._first(Outcome, "body FROM outcomes WHERE job = ? AND round = ?", job, round)
 
     def last_outcome(self, job: bytes) -> Outcome | None:
-        rows = self._read("body FROM outcomes WHERE job = ? ORDER BY round DESC LIMIT 1", job)
-        return decode(Outcome, rows[0]) if rows else None
+        return self._first(
+            Outcome, "body FROM outcomes WHERE job = ? ORDER BY round DESC LIMIT 1", job
+        )
 
     def save_fault(self, job: bytes, fault: Fault) -> None:
         self._write("faults", job, fault.round, fault.member, encode(fault))
 
     def faults(self, job: bytes) -> list[Fault]:
         query = "body FROM faults WHERE job = ? ORDER BY round, member"
-        return [decode(Fault, row) for row in self._read(query, job)]
+        return self._all(Fault, query, job)
 
     def save_item(self, job: bytes, item: Item, value: object) -> None:
         with self._transaction() as db:
             db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, item, encode(value)))
 
     def item(self, job: bytes, item: Item, kind: type[T]) -> T | None:
-        rows = self._read("body FROM items WHERE job = ? AND item = ?", job, item)
-        return decode(kind, rows[0]) if rows else None
+        return self._first(kind, "body FROM items WHERE job = ? AND item = ?", job, item)
 
     def items(self, item: Item, kind: type[T]) -> list[T]:
         """That item of every job, in the order in which they were last saved."""
-        rows = self._read("body FROM items WHERE item = ? ORDER BY rowid", item)
-        return [decode(kind, row) for row in rows]
+        return self._all(kind, "body FROM items WHERE item = ? ORDER BY rowid", item)
 
     def _write(self, table: str, *row: object) -> None:
         with self._transaction() as db:
             marks = ", ".join("?" * len(row))
             db.execute(f"INSERT OR IGNORE INTO {table} VALUES ({marks})", row)
+
+    def _all(self, kind: type[T], query: str, *values: object) -> list[T]:
+        return [decode(kind, row) for row in self._read(query, *values)]
+
+    def _first(self, kind: type[T], query: str, *values: object) -> T | None:
+        return next(iter(self._all(kind, query, *values)), None)
 
     def _read(self, query: str, *values: object) -> list[bytes]:
         return [row[0] for row in self._rows(query, *values)]

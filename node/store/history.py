@@ -76,12 +76,17 @@ def final_figures(store: Store, job: bytes) -> Figures | None:
     return store.item(job, "figures", Figures)
 
 
-@contextmanager
-def open_records(home: Home) -> Iterator[tuple[Store, Registry]]:
-    """A home's store and registry, whether or not its daemon runs. Raises FedjuryError."""
+def read_registry(home: Home) -> Registry:
     registry = Registry(home.membership().domain)
     for entry in read_entries(home.mirror):
         registry.apply(entry)
+    return registry
+
+
+@contextmanager
+def open_records(home: Home) -> Iterator[tuple[Store, Registry]]:
+    """A home's store and registry, whether or not its daemon runs. Raises FedjuryError."""
+    registry = read_registry(home)
     with closing(Store(home.store)) as store:
         yield store, registry
 

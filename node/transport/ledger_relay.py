@@ -11,9 +11,10 @@ from functools import partial
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.runtime.tasks import task_group
-from fedjury.node.transport.peers import LEDGER_SECONDS, Caller, Peers
+from fedjury.node.transport.peers import Caller, Peers
 from fedjury.node.transport.wire import AskLedger, Request
 
+LEDGER_SECONDS = 40
 DIRECT_SECONDS = 3.0
 """How long the host's link may be down before another way is tried."""
 MAX_FORWARDED = 4

@@ -20,7 +20,6 @@ LONGEST_REDIAL = 2.0
 MAX_LINKS_PER_PEER = 3
 DRAIN_SECONDS = 2.0
 """A caller that the registry has dropped may read the ledger so long, to learn why."""
-LEDGER_SECONDS = 40
 
 
 @dataclass(frozen=True)
@@ -116,14 +115,6 @@ class Peers:
         with suppress(TimeoutError):
             async with self._clock.timeout(seconds):
                 await self.changed.until(partial(self.is_linked, name))
-
-    async def ask_ledger(self, host: str, body: bytes) -> bytes:
-        """The direct way to the embedded chain. Raises ConnectionError."""
-        await self.await_link(host)
-        try:
-            return await self.ask(host, AskLedger(body), LEDGER_SECONDS)
-        except PeerError as error:
-            raise ConnectionError(str(error)) from None
 
     async def run(self, answer: Answer) -> None:
         self._handler = answer

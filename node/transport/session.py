@@ -9,17 +9,8 @@ from functools import partial
 
 from fedjury.node.runtime.clock import Clock, Notifier, Timer
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError, explain
+from fedjury.node.transport import wire
 from fedjury.node.transport.link import Link
-from fedjury.node.transport.wire import (
-    Ask,
-    AskLedger,
-    Deliver,
-    Heartbeat,
-    Reply,
-    Request,
-    read_frame,
-    write_frame,
-)
 from fedjury.protocol.errors import FedjuryError, InvalidError
 
 HEARTBEAT_SECONDS = 1.0
@@ -50,7 +41,7 @@ class Session:
         link: Link,
         clock: Clock,
         diagnostics: Diagnostics,
-        answer: Callable[[Request], Awaitable[bytes]],
+        answer: Callable[[wire.Request], Awaitable[bytes]],
         gossip: Gossip,
     ) -> None:
         self.last_heard = clock.now()
@@ -61,7 +52,7 @@ class Session:
         self._answer = answer
         self._gossip = gossip
         self._ids = itertools.count()
-        self._waiting: dict[int, asyncio.Future[Reply]] = {}
+        self._waiting: dict[int, asyncio.Future[wire.Reply]] = {}
         self._asking = asyncio.Semaphore(MAX_OPEN_REQUESTS)
         self._unanswered = 0
         self._unanswered_bytes = 0
@@ -90,7 +81,7 @@ class Session:
             self._ended.set()
             for name, waiter in self._waiting.items():
                 if not waiter.done():
-                    waiter.set_result(Reply(name, refusal="the link was lost"))
+                    waiter.set_result(wire.Reply(name, refusal="the link was lost"))
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """The link's failure must not reach the group, which could lose a cancellation over it."""
@@ -109,7 +100,7 @@ class Session:
             self._tasks.add(task := self._owner.create_task(guarded()))
             task.add_done_callback(self._tasks.discard)
 
-    async def ask(self, request: Request, seconds: float) -> bytes:
+    async def ask(self, request: wire.Request, seconds: float) -> bytes:
         """Raises PeerError."""
         name = next(self._ids)
         try:
@@ -117,7 +108,7 @@ class Session:
                 if self._ended.is_set():
                     raise ConnectionError
                 self._waiting[name] = asyncio.get_running_loop().create_future()
-                await self._link.send(write_frame(Ask(name, request)))
+                await self._link.send(wire.write_frame(wire.Ask(name, request)))
                 reply = await self._waiting[name]
         except TimeoutError:
             raise PeerError(f"no answer in {seconds:.0f} s") from None
@@ -142,21 +133,21 @@ class Session:
 
     async def _send_heartbeats(self) -> None:
         while True:
-            await self._link.send(write_frame(Heartbeat(self._gossip.head())))
+            await self._link.send(wire.write_frame(wire.Heartbeat(self._gossip.head())))
             await self._clock.sleep(HEARTBEAT_SECONDS)
 
     async def _read(self) -> None:
         second = self._clock.now()
         for count in itertools.count(1):
             data = await self._link.receive()
-            frame = read_frame(data)
+            frame = wire.read_frame(data)
             self.last_heard = self._clock.now()
             match frame:
-                case Heartbeat(head):
+                case wire.Heartbeat(head):
                     self._head = head
-                case Reply(name) if name in self._waiting and not self._waiting[name].done():
+                case wire.Reply(name) if name in self._waiting and not self._waiting[name].done():
                     self._waiting[name].set_result(frame)
-                case Ask():
+                case wire.Ask():
                     await self._answered.until(self._has_room)
                     self._unanswered += 1
                     self._unanswered_bytes += len(data)
@@ -170,31 +161,31 @@ class Session:
     def _has_room(self) -> bool:
         return self._unanswered < MAX_UNANSWERED and self._unanswered_bytes < MAX_UNANSWERED_BYTES
 
-    def _turn(self, request: Request) -> AbstractAsyncContextManager[None]:
-        if isinstance(request, Deliver):
+    def _turn(self, request: wire.Request) -> AbstractAsyncContextManager[None]:
+        if isinstance(request, wire.Deliver):
             return nullcontext()
-        return self._ledger_answers if isinstance(request, AskLedger) else self._bulk_answers
+        return self._ledger_answers if isinstance(request, wire.AskLedger) else self._bulk_answers
 
-    async def _reply(self, ask: Ask, size: int) -> None:
+    async def _reply(self, ask: wire.Ask, size: int) -> None:
         async with self._turn(ask.request):
-            await self._link.send(write_frame(await self._reply_to(ask)))
+            await self._link.send(wire.write_frame(await self._reply_to(ask)))
         self._unanswered -= 1
         self._unanswered_bytes -= size
         self._answered.notify()
 
-    async def _reply_to(self, ask: Ask) -> Reply:
+    async def _reply_to(self, ask: wire.Ask) -> wire.Reply:
         try:
             body = await self._answer(ask.request)
         except (PeerError, InvalidError) as error:
-            return Reply(ask.id, refusal=str(error)[:1000])
+            return wire.Reply(ask.id, refusal=str(error)[:1000])
         except (FedjuryError, OSError) as error:
             # The detail may name this site's files, so it stays here.
             self._note_trouble(f"cannot answer a peer: {explain(error)}")
-            return Reply(ask.id, refusal="it has trouble with its own disk")
+            return wire.Reply(ask.id, refusal="it has trouble with its own disk")
         except Exception as error:
             self._diagnostics.bug(f"answering {self._peer}", error)
-            return Reply(ask.id, refusal="it met a fault of its own")
-        return Reply(ask.id, body)
+            return wire.Reply(ask.id, refusal="it met a fault of its own")
+        return wire.Reply(ask.id, body)
 
     def _note_trouble(self, text: str) -> None:
         """It stands while it recurs, even if other requests succeed between."""

@@ -14,22 +14,11 @@ from typing import Annotated, Protocol
 import numpy as np
 from msgspec import Meta
 
+from fedjury.protocol import tensors
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.rules import register
-from fedjury.protocol.tensors import (
-    CHUNK,
-    LARGEST,
-    STORAGE,
-    Array,
-    Computed,
-    Layout,
-    Model,
-    Tensor,
-    in_memory,
-    numbers,
-    rounded,
-)
+from fedjury.protocol.tensors import Array, Computed, Layout, Model, Tensor
 
 # Limits on how far a value moves, not on its size: were the size limited, one trainer could push
 # a counter up to the limit and have every honest successor refused.
@@ -71,7 +60,7 @@ def check_layout(expected: Layout, found: Layout) -> None:
 
 
 def _values(model: Model, tensor: Tensor, start: int, stop: int) -> Array:
-    return numbers(model.read(tensor, start, stop), tensor.dtype)
+    return tensors.numbers(model.read(tensor, start, stop), tensor.dtype)
 
 
 def _check_values(tensor: Tensor, old: Array, new: Array, squares: Array) -> None:
@@ -90,7 +79,7 @@ def _check_values(tensor: Tensor, old: Array, new: Array, squares: Array) -> Non
 
 def distance(base: Model, update: Model, check: bool = False) -> float:
     """Euclidean, over parameters. With `check`, raises InvalidError for unacceptable values."""
-    lanes, scratch = np.zeros(CHUNK), np.empty(CHUNK)
+    lanes, scratch = np.zeros(tensors.CHUNK), np.empty(tensors.CHUNK)
     with np.errstate(all="ignore"):
         for tensor in update.layout:
             for start, stop in tensor.chunks():
@@ -134,14 +123,14 @@ def _integer_mean(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
     weights = sum(weight for _, weight in parts)
     floor, twice_rest = total // weights, total % weights * 2
     up = (twice_rest > weights) | ((twice_rest == weights) & (floor % 2 == 1))
-    mean: Array = (floor + up).astype(STORAGE[tensor.dtype])
+    mean: Array = (floor + up).astype(tensors.STORAGE[tensor.dtype])
     return mean
 
 
 def weighted_mean(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
     """One chunk, rounded once to the nearest value of its dtype, ties to even."""
     if tensor.floating:
-        return rounded(_float_mean(parts, tensor, start, stop), tensor.dtype)
+        return tensors.rounded(_float_mean(parts, tensor, start, stop), tensor.dtype)
     return _integer_mean(parts, tensor, start, stop)
 
 
@@ -178,7 +167,7 @@ class Adam(Value, frozen=True):
         begun = powers.name in base.layout.tensors
         # The betas' powers are carried along, since pow() is not the same everywhere.
         decay = np.array([self.beta1, self.beta2]) * (base.read(powers, 0, 2) if begun else 1.0)
-        constants = in_memory(Layout([powers]), {powers.name: decay})
+        constants = tensors.in_memory(Layout([powers]), {powers.name: decay})
 
         def moment(which: str, tensor: Tensor, start: int, move: Array) -> Array:
             beta, sample = (self.beta1, move) if which == "m" else (self.beta2, move * move)
@@ -198,12 +187,12 @@ class Adam(Value, frozen=True):
             old = _values(base, tensor, start, stop).astype(np.float64)
             move = _float_mean(parts, tensor, start, stop) - old
             if which:
-                return rounded(moment(which, tensor, start, move), wanted.dtype)
+                return tensors.rounded(moment(which, tensor, start, move), wanted.dtype)
             first = moment("m", tensor, start, move) / (1 - decay[0])
             second = moment("v", tensor, start, move) / (1 - decay[1])
             new = old + first * self.learning_rate / (np.sqrt(second) + self.epsilon)
-            largest = LARGEST[tensor.dtype]
-            return rounded(np.clip(new, -largest, largest), tensor.dtype)
+            largest = tensors.LARGEST[tensor.dtype]
+            return tensors.rounded(np.clip(new, -largest, largest), tensor.dtype)
 
         return Computed(Layout([*shared, *moments, powers], shared.rest), read)
 
@@ -221,7 +210,7 @@ class Median(Value, frozen=True):
                 return np.asarray(low)
             # Adding zero turns -0.0, which sorts anywhere among the zeros, into 0.0.
             middle = low.astype(np.float64) / 2 + high.astype(np.float64) / 2 + 0.0
-            return rounded(middle, tensor.dtype)
+            return tensors.rounded(middle, tensor.dtype)
 
         return Computed(parts[0][0].layout, read)
 

@@ -51,14 +51,6 @@ def cohort(job: Job) -> tuple[str, ...]:
     )
 
 
-def class_names(job: Job) -> tuple[str, ...]:
-    return job.workload.classes
-
-
-def needs_class_counts(job: Job) -> bool:
-    return job.workload.wants_class_counts
-
-
 def check_keys(keys: Mapping[str, bytes]) -> None:
     """Raise InvalidError unless masks can be derived with each. Every site finds the same."""
     for site, key in keys.items():

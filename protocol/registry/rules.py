@@ -10,32 +10,11 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from fedjury.protocol import ledger
 from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
-from fedjury.protocol.ledger import (
-    Approve,
-    Cancel,
-    Carried,
-    Change,
-    Entry,
-    Event,
-    Grant,
-    HistoryError,
-    Invite,
-    Join,
-    Motion,
-    Post,
-    Profile,
-    Provenance,
-    Remove,
-    Settle,
-    Started,
-    Submit,
-    Vote,
-    endorsement_digest,
-    quorum,
-)
+from fedjury.protocol.ledger import Entry, Event, HistoryError, Motion, Profile
 from fedjury.protocol.registry.state import JobEntry, RegistryState
 
 MAX_SEALED = 256 * 1024
@@ -62,7 +41,7 @@ def by_call(entries: Iterable[Entry]) -> Iterator[list[Entry]]:
     """Each call with its outcome. On an external network, one transaction can make several."""
     group: list[Entry] = []
     for entry in entries:
-        if group and not isinstance(entry.event, Carried | Started):
+        if group and not isinstance(entry.event, ledger.Carried | ledger.Started):
             yield group
             group = []
         group.append(entry)
@@ -103,13 +82,13 @@ class Registry(RegistryState):
             self._fold(entry, signers)
 
     def quorum(self, job: JobEntry) -> int:
-        return quorum(len(job.witnesses), sum(map(self.is_member, job.witnesses)))
+        return ledger.quorum(len(job.witnesses), sum(map(self.is_member, job.witnesses)))
 
     def electorate(self, motion: Motion) -> list[str]:
         """Those of whom a majority carries the motion."""
-        if isinstance(motion, Cancel | Grant):
+        if isinstance(motion, ledger.Cancel | ledger.Grant):
             return list(filter(self.is_member, self.jobs[motion.job].roles))
-        return list(filter(self.is_member, self.members)) if self.governed else [self.founder]
+        return list(self.profiles()) if self.governed else [self.founder]
 
     def invitation_fault(self, address: bytes, now: float) -> str:
         """Why the holder of this key cannot join; empty if it can."""
@@ -126,29 +105,29 @@ class Registry(RegistryState):
     def _check(self, entry: Entry) -> Entry | None:
         """Return the outcome that must follow this call, if it has one."""
         call = entry.event
-        author = call.name if isinstance(call, Join) else self.accounts.get(entry.sender)
+        author = call.name if isinstance(call, ledger.Join) else self.accounts.get(entry.sender)
         if author is None:
             raise InvalidError("the sender is not a member")
         outcome: Event | None = None
         match call:
-            case Join():
+            case ledger.Join():
                 self._check_join(call, entry.sender, entry.time)
-            case Change(profile):
+            case ledger.Change(profile):
                 self._check_profile(author, profile)
                 _require(profile != self.members[author].profile, "that would change nothing")
-            case Vote(motion):
+            case ledger.Vote(motion):
                 self._check_motion(motion, entry.time)
-                outcome = Carried(motion) if self._carries(author, motion) else None
-            case Submit(job, roster):
+                outcome = ledger.Carried(motion) if self._carries(author, motion) else None
+            case ledger.Submit(job, roster):
                 self._check_submit(call)
-                outcome = Started(job) if [name for name, _ in roster] == [author] else None
-            case Approve(job):
-                outcome = Started(job) if self._is_last_approval(author, job) else None
-            case Provenance():
+                outcome = ledger.Started(job) if [name for name, _ in roster] == [author] else None
+            case ledger.Approve(job):
+                outcome = ledger.Started(job) if self._is_last_approval(author, job) else None
+            case ledger.Provenance():
                 self._check_provenance(author, call)
-            case Post():
+            case ledger.Post():
                 self._check_post(author, call)
-            case Settle():
+            case ledger.Settle():
                 self._check_settle(author, call)
             case _:
                 raise InvalidError("it has an outcome without a call")
@@ -157,7 +136,7 @@ class Registry(RegistryState):
 
     # Members.
 
-    def _check_join(self, call: Join, sender: bytes, time: int) -> None:
+    def _check_join(self, call: ledger.Join, sender: bytes, time: int) -> None:
         if self.members:
             fault = self.invitation_fault(sender, time)
             _require(not fault, fault)
@@ -188,34 +167,34 @@ class Registry(RegistryState):
 
     def _check_motion(self, motion: Motion, time: int) -> None:
         match motion:
-            case Invite(address, certificate, expires, name):
+            case ledger.Invite(address, certificate, expires, name):
                 _require(expires > time, "the invitation has expired")
                 used = address in self._address_owners or address in self._used_invitations
                 _require(any(address) and not used, "that key has been used")
                 if name:
                     self._check_free_name(name)
                 self._check_certificate(certificate, address)
-            case Remove(member):
+            case ledger.Remove(member):
                 _require(self.is_member(member), "a named site is not a member")
                 _require(len(self.accounts) > 1, "the last member cannot be removed")
                 _require(
                     self.governed or member != self.founder,
                     "the founder stays until the first job has started",
                 )
-            case Cancel(job):
+            case ledger.Cancel(job):
                 self._unfinished_job(job)
-            case Grant(job, auditor, certificate):
+            case ledger.Grant(job, auditor, certificate):
                 self._job(job)
                 _check_name(auditor)
-                self._check_certificate(certificate, Grant)
+                self._check_certificate(certificate, ledger.Grant)
 
     def _carries(self, voter: str, motion: Motion) -> bool:
         """A second vote counts for nothing, but carries what removals have made a majority."""
-        if isinstance(motion, Cancel) and voter == self.jobs[motion.job].submitter:
+        if isinstance(motion, ledger.Cancel) and voter == self.jobs[motion.job].submitter:
             return True
         electorate, earlier = self.electorate(motion), self.motions.get(motion, ())
         founder_only = "only the founder decides until the first job has started"
-        for_job = isinstance(motion, Cancel | Grant)
+        for_job = isinstance(motion, ledger.Cancel | ledger.Grant)
         _require(voter in electorate, _NOT_ON_ROSTER if for_job else founder_only)
         _require(motion not in self._carried, "the motion has been carried already")
         votes = sum(name == voter or name in earlier for name in electorate)
@@ -230,10 +209,10 @@ class Registry(RegistryState):
         return self.jobs[job]
 
     def _unfinished_job(self, job: bytes) -> JobEntry:
-        _require(self._job(job).state in ("proposed", "running"), "the job is over")
+        _require(not self._job(job).has_ended, "the job is over")
         return self.jobs[job]
 
-    def _check_submit(self, call: Submit) -> None:
+    def _check_submit(self, call: ledger.Submit) -> None:
         _require(call.job not in self.jobs, "that job has been submitted before")
         _check_sealed(call.sealed)
         packed = sum(6 + len(name.encode()) for name, _ in call.roster)
@@ -262,7 +241,7 @@ class Registry(RegistryState):
         # `approvals` has the submitter, who need not be on the roster.
         return len(job.approvals) + (job.submitter in job.roles) == len(job.roles)
 
-    def _check_post(self, author: str, call: Post) -> None:
+    def _check_post(self, author: str, call: ledger.Post) -> None:
         job = self._job(call.job)
         _require(author in job.roles, _NOT_ON_ROSTER)
         _require(job.started_at, _NOT_STARTED)
@@ -271,7 +250,7 @@ class Registry(RegistryState):
 
     # Rounds.
 
-    def _check_provenance(self, author: str, call: Provenance) -> None:
+    def _check_provenance(self, author: str, call: ledger.Provenance) -> None:
         job = self._job(call.job)
         roles = job.roles.get(author, ())
         _require("trainer" in roles, "the sender is not one of the job's trainers")
@@ -280,7 +259,7 @@ class Registry(RegistryState):
         _check_sealed(call.model)
         _require((author, call.round) not in job.provenance, _REWRITTEN)
 
-    def _check_settle(self, author: str, call: Settle) -> None:
+    def _check_settle(self, author: str, call: ledger.Settle) -> None:
         job = self._unfinished_job(call.job)
         _require(job.started_at, _NOT_STARTED)
         roles = job.roles.get(author, ())
@@ -296,11 +275,11 @@ class Registry(RegistryState):
     def _signers(self, entry: Entry) -> tuple[str, ...]:
         """The witnesses who signed a Settle, in the roster's order. They must be a quorum."""
         call = entry.event
-        if not isinstance(call, Settle):
+        if not isinstance(call, ledger.Settle):
             return ()
         job = self.jobs[call.job]
         _require(len(call.signatures) >= self.quorum(job), "too few witnesses have signed")
-        digest = endorsement_digest(
+        digest = ledger.endorsement_digest(
             self.domain, call.job, call.round, call.stage, call.last, entry.author, call.sealed
         )
         witnesses, signers = set(job.witnesses), set()

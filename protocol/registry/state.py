@@ -3,28 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from fedjury.protocol import ledger
 from fedjury.protocol.job import Role
-from fedjury.protocol.ledger import (
-    Approve,
-    Cancel,
-    Carried,
-    Change,
-    Domain,
-    Entry,
-    Grant,
-    Invite,
-    Join,
-    Motion,
-    Post,
-    Profile,
-    Provenance,
-    Remove,
-    Settle,
-    Stage,
-    Started,
-    Submit,
-    Vote,
-)
+from fedjury.protocol.ledger import Domain, Entry, Motion, Profile, Stage
 
 JobState = Literal["proposed", "running", "finished", "cancelled"]
 
@@ -50,7 +31,7 @@ class Member:
 @dataclass(frozen=True)
 class QuorumCertificate:
     entry: Entry
-    settle: Settle
+    settle: ledger.Settle
     signers: tuple[str, ...]
     position: int
 
@@ -60,7 +41,7 @@ class JobEntry:
     """A job, as far as the ledger shows it to anyone."""
 
     entry: Entry
-    submit: Submit
+    submit: ledger.Submit
     approvals: set[str]
     state: JobState = "proposed"
     started_at: int = 0
@@ -69,13 +50,17 @@ class JobEntry:
     """By trainer and round."""
     posts: dict[tuple[str, int], bytes] = field(default_factory=dict)
     """Sealed, by member and topic."""
-    grants: list[Grant] = field(default_factory=list)
+    grants: list[ledger.Grant] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.id = self.submit.job
         self.submitter = self.entry.author
         self.roles: dict[str, tuple[Role, ...]] = dict(self.submit.roster)
         self.witnesses = tuple(name for name, roles in self.roles.items() if "witness" in roles)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.state in ("finished", "cancelled")
 
     @property
     def committed_rounds(self) -> int:
@@ -106,7 +91,7 @@ class RegistryState:
         """The current members, by the address that each signs with."""
         self.nonces: dict[bytes, int] = {}
         """How many calls the registry has taken from each address."""
-        self.invitations: dict[bytes, Invite] = {}
+        self.invitations: dict[bytes, ledger.Invite] = {}
         """Carried and not yet used, by address. See `invitation_fault` for which still hold."""
         self.motions: dict[Motion, set[str]] = {}
         """Undecided, with their voters."""
@@ -125,37 +110,44 @@ class RegistryState:
     def is_member(self, name: str) -> bool:
         return name in self.members and self.members[name].removed_at is None
 
+    def is_removed(self, name: str) -> bool:
+        return name in self.members and not self.is_member(name)
+
+    def profiles(self) -> dict[str, Profile]:
+        """The current members', in the order in which they joined."""
+        return {name: m.profile for name, m in self.members.items() if m.removed_at is None}
+
     def _fold(self, entry: Entry, signers: tuple[str, ...] = ()) -> None:
         self.position += 1
-        if not isinstance(entry.event, Carried | Started):
+        if not isinstance(entry.event, ledger.Carried | ledger.Started):
             self.nonces[entry.sender] = self.nonces.get(entry.sender, 0) + 1
         match entry.event:
-            case Join(name, profile):
+            case ledger.Join(name, profile):
                 self.members[name] = Member(name, profile)
                 if self.invitations.pop(entry.sender, None):
                     self._used_invitations.add(entry.sender)
                 self._bind(name, profile)
-            case Change(profile):
+            case ledger.Change(profile):
                 member = self.members[entry.author]
                 del self.accounts[member.profile.address]
                 member.retired[member.profile.address] = self.position
                 member.profile = profile
                 self._bind(entry.author, profile)
-            case Vote(motion):
+            case ledger.Vote(motion):
                 self.motions.setdefault(motion, set()).add(entry.author)
-            case Carried(motion):
+            case ledger.Carried(motion):
                 self._carry(motion)
-            case Submit(job) as submit:
+            case ledger.Submit(job) as submit:
                 self.jobs[job] = JobEntry(entry, submit, {entry.author})
-            case Approve(job):
+            case ledger.Approve(job):
                 self.jobs[job].approvals.add(entry.author)
-            case Started(job):
+            case ledger.Started(job):
                 self._start(self.jobs[job])
-            case Provenance(job, round):
+            case ledger.Provenance(job, round):
                 self.jobs[job].provenance[entry.author, round] = entry
-            case Post(job, topic, sealed):
+            case ledger.Post(job, topic, sealed):
                 self.jobs[job].posts[entry.author, topic] = sealed
-            case Settle(job, round, stage, last) as settle:
+            case ledger.Settle(job, round, stage, last) as settle:
                 certificate = QuorumCertificate(entry, settle, signers, self.position)
                 self.jobs[job].quorum_certificates[round, stage] = certificate
                 if last and stage == "record":
@@ -170,23 +162,25 @@ class RegistryState:
         if not self.governed:
             # Or the founder could keep invitations in hand and pack the jury later.
             self._lapsed_invitations = set(self.invitations)
-            self._carried = {motion for motion in self._carried if not isinstance(motion, Invite)}
+            self._carried = {
+                motion for motion in self._carried if not isinstance(motion, ledger.Invite)
+            }
             self.governed = True
 
     def _carry(self, motion: Motion) -> None:
         del self.motions[motion]
         self._carried.add(motion)
         match motion:
-            case Invite(address, certificate):
+            case ledger.Invite(address, certificate):
                 self.invitations[address] = motion
                 self._lapsed_invitations.discard(address)
                 self._certificate_owners[certificate] = address
-            case Remove(member):
+            case ledger.Remove(member):
                 self.members[member].removed_at = self.position
                 del self.accounts[self.members[member].profile.address]
                 self.removals += 1
-            case Cancel(job):
+            case ledger.Cancel(job):
                 self.jobs[job].state = "cancelled"
-            case Grant(job, _, certificate):
+            case ledger.Grant(job, _, certificate):
                 self.jobs[job].grants.append(motion)
-                self._certificate_owners[certificate] = Grant
+                self._certificate_owners[certificate] = ledger.Grant

@@ -22,16 +22,8 @@ from fedjury.protocol.messages import (
     slot,
 )
 from fedjury.protocol.registry import QuorumCertificate
-from fedjury.protocol.round import validate
-from fedjury.protocol.round.actions import (
-    Accuse,
-    Action,
-    FetchKey,
-    FetchMessages,
-    ReportIds,
-    Send,
-    Sign,
-)
+from fedjury.protocol.round import actions, validate
+from fedjury.protocol.round.actions import Action, ReportIds
 from fedjury.protocol.round.context import RoundContext
 from fedjury.protocol.round.results import Judgement
 from fedjury.protocol.round.timeouts import QuorumWait
@@ -91,7 +83,7 @@ class RoundState:
         self.inspections: dict[bytes, Inspection] = {}
         self.judgements: dict[ReportIds, Judgement] = {}
         self.records: dict[ReportIds, Record] = {}
-        self.faults: dict[str, Accuse] = {}
+        self.faults: dict[str, actions.Accuse] = {}
         """By member: the first proof that it broke the protocol."""
         self.waits: dict[object, QuorumWait] = {}
         self.close: Close | None = None
@@ -150,7 +142,7 @@ class RoundState:
             self.accuse(f"it signed two conflicting {place[0]} messages", *in_slot)
 
     def accuse(self, reason: str, *proof: SignedMessage[Message]) -> None:
-        self.faults.setdefault(proof[0].author, Accuse(proof[0].author, reason, proof))
+        self.faults.setdefault(proof[0].author, actions.Accuse(proof[0].author, reason, proof))
 
     def all(self, kind: type[M]) -> Mapping[str, list[SignedMessage[M]]]:
         """By author, each in the order of arrival."""
@@ -201,7 +193,7 @@ class RoundState:
         if (author, stage, sealed) not in self._opened:
             key = self.site.keys.get(key_needed(sealed))
             if key is None:
-                yield FetchKey(key_needed(sealed), author)
+                yield actions.FetchKey(key_needed(sealed), author)
                 return None
             self._opened[author, stage, sealed] = unseal(
                 key, self._associated_data(author, stage), kind, sealed
@@ -218,19 +210,21 @@ class RoundState:
             raise InvalidError("it names more messages than the job has members")
         if all(name in self.messages for name in wanted):
             return True
-        yield FetchMessages(wanted, source, settled)
+        yield actions.FetchMessages(wanted, source, settled)
         return False
 
     def publish(self, message: Message, peers: Iterable[str]) -> Iterator[Action]:
         """Sign a message, unless its slot is taken, and send what is in the slot."""
         earlier = self.in_slot(self.site.name, *slot(message))
         if earlier is None:
-            yield Sign(message)
+            yield actions.Sign(message)
         else:
             yield from self.send(earlier, peers)
 
     def send(self, signed: SignedMessage[Message], peers: Iterable[str]) -> Iterator[Action]:
-        return (Send(peer, signed) for peer in self.present(peers) if peer != self.site.name)
+        return (
+            actions.Send(peer, signed) for peer in self.present(peers) if peer != self.site.name
+        )
 
     def _associated_data(self, author: str, stage: Stage) -> AssociatedData:
         context = self.context

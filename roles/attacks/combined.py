@@ -1,14 +1,11 @@
 """Several attacks at one site, each in its own rounds."""
 
 from collections.abc import Container, Iterator, Sequence
-from typing import Any
-
-from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.messages import Message, Record, SignedMessage
-from fedjury.roles.adversary import Adversary, HookContext, ReportContext
-from fedjury.roles.attacks.updates import Tensors
+from fedjury.protocol.tensors import Array
+from fedjury.roles.adversary import Adversary, HookContext, ReportContext, Tensors
 
 
 class Combined(Adversary):
@@ -23,9 +20,7 @@ class Combined(Adversary):
     def _active(self, context: HookContext) -> Iterator[Adversary]:
         return (part for part, rounds in self._parts if context.round in rounds)
 
-    def training_labels(
-        self, context: HookContext, labels: NDArray[Any], classes: int
-    ) -> NDArray[Any]:
+    def training_labels(self, context: HookContext, labels: Array, classes: int) -> Array:
         for part in self._active(context):
             labels = part.training_labels(context, labels, classes)
         return labels
@@ -40,7 +35,7 @@ class Combined(Adversary):
             examples = part.claimed_size(context, examples)
         return examples
 
-    def test_subset(self, context: HookContext, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, context: HookContext, examples: int) -> Array | None:
         subsets = (part.test_subset(context, examples) for part in self._active(context))
         return next((subset for subset in subsets if subset is not None), None)
 

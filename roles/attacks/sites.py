@@ -1,10 +1,7 @@
 """Dishonest sites, ready to plug into a node."""
 
-from typing import Any
-
-from numpy.typing import NDArray
-
 from fedjury.protocol.evidence import Tally, Task
+from fedjury.protocol.tensors import Array
 from fedjury.roles.adversary import Adversary, Coalition, HookContext, ReportContext
 from fedjury.roles.attacks.reports import Attack, AttackContext, Noise
 
@@ -17,12 +14,11 @@ class LyingTester(Adversary):
         self.attack = attack or Noise(0.2)
         self._tasks: dict[int, tuple[Task, ...]] = {}
 
-    def test_subset(self, context: HookContext, examples: int) -> NDArray[Any] | None:
+    def test_subset(self, context: HookContext, examples: int) -> Array | None:
         if self.attack.effort == 1:
             return None
-        return self.random(context).permutation(examples)[
-            : max(1, round(examples * self.attack.effort))
-        ]
+        tested = max(1, round(examples * self.attack.effort))
+        return self.random(context).permutation(examples)[:tested]
 
     def report(
         self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]
@@ -44,8 +40,6 @@ class LyingTester(Adversary):
 class LabelFlipper(Adversary):
     """Tests honestly, and trains each example as the next class."""
 
-    def training_labels(
-        self, context: HookContext, labels: NDArray[Any], classes: int
-    ) -> NDArray[Any]:
-        flipped: NDArray[Any] = (labels + 1) % classes
+    def training_labels(self, context: HookContext, labels: Array, classes: int) -> Array:
+        flipped: Array = (labels + 1) % classes
         return flipped

@@ -1,13 +1,8 @@
 """Ways for a trainer to do harm. Label flipping, which the demo uses, is in `sites`."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
-from fedjury.roles.adversary import Adversary, Coalition, HookContext
-
-Tensors = dict[str, NDArray[Any]]
+from fedjury.roles.adversary import Adversary, Coalition, HookContext, Tensors
 
 
 def _steps(base: Tensors, trained: Tensors) -> Tensors:

@@ -23,23 +23,19 @@ class Comparison(Value, frozen=True):
 
 
 def compare(
-    metrics: tuple[Metric, ...],
-    reference: Measurement,
-    window: Measurement,
-    threshold: float,
-    metric: int = 0,
+    metrics: tuple[Metric, ...], reference: Measurement, window: Measurement, threshold: float
 ) -> Comparison | None:
-    """Degraded if the drop passes both the threshold and the noise. None with too few examples."""
+    """Degraded if the first metric's drop passes threshold and noise. None if examples are few."""
     if min(reference.examples, window.examples) < MIN_EXAMPLES:
         return None
-    both, scale = (reference, window), metrics[metric].scale
+    both, scale = (reference, window), metrics[0].scale
 
     # A worker sends only sums, whose variance is exact in integers. scipy.stats has nothing for
     # them, and importing it would cost the daemon a second of CPU and 70 MiB.
     def variance(*samples: Measurement) -> float:
         count = sum(sample.examples for sample in samples)
-        total = sum(sample.sums[metric] for sample in samples)
-        squares = sum(sample.squares[metric] for sample in samples)
+        total = sum(sample.sums[0] for sample in samples)
+        squares = sum(sample.squares[0] for sample in samples)
         return (count * squares - total * total) / (count * (count - 1)) / scale**2
 
     # Each estimate fails somewhere: the separate one when a sample has no errors, the pooled one
@@ -47,6 +43,6 @@ def compare(
     separate = sum(variance(sample) / sample.independent for sample in both)
     pooled = sum(variance(*both) / sample.independent for sample in both)
     noise = STANDARD_ERRORS * math.sqrt(max(separate, pooled))
-    before, now = (sample.sums[metric] / sample.examples / scale for sample in both)
-    drop = before - now if metrics[metric].higher_is_better else now - before
+    before, now = (sample.sums[0] / sample.examples / scale for sample in both)
+    drop = before - now if metrics[0].higher_is_better else now - before
     return Comparison(before, now, drop, noise, drop > max(threshold, noise))

@@ -10,20 +10,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
+from fedjury.protocol import tensors
 from fedjury.protocol.aggregation.averaging import weighted_mean
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Task
-from fedjury.protocol.tensors import (
-    Array,
-    Computed,
-    Layout,
-    Model,
-    Tensor,
-    in_memory,
-    numbers,
-    rounded,
-    whole,
-)
+from fedjury.protocol.tensors import Array, Computed, Layout, Model, Tensor
 
 SMALL = 16 << 20
 """If a round's updates together are no larger, each is read from disk just once."""
@@ -42,7 +33,8 @@ def noise(key: bytes, tensor: str, start: int, stop: int) -> Array:
 
 
 def read_whole(model: Model, layout: Layout) -> Model:
-    return in_memory(layout, {tensor.name: whole(model, tensor) for tensor in layout})
+    arrays = {tensor.name: tensors.whole(model, tensor) for tensor in layout}
+    return tensors.in_memory(layout, arrays)
 
 
 class TaskModels:
@@ -76,7 +68,7 @@ class TaskModels:
                 if noisy:
                     strength = task.noise * self._root_mean_square(weights, tensor)
                     values = values + noise(task.noise_key, tensor.name, start, stop) * strength
-                return rounded(values, tensor.dtype)
+                return tensors.rounded(values, tensor.dtype)
 
         return Computed(self._layout, read)
 
@@ -92,7 +84,7 @@ class TaskModels:
 
     @staticmethod
     def _values(model: Model, tensor: Tensor, start: int, stop: int) -> Array:
-        values = numbers(model.read(tensor, start, stop), tensor.dtype)
+        values = tensors.numbers(model.read(tensor, start, stop), tensor.dtype)
         return values.astype(np.float32) if tensor.dtype == "F16" else values
 
     def _direct_mean(

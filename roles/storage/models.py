@@ -7,16 +7,9 @@ from pathlib import Path
 import numpy as np
 from blake3 import blake3
 
+from fedjury.protocol import tensors
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.tensors import (
-    STORAGE,
-    Array,
-    Model,
-    Tensor,
-    header_bytes,
-    parse_header,
-    serialise,
-)
+from fedjury.protocol.tensors import Array, Model, Tensor
 from fedjury.roles.storage import files
 
 Hasher = blake3
@@ -41,13 +34,13 @@ class ModelFile:
         self._path = str(path)
         with path.open("rb") as file:
             prefix = file.read(8)
-            self.layout = parse_header(prefix + file.read(header_bytes(prefix) - 8))
+            self.layout = tensors.parse_header(prefix + file.read(tensors.header_bytes(prefix) - 8))
         size = path.stat().st_size
         if size != self.layout.file_bytes:
             raise InvalidError(f"it has {size} bytes instead of {self.layout.file_bytes}")
 
     def read(self, tensor: Tensor, start: int, stop: int) -> Array:
-        values = np.empty(stop - start, STORAGE[tensor.dtype])
+        values = np.empty(stop - start, tensors.STORAGE[tensor.dtype])
         offset = len(self.layout.header) + self.layout.spans[tensor.name][0]
         with FileIO(self._path) as file:
             file.seek(offset + start * values.itemsize)
@@ -59,7 +52,7 @@ class ModelFile:
 def digest_of(model: Model) -> bytes:
     """The name that a model would have in a store."""
     hasher = Hasher()
-    for chunk in serialise(model):
+    for chunk in tensors.serialise(model):
         hasher.update(chunk)
     return hasher.digest()
 
@@ -85,7 +78,7 @@ class ModelStore:
         hasher = Hasher()
 
         def hashed() -> Iterator[bytes | memoryview]:
-            for chunk in serialise(model):
+            for chunk in tensors.serialise(model):
                 hasher.update(chunk)
                 yield chunk
 

@@ -82,10 +82,10 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
         device=device,
     )
     worker = Worker(setup)
-    prepared = worker.handle(Prepare(WorkloadSpec("classifier", "main", LENET), 0))
+    prepared = worker.trainer.prepare(Prepare(WorkloadSpec("classifier", "main", LENET), 0))
     spec, base = prepared.workload, prepared.model
     updates = {
-        f"site-{number}": worker.handle(Train(JOB, spec, 1, base, number)).model
+        f"site-{number}": worker.trainer.train(Train(JOB, spec, 1, base, number)).model
         for number in range(TRAINERS)
     }
     planned: tuple[Task, ...] = rules.resolve("plan", rules.newest("plan", "jury")).plan(
@@ -96,7 +96,7 @@ def prepare_loops(folder: Path, data: Path, device: str) -> tuple[tuple[Task, ..
     )
 
     def ours() -> list[int]:
-        tallies = worker.handle(Evaluate(JOB, spec, 1, base, updates, planned)).tallies
+        tallies = worker.tester.evaluate(Evaluate(JOB, spec, 1, base, updates, planned)).tallies
         return [tally.sums[0] for tally in tallies]
 
     trained = {name: load_file(store.path(model)) for name, model in updates.items()}

@@ -128,7 +128,10 @@ def play(images: Path, setting: Setting, seed: int, balance: bool, folder: Path)
         member="test", models=str(models), state=str(folder), data={"main": str(test)}, salt=b""
     )
     worker = Worker(setup)
-    counts = [worker.handle(Summarise(job.id, spec, r.record.model)).values for r in history.rounds]
+    counts = [
+        worker.tester.summarise(Summarise(job.id, spec, r.record.model)).values
+        for r in history.rounds
+    ]
     return Run(
         classes,
         tuple(summarise(values, len(classes)) for values in counts),

@@ -1,5 +1,6 @@
 """Whatever bytes or text come in, a decoder gives a value or one of our own errors."""
 
+import base64
 import re
 import tomllib
 from contextlib import suppress
@@ -13,8 +14,7 @@ from hypothesis import strategies as st
 
 from fedjury.node.admin.commands import CastVote, Command, SubmitJob
 from fedjury.node.admin.draft import Draft, SiteSettings, read_draft
-from fedjury.node.admin.invitation import Invitation
-from fedjury.node.admin.tokens import Card, write_token
+from fedjury.node.admin.tokens import Card, Invitation
 from fedjury.node.config import certificates
 from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.config.home import Home, Secret, load
@@ -23,7 +23,7 @@ from fedjury.node.config.settings import Access, Config, Consent, Host, Membersh
 from fedjury.node.config.template import node_toml
 from fedjury.node.transport import wire
 from fedjury.protocol import messages
-from fedjury.protocol.codec import decode, encode
+from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.crypto import sealing
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.evidence import Tally
@@ -178,13 +178,20 @@ def test_a_changed_certificate_is_unsound(certificate):
 INVITATION = Invitation(1, DOMAIN, HOST, HASH, "south")
 
 
+def as_token(plain):
+    body = encode(plain)
+    text = base64.urlsafe_b64encode(body + digest("invitation", body)[:4]).decode()
+    return f"fedjury-invitation-{text.rstrip('=')}"
+
+
 @quick
 @given(spliced(INVITATION.token().encode()), grafted(msgpack.unpackb(encode(INVITATION)), PACKED))
 def test_tokens(text, plain):
+    assert as_token(INVITATION) == INVITATION.token()
     with suppress(FedjuryError):
         assert Invitation.from_token(text.decode("latin-1")) == INVITATION
     with suppress(FedjuryError, TypeError):  # Not every document can be written as a token.
-        assert Invitation.from_token(write_token("invitation", plain)).format == 1
+        assert Invitation.from_token(as_token(plain)).format == 1
 
 
 def test_a_token_survives_mail_and_is_not_taken_for_another_kind():

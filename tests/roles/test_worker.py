@@ -80,8 +80,10 @@ def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):
     def check(name, text):
         (tmp_path / name).write_bytes(text.encode())
         config = replace(sites.configs[0], workloads={"own": f"{tmp_path / name}:Awkward"})
-        return Worker(config).handle(CheckData(JOB, sites.spec))
+        worker = Worker(config)
+        worker.handle(CheckData(JOB, sites.spec))
+        return worker.workspace.load(sites.spec).data
 
-    assert check("windows.py", source.replace("\n", "\r\n")).train_examples > 100
+    assert len(check("windows.py", source.replace("\n", "\r\n")).train) > 100
     with pytest.raises(FedjuryError, match="differs from the job's"):
         check("edited.py", source.replace("div_(16)", "div_(8)"))

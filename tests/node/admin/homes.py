@@ -9,7 +9,7 @@ from fedjury.node.admin.commands import MakeInvitation, SubmitJob
 from fedjury.node.admin.control import serving
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.founding import found, join
-from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.tokens import Invitation
 from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Config, Consent

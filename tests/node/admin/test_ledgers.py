@@ -15,7 +15,7 @@ from aiohttp import web
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.node.admin.commands import MakeInvitation, ReplaceKeys
 from fedjury.node.admin.founding import found, join
-from fedjury.node.admin.invitation import Invitation
+from fedjury.node.admin.tokens import Invitation
 from fedjury.node.cli.status import describe
 from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.settings import Access

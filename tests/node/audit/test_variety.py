@@ -47,7 +47,7 @@ def varied(tmp_path_factory):
             nodes = list(federation.nodes.values())[:3]
             await federation.until(lambda: final_figures(nodes[1].store, personal.job.id))
             for node in nodes:
-                await Operator(node).vote(Remove("site-3"))
+                await Operator(node).members.vote(Remove("site-3"))
             await federation.stop("site-3")
             await federation.until(lambda: all(node.registry.removals for node in nodes))
             for _ in range(2):
