@@ -30,19 +30,18 @@ CREATE TABLE pending (sender BLOB, nonce INTEGER, raw BLOB, PRIMARY KEY (sender,
 _RECORD_COUNT = "SELECT coalesce(max(number) + 1, 0) FROM records WHERE author = ?"
 
 
-def stored_entries(database: Database, after: int = 0) -> Iterator[Entry]:
+def stored_entries(database: Database) -> Iterator[Entry]:
     with database.guarded():
-        query = "SELECT entry FROM entries WHERE position > ? ORDER BY position"
-        for (entry,) in database.sql.execute(query, (after,)):
+        for (entry,) in database.sql.execute("SELECT entry FROM entries ORDER BY position"):
             yield decode(Entry, entry)
 
 
-def read_entries(path: Path, after: int = 0) -> list[Entry]:
-    """All but the first `after` entries. Safe while a daemon writes the file."""
+def read_entries(path: Path) -> list[Entry]:
+    """Safe while a daemon writes the file."""
     if not path.exists():
         return []
     with closing(Database(path, None)) as database:
-        return list(stored_entries(database, after)) if database.format else []
+        return list(stored_entries(database)) if database.format else []
 
 
 class Mirror:

@@ -16,7 +16,7 @@ class Prepare(Value, frozen=True, tag="prepare"):
     """Or an earlier job's model to start from, with that job's workload."""
 
 
-class Prepared(Value, frozen=True):
+class Prepared(Value, frozen=True, tag=True):
     workload: WorkloadSpec
     model: Digest
     model_bytes: Count
@@ -31,7 +31,7 @@ class CheckData(Value, frozen=True, tag="survey"):
     """The job that this one retrains, whose site-local tensors it goes on from."""
 
 
-class DataChecked(Value, frozen=True):
+class DataChecked(Value, frozen=True, tag=True):
     """The site can do its part."""
 
 
@@ -62,7 +62,7 @@ class DataVersion(Value, frozen=True):
     """When the site read them, in seconds since 1970."""
 
 
-class Trained(Value, frozen=True):
+class Trained(Value, frozen=True, tag=True):
     model: Digest
     examples: Count
     data: DataVersion
@@ -82,7 +82,7 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
     """Whether this is the test-only round that ends the job."""
 
 
-class Evaluated(Value, frozen=True):
+class Evaluated(Value, frozen=True, tag=True):
     tallies: tuple[Tally, ...]
     """One for each task, or none at a site with too few test examples to report."""
     data: bytes = b""
@@ -104,7 +104,7 @@ class Summarise(Value, frozen=True, tag="summarise"):
     model: Digest
 
 
-class Counted(Value, frozen=True):
+class Counted(Value, frozen=True, tag=True):
     """Private: it may leave the site only inside a secure sum."""
 
     values: tuple[int, ...]
@@ -132,7 +132,7 @@ class Measurement(Value, frozen=True):
     """How many unrelated examples these are worth, if one patient's are all alike."""
 
 
-class Assessed(Value, frozen=True):
+class Assessed(Value, frozen=True, tag=True):
     measurements: tuple[Measurement, ...]
     """One for each model."""
     version: Digest

@@ -3,6 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Coroutine, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -41,21 +42,21 @@ class _Part:
         self.size += len(chunk)
 
 
+@dataclass(eq=False)
 class Download:
     """Resumes where it broke off, also after a restart and from another holder.
 
     Once false bytes have come, each holder fills a part of its own, and can spoil only that.
     """
 
-    def __init__(
-        self, job: bytes, model: bytes, size: int, models: ModelStore, peers: Peers, clock: Clock
-    ) -> None:
-        self._models = models
-        self._peers = peers
-        self._clock = clock
-        self._job = job
-        self._model = model
-        self._size = size
+    job: bytes
+    model: bytes
+    size: int
+    models: ModelStore
+    peers: Peers
+    clock: Clock
+
+    def __post_init__(self) -> None:
         self._chunk = CHUNK_BYTES // 4
         self._parts: dict[str, _Part] = {}
         self._separate_parts = False
@@ -65,7 +66,7 @@ class Download:
 
         Raises PeerError if it is neither.
         """
-        clock, models = self._clock, self._models
+        clock, models = self.clock, self.models
         reason = "no member that holds it is online"
         moving = False
         for holder in holders:
@@ -73,10 +74,10 @@ class Download:
             await _uncancelled(clock.offload(part.resume))
             if failure := await self._pull_from(holder, part):
                 reason = failure
-            elif part.size < self._size:
+            elif part.size < self.size:
                 moving = True
-            elif part.hash.digest() == self._model:
-                await _uncancelled(clock.offload(models.adopt, part.path, self._model))
+            elif part.hash.digest() == self.model:
+                await _uncancelled(clock.offload(models.adopt, part.path, self.model))
                 for other in self._parts.values():
                     other.path.unlink(missing_ok=True)
                 return True
@@ -90,8 +91,8 @@ class Download:
 
     def _part(self, owner_name: str) -> _Part:
         if owner_name not in self._parts:
-            name = f"{self._model.hex()}.{self._job.hex()}.{self._size}.{len(self._parts)}"
-            self._parts[owner_name] = _Part(incoming(self._models.folder) / name)
+            name = f"{self.model.hex()}.{self.job.hex()}.{self.size}.{len(self._parts)}"
+            self._parts[owner_name] = _Part(incoming(self.models.folder) / name)
         return self._parts[owner_name]
 
     async def _pull_from(self, holder: str, part: _Part) -> str:
@@ -99,14 +100,14 @@ class Download:
 
         No error may reach the TaskGroup: one that holds an error drops a cancellation.
         """
-        clock = self._clock
+        clock = self.clock
         end, asked = clock.now() + TURN_SECONDS, part.size
         window: deque[asyncio.Task[bytes | str]] = deque()
         failure: str | OSError = ""
         async with asyncio.TaskGroup() as owner:
-            while part.size < self._size and not failure:
-                while asked < self._size and len(window) < WINDOW and clock.now() < end:
-                    length = min(self._chunk, self._size - asked)
+            while part.size < self.size and not failure:
+                while asked < self.size and len(window) < WINDOW and clock.now() < end:
+                    length = min(self._chunk, self.size - asked)
                     window.append(owner.create_task(self._ask(holder, asked, length)))
                     asked += length
                 if not window:
@@ -130,11 +131,11 @@ class Download:
 
         On a slow line chunks shrink, or one frame would take so long that the link drops.
         """
-        clock = self._clock
+        clock = self.clock
         began = clock.now()
         try:
-            request = GetChunk(self._job, self._model, offset, length)
-            chunk = await self._peers.ask(holder, request, 30)
+            request = GetChunk(self.job, self.model, offset, length)
+            chunk = await self.peers.ask(holder, request, 30)
         except PeerError as error:
             return str(error)
         finally:

@@ -35,8 +35,7 @@ def main() -> None:
     while True:
         request = decode(cast(type[Request], Request), inbox.get())
         try:
-            answer = worker.handle(request)
-            result = Result(type(answer).__name__, encode(answer))
+            result = Result(encode(worker.handle(request)))
         except FedjuryError as error:
             result = Result(error=str(error), permanent=isinstance(error, PermanentError))
         except Exception as error:

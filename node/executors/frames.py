@@ -1,12 +1,7 @@
 """What a daemon and its worker process say to each other over their pipes."""
 
-import typing
-
-from fedjury.protocol import work
 from fedjury.protocol.codec import Value, encode
 from fedjury.roles.runtime.config import WorkerConfig
-
-ANSWERS: dict[str, type] = {kind.__name__: kind for kind in typing.get_args(work.Answer)}
 
 
 class Start(Value, frozen=True):
@@ -16,7 +11,6 @@ class Start(Value, frozen=True):
 
 
 class Result(Value, frozen=True):
-    kind: str = ""
     answer: bytes = b""
     error: str = ""
     permanent: bool = False

@@ -3,11 +3,12 @@
 import asyncio
 import sys
 from contextlib import suppress
+from typing import cast
 
-from fedjury.node.executors.frames import ANSWERS, Result, Start, frame
+from fedjury.node.executors.frames import Result, Start, frame
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import FedjuryError, PermanentError
-from fedjury.protocol.work import Request
+from fedjury.protocol.work import Answer, Request
 
 ABANDONED_SECONDS = 5.0
 """Work that nobody wants any more may take so long to finish before the worker is replaced."""
@@ -64,7 +65,7 @@ class WorkerProcess:
                 )
         if result.error:
             raise (PermanentError if result.permanent else FedjuryError)(result.error)
-        return decode(ANSWERS[result.kind], result.answer)
+        return decode(cast(type[Answer], Answer), result.answer)
 
 
 async def _read(pipe: asyncio.StreamReader) -> Result | None:

@@ -1,6 +1,7 @@
 """The real registry on the real EVM, reached over the network in memory."""
 
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 
 from fedjury.contracts.embedded.inline import InlineChain
 from fedjury.node.harness.network import Network
@@ -21,47 +22,47 @@ class SharedChain:
         self.grown = Notifier()
 
 
+@dataclass(eq=False)
 class MemoryLedger:
-    def __init__(
-        self, shared: SharedChain, network: Network, clock: Clock, name: str, signer: Signer
-    ) -> None:
-        self.domain = shared.chain.domain
+    shared: SharedChain
+    network: Network
+    clock: Clock
+    name: str
+    signer: Signer
+
+    def __post_init__(self) -> None:
+        self.domain = self.shared.chain.domain
         self.trouble = ""
-        self._shared = shared
-        self._network = network
-        self._clock = clock
-        self._name = name
-        self._signer = signer
         self._mirrored = 0
 
     async def send(self, call: Call) -> None:
         await self._reach_host()
         try:
-            self._shared.chain.apply(self._signer, call)
+            self.shared.chain.apply(self.signer, call)
         except RefusedError:
-            entries = self._shared.chain.entries
-            if not any(e.author == self._name and e.event == call for e in reversed(entries)):
+            entries = self.shared.chain.entries
+            if not any(e.author == self.name and e.event == call for e in reversed(entries)):
                 raise
-        self._shared.grown.notify()
+        self.shared.grown.notify()
         await self._reach_host()
 
     async def follow(self) -> AsyncIterator[Sequence[Entry]]:
-        chain = self._shared.chain
+        chain = self.shared.chain
         yield chain.entries[: self._mirrored]
         while True:
-            await self._shared.grown.until(lambda: len(chain.entries) > self._mirrored)
+            await self.shared.grown.until(lambda: len(chain.entries) > self._mirrored)
             await self._reach_host()
             news = chain.entries[self._mirrored :]
             self._mirrored += len(news)
             yield news
 
     async def _reach_host(self) -> None:
-        shared = self._shared
-        while self._name != shared.host:
-            seconds = self._network.transit(self._name, shared.host) if shared.is_up() else None
+        shared = self.shared
+        while self.name != shared.host:
+            seconds = self.network.transit(self.name, shared.host) if shared.is_up() else None
             self.trouble = f"no link to {shared.host}" if seconds is None else ""
             if seconds is not None:
                 if seconds:
-                    await self._clock.sleep(seconds)
+                    await self.clock.sleep(seconds)
                 return
-            await self._clock.sleep(RETRY_SECONDS)
+            await self.clock.sleep(RETRY_SECONDS)

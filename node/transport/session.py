@@ -34,23 +34,17 @@ class Gossip:
     compare: Callable[[bytes], object] = len
 
 
+@dataclass(eq=False)
 class Session:
-    def __init__(
-        self,
-        peer: str,
-        link: Link,
-        clock: Clock,
-        diagnostics: Diagnostics,
-        answer: Callable[[wire.Request], Awaitable[bytes]],
-        gossip: Gossip,
-    ) -> None:
-        self.last_heard = clock.now()
-        self._peer = peer
-        self._link = link
-        self._clock = clock
-        self._diagnostics = diagnostics
-        self._answer = answer
-        self._gossip = gossip
+    peer: str
+    link: Link
+    clock: Clock
+    diagnostics: Diagnostics
+    answer: Callable[[wire.Request], Awaitable[bytes]]
+    gossip: Gossip
+
+    def __post_init__(self) -> None:
+        self.last_heard = self.clock.now()
         self._ids = itertools.count()
         self._waiting: dict[int, asyncio.Future[wire.Reply]] = {}
         self._asking = asyncio.Semaphore(MAX_OPEN_REQUESTS)
@@ -90,10 +84,10 @@ class Session:
             try:
                 await work()
             except InvalidError as error:
-                self._diagnostics.log.warning("dropped the link to %s: %s", self._peer, error)
+                self.diagnostics.log.warning("dropped the link to %s: %s", self.peer, error)
                 self.end()
             except OSError as error:
-                self._diagnostics.log.debug("the link to %s ended: %s", self._peer, error)
+                self.diagnostics.log.debug("the link to %s ended: %s", self.peer, error)
                 self.end()
 
         if not self._ended.is_set():
@@ -104,11 +98,11 @@ class Session:
         """Raises PeerError."""
         name = next(self._ids)
         try:
-            async with self._clock.timeout(seconds), self._asking:
+            async with self.clock.timeout(seconds), self._asking:
                 if self._ended.is_set():
                     raise ConnectionError
                 self._waiting[name] = asyncio.get_running_loop().create_future()
-                await self._link.send(wire.write_frame(wire.Ask(name, request)))
+                await self.link.send(wire.write_frame(wire.Ask(name, request)))
                 reply = await self._waiting[name]
         except TimeoutError:
             raise PeerError(f"no answer in {seconds:.0f} s") from None
@@ -125,23 +119,23 @@ class Session:
         silent = 0.0
         while silent < SILENCE_SECONDS and not self._ended.is_set():
             heard = self.last_heard
-            await self._clock.wait(self._ended, HEARTBEAT_SECONDS)
+            await self.clock.wait(self._ended, HEARTBEAT_SECONDS)
             if head := self._head:  # Once a beat, however many the peer sends.
                 self._head = b""
-                self._gossip.compare(head)
+                self.gossip.compare(head)
             silent = silent + HEARTBEAT_SECONDS if self.last_heard == heard else 0
 
     async def _send_heartbeats(self) -> None:
         while True:
-            await self._link.send(wire.write_frame(wire.Heartbeat(self._gossip.head())))
-            await self._clock.sleep(HEARTBEAT_SECONDS)
+            await self.link.send(wire.write_frame(wire.Heartbeat(self.gossip.head())))
+            await self.clock.sleep(HEARTBEAT_SECONDS)
 
     async def _read(self) -> None:
-        second = self._clock.now()
+        second = self.clock.now()
         for count in itertools.count(1):
-            data = await self._link.receive()
+            data = await self.link.receive()
             frame = wire.read_frame(data)
-            self.last_heard = self._clock.now()
+            self.last_heard = self.clock.now()
             match frame:
                 case wire.Heartbeat(head):
                     self._head = head
@@ -153,8 +147,8 @@ class Session:
                     self._unanswered_bytes += len(data)
                     self._spawn(partial(self._reply, frame, len(data)))
             if count % FRAMES_PER_SECOND == 0:
-                await self._clock.sleep(max(0, second + 1 - self._clock.now()))
-                second = self._clock.now()
+                await self.clock.sleep(max(0, second + 1 - self.clock.now()))
+                second = self.clock.now()
             elif count % 50 == 0:
                 await asyncio.sleep(0)  # Buffered frames arrive without ever yielding.
 
@@ -168,14 +162,14 @@ class Session:
 
     async def _reply(self, ask: wire.Ask, size: int) -> None:
         async with self._turn(ask.request):
-            await self._link.send(wire.write_frame(await self._reply_to(ask)))
+            await self.link.send(wire.write_frame(await self._reply_to(ask)))
         self._unanswered -= 1
         self._unanswered_bytes -= size
         self._answered.notify()
 
     async def _reply_to(self, ask: wire.Ask) -> wire.Reply:
         try:
-            body = await self._answer(ask.request)
+            body = await self.answer(ask.request)
         except (PeerError, InvalidError) as error:
             return wire.Reply(ask.id, refusal=str(error)[:1000])
         except (FedjuryError, OSError) as error:
@@ -183,14 +177,14 @@ class Session:
             self._note_trouble(f"cannot answer a peer: {explain(error)}")
             return wire.Reply(ask.id, refusal="it has trouble with its own disk")
         except Exception as error:
-            self._diagnostics.bug(f"answering {self._peer}", error)
+            self.diagnostics.bug(f"answering {self.peer}", error)
             return wire.Reply(ask.id, refusal="it met a fault of its own")
         return wire.Reply(ask.id, body)
 
     def _note_trouble(self, text: str) -> None:
         """It stands while it recurs, even if other requests succeed between."""
-        self._diagnostics.trouble(self, text)
+        self.diagnostics.trouble(self, text)
         if self._trouble_ends:
             self._trouble_ends.cancel()
-        forget = partial(self._diagnostics.troubles.pop, self, None)
-        self._trouble_ends = self._clock.call_later(TROUBLE_SECONDS, forget)
+        forget = partial(self.diagnostics.troubles.pop, self, None)
+        self._trouble_ends = self.clock.call_later(TROUBLE_SECONDS, forget)
