@@ -1,8 +1,11 @@
 """Which job an operator means."""
 
+from collections.abc import Callable
+
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Store
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, Registry
 
 SHORTEST_PREFIX = 4
@@ -17,11 +20,13 @@ def jobs_of(registry: Registry, member: str) -> list[JobEntry]:
     return [x for x in registry.jobs.values() if member in x.roles or member == x.submitter]
 
 
-def matching(job_entries: list[JobEntry], store: Store, selector: str) -> list[JobEntry]:
+def matching(
+    job_entries: list[JobEntry], read_job: Callable[[bytes], Job | None], selector: str
+) -> list[JobEntry]:
     """The jobs with that name, or the one whose id starts so. Raises FedjuryError."""
     if not selector:
         return job_entries
-    named = [x for x in job_entries if (job := store.job(x.id)) and job.name == selector]
+    named = [x for x in job_entries if (job := read_job(x.id)) and job.name == selector]
     prefix = selector.strip().lower()
     begun = [x for x in job_entries if x.id.hex().startswith(prefix)]
     if len(prefix) < SHORTEST_PREFIX or not begun:
@@ -40,6 +45,6 @@ def select_job(registry: Registry, store: Store, member: str, selector: str = ""
     job_entries = jobs_of(registry, member)
     if not job_entries:
         raise FedjuryError("this site has no job yet; start one with `fedjury submit`")
-    if found := matching(job_entries, store, selector):
+    if found := matching(job_entries, store.job, selector):
         return found[-1]
     raise FedjuryError(f"this site has no job {selector!r}; `fedjury status` lists its jobs")

@@ -97,10 +97,10 @@ class Jobs:
         node = self._node
         await self._ledger.catch_up()
         waiting = [x for x in self._own_jobs() if needs_consent(node.name, node.store, x)]
-        if not matching(waiting, node.store, selector):
+        if not matching(waiting, node.store.job, selector):
             for job_entry in waiting:  # A job's name is sealed, like the rest of it.
                 await self._open(self._driver(job_entry.id))
-        chosen = matching(waiting, node.store, selector)
+        chosen = matching(waiting, node.store.job, selector)
         if len(chosen) > 1:
             raise FedjuryError(
                 f"{self._named(chosen)} await this site's consent; choose one with --job ID"
@@ -132,7 +132,7 @@ class Jobs:
         node = self._node
         await self._ledger.catch_up()
         latest = select_job(node.registry, node.store, node.name, selector)
-        fitting = matching(self._own_jobs(), node.store, selector)
+        fitting = matching(self._own_jobs(), node.store.job, selector)
         chosen = [x for x in fitting if not x.has_ended]
         if len(chosen) > 1:
             raise FedjuryError(f"{self._named(chosen)} are unfinished; choose one with --job ID")

@@ -13,8 +13,8 @@ from fedjury.contracts import abi, database
 from fedjury.contracts.blocks import Block, Header, genesis, is_fork
 from fedjury.contracts.ethereum import Log, keccak
 from fedjury.contracts.history import FraudProof, derive_entries, verify_seal
-from fedjury.node.audit.findings import Finding, Findings, Kind
-from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
+from fedjury.node.audit.findings import Findings, Kind
+from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob, decoded
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Domain, Entry, Provenance, Settle
@@ -61,7 +61,7 @@ class LedgerCopy:
             entries = file.rows("entries", "position, entry")
             self._proofs = file.rows("facts", "value", name="proof")
         self._blocks = {n: row for n, *row in blocks if isinstance(n, int)}
-        self._stored = {n: _entry(entry) for n, entry in entries if isinstance(n, int)}
+        self._stored = {n: decoded(Entry, entry) for n, entry in entries if isinstance(n, int)}
         self._unreadable = bool(file.damage)
         if file.damage:
             self._flag("altered", path.name, (), f"the ledger's file is damaged ({file.damage})")
@@ -188,37 +188,17 @@ class LedgerCopy:
     def _blame_host(self, number: int, detail: str) -> None:
         founder = tuple(self._chain.registry.members)[:1]
         self._findings.add(
-            Finding(
-                kind="false",
-                artifact="chain block",
-                name=str(number),
-                member="".join(founder),
-                answerable=founder,
-                detail=detail,
-            )
+            "false", "chain block", str(number), detail, founder, member="".join(founder)
         )
 
     def _flag(self, kind: Kind, name: int | str, entries: Sequence[Entry], detail: str) -> None:
         if kind == "missing" and self._unreadable:
             return  # The file's damage has been named.
         call = entries[0].event if entries else None
-        of_round = call if isinstance(call, Provenance | Settle) else None
-        self._findings.add(
-            Finding(
-                kind=kind,
-                artifact="chain block",
-                name=str(name),
-                job=of_round.job if of_round else None,
-                round=of_round.round if of_round else None,
-                member=entries[0].author if entries else "",
-                answerable=(self._holder,),
-                detail=detail,
-            )
+        job, round = (
+            (call.job, call.round) if isinstance(call, Provenance | Settle) else (None, None)
         )
-
-
-def _entry(stored: object) -> Entry | None:
-    try:
-        return decode(Entry, blob(stored))
-    except InvalidError:
-        return None
+        author = entries[0].author if entries else ""
+        self._findings.add(
+            kind, "chain block", str(name), detail, [self._holder], job, round, author
+        )

@@ -11,7 +11,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from fedjury.node.audit.findings import Artifact, Finding, Kind
+from fedjury.node.audit.findings import Artifact, Kind
 from fedjury.node.audit.rounds import read_job, read_records
 from fedjury.node.audit.session import AuditSession, Options, open_session
 from fedjury.node.audit.verified_store import VerifiedStore
@@ -72,10 +72,11 @@ class Comparison(Value, frozen=True, omit_defaults=False):
 
 def _read(job: Job, workloads: Mapping[str, str], path: Path) -> Iterator[tuple[bytes, str]]:
     """Each example's content and place, as the job's workload reads them. Raises FedjuryError."""
+    # These import torch, which an audit of a bundle never needs.
     from fedjury.roles.data.examples import Example, content_of
     from fedjury.roles.data.problems import DataError
     from fedjury.roles.runtime.workspace import existing
-    from fedjury.roles.workloads import catalogue  # These import torch.
+    from fedjury.roles.workloads import catalogue
 
     examples = catalogue.for_job(workloads, job.workload).read(existing(path))
     for number, example in enumerate(examples, 1):
@@ -193,28 +194,14 @@ def _differences(then: list[bytes], now: list[tuple[bytes, str]]) -> tuple[list[
 def _flag(
     session: AuditSession, used: OwnVersion, kind: Kind, artifact: Artifact, name: str, detail: str
 ) -> None:
-    session.findings.add(
-        Finding(
-            kind=kind,
-            artifact=artifact,
-            name=name,
-            job=used.job.id,
-            round=used.round,
-            member=session.member,
-            answerable=(session.member,),
-            detail=detail,
-        )
-    )
+    site = session.member
+    session.findings.add(kind, artifact, name, detail, [site], used.job.id, used.round, site)
 
 
 async def _job_and_records(session: AuditSession, selector: str) -> tuple[Job, dict[int, Record]]:
     """A job and all its records, on evidence that is beyond doubt. Raises FedjuryError."""
-    job_entry = session.latest(selector)
-    verified = VerifiedStore(session, job_entry)
-    job, records = (
-        await read_job(session, job_entry, verified),
-        await read_records(session, job_entry, verified),
-    )
+    verified = VerifiedStore(session, session.latest(selector))
+    job, records = await read_job(verified), await read_records(verified)
     if job is None or session.findings.exit_code:
         raise FedjuryError("the ledger or its keys are not in order; `fedjury audit` says why")
     return job, records

@@ -1,5 +1,6 @@
 """What an audit finds wrong, and what it therefore could not check."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 from fedjury.protocol.codec import Value
@@ -33,17 +34,17 @@ EXIT_ALTERED = 3
 EXIT_MISSING = 4
 
 
-class Finding(Value, frozen=True, kw_only=True, omit_defaults=False):
+class Finding(Value, frozen=True):
     kind: Kind
     artifact: Artifact
-    name: str = ""
+    name: str
     """Its hash, its block's number or its file."""
-    job: bytes | None = None
-    round: int | None = None
+    job: bytes | None
+    round: int | None
     """0 stands for the job's start."""
-    member: str = ""
+    member: str
     """Who made the artifact. That alone is no blame."""
-    answerable: tuple[str, ...] = ()
+    answerable: tuple[str, ...]
     """Whose copy is altered, who had to keep what is missing, or who signed what is false."""
     detail: str
 
@@ -64,10 +65,21 @@ class Findings:
         """Worth knowing, and no discrepancy."""
         self._seen: set[object] = set()
 
-    def add(self, finding: Finding) -> None:
+    def add(
+        self,
+        kind: Kind,
+        artifact: Artifact,
+        name: str,
+        detail: str,
+        answerable: Iterable[str],
+        job: bytes | None = None,
+        round: int | None = None,
+        member: str = "",
+    ) -> None:
         """One copy that serves several rounds is named once, with the first."""
-        copy = (finding.kind, finding.name, finding.answerable)
-        mark = copy if finding.name and finding.kind != "false" else finding
+        answerable = tuple(dict.fromkeys(answerable))
+        finding = Finding(kind, artifact, name, job, round, member, answerable, detail)
+        mark = (kind, name, answerable) if name and kind != "false" else finding
         if mark not in self._seen:
             self._seen.add(mark)
             self.found.append(finding)

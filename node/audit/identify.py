@@ -62,9 +62,9 @@ async def identify(session: AuditSession, selector: str, model: str) -> Origin:
 
 async def _origins(session: AuditSession, job_entry: JobEntry) -> list[Origin]:
     verified = VerifiedStore(session, job_entry)
-    if (job := await read_job(session, job_entry, verified)) is None:
+    if (job := await read_job(verified)) is None:
         return []
-    records = (await read_records(session, job_entry, verified)).items()
+    records = (await read_records(verified)).items()
     origins = [Origin(job_entry, job, 0, job.model, job.model_bytes)]
     origins += (Origin(job_entry, job, n, r.model, r.model_bytes) for n, r in records)
     origins += (
@@ -95,7 +95,7 @@ async def _by_content(session: AuditSession, origins: list[Origin], path: Path) 
         origin = _claimed(session, models, path)
         if fault := await _difference(session, origin, path):
             raise FedjuryError(
-                f"{path} claims to be model {origin.model.hex()[:12]}, but its tensor {fault!r} "
+                f"{path} claims to be model {short(origin.model)}, but its tensor {fault!r} "
                 "differs; do not use it, and export the model again"
             )
     else:
@@ -143,7 +143,7 @@ async def _difference(session: AuditSession, origin: Origin, path: Path) -> str 
     ):
         if not await verified.model(Reference("global model", model, round, ""), size):
             raise FedjuryError(
-                f"model {model.hex()[:12]} is lost or altered here, so {path} cannot be compared "
+                f"model {short(model)} is lost or altered here, so {path} cannot be compared "
                 "with it; `fedjury audit` says more"
             )
     return await asyncio.to_thread(altered_tensor, path, session.scratch, origin.model)

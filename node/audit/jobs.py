@@ -61,9 +61,7 @@ async def audit(
     """With `data`, a home's own examples are read as well. Raises FedjuryError."""
     async with open_session(folder, options) as session:
         own: list[OwnVersion] = []
-        jobs = [
-            await audit_job(session, job_entry, own, progress) for job_entry in session.choose(job)
-        ]
+        jobs = [await audit_job(session, chosen, own, progress) for chosen in session.choose(job)]
         if own:
             progress("reading this site's data")
             await check_own_data(session, own, examples=data)
@@ -89,16 +87,15 @@ async def audit_job(
 ) -> JobAudit:
     """Add the site's own data versions to `own`."""
     verified, block = VerifiedStore(session, job_entry), session.chain.last_block(job_entry.id)
-    models, provenance = Models(session, verified), ProvenanceCheck(session, job_entry, verified)
+    models, provenance = Models(verified), ProvenanceCheck(verified)
     verdicts, messages, model = 0, 0, None
-    if job := await read_job(session, job_entry, verified):
+    if job := await read_job(verified):
         verified.clear_scratch()
-        await verified.model(
-            Reference("global model", job.model, 0, job_entry.submitter), job.model_bytes
-        )
+        start = Reference("global model", job.model, 0, job_entry.submitter)
+        await verified.model(start, job.model_bytes)
         await provenance.open_all()
         model = job.model
-        async for round in Rounds(session, job_entry, job, verified):
+        async for round in Rounds(verified, job):
             progress(f"job {job.name}: round {round.number} of {job_entry.committed_rounds}")
             await models.check(round)
             provenance.check(round)
@@ -111,8 +108,8 @@ async def audit_job(
                 own.append(OwnVersion(job, number, entry.block, opened.data))
                 if not session.bundle:
                     await _check_own_update(verified, trainer, number, opened.epoch_log.model)
-        await check_figures(session, job_entry, job, verified)
-    _check_faults(session, job_entry, verified)
+        await check_figures(verified, job)
+    _check_faults(verified)
     return JobAudit(
         id=job_entry.id,
         name=job.name if job else "",
@@ -136,8 +133,9 @@ async def _check_own_update(verified: VerifiedStore, member: str, round: int, mo
         verified.clear_scratch()
 
 
-def _check_faults(session: AuditSession, job_entry: JobEntry, verified: VerifiedStore) -> None:
+def _check_faults(verified: VerifiedStore) -> None:
     """What the node caught while it ran. The rounds went on without it, so it is only a note."""
+    session, job_entry = verified.session, verified.job_entry
     for stored in session.untrusted.faults(job_entry.id):
         try:
             fault = decode(Fault, stored)
@@ -146,8 +144,7 @@ def _check_faults(session: AuditSession, job_entry: JobEntry, verified: Verified
             if places != {(fault.member, job_entry.id, fault.round)}:
                 raise InvalidError("its messages are not the accused's")
         except InvalidError as error:
-            reference = Reference("proof of a fault", b"", 0, "")
-            verified.flag("altered", reference, (session.holder,), str(error))
+            verified.flag("altered", Reference("proof of a fault", b"", 0, ""), str(error))
             continue
         if session.bundle:
             session.bundle.store.save_fault(job_entry.id, fault)

@@ -6,7 +6,6 @@ from functools import partial
 from msgspec.structs import replace
 
 from fedjury.node.audit.rounds import Round, blame
-from fedjury.node.audit.session import AuditSession
 from fedjury.node.audit.verified_store import Reference, VerifiedStore
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import AssignedUpdate, Record
@@ -16,10 +15,10 @@ from fedjury.roles import aggregator
 
 
 class Models:
-    def __init__(self, session: AuditSession, verified: VerifiedStore) -> None:
+    def __init__(self, verified: VerifiedStore) -> None:
         self.updates = 0
         self.rebuilt = 0
-        self._session = session
+        self._session = verified.session
         self._verified = verified
 
     async def check(self, round: Round) -> None:
@@ -28,7 +27,7 @@ class Models:
         if round.record:
             await self._rebuild(round, round.record, await self._inspect(round, round.record))
         else:
-            self._skip(round, "the updates and the global model")
+            self._verified.skip(round.number, "the updates and the global model")
             if round.claimed:
                 await self._hash_claimed(round, round.claimed)
         self._verified.clear_scratch(but=[record.model] if record else [])
@@ -36,9 +35,8 @@ class Models:
     async def _inspect(self, round: Round, record: Record) -> set[str]:
         """Return the trainers whose updates are in the scratch folder and well formed."""
         scratch, base, sound = self._session.scratch, round.base, set()
-        listed = {a.trainer: a for a in round.close.assignment.updates} if round.close else {}
         for trainer, source in record.sources.items():
-            assigned, update = listed.get(trainer), round.updates.get(trainer)
+            assigned, update = round.assigned.get(trainer), round.updates.get(trainer)
             if update and base and (refused := validate.screen_update(round.context, update)):
                 self._compare(round, assigned, refused)
                 continue
@@ -60,7 +58,7 @@ class Models:
                 if not found.refusal:
                     sound.add(trainer)
             elif here and not source.weight:
-                self._skip(round, f"the inspection of {trainer}'s update")
+                self._verified.skip(round.number, f"the inspection of {trainer}'s update")
         return sound
 
     def _compare(self, round: Round, assigned: AssignedUpdate | None, found: Inspection) -> None:
@@ -84,10 +82,8 @@ class Models:
             else:
                 self._blame(round, record, replace(record, model=built))
         else:
-            self._skip(round, "whether the updates give the global model")
-        reference = Reference(
-            "global model", record.model, round.number, round.committed.entry.author
-        )
+            self._verified.skip(round.number, "whether the updates give the global model")
+        reference = Reference("global model", record.model, round.number, round.aggregator)
         here = await self._verified.model(reference, record.model_bytes, rebuild)
         if here:
             size = scratch.path(record.model).stat().st_size
@@ -104,10 +100,5 @@ class Models:
                 reference = Reference("update", source.model, round.number, trainer, ())
                 await self._verified.model(reference, None, needed=False)
         if self._session.untrusted.model(claimed.model).exists():
-            reference = Reference(
-                "global model", claimed.model, round.number, round.committed.entry.author
-            )
+            reference = Reference("global model", claimed.model, round.number, round.aggregator)
             await self._verified.model(reference, None, needed=False)
-
-    def _skip(self, round: Round, what: str) -> None:
-        self._session.findings.skip(round.context.job_entry.id, round.number, what)

@@ -13,16 +13,23 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from fedjury.node.audit.findings import Artifact
-from fedjury.node.audit.session import AuditSession
+from fedjury.node.audit.untrusted_database import decoded
 from fedjury.node.audit.verified_store import Reference, VerifiedStore
 from fedjury.node.store.database import Outcome
-from fedjury.protocol.codec import decode, encode
-from fedjury.protocol.crypto.sealing import AssociatedData, unseal
+from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.evidence import Standing, Task, Verdict
 from fedjury.protocol.job import Job
-from fedjury.protocol.messages import Assignment, Close, Message, Record, SignedMessage, Update
-from fedjury.protocol.registry import JobEntry, QuorumCertificate
+from fedjury.protocol.messages import (
+    AssignedUpdate,
+    Assignment,
+    Close,
+    Message,
+    Record,
+    SignedMessage,
+    Update,
+)
+from fedjury.protocol.registry import QuorumCertificate
 from fedjury.protocol.round import results, validate
 from fedjury.protocol.round.context import RoundContext, RoundStart
 from fedjury.protocol.round.results import Judgement
@@ -54,44 +61,44 @@ class Round:
     def number(self) -> int:
         return self.context.round
 
+    @property
+    def aggregator(self) -> str:
+        return self.committed.entry.author
+
+    @property
+    def assigned(self) -> dict[str, AssignedUpdate]:
+        """By trainer."""
+        return {a.trainer: a for a in self.close.assignment.updates} if self.close else {}
+
 
 def blame(verified: VerifiedStore, by: QuorumCertificate, artifact: Artifact, detail: str) -> None:
     """Name an aggregator, and the witnesses who signed for it."""
     reference = Reference(artifact, by.entry.transaction, by.settle.round, by.entry.author)
-    verified.flag("false", reference, (by.entry.author, *by.signers), detail)
+    verified.flag("false", reference, detail, (by.entry.author, *by.signers))
 
 
 async def unseal_certified(
-    session: AuditSession, verified: VerifiedStore, settled: QuorumCertificate, kind: type[T]
+    verified: VerifiedStore, settled: QuorumCertificate, kind: type[T]
 ) -> T | None:
     settle, author = settled.settle, settled.entry.author
-    key = await verified.key(settle.sealed, settle.round, author)
-    if key is None:
-        return None
-    place = AssociatedData(session.registry.domain, settle.job, settle.round, author, settle.stage)
     try:
-        return unseal(key, place, kind, settle.sealed)
+        return await verified.unseal(kind, settle.sealed, settle.round, author, settle.stage)
     except InvalidError as error:
         blame(verified, settled, settle.stage, str(error))
         return None
 
 
-async def read_records(
-    session: AuditSession, job_entry: JobEntry, verified: VerifiedStore
-) -> dict[int, Record]:
+async def read_records(verified: VerifiedStore) -> dict[int, Record]:
     """Those that open, by round, as their witnesses signed them."""
     records = {}
-    for (round, stage), settled in job_entry.quorum_certificates.items():
-        if stage == "record" and (
-            record := await unseal_certified(session, verified, settled, Record)
-        ):
+    for (round, stage), settled in verified.job_entry.quorum_certificates.items():
+        if stage == "record" and (record := await unseal_certified(verified, settled, Record)):
             records[round] = record
     return records
 
 
-async def read_job(
-    session: AuditSession, job_entry: JobEntry, verified: VerifiedStore
-) -> Job | None:
+async def read_job(verified: VerifiedStore) -> Job | None:
+    session, job_entry = verified.session, verified.job_entry
     reference = Reference("job", job_entry.id, 0, job_entry.submitter)
     key = await verified.key(job_entry.submit.sealed, 0, job_entry.submitter)
     job = None
@@ -99,17 +106,13 @@ async def read_job(
         try:
             job = open_job(session.registry.domain, job_entry, key)
         except InvalidError as error:
-            verified.flag("false", reference, (job_entry.submitter,), str(error))
-    if (stored := session.untrusted.job(job_entry.id)) is not None:
-        kept = _decoded(Job, stored)
-        if kept and kept.id == job_entry.id:
-            job = job or kept  # Its id, which the ledger shows, is its hash.
-        else:
-            verified.flag(
-                "altered", reference, (session.holder,), "the stored copy has another hash"
-            )
+            verified.flag("false", reference, str(error), [job_entry.submitter])
+    kept = session.untrusted.true_job(job_entry.id)
+    if kept is None and session.untrusted.job(job_entry.id) is not None:
+        verified.flag("altered", reference, "the stored copy has another hash")
+    job = job or kept
     if job is None:
-        session.findings.skip(job_entry.id, None, "the whole job, which does not open")
+        verified.skip(None, "the whole job, which does not open")
         return None
     if session.bundle:
         session.bundle.store.save_job(job)
@@ -117,13 +120,10 @@ async def read_job(
 
 
 class Rounds:
-    def __init__(
-        self, session: AuditSession, job_entry: JobEntry, job: Job, verified: VerifiedStore
-    ) -> None:
+    def __init__(self, verified: VerifiedStore, job: Job) -> None:
         """Raises FedjuryError if the job's rules are not installed."""
         check_job(job)
-        self._session = session
-        self._job_entry = job_entry
+        self._job_entry = verified.job_entry
         self._job = job
         self._verified = verified
         self._start = RoundStart.first(job)
@@ -137,18 +137,17 @@ class Rounds:
             yield await self._replay(number)
 
     async def _replay(self, number: int) -> Round:
-        session, job_entry = self._session, self._job_entry
-        closed, committed = (
-            job_entry.quorum_certificates[number, stage] for stage in ("close", "record")
-        )
+        session, job_entry = self._verified.session, self._job_entry
+        closed = job_entry.quorum_certificates[number, "close"]
+        committed = job_entry.quorum_certificates[number, "record"]
         if not self._unbroken:
             # Rounds without a better loss can no longer be counted, so take the ledger's word.
             stale = self._job.patience * committed.settle.last
             self._start = replace(self._start, stale_rounds=stale)
         context = RoundContext(session.registry, job_entry, self._job, self._start)
         round = Round(context, closed, committed, self._base)
-        round.close = await unseal_certified(session, self._verified, closed, Close)
-        round.record = await unseal_certified(session, self._verified, committed, Record)
+        round.close = await unseal_certified(self._verified, closed, Close)
+        round.record = await unseal_certified(self._verified, committed, Record)
         await self._gather(round)
         try:
             validate.check_last(context, committed.settle.last)
@@ -156,7 +155,7 @@ class Rounds:
             blame(self._verified, committed, "record", str(error))
 
         stored = session.untrusted.outcome(job_entry.id, number)
-        outcome = _decoded(Outcome, stored) if stored is not None else None
+        outcome = decoded(Outcome, stored)
         judgement = await asyncio.to_thread(self._judge, round)
         round.recomputed = judgement is not None
         if judgement is None and outcome and round.record:
@@ -170,7 +169,7 @@ class Rounds:
 
     async def _gather(self, round: Round) -> None:
         close, record = round.close, round.record
-        assigned = {a.trainer: a.message_id for a in close.assignment.updates} if close else {}
+        assigned = {trainer: update.message_id for trainer, update in round.assigned.items()}
         named: dict[Artifact, dict[str, bytes]] = {
             "update letter": assigned,
             "commitment": close.commitments if close else {},
@@ -197,9 +196,8 @@ class Rounds:
     def _judge(self, round: Round) -> Judgement | None:
         """The round's own verdict, if it can be recomputed and is the one that was recorded."""
         context, close, record, messages = round.context, round.close, round.record, round.messages
-        skip, job = self._session.findings.skip, self._job_entry.id
         if not (self._standing_known and close and messages.keys() >= set(close.message_ids)):
-            skip(job, round.number, "the recruitment and the verdict")
+            self._verified.skip(round.number, "the recruitment and the verdict")
             return None
         try:
             validate.check_close(context, close, messages)
@@ -208,7 +206,7 @@ class Rounds:
             blame(self._verified, round.closed, "close", str(error))
             return None
         if not (record and messages.keys() >= set(record.reports.values())):
-            skip(job, round.number, "the verdict")
+            self._verified.skip(round.number, "the verdict")
             return None
         try:
             judgement = results.judge(context, close, record.reports, messages)
@@ -237,29 +235,23 @@ class Rounds:
 
     def _check_outcome(self, round: Round, stored: bytes | None, outcome: Outcome | None) -> None:
         """The dashboard and the export believe the store's own account of a round."""
-        session, record, author = self._session, round.record, round.committed.entry.author
-        reference = Reference("record", round.committed.entry.transaction, round.number, author)
+        session, record = self._verified.session, round.record
+        transaction = round.committed.entry.transaction
+        reference = Reference("record", transaction, round.number, round.aggregator)
         if record and round.verdict and session.bundle:
             true = Outcome(record, round.verdict, self._start)
             session.bundle.store.save_outcome(self._job_entry.id, true, ())
         if stored is None:
             if session.member and session.must_have(self._job_entry.id, round.number):
                 detail = "this site has not saved the round; its daemon would catch up"
-                self._verified.flag("missing", reference, (session.holder,), detail)
+                self._verified.flag("missing", reference, detail)
         elif outcome is None or (record and outcome.record != record):
             detail = "the stored copy is not the one that the ledger seals"
-            self._verified.flag("altered", reference, (session.holder,), detail)
+            self._verified.flag("altered", reference, detail)
         elif record:
             kept = Judgement(outcome.next_start.standing, outcome.verdict, ())
             drifted = self._unbroken and encode(outcome.next_start) != encode(self._start)
             if kept.id != record.verdict or drifted:
                 detail = "the stored copy is not the one that the round's record pins"
-                reference = Reference("verdict", record.verdict, round.number, author)
-                self._verified.flag("altered", reference, (session.holder,), detail)
-
-
-def _decoded(kind: type[T], stored: bytes) -> T | None:
-    try:
-        return decode(kind, stored)
-    except InvalidError:
-        return None
+                reference = Reference("verdict", record.verdict, round.number, round.aggregator)
+                self._verified.flag("altered", reference, detail)

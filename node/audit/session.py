@@ -12,18 +12,17 @@ from fedjury.contracts.blocks import is_embedded
 from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import GetStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
-from fedjury.node.admin.job_selection import SHORTEST_PREFIX, short
+from fedjury.node.admin.job_selection import matching, short
 from fedjury.node.audit.bundle import Bundle, is_bundle, read_manifest
 from fedjury.node.audit.chain import Chain, LedgerCopy
-from fedjury.node.audit.findings import Finding, Findings
+from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.peer_client import PeerClient, open_links, through_daemon
 from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import Home
 from fedjury.node.runtime.text import listed
-from fedjury.protocol.codec import decode
+from fedjury.node.transport.ledger import open_external
 from fedjury.protocol.crypto.keys import Signer
-from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.job import Job
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain, Entry, Profile
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.roles import plugins
@@ -79,30 +78,17 @@ class AuditSession:
 
     def choose(self, selector: str) -> list[JobEntry]:
         """The jobs with that name or start of an id; with none, all. Raises FedjuryError."""
-        start = selector.strip().lower()
-        begun = [
-            x for x in self.jobs if len(start) >= SHORTEST_PREFIX and x.id.hex().startswith(start)
-        ]
-        named = [x for x in self.jobs if not selector or self._name(x) == selector]
-        if begun and len({x.id for x in (*begun, *(named if len(start) < 64 else ()))}) > 1:
-            raise FedjuryError(f"{selector!r} could mean several jobs; give the whole id")
-        if selector and not (begun or named):
+        jobs = matching(self.jobs, self.untrusted.true_job, selector)
+        if selector and not jobs:
             known = listed(short(job_entry.id) for job_entry in self.jobs) or "none"
             raise FedjuryError(f"no job {selector!r} has started here; give one of these: {known}")
-        return begun or named
+        return jobs
 
     def latest(self, selector: str) -> JobEntry:
         """The newest job that the selector fits. Raises FedjuryError."""
         if not (jobs := self.choose(selector)):
             raise FedjuryError("no job has started here; `fedjury status` lists those proposed")
         return jobs[-1]
-
-    def _name(self, job_entry: JobEntry) -> str | None:
-        try:
-            job = decode(Job, self.untrusted.job(job_entry.id) or b"")
-        except InvalidError:
-            return None
-        return job.name if job.id == job_entry.id else None
 
 
 @asynccontextmanager
@@ -121,16 +107,9 @@ async def open_session(
         _check_anchor(session, options.block)
         _check_length(session)
         yield session
-        if damage := session.untrusted.database.damage:
-            session.findings.add(
-                Finding(
-                    kind="altered",
-                    artifact="store",
-                    name=session.untrusted.database.path.name,
-                    answerable=(session.holder,),
-                    detail=f"the store's file is damaged ({damage})",
-                )
-            )
+        if (database := session.untrusted.database).damage:
+            detail = f"the store's file is damaged ({database.damage})"
+            session.findings.add("altered", "store", database.path.name, detail, [session.holder])
 
 
 @asynccontextmanager
@@ -146,7 +125,7 @@ async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[AuditSes
         chain = await check_ledger(mirror, manifest.domain, BUNDLE, findings, options.ledger)
         job_entry = chain.registry.jobs.get(manifest.job)
         if job_entry is None and not findings.exit_code:
-            raise FedjuryError(f"the ledger has no job {manifest.job.hex()[:12]}; collect it again")
+            raise FedjuryError(f"the ledger has no job {short(manifest.job)}; collect it again")
         yield AuditSession(
             chain, untrusted, findings, scratch, [job_entry] if job_entry else [], options.workloads
         )
@@ -168,8 +147,6 @@ async def _open_home(
         mirror = (into.files if into else home).mirror
         transport: Transport | str = options.ledger
         if not (transport or membership.host):
-            from fedjury.node.transport.ledger import open_external  # It imports web3.
-
             transport = await stack.enter_async_context(open_external(home))
         chain = await check_ledger(mirror, domain, name, findings, transport)
         jobs = [job for job in chain.registry.jobs.values() if job.started_at and name in job.roles]
@@ -241,9 +218,8 @@ def block_hash(folder: Path, number: int | None) -> tuple[int, bytes]:
     membership = home.membership()
     if membership.host is None:
         raise FedjuryError("this federation's ledger is an external one; give auditors its URL")
-    hashes = (
-        LedgerCopy(home.mirror, membership.domain, membership.name, findings).verify_blocks().hashes
-    )
+    copy = LedgerCopy(home.mirror, membership.domain, membership.name, findings)
+    hashes = copy.verify_blocks().hashes
     if findings.exit_code:
         raise FedjuryError(f"{home.mirror} is not in order; `fedjury audit` says why")
     number = number or max(hashes)
@@ -262,15 +238,8 @@ def _check_anchor(session: AuditSession, anchor: bytes | None) -> None:
     if number is None and (chain.damaged or not chain.whole):
         session.findings.skip(None, None, f"whether the damaged ledger holds block {anchor.hex()}")
     elif number is None:
-        session.findings.add(
-            Finding(
-                kind="missing",
-                artifact="chain block",
-                name=anchor.hex(),
-                answerable=(session.holder,),
-                detail="no block has this hash: the copy ends before it, or is another history",
-            )
-        )
+        detail = "no block has this hash: the copy ends before it, or is another history"
+        session.findings.add("missing", "chain block", anchor.hex(), detail, [session.holder])
     elif late := [job for job in session.jobs if chain.last_block(job.id) > number]:
         # The host could have sealed a second history after the block, for this copy alone.
         session.findings.skip(
@@ -288,14 +257,8 @@ def _check_length(session: AuditSession) -> None:
         committed = job_entry.committed_rounds if job_entry else 0
         if finished > committed and session.chain.whole:
             session.chain.whole = False
+            block = str(session.chain.entries[-1].block + 1 if session.chain.entries else 1)
+            detail = f"the ledger's copy ends here, but the store has round {finished}"
             session.findings.add(
-                Finding(
-                    kind="missing",
-                    artifact="chain block",
-                    name=str(session.chain.entries[-1].block + 1 if session.chain.entries else 1),
-                    job=job,
-                    round=committed + 1,
-                    answerable=(session.holder,),
-                    detail=f"the ledger's copy ends here, but the store has round {finished}",
-                )
+                "missing", "chain block", block, detail, [session.holder], job, committed + 1
             )

@@ -1,6 +1,7 @@
 """A model's origins: the round that made it, and what each member did on the way there."""
 
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec import field
@@ -17,8 +18,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Estimate, Tally, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Entry, Provenance
-from fedjury.protocol.messages import Report, Source
-from fedjury.protocol.registry import QuorumCertificate
+from fedjury.protocol.messages import Report
 from fedjury.protocol.work import DataVersion
 
 Metrics = dict[str, float]
@@ -141,11 +141,11 @@ async def trace(
                 f"{member} is not in this job; its sites are {listed(job_entry.roles)}"
             )
         verified = VerifiedStore(session, job_entry)
-        provenance = ProvenanceCheck(session, job_entry, verified, needed=False)
-        await provenance.open_all()
+        provenance = ProvenanceCheck(verified)
+        await provenance.open_all(needed=False)
         updates, testers = list[UpdateTrace](), list[TesterTrace]()
         base, quality = None, dict[str, Estimate]()
-        async for round in Rounds(session, job_entry, origin.job, verified):
+        async for round in Rounds(verified, origin.job):
             provenance.check(round)
             updates += _updates(round, member)
             testers += _testers(round)
@@ -153,9 +153,10 @@ async def trace(
                 base = round.base
             elif round.number == origin.round + 1 and round.verdict:
                 quality = round.verdict.quality
-    certificates = {
-        s: x for (n, s), x in job_entry.quorum_certificates.items() if n == origin.round
-    }
+    transactions = {"submit": _transaction(job_entry.entry)}
+    for (number, stage), certificate in job_entry.quorum_certificates.items():
+        if number == origin.round:
+            transactions[stage] = _transaction(certificate.entry, certificate.signers)
     evidence = MemberEvidence(
         member,
         tuple(update for update in updates if update.trainer == member),
@@ -171,8 +172,7 @@ async def trace(
         start=origin.job.model,
         base=base,
         quality=quality,
-        transactions={"submit": _transaction(job_entry.entry)}
-        | {stage: _certified(certificate) for stage, certificate in certificates.items()},
+        transactions=transactions,
         updates=tuple(update for update in updates if update.round == origin.round),
         testers=tuple(tester for tester in testers if tester.round == origin.round),
         members=_members(session, origin, provenance, updates, testers),
@@ -187,10 +187,6 @@ def _transaction(entry: Entry, witnesses: tuple[str, ...] = ()) -> Transaction:
     return Transaction(entry.author, entry.block, entry.time, entry.transaction, witnesses)
 
 
-def _certified(certificate: QuorumCertificate) -> Transaction:
-    return _transaction(certificate.entry, certificate.signers)
-
-
 def _metrics(job: Job, tally: Tally | None) -> Metrics:
     if not (tally and tally.examples):
         return {}
@@ -203,54 +199,42 @@ def _verdict(round: Round) -> Verdict:
     return round.verdict or Verdict(round=round.number, weights={})
 
 
-def _updates(round: Round, member: str) -> list[UpdateTrace]:
-    sources = round.record.sources if round.record else {}
+def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
+    """Only `member`'s comes with each tester's result."""
+    job, record, verdict = round.context.job, round.record, _verdict(round)
+    if record is None:
+        return
     solos = {task.subject: n for n, task in enumerate(round.tasks) if task.kind == "solo"}
-    pooled = {m: x for m, x in _verdict(round).task_quality.items() if len(x) == len(round.tasks)}
+    pooled = {m: x for m, x in verdict.task_quality.items() if len(x) == len(round.tasks)}
     alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
-    total = sum(source.weight for source in sources.values())
-    own_solo = {member: solos.get(member)}
-    return [
-        _update(round, trainer, sources[trainer], total, alone, own_solo.get(trainer))
-        for trainer in round.context.job.members("trainer")
-        if trainer in sources
-    ]
-
-
-def _update(
-    round: Round,
-    trainer: str,
-    source: Source,
-    total: int,
-    alone: dict[str, Metrics],
-    solo: int | None,
-) -> UpdateTrace:
-    job, verdict, update = round.context.job, _verdict(round), round.updates.get(trainer)
-    offers = round.close.assignment.updates if round.close else ()
-    others = [metrics for other, metrics in alone.items() if other != trainer]
-    entry = round.context.job_entry.provenance.get((trainer, round.number))
-    return UpdateTrace(
-        round=round.number,
-        trainer=trainer,
-        model=source.model,
-        message_id=next((offer.message_id for offer in offers if offer.trainer == trainer), None),
-        weight=source.weight,
-        share=source.weight / total if total else 0.0,
-        held_out=verdict.held_out_trainers.get(trainer),
-        examples=update.examples if update else None,
-        data=source.data,
-        epochs=tuple(EpochTrace(e.model, _metrics(job, e.tally)) for e in update.epochs)
-        if update
-        else (),
-        contribution=verdict.contributions.get(trainer),
-        alone=alone.get(trainer, {}),
-        others_alone={m: statistics.median(x[m] for x in others) for m in others[0]}
-        if others
-        else {},
-        tester_results=() if solo is None else _tester_results(round, solo),
-        keepers=round.record.keepers_of(trainer) if round.record else (),
-        provenance=_transaction(entry) if entry else None,
-    )
+    total = sum(source.weight for source in record.sources.values())
+    for trainer in job.members("trainer"):
+        if (source := record.sources.get(trainer)) is None:
+            continue
+        assigned, update = round.assigned.get(trainer), round.updates.get(trainer)
+        epochs = update.epochs if update else ()
+        others = [metrics for other, metrics in alone.items() if other != trainer]
+        medians = {m: statistics.median(x[m] for x in others) for m in pooled} if others else {}
+        solo = solos.get(trainer) if trainer == member else None
+        entry = round.context.job_entry.provenance.get((trainer, round.number))
+        yield UpdateTrace(
+            round=round.number,
+            trainer=trainer,
+            model=source.model,
+            message_id=assigned.message_id if assigned else None,
+            weight=source.weight,
+            share=source.weight / total if total else 0.0,
+            held_out=verdict.held_out_trainers.get(trainer),
+            examples=update.examples if update else None,
+            data=source.data,
+            epochs=tuple(EpochTrace(e.model, _metrics(job, e.tally)) for e in epochs),
+            contribution=verdict.contributions.get(trainer),
+            alone=alone.get(trainer, {}),
+            others_alone=medians,
+            tester_results=() if solo is None else _tester_results(round, solo),
+            keepers=record.keepers_of(trainer),
+            provenance=_transaction(entry) if entry else None,
+        )
 
 
 def _tester_results(round: Round, task: int) -> tuple[TesterResult, ...]:

@@ -2,9 +2,12 @@
 
 import sqlite3
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.codec import decode
+from fedjury.protocol.errors import FedjuryError, InvalidError
+
+T = TypeVar("T")
 
 
 class UntrustedDatabase:
@@ -73,3 +76,11 @@ class UntrustedDatabase:
 def blob(value: object) -> bytes:
     """A value that should be bytes; if it is not, bytes that no check accepts."""
     return value if isinstance(value, bytes) else b""
+
+
+def decoded(kind: type[T], stored: object) -> T | None:
+    """None unless it is a sound encoding of that kind."""
+    try:
+        return decode(kind, blob(stored))
+    except InvalidError:
+        return None

@@ -2,9 +2,10 @@
 
 from pathlib import Path
 
-from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob
+from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob, decoded
 from fedjury.node.config.home import Home
 from fedjury.node.store.database import FORMAT
+from fedjury.protocol.job import Job
 
 
 class UntrustedStore:
@@ -23,8 +24,12 @@ class UntrustedStore:
         self.database.close()
 
     def job(self, job: bytes) -> bytes | None:
-        rows = self.database.rows("jobs", "body", job=job)
-        return blob(rows[0][0]) if rows else None
+        return self._body("jobs", job=job)
+
+    def true_job(self, job: bytes) -> Job | None:
+        """A job's id, which the ledger shows, is its hash."""
+        kept = decoded(Job, self.job(job))
+        return kept if kept and kept.id == job else None
 
     def keys(self, job: bytes) -> dict[bytes, bytes]:
         rows = self.database.rows("keys", "fingerprint, key", job=job)
@@ -35,15 +40,17 @@ class UntrustedStore:
         return {blob(name): blob(envelope) for name, envelope in rows}
 
     def outcome(self, job: bytes, round: int) -> bytes | None:
-        rows = self.database.rows("outcomes", "body", job=job, round=round)
-        return blob(rows[0][0]) if rows else None
+        return self._body("outcomes", job=job, round=round)
 
     def figures(self, job: bytes) -> bytes | None:
-        rows = self.database.rows("items", "body", job=job, item="figures")
-        return blob(rows[0][0]) if rows else None
+        return self._body("items", job=job, item="figures")
 
     def faults(self, job: bytes) -> list[bytes]:
         return [blob(body) for (body,) in self.database.rows("faults", "body", job=job)]
 
     def model(self, model: bytes) -> Path:
         return self.files.models / f"{model.hex()}.safetensors"
+
+    def _body(self, table: str, **where: object) -> bytes | None:
+        rows = self.database.rows(table, "body", **where)
+        return blob(rows[0][0]) if rows else None

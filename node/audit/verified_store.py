@@ -10,28 +10,28 @@ import os
 import shutil
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple, TypeVar
 
-from fedjury.node.audit.findings import Artifact, Finding, Kind
+from fedjury.node.audit.findings import Artifact, Kind
 from fedjury.node.audit.peer_client import PeerClient
 from fedjury.node.audit.session import AuditSession
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.runtime.text import listed
 from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk, GetKey, GetMessages
 from fedjury.protocol.codec import decode
+from fedjury.protocol.crypto import sealing
 from fedjury.protocol.crypto.sealing import fingerprint, key_needed, unwrap
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope, Message, SignedMessage, read
 from fedjury.protocol.registry import JobEntry
 from fedjury.roles.storage.models import Hasher, hash_file
 
+T = TypeVar("T")
 State = Literal["sound", "missing", "altered"]
 
 
-@dataclass(frozen=True)
-class Reference:
+class Reference(NamedTuple):
     artifact: Artifact
     name: bytes
     round: int
@@ -45,8 +45,8 @@ class VerifiedStore:
     def __init__(self, session: AuditSession, job_entry: JobEntry) -> None:
         self.requested: set[bytes] = set()
         """The models that have been looked for."""
-        self._session = session
-        self._job_entry = job_entry
+        self.session = session
+        self.job_entry = job_entry
         self._job = job_entry.id
         self._keys: dict[bytes, bytes | None] = {}
         certificates = reversed(job_entry.quorum_certificates.values())
@@ -64,7 +64,7 @@ class VerifiedStore:
             "key", key_needed(sealed), round, author, ()
         )
         if reference.name not in self._keys:
-            stored = self._session.untrusted.keys(self._job)
+            stored = self.session.untrusted.keys(self._job)
             key = next((k for k in stored.values() if fingerprint(k) == reference.name), None)
             state: State = "sound" if key else "altered" if reference.name in stored else "missing"
             reasons: dict[str, str] = {}
@@ -72,9 +72,25 @@ class VerifiedStore:
                 return None
             self._keys[reference.name] = key = key or await self._fetch_key(reference, reasons)
             self._report_copy(reference, state, key is not None, reasons)
-            if key and self._session.bundle:
-                self._session.bundle.store.save_key(self._job, key)
+            if key and self.session.bundle:
+                self.session.bundle.store.save_key(self._job, key)
         return self._keys[reference.name]
+
+    async def unseal(
+        self,
+        kind: type[T],
+        sealed: bytes,
+        round: int,
+        author: str,
+        field: sealing.Field,
+        needed: bool = True,
+    ) -> T | None:
+        """None if its key cannot be had. Raises InvalidError."""
+        key = await self.key(sealed, round, author, needed)
+        place = sealing.AssociatedData(
+            self.session.registry.domain, self._job, round, author, field
+        )
+        return sealing.unseal(key, place, kind, sealed) if key else None
 
     async def _fetch_key(self, reference: Reference, reasons: dict[str, str]) -> bytes | None:
         for holder in self._holders(reference):
@@ -91,7 +107,7 @@ class VerifiedStore:
         """Those of the wanted messages that can be had, and the round's others that are stored."""
         messages: dict[bytes, SignedMessage[Message]] = {}
         altered = set()
-        for name, stored in self._session.untrusted.messages(self._job, round).items():
+        for name, stored in self.session.untrusted.messages(self._job, round).items():
             with suppress(InvalidError):
                 signed = self.signed(decode(Envelope, stored))
                 messages[signed.id] = signed
@@ -105,12 +121,10 @@ class VerifiedStore:
             self._report_copy(reference, state, name in messages, reasons)
         for name in altered - references.keys():
             detail = "the stored copy is not what its author signed"
-            self.flag(
-                "altered", Reference("letter", name, round, ""), (self._session.holder,), detail
-            )
-        if self._session.bundle:
+            self.flag("altered", Reference("letter", name, round, ""), detail)
+        if self.session.bundle:
             for name in references.keys() & messages.keys():
-                self._session.bundle.store.save_messages([messages[name]])
+                self.session.bundle.store.save_messages([messages[name]])
         return messages
 
     def signed(self, envelope: Envelope) -> SignedMessage[Message]:
@@ -119,10 +133,10 @@ class VerifiedStore:
         A message's id leaves out its signature. So a copy that its author has signed again, with a
         key that was retired by then, is an altered copy and no fault of those who named it.
         """
-        signed = read(self._session.registry.domain, envelope)
-        author = self._session.registry.members.get(signed.author)
-        begun = 0 < envelope.round <= self._job_entry.committed_rounds + 1
-        since = self._job_entry.opened_at(envelope.round) if begun else 0
+        signed = read(self.session.registry.domain, envelope)
+        author = self.session.registry.members.get(signed.author)
+        begun = 0 < envelope.round <= self.job_entry.committed_rounds + 1
+        since = self.job_entry.opened_at(envelope.round) if begun else 0
         if not (author and author.signs_with(signed.signer, since)):
             raise InvalidError("its author did not sign it")
         return signed
@@ -156,7 +170,7 @@ class VerifiedStore:
         needed: bool = True,
     ) -> bool:
         """Whether the model is now in the scratch folder. With no size, no peer is asked for it."""
-        scratch = self._session.scratch
+        scratch = self.session.scratch
         self.requested.add(reference.name)
         if scratch.has(reference.name):
             return True
@@ -168,15 +182,15 @@ class VerifiedStore:
             await self._download(reference, size, reasons)
         if needed or state == "altered" or self._must_have(reference):
             self._report_copy(reference, state, scratch.has(reference.name), reasons)
-        if scratch.has(reference.name) and self._session.bundle:
+        if scratch.has(reference.name) and self.session.bundle:
             await asyncio.to_thread(
-                self._session.bundle.keep_model, reference.name, scratch.path(reference.name)
+                self.session.bundle.keep_model, reference.name, scratch.path(reference.name)
             )
         return scratch.has(reference.name)
 
     def _link_and_hash(self, model: bytes) -> State:
         """Hash a link in the scratch folder, which a daemon that prunes cannot take away."""
-        source, target = self._session.untrusted.model(model), self._session.scratch.path(model)
+        source, target = self.session.untrusted.model(model), self.session.scratch.path(model)
         try:
             if not source.is_file():
                 return "missing"
@@ -192,15 +206,15 @@ class VerifiedStore:
         return "altered"
 
     async def _download(self, reference: Reference, size: int, reasons: dict[str, str]) -> None:
-        part = self._session.scratch.folder / "download"
+        part = self.session.scratch.folder / "download"
         for holder in self._holders(reference):
             try:
                 if await self._pull(holder, reference.name, size, part):
-                    self._session.scratch.adopt(part, reference.name)
+                    self.session.scratch.adopt(part, reference.name)
                     return
                 reasons[holder] = f"{holder} has an altered copy"
                 self.flag(
-                    "altered", reference, (holder,), f"what {holder} sent does not have its hash"
+                    "altered", reference, f"what {holder} sent does not have its hash", [holder]
                 )
             except PeerError as error:
                 reasons[holder] = str(error)
@@ -218,66 +232,57 @@ class VerifiedStore:
         return hasher.digest() == model
 
     def clear_scratch(self, but: Iterable[bytes] = ()) -> None:
-        scratch = self._session.scratch
+        scratch = self.session.scratch
         for path in set(scratch.folder.iterdir()) - set(map(scratch.path, but)):
             path.unlink()
 
     @property
     def _peers(self) -> PeerClient:
-        assert self._session.peer_client, "without it there are no holders to ask"
-        return self._session.peer_client
+        assert self.session.peer_client, "without it there are no holders to ask"
+        return self.session.peer_client
 
     def _holders(self, *references: Reference) -> list[str]:
-        session = self._session
+        session = self.session
         if not (session.peer_client and references):
             return []
         likely = [name for ref in references for name in (*(ref.keepers or ()), ref.member)]
-        names = dict.fromkeys((*likely, *self._job_entry.witnesses))
-        return [name for name in names if name != session.member and name in self._job_entry.roles]
+        names = dict.fromkeys((*likely, *self.job_entry.witnesses))
+        return [name for name in names if name != session.member and name in self.job_entry.roles]
 
     def _must_have(self, reference: Reference) -> bool:
         keepers = None if reference.keepers is None else (*reference.keepers, reference.member)
-        return self._session.must_have(self._job, reference.round, keepers)
+        return self.session.must_have(self._job, reference.round, keepers)
 
     def _report_copy(
         self, reference: Reference, state: State, found: bool, reasons: Mapping[str, str]
     ) -> None:
-        session, required = self._session, self._must_have(reference)
+        session, required = self.session, self._must_have(reference)
         ending = "; the audit went on with a true copy" if found else ""
         if state == "altered":
-            self.flag(
-                state, reference, (session.holder,), f"the stored copy is not the true one{ending}"
-            )
+            self.flag(state, reference, f"the stored copy is not the true one{ending}")
         elif state == "missing" and required and (found or not session.peer_client):
-            self.flag(state, reference, (session.holder,), f"{session.holder} must have it{ending}")
+            self.flag(state, reference, f"{session.holder} must have it{ending}")
         elif not found:
-            keepers = (
-                reference.keepers if reference.keepers is not None else self._job_entry.witnesses
-            )
-            answerable = tuple(
-                dict.fromkeys((*[session.holder] * required, *keepers, reference.member))
-            )
+            keepers = self.job_entry.witnesses if reference.keepers is None else reference.keepers
+            names = dict.fromkeys((*[session.holder] * required, *keepers, reference.member))
             # This site's own store is not asked, and answers only for what it had to keep.
-            answerable = tuple(name for name in answerable if name != session.member or required)
+            answerable = [name for name in names if name != session.member or required]
             why = "; ".join([reasons[name] for name in answerable if name in reasons][:4])
             detail = f"{listed(answerable)} must keep it ({why or 'no member was asked'})"
-            self.flag("missing", reference, answerable, detail)
+            self.flag("missing", reference, detail, answerable)
 
     def flag(
-        self, kind: Kind, reference: Reference, answerable: Iterable[str], detail: str
+        self, kind: Kind, reference: Reference, detail: str, answerable: Iterable[str] | None = None
     ) -> None:
-        self._session.findings.add(
-            Finding(
-                kind=kind,
-                artifact=reference.artifact,
-                name=reference.name.hex(),
-                job=self._job,
-                round=reference.round,
-                member=reference.member,
-                answerable=tuple(dict.fromkeys(answerable)),
-                detail=detail,
-            )
+        """By default, the holder of this store answers for it."""
+        artifact, name, round, member, _ = reference
+        answerable = [self.session.holder] if answerable is None else answerable
+        self.session.findings.add(
+            kind, artifact, name.hex(), detail, answerable, self._job, round, member
         )
+
+    def skip(self, round: int | None, what: str) -> None:
+        self.session.findings.skip(self._job, round, what)
 
 
 def _link(source: Path, target: Path) -> None:

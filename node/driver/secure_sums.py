@@ -4,8 +4,6 @@ import os
 from dataclasses import dataclass
 from functools import partial
 
-import msgspec
-
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
@@ -19,7 +17,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Ledger, Post
 from fedjury.protocol.privacy import secure_sum
-from fedjury.protocol.privacy.secure_sum import Figures, Topic
+from fedjury.protocol.privacy.secure_sum import Topic
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.work import CountClasses, Counted, Summarise
 from fedjury.roles.workloads.classifier import summary
@@ -61,8 +59,7 @@ class SecureSums:
             return
         request = Summarise(job_id, job.workload, last.record.model)
         if pooled := await self._pool(job, Topic.FIGURES, request, length):
-            found = summary.summarise(pooled, len(classes))
-            await self._save("figures", Figures(classes, *msgspec.structs.astuple(found)))
+            await self._save("figures", summary.figures(pooled, classes))
 
     async def _save(self, item: Item, value: object) -> None:
         async def attempt() -> None:

@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 PADDING = 256
 
+Field = Literal["job", "data", "model", "close", "record", "post"]
+
 
 class AssociatedData(Value, frozen=True):
     """Where a sealed value stands. Moved anywhere else, it does not open."""
@@ -29,7 +31,7 @@ class AssociatedData(Value, frozen=True):
     round: int
     """Or a post's topic."""
     author: str
-    field: Literal["job", "data", "model", "close", "record", "post"]
+    field: Field
 
 
 def job_key(secret: bytes, domain: Domain, job: bytes, removals: int) -> bytes:

@@ -6,9 +6,11 @@ Sums cannot be checked, so every figure here copes with any integers, and none f
 from collections.abc import Sequence
 
 import numpy as np
+from msgspec.structs import astuple
 
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.privacy.secure_sum import Figures
 from fedjury.protocol.tensors import Array
 
 BINS = 64
@@ -65,3 +67,8 @@ def summarise(pooled: Sequence[int], classes: int) -> Summary:
     recall = tuple(row[k] / sum(row) if any(row) else None for k, row in enumerate(confusion))
     auc = tuple(map(_auc, histograms[::2], histograms[1::2]))
     return Summary(confusion, recall, _mean(recall), auc, _mean(auc))
+
+
+def figures(pooled: Sequence[int], classes: tuple[str, ...]) -> Figures:
+    """The summary as a site stores it. Raises InvalidError."""
+    return Figures(classes, *astuple(summarise(pooled, len(classes))))
