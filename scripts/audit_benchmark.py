@@ -33,20 +33,10 @@ from fedjury.node.config.settings import Config, Host, Membership
 from fedjury.node.driver.node import Node
 from fedjury.node.harness import Site, in_memory
 from fedjury.node.store.database import Store
+from fedjury.protocol import ledger
 from fedjury.protocol.codec import digest
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.job import Job
-from fedjury.protocol.ledger import (
-    Approve,
-    Call,
-    Entry,
-    Invite,
-    Join,
-    Provenance,
-    Settle,
-    Submit,
-    Vote,
-)
 from fedjury.protocol.messages import read
 
 EXAMPLES = 20
@@ -97,16 +87,19 @@ def write_store(home: Home, site: Node, job: Job) -> None:
             store.save_outcome(name, outcome, ())
 
 
-async def write_ledger(home: Home, sites: list[Node], entries: list[Entry]) -> None:
+async def write_ledger(home: Home, sites: list[Node], entries: list[ledger.Entry]) -> None:
     founder, members = sites[0].keyring.identity.signer, sites[0].registry.members
     signers = {site.name: site.keyring.identity.signer for site in sites}
-    calls: list[tuple[Signer, Call]] = []
+    calls: list[tuple[Signer, ledger.Call]] = []
     for site in sites[1:]:
         invitee = Identity.from_seed(os.urandom(32))
-        calls.append((founder, Vote(Invite(invitee.signer.address, invitee.certificate, 2**40))))
-        calls.append((invitee.signer, Join(site.name, members[site.name].profile)))
+        invite = ledger.Invite(invitee.signer.address, invitee.certificate, 2**40)
+        calls.append((founder, ledger.Vote(invite)))
+        calls.append((invitee.signer, ledger.Join(site.name, members[site.name].profile)))
     for entry in entries:
-        if isinstance(entry.event, Submit | Approve | Provenance | Settle):
+        if isinstance(
+            entry.event, ledger.Submit | ledger.Approve | ledger.Provenance | ledger.Settle
+        ):
             calls.append((signers[entry.author], entry.event))
     async with EmbeddedChain.open(None, founder, sync_timeout=0) as chain:
         domain = await deploy(chain.answer, founder, sites[0].name, members[sites[0].name].profile)

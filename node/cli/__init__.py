@@ -45,6 +45,7 @@ COMMANDS = {
 }
 # A command is the function of its name, in the module of its name or else in one of these.
 SHARED_MODULES = {
+    "new_home": ("init", "join"),
     "models": ("export", "predict", "deploy"),
     "audit": ("collect", "block"),
     "grant": ("auditor",),

@@ -7,7 +7,7 @@ import typer
 
 from fedjury.node.admin.commands import ApproveJob, Review, ReviewJob
 from fedjury.node.cli.job_summary import show_job
-from fedjury.node.cli.options import Folder
+from fedjury.node.cli.options import Folder, job_option
 from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.node.config.home import Home
 from fedjury.node.dispatch import ask
@@ -17,12 +17,7 @@ from fedjury.protocol.errors import FedjuryError
 
 def approve(
     folder: Folder,
-    job: Annotated[
-        str,
-        typer.Option(
-            "--job", metavar="JOB", help="Its name or id. [default: the one that awaits consent]"
-        ),
-    ] = "",
+    job: Annotated[str, job_option("Its name or id. [default: the one that awaits consent]")] = "",
     show: Annotated[bool, typer.Option("--show", help="Only show the job.")] = False,
     yes: Annotated[bool, typer.Option("--yes", help="On a terminal, do not ask.")] = False,
     as_json: AsJson = False,

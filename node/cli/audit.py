@@ -13,15 +13,14 @@ from fedjury.node.audit.session import block_hash
 from fedjury.node.cli import evidence
 from fedjury.node.cli.audit_output import show_audit
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules
-from fedjury.node.cli.options import Folder, JobSelector
-from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.cli.options import Folder, JobSelector, job_option
+from fedjury.node.cli.output import AsJson, answer, say, show_json
+from fedjury.node.cli.progress import progress_line, run_to_end
 
 
 def audit(
     folder: Evidence,
-    job: Annotated[
-        str, typer.Option("--job", metavar="JOB", help="A job's name or id. [default: all]")
-    ] = "",
+    job: Annotated[str, job_option("A job's name or id. [default: all]")] = "",
     offline: Offline = False,
     block: BlockHash = "",
     ledger: LedgerUrl = "",
@@ -31,9 +30,9 @@ def audit(
     rules: Rules = None,
     as_json: AsJson = False,
 ) -> None:
-    options = evidence.options(offline, block, ledger, rules)
-    with evidence.progress_line() as progress:
-        result = evidence.run_to_end(jobs.audit(folder, options, job, not skip_data, progress))
+    options = evidence.options(offline, block, ledger, rules=rules, workloads=None)
+    with progress_line() as progress:
+        result = run_to_end(jobs.audit(folder, options, job, not skip_data, progress))
     _report(result, as_json)
 
 
@@ -52,19 +51,17 @@ def collect(
     rules: Rules = None,
     as_json: AsJson = False,
 ) -> None:
-    options = evidence.options(offline, "", ledger, rules)
+    options = evidence.options(offline, "", ledger, rules=rules, workloads=None)
     if audit_pass and (job or offline):
         raise typer.BadParameter(
             "a pass names its job and needs the network; omit --job and --offline"
         )
-    with evidence.progress_line() as progress:
-        result = evidence.run_to_end(
-            collect_as_auditor(
-                folder, out, options, from_token(AuditPass, audit_pass), proxy, progress
-            )
-            if audit_pass
-            else collect_as_member(folder, out, options, job, progress)
-        )
+    with progress_line() as progress:
+        if audit_pass:
+            granted = from_token(AuditPass, audit_pass)
+            result = run_to_end(collect_as_auditor(folder, out, options, granted, proxy, progress))
+        else:
+            result = run_to_end(collect_as_member(folder, out, options, job, progress))
     say(f"Wrote {out}. It holds the job's keys and updates, so keep it private.", stderr=as_json)
     _report(result, as_json)
 
@@ -75,10 +72,7 @@ def block(
     as_json: AsJson = False,
 ) -> None:
     number, name = block_hash(folder, number)
-    if as_json:
-        show_json({"block": number, "hash": name})
-    else:
-        say(name.hex())
+    answer(as_json, {"block": number, "hash": name}, name.hex())
 
 
 def _report(result: Audit, as_json: bool) -> None:

@@ -7,11 +7,12 @@ from itertools import groupby
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.jobs import Audit
 from fedjury.node.audit.trace import MemberEvidence, MemberTrace, Metrics, Trace, UpdateTrace
-from fedjury.node.cli.output import say, show_table
+from fedjury.node.cli.output import figure, say, show_table
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.work import DataVersion
 
 NONE = "-"
+SIGNED = "+.3f"
 
 
 def short(name: bytes | None) -> str:
@@ -138,7 +139,7 @@ def _show_round(trace: Trace) -> None:
             "Testers",
             ("tester", "report", "agreement", "excluded because"),
             (
-                (t.tester, short(t.report), _signed(t.agreement), t.excluded or NONE)
+                (t.tester, short(t.report), figure(t.agreement, SIGNED), t.excluded or NONE)
                 for t in trace.testers
             ),
         )
@@ -152,24 +153,13 @@ def _show_round(trace: Trace) -> None:
     say()
 
 
-def _signed(value: float | None) -> str:
-    return NONE if value is None else f"{value:+.3f}"
-
-
 def _show_members(members: Sequence[MemberTrace], again: str) -> None:
-    show_table(
-        "Members, over the whole job",
-        ("member", "registry count", "in this model", "held out", "excluded", "contribution"),
-        (
-            (
-                m.member,
-                m.count,
-                *map(spans, (m.used, m.held_out, m.excluded)),
-                _signed(m.contribution),
-            )
-            for m in members
-        ),
-    )
+    header = ("member", "registry count", "in this model", "held out", "excluded", "contribution")
+    rows = []
+    for m in members:
+        lists = map(spans, (m.used, m.held_out, m.excluded))
+        rows.append((m.member, m.count, *lists, figure(m.contribution, SIGNED)))
+    show_table("Members, over the whole job", header, rows)
     for member in sorted(members, key=lambda m: (-len(m.held_out), -len(m.excluded))):
         faults = {"update was held out": member.held_out, "report was excluded": member.excluded}
         for what, rounds in faults.items():
@@ -209,7 +199,7 @@ def _show_member(evidence: MemberEvidence, member: MemberTrace) -> None:
                     "held out" if update.held_out is not None else update.weight,
                     _first(update.alone),
                     _first(update.others_alone),
-                    _signed(update.contribution.value) if update.contribution else NONE,
+                    figure(update.contribution.value, SIGNED) if update.contribution else NONE,
                 )
                 for update in evidence.updates
             ),
@@ -230,16 +220,8 @@ def _show_evidence(update: UpdateTrace) -> None:
     say(f"    kept by {listed(update.keepers)}")
     say()
     if update.tester_results:
-        show_table(
-            "What each tester signed of that update alone",
-            ("tester", "report", "examples", "metrics"),
-            (
-                (
-                    t.tester + " (excluded)" * t.excluded,
-                    short(t.report),
-                    t.examples,
-                    _metrics(t.metrics),
-                )
-                for t in update.tester_results
-            ),
-        )
+        title, rows = "What each tester signed of that update alone", []
+        for t in update.tester_results:
+            tester = t.tester + " (excluded)" * t.excluded
+            rows.append((tester, short(t.report), t.examples, _metrics(t.metrics)))
+        show_table(title, ("tester", "report", "examples", "metrics"), rows)

@@ -2,17 +2,16 @@
 
 import secrets
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
+from fedjury.node.cli.options import check_unused
 from fedjury.node.cli.output import AsJson, console, say, show_json
+from fedjury.node.cli.progress import progress_line, run_to_end
 from fedjury.node.demo.plan import Plan
-from fedjury.node.runtime.tasks import run_until_stopped
 
 
 def demo(
@@ -51,31 +50,25 @@ def demo(
         patient,
     )
     plan.check()
+    check_unused(plan.out)
     plan.out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with _progress_line() as progress:
+    with progress_line() as update:
+        progress = update if console(stderr=True).is_terminal else _stage_lines()
         progress("starting")
         # After the checks and the first line of progress: web3 is slow to import.
         from fedjury.node.cli import demo_output
         from fedjury.node.demo.federation import run_demo
 
-        outcome = run_until_stopped(run_demo(plan, progress))
-    if outcome is None:
-        say("Interrupted; every daemon has been stopped.", stderr=True)
-        raise typer.Exit(130)
+        interrupted = "Interrupted; every daemon has been stopped."
+        outcome = run_to_end(run_demo(plan, progress), interrupted)
     if as_json:
         show_json(demo_output.as_document(plan, outcome))
     else:
         demo_output.show(plan, outcome)
 
 
-@contextmanager
-def _progress_line() -> Iterator[Callable[[str], None]]:
-    """One line that changes on a terminal; elsewhere a line for each stage."""
-    terminal = console(stderr=True)
-    if terminal.is_terminal:
-        with terminal.status("") as status:
-            yield lambda line: status.update(Text(line))
-        return
+def _stage_lines() -> Callable[[str], None]:
+    """Where no line can change, as in a log, each stage gets one."""
     stages: set[str] = set()
 
     def progress(line: str) -> None:
@@ -83,4 +76,4 @@ def _progress_line() -> Iterator[Callable[[str], None]]:
             stages.add(stage)
             say(stage, stderr=True)
 
-    yield progress
+    return progress

@@ -3,6 +3,7 @@
 from statistics import fmean
 from typing import Any
 
+from fedjury.node.admin.job_selection import short
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.demo.federation import Result
 from fedjury.node.demo.plan import Plan
@@ -56,16 +57,7 @@ def show(plan: Plan, result: Result) -> None:
     show_table(
         "Ledger: each record seals its model's hash, so only the job's sites can read it",
         ("round", "block", "transaction", "witnesses", "model"),
-        (
-            (
-                round.round,
-                round.commit.entry.block,
-                round.commit.entry.transaction.hex()[:12],
-                len(round.commit.signers),
-                round.record.model.hex()[:12],
-            )
-            for round in history.rounds
-        ),
+        map(_ledger_row, history.rounds),
     )
     settings = history.job.workload.settings
     if columns := settings.get("columns"):
@@ -90,6 +82,11 @@ def _row(round: RoundHistory) -> tuple[object, ...]:
         listed(round.verdict.excluded_testers) or "-",
         listed(round.verdict.held_out_trainers) or "-",
     )
+
+
+def _ledger_row(round: RoundHistory) -> tuple[object, ...]:
+    entry, witnesses = round.commit.entry, len(round.commit.signers)
+    return round.round, entry.block, short(entry.transaction), witnesses, short(round.record.model)
 
 
 def _show_exclusions(history: JobHistory) -> None:

@@ -1,21 +1,13 @@
 """Options of the commands that read evidence."""
 
 import re
-from collections.abc import Callable, Coroutine, Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from fedjury.node.audit.session import Options
-from fedjury.node.cli.output import console, say
-from fedjury.node.runtime.tasks import run_until_stopped
-from fedjury.node.runtime.text import printable
 from fedjury.protocol.errors import FedjuryError
-
-T = TypeVar("T")
 
 Evidence = Annotated[Path, typer.Argument(metavar="DIR", help="A node's home, or a bundle.")]
 Offline = Annotated[bool, typer.Option("--offline", help="Ask no member for what is not here.")]
@@ -36,11 +28,7 @@ Workloads = Annotated[
 
 
 def options(
-    offline: bool = False,
-    block: str = "",
-    ledger: str = "",
-    rules: list[str] | None = None,
-    workloads: list[str] | None = None,
+    offline: bool, block: str, ledger: str, rules: list[str] | None, workloads: list[str] | None
 ) -> Options:
     """Raises FedjuryError."""
     digits = block.strip().lower().removeprefix("0x")
@@ -51,19 +39,3 @@ def options(
         raise FedjuryError("write --workload as NAME=file.py:Class")
     named = {name: code for name, _, code in pairs}
     return Options(offline, bytes.fromhex(digits) or None, ledger, rules or (), named)
-
-
-def run_to_end(work: Coroutine[Any, Any, T]) -> T:
-    """An interrupted check tidies up, and never looks like one that passed."""
-    result = run_until_stopped(work)
-    if result is None:
-        say("Interrupted.", stderr=True)
-        raise typer.Exit(130)
-    return result
-
-
-@contextmanager
-def progress_line() -> Iterator[Callable[[str], object]]:
-    """One line that changes, on a terminal only."""
-    with console(stderr=True).status("") as status:
-        yield lambda line: status.update(Text(printable(line)))

@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from fedjury.node.audit import access
-from fedjury.node.audit.access import make_auditor, to_token
-from fedjury.node.cli import evidence
+from fedjury.node.audit.access import AuditRequest, from_token, make_auditor, to_token
 from fedjury.node.cli.options import Folder, JobSelector
 from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.cli.progress import run_to_end
 from fedjury.node.config.home import Home
 
 
@@ -34,11 +34,11 @@ def grant(
     job: JobSelector = "",
     as_json: AsJson = False,
 ) -> None:
-    asked = access.from_token(access.AuditRequest, request)
-    ballot, audit_pass = evidence.run_to_end(access.grant(Home(folder), asked, job))
+    asked = from_token(AuditRequest, request)
+    ballot, audit_pass = run_to_end(access.grant(Home(folder), asked, job))
     if as_json:
-        show_json({"job": audit_pass.job, "ballot": ballot, "pass": access.to_token(audit_pass)})
+        show_json({"job": audit_pass.job, "ballot": ballot, "pass": to_token(audit_pass)})
         return
     say(ballot.outcome(), stderr=True)
     say("Send the auditor this pass, for `fedjury collect DIR BUNDLE --pass PASS`:", stderr=True)
-    say(access.to_token(audit_pass))
+    say(to_token(audit_pass))

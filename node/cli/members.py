@@ -10,7 +10,7 @@ from fedjury.node.admin.member_list import own_card, read_members
 from fedjury.node.admin.motions import Ballot
 from fedjury.node.admin.tokens import Card
 from fedjury.node.cli.options import Folder
-from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.node.cli.output import AsJson, answer, say, show_json, show_table
 from fedjury.node.dispatch import ask
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Remove
@@ -31,27 +31,22 @@ def members(
 ) -> None:
     if sum(map(bool, (vote, remove, new_keys, card, meet))) > 1:
         raise FedjuryError("give one of --vote, --remove, --new-keys, --card and --meet at a time")
-    document: object
     if vote or remove:
         request = commands.SupportMotion(vote) if vote else commands.CastVote(Remove(remove))
-        document = ballot = ask(folder, request, Ballot)
-        line = ballot.outcome()
+        ballot = ask(folder, request, Ballot)
+        answer(as_json, ballot, ballot.outcome())
     elif new_keys:
-        document = {"account": ask(folder, commands.ReplaceKeys(), bytes)}
+        account = ask(folder, commands.ReplaceKeys(), bytes)
         line = f"This site's keys are replaced. Back up {folder / 'keys'} again."
+        answer(as_json, {"account": account}, line)
     elif card:
-        line = own_card(folder).token()
-        document = {"card": line}
+        token = own_card(folder).token()
+        answer(as_json, {"card": token}, token)
     elif meet:
         entries = ask(folder, commands.MeetMember(Card.from_token(meet)), int)
-        document, line = {"entries": entries}, f"This site has the ledger's {entries} entries."
+        answer(as_json, {"entries": entries}, f"This site has the ledger's {entries} entries.")
     else:
         _list(folder, as_json)
-        return
-    if as_json:
-        show_json(document)
-    else:
-        say(line)
 
 
 def _list(folder: Path, as_json: bool) -> None:

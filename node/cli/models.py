@@ -7,9 +7,10 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
+from fedjury.node.admin.job_selection import short
 from fedjury.node.admin.model_selection import choose
-from fedjury.node.cli.options import Folder, ModelSelector
-from fedjury.node.cli.output import AsJson, say, show_json, show_table
+from fedjury.node.cli.options import Folder, ModelSelector, job_option
+from fedjury.node.cli.output import AsJson, answer, figure, say, show_json, show_table
 from fedjury.node.config.home import Home
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.store.database import Store
@@ -48,10 +49,8 @@ def export(
     }
     setup = home.worker_setup()
     exporting.export(setup, choice.job.id, choice.job.workload, choice.model, out, origin)
-    if as_json:
-        show_json({"file": str(out), "job": choice.job.id, "model": choice.model} | origin)
-    else:
-        say(f"Wrote {out}: model {choice.model.hex()[:12]}, of {choice.job.name}.")
+    document = {"file": str(out), "job": choice.job.id, "model": choice.model} | origin
+    answer(as_json, document, f"Wrote {out}: model {short(choice.model)}, of {choice.job.name}.")
 
 
 def predict(
@@ -86,9 +85,7 @@ def predict(
 
 def deploy(
     folder: Folder,
-    job: Annotated[
-        str, typer.Option("--job", metavar="JOB", help="Use the model of this finished job.")
-    ] = "",
+    job: Annotated[str, job_option("Use the model of this finished job.")] = "",
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Return to the model that was in use before.")
     ] = False,
@@ -112,29 +109,15 @@ def deploy(
     if as_json:
         show_json({"deployed": chosen, "quality": quality, "figures": figures, "models": every})
         return
-    rows = (
-        (
-            d.name,
-            d.job.hex()[:12],
-            d.model.hex()[:12],
-            "in use" if d in in_use else d.state.replace("deployed", "replaced"),
-            d.reason,
-        )
-        for d in every
-    )
+    rows = []
+    for d in every:
+        state = "in use" if d in in_use else d.state.replace("deployed", "replaced")
+        rows.append((d.name, short(d.job), short(d.model), state, d.reason))
     show_table("This site's models", ("name", "job", "model", "state", "why"), rows)
     for metric, estimate in quality.items():
         say(f"Pooled {metric}: {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})")
     if figures:
-        say(f"Balanced accuracy: {_figure(figures.balanced_accuracy)}")
-        columns = (
-            map(sum, figures.confusion),
-            map(_figure, figures.recall),
-            map(_figure, figures.auc),
-        )
-        by_class = zip(figures.classes, *columns, strict=True)
+        say(f"Balanced accuracy: {figure(figures.balanced_accuracy)}")
+        recall, auc = map(figure, figures.recall), map(figure, figures.auc)
+        by_class = zip(figures.classes, map(sum, figures.confusion), recall, auc, strict=True)
         show_table("By class, at all sites", ("class", "examples", "recall", "ROC AUC"), by_class)
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"

@@ -1,15 +1,20 @@
-"""What `fedjury init` and `fedjury join` ask about a new site."""
+"""`fedjury init` and `join`: making a new site's home."""
 
+import asyncio
 import os
 import re
+import socket
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedjury.contracts.wire import is_loopback
-from fedjury.node.cli.output import say, show_json
+from fedjury.node.admin import founding
+from fedjury.node.admin.tokens import Invitation
+from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.node.config.endpoints import DEFAULT_PORT, parse_endpoint, with_port
+from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Access, Config
 from fedjury.protocol.errors import FedjuryError
 
@@ -46,6 +51,61 @@ LedgerUrl = Annotated[
 ]
 
 
+def init(
+    folder: NewFolder,
+    name: Annotated[str, typer.Option(help="This site's name. [default: the folder's]")] = "",
+    address: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Where the other sites reach this one. [default: its host name, port 7470]",
+        ),
+    ] = None,
+    listen: Listen = "",
+    data: Data = None,
+    workloads: Workloads = None,
+    proxy: Proxy = "",
+    ledger: LedgerUrl = "",
+    as_json: AsJson = False,
+) -> None:
+    addresses = address or [socket.gethostname()]
+    config = configure(addresses, listen, data or [], workloads or [], proxy)
+    name = name or folder.resolve().name
+    asyncio.run(founding.found(Home(folder), name, config, _ledger_access(ledger)))
+    role = "on the external ledger" if ledger else "and hosts its ledger"
+    _show_home(folder, name, config, f"{name} has founded a federation {role}.", as_json)
+
+
+def join(
+    folder: NewFolder,
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="What `fedjury invite` printed.")],
+    name: Annotated[
+        str, typer.Option(help="This site's name. [default: the invitation's, or the folder's]")
+    ] = "",
+    address: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="HOST[:PORT]",
+            help="Where the other sites reach this one. [default: it only dials out]",
+        ),
+    ] = None,
+    listen: Listen = "",
+    data: Data = None,
+    workloads: Workloads = None,
+    proxy: Proxy = "",
+    ledger: LedgerUrl = "",
+    as_json: AsJson = False,
+) -> None:
+    invitation = Invitation.from_token(token)
+    config = configure(address or [], listen, data or [], workloads or [], proxy)
+    name = name or invitation.name or folder.resolve().name
+    access = _ledger_access(ledger)
+    if invitation.ledger and not access:
+        access = Access(1, invitation.ledger)  # This site's token goes to no URL of another's.
+    asyncio.run(founding.join(Home(folder), invitation, name, config, access))
+    _show_home(folder, name, config, f"{name} has joined the federation.", as_json)
+
+
 def configure(
     addresses: list[str], listen: str, data: list[str], workloads: list[str], proxy: str
 ) -> Config:
@@ -70,7 +130,7 @@ def configure(
     return config
 
 
-def ledger_access(url: str) -> Access | None:
+def _ledger_access(url: str) -> Access | None:
     return Access(1, url, os.environ.get("FEDJURY_LEDGER_TOKEN", "")) if url else None
 
 
@@ -101,7 +161,7 @@ def _table(option: str, pairs: list[tuple[str, str]]) -> dict[str, str]:
     return dict(pairs)
 
 
-def show_home(folder: Path, name: str, config: Config, news: str, as_json: bool) -> None:
+def _show_home(folder: Path, name: str, config: Config, news: str, as_json: bool) -> None:
     if as_json:
         show_json({"home": str(folder.absolute()), "member": name, "advertise": config.advertise})
         return

@@ -1,17 +1,15 @@
 """Printing for the commands. What members and files supply is shown as text, never as markup."""
 
-import json
 import sys
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
-import msgspec
 import typer
 
-from fedjury.node.runtime.text import printable
+from fedjury.node.runtime.text import printable, to_json
 
 if TYPE_CHECKING:
-    from rich.console import Console
+    from rich.console import Console  # See `console`.
 
 AsJson = Annotated[bool, typer.Option("--json", help="Write one JSON document to standard output.")]
 
@@ -27,7 +25,8 @@ def say(line: str = "", *, stderr: bool = False) -> None:
 
 
 def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich import box  # As in `console`.
+    # As in `console`, rich is slow to import.
+    from rich import box
     from rich.table import Table
     from rich.text import Text
 
@@ -40,6 +39,17 @@ def show_table(title: str, header: Sequence[str], rows: Iterable[Sequence[object
 
 
 def show_json(document: object) -> None:
-    """Write plain data or values; bytes become hex."""
-    plain: Any = msgspec.to_builtins(document, builtin_types=(bytes,))
-    print(json.dumps(plain, indent=2, allow_nan=False, default=bytes.hex), flush=True)
+    print(to_json(document), flush=True)
+
+
+def answer(as_json: bool, document: object, *lines: str) -> None:
+    """The document for a program, or else the lines for a person."""
+    if as_json:
+        show_json(document)
+        return
+    for line in lines:
+        say(line)
+
+
+def figure(value: float | None, form: str = ".3f") -> str:
+    return "-" if value is None else format(value, form)

@@ -7,11 +7,13 @@ import typer
 
 from fedjury.node.audit import data
 from fedjury.node.audit.findings import EXIT_ALTERED
+from fedjury.node.audit.session import Options
 from fedjury.node.cli import evidence
 from fedjury.node.cli.audit_output import short, spans, version
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Workloads
 from fedjury.node.cli.options import Folder, JobSelector
-from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.cli.output import AsJson, answer, say, show_json
+from fedjury.node.cli.progress import run_to_end
 from fedjury.node.config.home import load, save
 from fedjury.protocol.errors import FedjuryError
 
@@ -38,15 +40,12 @@ def prove(
 ) -> None:
     if out.exists():
         raise FedjuryError(f"{out} exists; choose another name")
-    proof = evidence.run_to_end(
-        data.prove(folder, evidence.options(ledger=ledger), job, examples, round)
-    )
+    proof = run_to_end(data.prove(folder, Options(ledger=ledger), job, examples, round))
     save(out, proof)
-    if as_json:
-        count = len(proof.examples)
-        show_json({"file": str(out), "job": proof.job, "round": proof.round, "examples": count})
-    else:
-        say(f"Wrote {out}, for round {proof.round}. Send it with {examples} to whoever verifies.")
+    line = f"Wrote {out}, for round {proof.round}. Send it with {examples} to whoever verifies."
+    count = len(proof.examples)
+    document = {"file": str(out), "job": proof.job, "round": proof.round, "examples": count}
+    answer(as_json, document, line)
 
 
 def verify(
@@ -61,10 +60,8 @@ def verify(
 ) -> None:
     if proof.stat().st_size > MAX_PROOF_BYTES:
         raise FedjuryError(f"{proof} is too large for a proof; give the proof before the example")
-    options = evidence.options(offline, block, ledger, workloads=workloads)
-    result = evidence.run_to_end(
-        data.verify(folder, options, load(proof, data.ExampleProof), examples)
-    )
+    options = evidence.options(offline, block, ledger, rules=None, workloads=workloads)
+    result = run_to_end(data.verify(folder, options, load(proof, data.ExampleProof), examples))
     if as_json:
         show_json(result)
     else:
@@ -80,7 +77,7 @@ def verify(
 def changes(
     folder: Folder, job: JobSelector = "", ledger: LedgerUrl = "", as_json: AsJson = False
 ) -> None:
-    comparisons = evidence.run_to_end(data.changes(folder, evidence.options(ledger=ledger), job))
+    comparisons = run_to_end(data.changes(folder, Options(ledger=ledger), job))
     if as_json:
         show_json({"changed": comparisons[-1].changed, "versions": comparisons})
         return

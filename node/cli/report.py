@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedjury.node.cli.options import Folder, JobSelector
-from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.cli.output import AsJson, answer
 from fedjury.node.config.home import Home
 from fedjury.node.dashboard.report import write_report
 from fedjury.protocol.errors import FedjuryError
@@ -21,10 +21,8 @@ def report(
     if out.exists() and not _is_report(out):
         raise FedjuryError(f"{out} exists and is not an earlier report; give a new file name")
     written = write_report(Home(folder), out, job)
-    if as_json:
-        show_json({"job": written.id, "name": written.name, "file": str(out.absolute())})
-    else:
-        say(f"Wrote the report on {written.name} ({written.id[:12]}) to {out}")
+    document = {"job": written.id, "name": written.name, "file": str(out.absolute())}
+    answer(as_json, document, f"Wrote the report on {written.name} ({written.id[:12]}) to {out}")
 
 
 def _is_report(path: Path) -> bool:

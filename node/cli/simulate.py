@@ -9,10 +9,12 @@ from typing import Annotated, Any
 import typer
 from msgspec.structs import replace
 
+from fedjury.node.cli import simulation_output
+from fedjury.node.cli.options import check_unused
 from fedjury.node.cli.output import AsJson, say, show_json
-from fedjury.node.runtime.tasks import run_until_stopped
+from fedjury.node.cli.progress import run_to_end
 from fedjury.node.simulation.replay import judge_named
-from fedjury.node.simulation.results import Results, check_unused
+from fedjury.node.simulation.results import Results
 from fedjury.node.simulation.scenario import read_scenario
 from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import read_trace
@@ -42,23 +44,19 @@ def simulate(
     folder.mkdir(parents=True, exist_ok=True)
     # Hundreds of nodes would each log their own verdict, which the result tells anyway.
     logging.getLogger("fedjury").setLevel(logging.ERROR)
-    trace = run_until_stopped(
-        run.simulate(
-            scenario,
-            folder / "trace",
-            lambda stage: say(stage, stderr=True),
-            lambda header, played: say(progress_line(header, played), stderr=True),
-        )
+    work = run.simulate(
+        scenario,
+        folder / "trace",
+        lambda stage: say(stage, stderr=True),
+        lambda header, played: say(progress_line(header, played), stderr=True),
     )
-    if trace is None:
-        say(f"Interrupted; any finished rounds are in {folder / 'trace'}", stderr=True)
-        raise typer.Exit(130)
+    trace = run_to_end(work, f"Interrupted; any finished rounds are in {folder / 'trace'}")
     results = Results.of(trace, [judge_named(choice) for choice in scenario.compare])
     results.save(folder)
     if as_json:
         show_json(results.document() | {"out": str(folder)})
     else:
-        results.show()
+        simulation_output.show(results)
         say(f"The trace, the JSON and the plots are in {folder}")
 
 
@@ -93,7 +91,7 @@ def replay(
     if as_json:
         show_json(results.document())
     else:
-        results.show()
+        simulation_output.show(results)
 
 
 def _choice(text: str) -> str | dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from fedjury.node.admin.commands import JobStatus, Status
 from fedjury.node.admin.status import read_status
 from fedjury.node.cli.options import Folder
-from fedjury.node.cli.output import AsJson, say, show_json
+from fedjury.node.cli.output import AsJson, answer
 from fedjury.node.config.home import Home
 from fedjury.node.runtime.text import listed
 
@@ -16,11 +16,7 @@ MOST_LINES = 8
 
 def status(folder: Folder, as_json: AsJson = False) -> None:
     state = asyncio.run(read_status(Home(folder)))
-    if as_json:
-        show_json(state)
-        return
-    for line in describe(state, str(folder)):
-        say(line)
+    answer(as_json, state, *describe(state, str(folder)))
 
 
 def describe(state: Status, folder: str) -> Iterator[str]:
@@ -71,9 +67,9 @@ def _stage(job: JobStatus) -> str:
     if job.state == "running":
         round, last = job.rounds_done + 1, job.job.rounds if job.job else 0
         stage = "the final test" if 0 < last < round else f"round {round} of {last or '?'}"
-        return f"{stage}, {job.phase}" if job.phase else stage
-    trained = job.rounds_done - (job.state == "finished")
-    stage = f"{job.state} after {trained} round{'s' * (trained != 1)}"
+    else:
+        trained = job.rounds_done - (job.state == "finished")
+        stage = f"{job.state} after {trained} round{'s' * (trained != 1)}"
     return f"{stage}, {job.phase}" if job.phase else stage
 
 

@@ -9,7 +9,9 @@ from fedjury.node.audit import trace as tracing
 from fedjury.node.cli import evidence
 from fedjury.node.cli.audit_output import short, show_trace
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules, Workloads
+from fedjury.node.cli.options import job_option
 from fedjury.node.cli.output import AsJson, show_json
+from fedjury.node.cli.progress import run_to_end
 
 
 def trace(
@@ -25,9 +27,7 @@ def trace(
     member: Annotated[
         str, typer.Option(metavar="NAME", help="Show its registry list and the evidence on it.")
     ] = "",
-    job: Annotated[
-        str, typer.Option("--job", metavar="JOB", help="Look only in the job of this name or id.")
-    ] = "",
+    job: Annotated[str, job_option("Look only in the job of this name or id.")] = "",
     offline: Offline = False,
     block: BlockHash = "",
     ledger: LedgerUrl = "",
@@ -36,7 +36,7 @@ def trace(
     as_json: AsJson = False,
 ) -> None:
     options = evidence.options(offline, block, ledger, rules, workloads)
-    result = evidence.run_to_end(tracing.trace(folder, options, model, job, member))
+    result = run_to_end(tracing.trace(folder, options, model, job, member))
     if as_json:
         show_json(result)
     else:

@@ -1,7 +1,7 @@
 """The ledger's entries, each as a row that people can read."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
@@ -29,7 +29,7 @@ def window(mirror: Path, last: int, count: int, names: JobNames) -> list[LedgerR
     after = max(0, last - count)
     with closing(Database(mirror, None)) as database:
         entries = list(islice(stored_entries(database, after), last - after))
-    return list(_rows(enumerate(entries, start=after + 1), names))[::-1]
+    return [_row(n, entry, names) for n, entry in enumerate(entries, start=after + 1)][::-1]
 
 
 def of_job(mirror: Path, job: bytes, count: int, names: JobNames) -> tuple[list[LedgerRow], int]:
@@ -42,12 +42,11 @@ def of_job(mirror: Path, job: bytes, count: int, names: JobNames) -> tuple[list[
             if getattr(subject, "job", job) == job:
                 newest.appendleft((position, entry))
                 total += 1
-    return list(_rows(newest, names)), total
+    return [_row(n, entry, names) for n, entry in newest], total
 
 
-def _rows(entries: Iterable[tuple[int, Entry]], names: JobNames) -> Iterator[LedgerRow]:
-    for position, entry in entries:
-        yield LedgerRow(position, entry, _event(entry.event, names), _sealed_bytes(entry.event))
+def _row(position: int, entry: Entry, names: JobNames) -> LedgerRow:
+    return LedgerRow(position, entry, _event(entry.event, names), _sealed_bytes(entry.event))
 
 
 def _sealed_bytes(event: Event) -> int:

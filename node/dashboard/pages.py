@@ -77,13 +77,14 @@ class Pages:
         timeline = self._timeline(job)
         variables |= {"timeline": timeline, "headline": wording.headline(job, timeline)}
         if timeline:
+            figures = final_figures(self._store, job.job_entry.id)
             variables |= {
                 "metrics": timeline.job.workload.metrics,
                 "trainers": _ranked(timeline.trainers.values()),
                 "testers": _ranked(timeline.testers.values()),
                 "incidents": _incidents(timeline),
                 "faults": self._store.faults(job.job_entry.id)[::-1],
-                "classes": self._classes(job),
+                "classes": Classes(figures) if figures else None,
                 "deployment": Deployments(self._store).of(job.job_entry.id),
                 "in_use": Deployments(self._store).current(timeline.job.name),
             }
@@ -99,10 +100,6 @@ class Pages:
 
     def _outcomes(self, timeline: Timeline, rounds: Iterable[int]) -> dict[int, Outcome | None]:
         return {number: self._store.outcome(timeline.job_entry.id, number) for number in rounds}
-
-    def _classes(self, job: JobSnapshot) -> Classes | None:
-        figures = final_figures(self._store, job.job_entry.id)
-        return Classes(figures) if figures else None
 
 
 def _names(snapshot: Snapshot) -> dict[bytes, str]:

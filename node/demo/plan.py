@@ -29,8 +29,6 @@ class Plan:
             raise FedjuryError(f"there is nothing at {self.data}; check the path after --data")
         if not self.data and (self.label or self.patient):
             raise FedjuryError("--label and --patient name columns of your own table; add --data")
-        if self.out.exists() and (not self.out.is_dir() or any(self.out.iterdir())):
-            raise FedjuryError(f"{self.out} is not an empty folder; choose another with --out")
 
     @property
     def report(self) -> Path:

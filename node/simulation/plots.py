@@ -14,8 +14,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fedjury.node.runtime.text import printable
-from fedjury.node.simulation.summary import SIDES, Summary, dishonest_sites, left_out, submitters
-from fedjury.node.simulation.tables import judge_name
+from fedjury.node.simulation.summary import (
+    SIDES,
+    Summary,
+    dishonest_sites,
+    judge_name,
+    left_out,
+    submitters,
+)
 from fedjury.node.simulation.trace import Trace
 from fedjury.roles.attacks.catalogue import AttackRole
 
@@ -149,10 +155,8 @@ def _outcomes(trace: Trace, side: AttackRole) -> dict[str, list[int]]:
     """By site and round, a place in `_OUTCOMES`."""
     outcomes = {name: [0] * len(trace.rounds) for name in trace.header.job.members(side)}
     for column, traced in enumerate(trace.rounds):
-        cheating, out = (
-            dishonest_sites(trace.header, side, traced.evidence.round),
-            left_out(traced, side),
-        )
+        cheating = dishonest_sites(trace.header, side, traced.evidence.round)
+        out = left_out(traced, side)
         for name in submitters(traced, side):
             outcomes[name][column] = 1 + 2 * (name in cheating) + (name in out)
     return outcomes

@@ -1,6 +1,5 @@
-"""A run's or a replay's results: in a folder, as JSON and on the terminal."""
+"""A run's or a replay's results: as JSON, and in a folder."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,11 +7,10 @@ from typing import Any
 
 import msgspec
 
-from fedjury.node.simulation import tables
+from fedjury.node.runtime.text import to_json
 from fedjury.node.simulation.replay import first_divergence, replay
 from fedjury.node.simulation.summary import Summary, summarise
 from fedjury.node.simulation.trace import Trace
-from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Rule
 
 FORMAT = 1
@@ -50,18 +48,5 @@ class Results:
     def save(self, folder: Path) -> None:
         from fedjury.node.simulation import plots  # matplotlib is slow to import.
 
-        plain = msgspec.to_builtins(self.document(), builtin_types=(bytes,))
-        text = json.dumps(plain, indent=2, allow_nan=False, default=bytes.hex)
-        (folder / "result.json").write_text(text + "\n", encoding="utf-8")
+        (folder / "result.json").write_text(to_json(self.document()) + "\n", encoding="utf-8")
         plots.draw(folder, self.traces[0], self.summaries)
-
-    def show(self) -> None:
-        tables.show(self.summaries[0])
-        if len(self.summaries) > 1 or self.divergences[0] is not None:
-            tables.show_comparison(self.summaries, self.divergences)
-
-
-def check_unused(folder: Path | None) -> None:
-    """Raises FedjuryError."""
-    if folder and folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise FedjuryError(f"{folder} is not an empty folder; choose another with --out")

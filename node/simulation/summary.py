@@ -105,6 +105,18 @@ def summarise_round(header: Header, traced: TracedRound) -> RoundSummary:
     )
 
 
+def judge_name(rule: Rule) -> str:
+    params = ", ".join(f"{key}={value}" for key, value in rule.params.items())
+    return f"{rule.name} ({params})" if params else rule.name
+
+
+def turns_out(summaries: Iterable[Summary], side: str, planted: bool) -> tuple[int, int]:
+    """How many of the attackers' turns, or else the honest sites', were left out; of how many."""
+    every = (catch for summary in summaries for catch in summary.catches)
+    catches = [c for c in every if c.side == side and bool(c.attack) == planted]
+    return sum(c.turns_out for c in catches), sum(c.turns for c in catches)
+
+
 def progress_line(header: Header, traced: TracedRound) -> str:
     round, job = summarise_round(header, traced), header.job
     figure = f"{traced.evidence.metrics[0].name} {round.pooled.value:.3f}, " if round.pooled else ""

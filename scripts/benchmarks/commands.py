@@ -9,10 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from fedjury.node.config.home import Home
-from fedjury.node.launcher.processes import (
-    FEDJURY,
-    daemon_command,
-)
+from fedjury.node.launcher.processes import FEDJURY, daemon_command
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.federation import run_fedjury

@@ -12,10 +12,7 @@ from fedjury.node.admin.draft import Draft
 from fedjury.node.config.endpoints import parse_endpoint
 from fedjury.node.config.home import Home
 from fedjury.node.launcher.homes import make_homes
-from fedjury.node.launcher.processes import (
-    daemon_command,
-    read_history,
-)
+from fedjury.node.launcher.processes import daemon_command, read_history
 from fedjury.node.store.history import JobHistory
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
@@ -66,12 +63,8 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     }
     # The idle workload reads nothing, but a path that changed would be loaded anew each round.
     paths = data or [Path(__file__)] * case.sites
-    await make_homes(
-        {
-            home.folder.name: (home, settings | {"data": {"main": str(path)}})
-            for home, path in zip(homes, paths, strict=True)
-        }
-    )
+    own = [settings | {"data": {"main": str(path)}} for path in paths]
+    await make_homes({h.folder.name: (h, s) for h, s in zip(homes, own, strict=True)})
     ports = [parse_endpoint(home.config().listen)[1] for home in homes]
     with open_meter(folder, environment(case.threads)) as meter:
         for home in homes:

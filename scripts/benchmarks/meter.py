@@ -14,9 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from fedjury.node.launcher.processes import (
-    spawn,
-)
+from fedjury.node.launcher.processes import spawn
 from fedjury.protocol.errors import FedjuryError
 
 SAMPLE_SECONDS = 0.2

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from fedjury.node.launcher.processes import (
-    read_history,
-)
+from fedjury.node.launcher.processes import read_history
 from fedjury.scripts.drills import failpoints
 from fedjury.scripts.drills.sites import (
     DrillSite,

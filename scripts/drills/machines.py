@@ -5,9 +5,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from fedjury.node.launcher.processes import (
-    read_history,
-)
+from fedjury.node.launcher.processes import read_history
 from fedjury.scripts.drills.namespaces import small_disk
 from fedjury.scripts.drills.sites import (
     DrillSite,

@@ -4,7 +4,7 @@ import asyncio
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,12 +15,7 @@ from fedjury.node.admin.draft import Draft
 from fedjury.node.config.home import Home
 from fedjury.node.demo.digits import DIGITS, partition_digits
 from fedjury.node.launcher.homes import make_homes
-from fedjury.node.launcher.processes import (
-    FEDJURY,
-    Daemon,
-    read_history,
-    running,
-)
+from fedjury.node.launcher.processes import FEDJURY, Daemon, read_history, running
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
@@ -93,9 +88,8 @@ class DrillSite(Daemon):
     def rounds_done(self, job: bytes) -> int:
         if not self.home.store.exists():
             return 0
-        store = Store(self.home.store)
-        last = store.last_outcome(job)
-        store.close()
+        with closing(Store(self.home.store)) as store:
+            last = store.last_outcome(job)
         return last.round if last else 0
 
     def models(self, job: bytes) -> list[bytes]:

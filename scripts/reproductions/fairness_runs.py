@@ -15,12 +15,7 @@ from fedjury.node.cli.output import say
 from fedjury.node.config.home import Home
 from fedjury.node.harness import Site, in_memory
 from fedjury.node.launcher.homes import make_homes
-from fedjury.node.launcher.processes import (
-    Daemon,
-    await_job,
-    read_history,
-    running,
-)
+from fedjury.node.launcher.processes import Daemon, await_job, read_history, running
 from fedjury.node.store.history import JobHistory
 from fedjury.protocol.codec import Value, digest
 from fedjury.protocol.job import Job
@@ -86,15 +81,8 @@ async def _in_process(data: list[Path], draft: Draft, folder: Path) -> tuple[Job
 
 async def _with_daemons(data: list[Path], draft: Draft, folder: Path) -> tuple[JobHistory, Path]:
     homes = [Home(folder / f"site-{number}") for number in range(SITES)]
-    await make_homes(
-        {
-            home.folder.name: (
-                home,
-                {"dashboard": "off", "threads": 1, "data": {"main": str(path)}},
-            )
-            for home, path in zip(homes, data, strict=True)
-        }
-    )
+    own = [{"dashboard": "off", "threads": 1, "data": {"main": str(path)}} for path in data]
+    await make_homes({h.folder.name: (h, s) for h, s in zip(homes, own, strict=True)})
     daemons = [Daemon(home) for home in homes]
     with running(daemons):
         job = await daemons[0].request(SubmitJob(draft, digest("fairness", draft.seed)), Job)

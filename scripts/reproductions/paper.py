@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from fedjury.node.cli.output import say, show_table
-from fedjury.node.simulation import tables
+from fedjury.node.cli.simulation_output import show_comparison
 from fedjury.node.simulation.plots import MEASURES, draw_similarity
 from fedjury.node.simulation.replay import (
     first_divergence,
@@ -76,8 +76,7 @@ def show(experiment: int, trace: Trace, summaries: Mapping[str, Summary], explor
             for label, rounds in exploiting.items()
         ),
     )
-    judges = [summary for label, summary in summaries.items() if "no liars" not in label]
-    tables.show_comparison(judges, [None] * len(judges))
+    show_comparison([summary for label, summary in summaries.items() if "no liars" not in label])
     sizes = {n: r[0].examples for p in trace.rounds for n, r in p.evidence.reports.items()}
     say(
         f"Testers hold {mean(sizes.values()):.1f} examples, with a deviation of "

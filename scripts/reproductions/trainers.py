@@ -18,7 +18,7 @@ from fedjury.node.cli.output import say, show_table
 from fedjury.node.simulation.replay import replay
 from fedjury.node.simulation.run import simulate
 from fedjury.node.simulation.scenario import Scenario
-from fedjury.node.simulation.summary import Summary, summarise
+from fedjury.node.simulation.summary import Summary, summarise, turns_out
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.codec import digest
 from fedjury.scripts import fashion_mnist
@@ -52,15 +52,9 @@ def accuracies(summaries: list[Summary]) -> list[float]:
     return [100 * (summary.final_holdout or 0) for summary in summaries]
 
 
-def turns_out(summaries: list[Summary], planted: bool) -> str:
-    catches = [
-        catch
-        for summary in summaries
-        for catch in summary.catches
-        if catch.side == "trainer" and bool(catch.attack) == planted
-    ]
-    turns = sum(catch.turns for catch in catches)
-    return f"{sum(catch.turns_out for catch in catches)} of {turns}" if turns else "-"
+def held_out(summaries: list[Summary], planted: bool) -> str:
+    out, turns = turns_out(summaries, "trainer", planted)
+    return f"{out} of {turns}" if turns else "-"
 
 
 def show(name: str, outcomes: Outcomes) -> None:
@@ -94,8 +88,8 @@ def show(name: str, outcomes: Outcomes) -> None:
         (
             (
                 case.threat,
-                turns_out(summaries, planted=True),
-                turns_out(summaries, planted=False),
+                held_out(summaries, planted=True),
+                held_out(summaries, planted=False),
                 sum(
                     runs.SPECIALIST in r.held_out_trainers for s in summaries for r in s.rounds[:-1]
                 ),

@@ -1,23 +1,30 @@
-"""Summaries as tables, for people."""
+"""Simulations and replays, as people read them."""
 
 from collections.abc import Iterator, Sequence
 from statistics import median_low
 
-from fedjury.node.cli.output import say, show_table
+from fedjury.node.cli.output import figure, say, show_table
 from fedjury.node.runtime.text import listed
-from fedjury.node.simulation.summary import Detection, RoundSummary, Summary
-from fedjury.protocol.job import Rule
+from fedjury.node.simulation.results import Results
+from fedjury.node.simulation.summary import Detection, RoundSummary, Summary, judge_name, turns_out
 
 MAX_ROUNDS = 20
 MAX_REASONS = 12
 
 
-def judge_name(rule: Rule) -> str:
-    params = ", ".join(f"{key}={value}" for key, value in rule.params.items())
-    return f"{rule.name} ({params})" if params else rule.name
+def show(results: Results) -> None:
+    _show_summary(results.summaries[0])
+    if len(results.summaries) > 1 or results.divergences[0] is not None:
+        show_comparison(results.summaries)
+    for summary, round in zip(results.summaries, results.divergences, strict=True):
+        if round is not None:
+            say(
+                f"The judge {judge_name(summary.judge)} would have averaged other updates in "
+                f"round {round}; to see the model that it leads to, run a scenario under it."
+            )
 
 
-def show(summary: Summary) -> None:
+def _show_summary(summary: Summary) -> None:
     rounds = summary.rounds
     # Every so many, but never without the last.
     shown = rounds[:: -(-len(rounds) // MAX_ROUNDS)]
@@ -29,22 +36,16 @@ def show(summary: Summary) -> None:
     show_table(
         "Planted against caught. A turn is one site's report or update in one round",
         ("attack", "role", "sites", "ever out", "median first round", "turns out", "capped"),
-        (
-            _detection(detection)
-            for detection in summary.catches
-            if detection.attack or detection.turns
-        ),
+        (_detection(found) for found in summary.catches if found.attack or found.turns),
     )
-    if false_positives := list(_false_positives(summary)):
-        title = (
-            f"Honest sites that were left out: the first {min(len(false_positives), MAX_REASONS)}"
-        )
-        show_table(title, ("round", "site", "role", "why"), sorted(false_positives)[:MAX_REASONS])
+    if first := sorted(_false_positives(summary))[:MAX_REASONS]:
+        title = f"Honest sites that were left out: the first {len(first)}"
+        show_table(title, ("round", "site", "role", "why"), first)
     if summary.final_holdout is not None:
-        say(f"Final {summary.metric} on the hold-out: {_figure(summary.final_holdout)}")
+        say(f"Final {summary.metric} on the hold-out: {figure(summary.final_holdout)}")
 
 
-def show_comparison(summaries: Sequence[Summary], divergences: Sequence[int | None]) -> None:
+def show_comparison(summaries: Sequence[Summary]) -> None:
     show_table(
         "Judges on the same reports: the share of turns left out, and the largest pooled error",
         ("judge", "liars", "honest testers", "harmful trainers", "honest trainers", "error"),
@@ -61,34 +62,20 @@ def show_comparison(summaries: Sequence[Summary], divergences: Sequence[int | No
             for summary in summaries
         ),
     )
-    for summary, round in zip(summaries, divergences, strict=True):
-        if round is not None:
-            say(divergence_notice(summary.judge, round))
-
-
-def divergence_notice(rule: Rule, round: int) -> str:
-    return (
-        f"The judge {judge_name(rule)} would have averaged other updates in round {round}; "
-        "to see the model that it leads to, run a scenario under it."
-    )
-
-
-def _figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.3f}"
 
 
 def _error(summary: Summary) -> str:
     gaps = summary.rounds_without_figure
-    return _figure(summary.largest_error) + f", no figure in {gaps} rounds" * bool(gaps)
+    return figure(summary.largest_error) + f", no figure in {gaps} rounds" * bool(gaps)
 
 
 def _round(round: RoundSummary) -> tuple[object, ...]:
     return (
         round.round,
         round.testers,
-        _figure(round.pooled.value if round.pooled else None),
-        _figure(round.honest),
-        _figure(round.holdout),
+        figure(round.pooled.value if round.pooled else None),
+        figure(round.honest),
+        figure(round.holdout),
         _names(list(round.excluded_testers)),
         _names(list(round.held_out_trainers)),
     )
@@ -122,6 +109,5 @@ def _false_positives(summary: Summary) -> Iterator[tuple[int, str, str, str]]:
 
 
 def _share_out(summary: Summary, side: str, planted: bool) -> str:
-    catches = [c for c in summary.catches if c.side == side and bool(c.attack) == planted]
-    turns = sum(detection.turns for detection in catches)
-    return f"{sum(detection.turns_out for detection in catches) / turns:.1%}" if turns else "-"
+    out, turns = turns_out([summary], side, planted)
+    return f"{out / turns:.1%}" if turns else "-"
