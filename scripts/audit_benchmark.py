@@ -26,7 +26,7 @@ from fedjury.contracts.client.rpc import Rpc, sign_transaction
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.contracts.ethereum import Transaction
 from fedjury.contracts.wire import to_hex
-from fedjury.node.audit.session import read_ledger
+from fedjury.node.audit.chain import read_ledger
 from fedjury.node.config.home import Home, Secret, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Config, Host, Membership

@@ -8,7 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal
 
-from fedjury.node.config.home import Home, load, save
+from fedjury.node.config.home import Home, save
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
@@ -30,11 +30,6 @@ def is_bundle(folder: Path) -> bool:
     return (folder / MANIFEST).is_file()
 
 
-def read_manifest(folder: Path) -> Manifest:
-    """Raises FedjuryError."""
-    return load(folder / MANIFEST, Manifest)
-
-
 class Bundle:
     """One that is being written."""
 
@@ -50,12 +45,8 @@ class Bundle:
     def copy_ledger(self, mirror: Path) -> None:
         """Safe while a daemon writes the mirror. Raises FedjuryError."""
         try:
-            with (
-                closing(
-                    sqlite3.connect(f"{mirror.resolve().as_uri()}?mode=ro", uri=True)
-                ) as source,
-                closing(sqlite3.connect(self.files.mirror)) as target,
-            ):
+            source = sqlite3.connect(f"{mirror.resolve().as_uri()}?mode=ro", uri=True)
+            with closing(source), closing(sqlite3.connect(self.files.mirror)) as target:
                 source.backup(target)
                 target.executescript("DELETE FROM pending; VACUUM")
         except sqlite3.Error as error:

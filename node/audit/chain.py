@@ -4,20 +4,25 @@ A mirror holds each block and, apart from it, the block's entries. Where one of 
 the audit says so and goes on with the other, so that the damage hides nothing behind it.
 """
 
+import asyncio
+import os
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedjury.contracts import abi, database
-from fedjury.contracts.blocks import Block, Header, genesis, is_fork
+from fedjury.contracts.blocks import Block, Header, genesis, is_embedded, is_fork
 from fedjury.contracts.ethereum import Log, keccak
 from fedjury.contracts.history import FraudProof, derive_entries, verify_seal
+from fedjury.contracts.wire import Transport
 from fedjury.node.audit.findings import Findings, Kind
 from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob, decoded
+from fedjury.node.config.home import Home
 from fedjury.protocol.codec import decode
-from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.ledger import Domain, Entry, Provenance, Settle
+from fedjury.protocol.crypto.keys import Signer
+from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.ledger import Domain, Entry, Profile, Provenance, Settle
 from fedjury.protocol.registry import Registry, by_call
 
 
@@ -31,6 +36,12 @@ class Chain:
     """Damaged blocks. Their entries may be anyone's work, so they accuse nobody."""
     whole: bool = True
     """False if some entries could not be had at all."""
+
+    @property
+    def profiles(self) -> dict[str, Profile]:
+        """Of those who are still members."""
+        members = self.registry.members
+        return {name: members[name].profile for name in members if self.registry.is_member(name)}
 
     def last_block(self, job: bytes) -> int:
         """The number of the last block that bears on a job's rounds."""
@@ -202,3 +213,44 @@ class LedgerCopy:
         self._findings.add(
             kind, "chain block", str(name), detail, [self._holder], job, round, author
         )
+
+
+async def check_ledger(
+    mirror: Path, domain: Domain, holder: str, findings: Findings, transport: Transport | str = ""
+) -> Chain:
+    """Raises FedjuryError."""
+    if not (transport or is_embedded(domain)):
+        raise FedjuryError("this federation's ledger is an external one; give its URL in --ledger")
+    copy = await asyncio.to_thread(LedgerCopy, mirror, domain, holder, findings)
+    if transport:
+        return copy.compare_with(await read_ledger(None, domain, transport))
+    return await asyncio.to_thread(copy.verify_blocks)
+
+
+async def read_ledger(
+    mirror: Path | None, domain: Domain, transport: Transport | str
+) -> list[Entry]:
+    """All that the ledger has now. Raises FedjuryError."""
+    from fedjury.contracts.client.ledger import Client  # web3 is slow to import.
+
+    # Without confirmations, or an honest member's copy could be ahead of what is read here.
+    reader = Signer(os.urandom(32))
+    async with Client.open(mirror, domain, reader, transport, confirmations=0) as ledger:
+        await ledger.sync()
+        return ledger.entries()
+
+
+def block_hash(folder: Path, number: int | None) -> tuple[int, bytes]:
+    """Of a home's block, by default its last. Raises FedjuryError."""
+    home, findings = Home(folder), Findings()
+    membership = home.membership()
+    if membership.host is None:
+        raise FedjuryError("this federation's ledger is an external one; give auditors its URL")
+    copy = LedgerCopy(home.mirror, membership.domain, membership.name, findings)
+    hashes = copy.verify_blocks().hashes
+    if findings.exit_code:
+        raise FedjuryError(f"{home.mirror} is not in order; `fedjury audit` says why")
+    number = number or max(hashes)
+    if number not in hashes:
+        raise FedjuryError(f"this site has only {max(hashes)} blocks; let its daemon catch up")
+    return number, hashes[number]

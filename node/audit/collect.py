@@ -6,19 +6,11 @@ from pathlib import Path
 from fedjury.contracts.wire import Transport
 from fedjury.node.audit.access import Auditor, AuditPass, auditor_file
 from fedjury.node.audit.bundle import Bundle, is_bundle, new_bundle
+from fedjury.node.audit.chain import check_ledger, read_ledger
 from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.jobs import Audit, Progress, audit_job, audit_result
 from fedjury.node.audit.peer_client import DirectLinks, PeerClient, open_links
-from fedjury.node.audit.session import (
-    BUNDLE,
-    AuditSession,
-    Options,
-    check_ledger,
-    open_scratch,
-    open_session,
-    profiles,
-    read_ledger,
-)
+from fedjury.node.audit.session import BUNDLE, AuditSession, Options, open_scratch, open_session
 from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import load
 from fedjury.node.runtime.clock import Clock
@@ -62,14 +54,13 @@ async def collect_as_auditor(
             mirror = bundle.files.mirror
             chain = await check_ledger(mirror, audit_pass.domain, BUNDLE, findings, options.ledger)
             job_entry = chain.registry.jobs.get(audit_pass.job)
-            if not (
-                job_entry and any(g.certificate == identity.certificate for g in job_entry.grants)
-            ):
+            granted = [grant.certificate for grant in job_entry.grants] if job_entry else []
+            if not (job_entry and identity.certificate in granted):
                 raise FedjuryError(
                     "a majority of the job's sites have not granted this auditor that job; "
                     "ask them to run `fedjury grant`"
                 )
-            links.profiles = profiles(chain.registry)
+            links.profiles = chain.profiles
             staging = bundle.files.folder
             with closing(UntrustedStore(staging)) as untrusted, open_scratch(staging) as scratch:
                 session = AuditSession(chain, untrusted, findings, scratch, [job_entry])

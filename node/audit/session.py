@@ -13,17 +13,15 @@ from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import GetStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
 from fedjury.node.admin.job_selection import matching, short
-from fedjury.node.audit.bundle import Bundle, is_bundle, read_manifest
-from fedjury.node.audit.chain import Chain, LedgerCopy
+from fedjury.node.audit.bundle import MANIFEST, Bundle, Manifest, is_bundle
+from fedjury.node.audit.chain import Chain, check_ledger
 from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.peer_client import PeerClient, open_links, through_daemon
 from fedjury.node.audit.untrusted_store import UntrustedStore
-from fedjury.node.config.home import Home
+from fedjury.node.config.home import Home, load
 from fedjury.node.runtime.text import listed
 from fedjury.node.transport.ledger import open_external
-from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Domain, Entry, Profile
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.roles import plugins
 from fedjury.roles.storage.models import ModelStore
@@ -114,7 +112,7 @@ async def open_session(
 
 @asynccontextmanager
 async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[AuditSession]:
-    manifest, findings = read_manifest(folder), Findings()
+    manifest, findings = load(folder / MANIFEST, Manifest), Findings()
     if is_embedded(manifest.domain) and not (options.block or options.ledger):
         raise FedjuryError(
             "anyone can make a bundle that agrees with itself; give --block with the hash "
@@ -162,13 +160,9 @@ async def _open_home(
         elif not options.offline:
             identity = home.identity()
             links = await stack.enter_async_context(open_links(identity, home.keys, config.proxy))
-            links.profiles = profiles(chain.registry)
+            links.profiles = chain.profiles
             session.peer_client = PeerClient(links.ask, identity.exchange)
         yield session
-
-
-def profiles(registry: Registry) -> dict[str, Profile]:
-    return {name: m.profile for name, m in registry.members.items() if registry.is_member(name)}
 
 
 async def _is_running(home: Home) -> bool:
@@ -185,47 +179,6 @@ def open_scratch(beside: Path) -> Iterator[ModelStore]:
     place = beside if os.access(beside, os.W_OK) else None
     with tempfile.TemporaryDirectory(prefix="audit-", dir=place) as folder:
         yield ModelStore(Path(folder), durable=False)
-
-
-async def check_ledger(
-    mirror: Path, domain: Domain, holder: str, findings: Findings, transport: Transport | str = ""
-) -> Chain:
-    """Raises FedjuryError."""
-    if not (transport or is_embedded(domain)):
-        raise FedjuryError("this federation's ledger is an external one; give its URL in --ledger")
-    copy = await asyncio.to_thread(LedgerCopy, mirror, domain, holder, findings)
-    if transport:
-        return copy.compare_with(await read_ledger(None, domain, transport))
-    return await asyncio.to_thread(copy.verify_blocks)
-
-
-async def read_ledger(
-    mirror: Path | None, domain: Domain, transport: Transport | str
-) -> list[Entry]:
-    """All that the ledger has now. Raises FedjuryError."""
-    from fedjury.contracts.client.ledger import Client  # web3 is slow to import.
-
-    # Without confirmations, or an honest member's copy could be ahead of what is read here.
-    reader = Signer(os.urandom(32))
-    async with Client.open(mirror, domain, reader, transport, confirmations=0) as ledger:
-        await ledger.sync()
-        return ledger.entries()
-
-
-def block_hash(folder: Path, number: int | None) -> tuple[int, bytes]:
-    """Of a home's block, by default its last. Raises FedjuryError."""
-    home, findings = Home(folder), Findings()
-    membership = home.membership()
-    if membership.host is None:
-        raise FedjuryError("this federation's ledger is an external one; give auditors its URL")
-    copy = LedgerCopy(home.mirror, membership.domain, membership.name, findings)
-    hashes = copy.verify_blocks().hashes
-    if findings.exit_code:
-        raise FedjuryError(f"{home.mirror} is not in order; `fedjury audit` says why")
-    number = number or max(hashes)
-    if number not in hashes:
-        raise FedjuryError(f"this site has only {max(hashes)} blocks; let its daemon catch up")
-    return number, hashes[number]
 
 
 def _check_anchor(session: AuditSession, anchor: bytes | None) -> None:

@@ -7,9 +7,9 @@ import typer
 
 from fedjury.node.audit import jobs
 from fedjury.node.audit.access import AuditPass, from_token
+from fedjury.node.audit.chain import block_hash
 from fedjury.node.audit.collect import collect_as_auditor, collect_as_member
 from fedjury.node.audit.jobs import Audit
-from fedjury.node.audit.session import block_hash
 from fedjury.node.cli import evidence
 from fedjury.node.cli.audit_output import show_audit
 from fedjury.node.cli.evidence import BlockHash, Evidence, LedgerUrl, Offline, Rules

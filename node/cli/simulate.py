@@ -3,6 +3,7 @@
 import logging
 import tempfile
 import tomllib
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,7 +17,6 @@ from fedjury.node.cli.progress import run_to_end
 from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.results import Results
 from fedjury.node.simulation.scenario import read_scenario
-from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.plugins import load_rules
@@ -44,12 +44,7 @@ def simulate(
     folder.mkdir(parents=True, exist_ok=True)
     # Hundreds of nodes would each log their own verdict, which the result tells anyway.
     logging.getLogger("fedjury").setLevel(logging.ERROR)
-    work = run.simulate(
-        scenario,
-        folder / "trace",
-        lambda stage: say(stage, stderr=True),
-        lambda header, played: say(progress_line(header, played), stderr=True),
-    )
+    work = run.simulate(scenario, folder / "trace", partial(say, stderr=True))
     trace = run_to_end(work, f"Interrupted; any finished rounds are in {folder / 'trace'}")
     results = Results.of(trace, [judge_named(choice) for choice in scenario.compare])
     results.save(folder)

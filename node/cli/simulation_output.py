@@ -6,7 +6,7 @@ from statistics import median_low
 from fedjury.node.cli.output import figure, say, show_table
 from fedjury.node.runtime.text import listed
 from fedjury.node.simulation.results import Results
-from fedjury.node.simulation.summary import Detection, RoundSummary, Summary, judge_name, turns_out
+from fedjury.node.simulation.summary import Detection, RoundSummary, Summary, turns_out
 
 MAX_ROUNDS = 20
 MAX_REASONS = 12
@@ -19,7 +19,7 @@ def show(results: Results) -> None:
     for summary, round in zip(results.summaries, results.divergences, strict=True):
         if round is not None:
             say(
-                f"The judge {judge_name(summary.judge)} would have averaged other updates in "
+                f"The judge {summary.judge_name} would have averaged other updates in "
                 f"round {round}; to see the model that it leads to, run a scenario under it."
             )
 
@@ -29,7 +29,7 @@ def _show_summary(summary: Summary) -> None:
     # Every so many, but never without the last.
     shown = rounds[:: -(-len(rounds) // MAX_ROUNDS)]
     show_table(
-        f"Rounds: {summary.metric} of the model under test, judged by {judge_name(summary.judge)}",
+        f"Rounds: {summary.metric} of the model under test, judged by {summary.judge_name}",
         ("round", "testers", "pooled", "honest testers", "hold-out", "excluded", "held out"),
         map(_round, (*shown, rounds[-1]) if shown[-1] is not rounds[-1] else shown),
     )
@@ -51,7 +51,7 @@ def show_comparison(summaries: Sequence[Summary]) -> None:
         ("judge", "liars", "honest testers", "harmful trainers", "honest trainers", "error"),
         (
             (
-                judge_name(summary.judge),
+                summary.judge_name,
                 *(
                     _share_out(summary, side, planted)
                     for side in ("tester", "trainer")

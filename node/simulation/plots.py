@@ -14,14 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fedjury.node.runtime.text import printable
-from fedjury.node.simulation.summary import (
-    SIDES,
-    Summary,
-    dishonest_sites,
-    judge_name,
-    left_out,
-    submitters,
-)
+from fedjury.node.simulation.summary import SIDES, Summary, dishonest_sites, left_out, submitters
 from fedjury.node.simulation.trace import Trace
 from fedjury.roles.attacks.catalogue import AttackRole
 
@@ -51,7 +44,7 @@ def draw(folder: Path, trace: Trace, summaries: Sequence[Summary]) -> None:
     draw_quality(folder / "quality.png", summaries)
     draw_verdicts(folder / "verdicts.png", trace)
     if any(round.similarity for round in summaries[0].rounds):
-        draw_similarity(folder / "likeness.png", {judge_name(s.judge): s for s in summaries})
+        draw_similarity(folder / "likeness.png", {s.judge_name: s for s in summaries})
 
 
 def draw_quality(path: Path, summaries: Sequence[Summary]) -> None:
@@ -66,7 +59,7 @@ def draw_quality(path: Path, summaries: Sequence[Summary]) -> None:
                     for round in summary.rounds
                 ]
             ).T
-            colour, label = COLOURS[number % len(COLOURS)], printable(judge_name(summary.judge))
+            colour, label = COLOURS[number % len(COLOURS)], printable(summary.judge_name)
             axes.plot(numbers, value, ".-", color=colour, label=f"pooled by {label}")
             if number == 0:
                 axes.fill_between(numbers, low, high, color=colour, alpha=0.15, linewidth=0)

@@ -18,6 +18,7 @@ from fedjury.node.simulation.partition import partition_data
 from fedjury.node.simulation.replay import judge_named
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.shared_rounds import Committed, SharedRounds
+from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import Header, Trace, TracedRound, writing
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
@@ -34,20 +35,19 @@ STALL_GRACES = 20
 async def simulate(
     scenario: Scenario,
     trace: Path | None = None,
-    on_stage: Callable[[str], object] = lambda stage: None,
-    on_round: Callable[[Header, TracedRound], object] | None = None,
+    progress: Callable[[str], object] = lambda line: None,
     scores: Scores | None = None,
 ) -> Trace:
     """Run it, and write its trace to that file as it goes. Raises FedjuryError.
 
-    `on_stage` hears of each stage before the rounds, and `on_round` of each round.
+    `progress` gets a line for each stage before the rounds, and for each round.
     """
     attackers = check(scenario)
     with tempfile.TemporaryDirectory(prefix="fedjury-") as temporary, _seldom_collecting():
         folder = Path(temporary)
-        on_stage("partitioning the data")
+        progress("partitioning the data")
         partition = partition_data(scenario, folder)
-        on_stage(f"starting {scenario.sites.count} nodes")
+        progress(f"starting {scenario.sites.count} nodes")
         sites = _sites(scenario, partition, attackers)
         async with in_memory(sites, seed=scenario.seed, share=True, folder=folder) as federation:
             shared_rounds = SharedRounds(federation.names[0])
@@ -66,8 +66,7 @@ async def simulate(
                         committed = await shared_rounds.committed.get()
                     rounds.append(_traced(committed, attackers, holdout, scenario.correlate))
                     write(rounds[-1])
-                    if on_round:
-                        on_round(header, rounds[-1])
+                    progress(progress_line(header, rounds[-1]))
     return Trace(header, tuple(rounds))
 
 

@@ -62,6 +62,11 @@ class Summary(Value, frozen=True, kw_only=True):
     final_holdout: float | None
     """For the last committed model."""
 
+    @property
+    def judge_name(self) -> str:
+        params = ", ".join(f"{key}={value}" for key, value in self.judge.params.items())
+        return f"{self.judge.name} ({params})" if params else self.judge.name
+
 
 def summarise(trace: Trace) -> Summary:
     header, metrics = trace.header, trace.header.job.workload.metrics
@@ -103,11 +108,6 @@ def summarise_round(header: Header, traced: TracedRound) -> RoundSummary:
         similarity={name: figures for name, figures in similar.items() if figures},
         model=traced.model,
     )
-
-
-def judge_name(rule: Rule) -> str:
-    params = ", ".join(f"{key}={value}" for key, value in rule.params.items())
-    return f"{rule.name} ({params})" if params else rule.name
 
 
 def turns_out(summaries: Iterable[Summary], side: str, planted: bool) -> tuple[int, int]:

@@ -5,6 +5,7 @@ import statistics
 import subprocess
 import time
 from collections.abc import Iterator
+from contextlib import closing
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from fedjury.node.launcher.processes import FEDJURY, daemon_command
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.federation import run_fedjury
-from fedjury.scripts.benchmarks.meter import environment, open_meter
+from fedjury.scripts.benchmarks.meter import Meter, environment
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target
 from fedjury.scripts.benchmarks.runs import MB, Case
 
@@ -34,7 +35,7 @@ async def _time_status(bench: BenchContext) -> tuple[Figure, Figure]:
         home = Home(Path(name) / "site-0")
         stopped = _time(bench.sizes.repeats, "status", str(home.folder))
         home.control_file.unlink(missing_ok=True)  # A daemon that was killed leaves it behind.
-        with open_meter(Path(name), environment(1)) as meter:
+        with closing(Meter(Path(name), environment(1))) as meter:
             meter.start("again", *daemon_command(home))
             await meter.until(home.control_file.exists)
             await meter.until_idle()

@@ -3,6 +3,7 @@
 import asyncio
 import json
 from collections.abc import Sequence
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from fedjury.node.store.history import JobHistory
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.scripts.benchmarks.fashion import LENET
-from fedjury.scripts.benchmarks.meter import environment, open_meter
+from fedjury.scripts.benchmarks.meter import Meter, environment
 from fedjury.scripts.benchmarks.runs import Case, Run
 
 
@@ -66,7 +67,7 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     own = [settings | {"data": {"main": str(path)}} for path in paths]
     await make_homes({h.folder.name: (h, s) for h, s in zip(homes, own, strict=True)})
     ports = [parse_endpoint(home.config().listen)[1] for home in homes]
-    with open_meter(folder, environment(case.threads)) as meter:
+    with closing(Meter(folder, environment(case.threads))) as meter:
         for home in homes:
             meter.start(home.folder.name, *daemon_command(home, "--json"))
         await meter.until(lambda: all(home.control_file.exists() for home in homes))

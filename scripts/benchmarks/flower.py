@@ -8,6 +8,7 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from fedjury.node.config.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.fashion import LENET
-from fedjury.scripts.benchmarks.meter import Meter, environment, open_meter
+from fedjury.scripts.benchmarks.meter import Meter, environment
 from fedjury.scripts.benchmarks.portable.dummy_model import DummyModel
 from fedjury.scripts.benchmarks.portable.lenet import lenet
 from fedjury.scripts.benchmarks.portable.run_config import FOLDER, RunConfig
@@ -89,7 +90,7 @@ async def run_flower(
             raise FedjuryError(f"a Flower client failed: {meter.log('site-0').read_text()[-600:]}")
         return ended
 
-    with open_meter(folder, env) as meter:
+    with closing(Meter(folder, env)) as meter:
         start = _start_current if side == "Flower, current" else _start_fastest
         await start(meter, flower, case.sites, folder)
         await meter.until(lambda: len(rounds()) == case.rounds)

@@ -5,11 +5,12 @@ import re
 import shutil
 import statistics
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from functools import cache, partial
 from pathlib import Path
 
 from fedjury.scripts.benchmarks.context import BenchContext
-from fedjury.scripts.benchmarks.meter import environment, open_meter
+from fedjury.scripts.benchmarks.meter import Meter, environment
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
 from fedjury.scripts.benchmarks.uploads import measure
 
@@ -52,7 +53,7 @@ async def _on_anvils(bench: BenchContext) -> Times:
     if not (program := shutil.which(bench.anvil)):
         raise AbsentError("anvil is absent; run `npm ci`, or name it with --anvil")
     names = [f"anvil-{number}" for number in range(bench.sizes.anvils)]
-    with bench.folder() as folder, open_meter(Path(folder), environment(1)) as meter:
+    with bench.folder() as folder, closing(Meter(Path(folder), environment(1))) as meter:
         for name in names:
             options = ("--host=127.0.0.1", "--port=0", "--hardfork=london", f"--cache-path={name}")
             meter.start(name, Path(program).absolute(), *options)

@@ -7,8 +7,8 @@ import shutil
 import subprocess
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -97,7 +97,7 @@ class Meter:
         counts = bytes_by_process(ss_output)
         return {name: counts.get(root.pid, (0, 0)) for name, root in self._roots.items()}
 
-    def stop(self) -> None:
+    def close(self) -> None:
         """Flower and anvil do not end with their standard input, so whole trees are killed."""
         processes = [process for tree in self._trees().values() for process in tree]
         for process in processes:
@@ -138,15 +138,6 @@ class Meter:
                     peak[name] += 1024 * _number(r"VmHWM:\s*", status)
             self._cpu[name] = max(cpu, self._cpu.get(name, 0.0))  # A node may have ended.
         self.samples.append(Sample(time.time(), sum(self._cpu.values()), resident, peak))
-
-
-@contextmanager
-def open_meter(folder: Path, env: Mapping[str, str]) -> Iterator[Meter]:
-    meter = Meter(folder, env)
-    try:
-        yield meter
-    finally:
-        meter.stop()
 
 
 def peaks(samples: Sequence[Sample]) -> dict[str, int]:

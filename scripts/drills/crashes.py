@@ -9,15 +9,7 @@ from pathlib import Path
 
 from fedjury.node.launcher.processes import read_history
 from fedjury.scripts.drills import failpoints
-from fedjury.scripts.drills.sites import (
-    DrillSite,
-    await_round,
-    expect,
-    finish,
-    make_sites,
-    supervised,
-    until,
-)
+from fedjury.scripts.drills.sites import DrillSite, expect, finish, make_sites, supervised, until
 
 ROLES = {
     "host": ["trainer", "tester"],
@@ -90,7 +82,7 @@ def failover(folder: Path) -> dict[str, object]:
         for nonce, (phase, fault) in enumerate([*faults, ("assigning", signal.SIGSTOP)]):
             fired = failpoints.arm(folder, 1, phase, [victim.pid], fault)
             job = host.submit(nonce, rounds=1, sites=participants).id
-            await_round(host, job, 1)
+            host.await_round(job, 1)
             took = time.monotonic() - float(fired.read_text())
             seconds[f"{fault.name} while {phase}"] = round(took, 1)
             expect(took < FAILOVER_SECONDS, f"the aggregator was replaced slowly: {seconds}")

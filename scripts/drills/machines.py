@@ -7,15 +7,7 @@ from pathlib import Path
 
 from fedjury.node.launcher.processes import read_history
 from fedjury.scripts.drills.namespaces import small_disk
-from fedjury.scripts.drills.sites import (
-    DrillSite,
-    await_round,
-    expect,
-    finish,
-    make_sites,
-    supervised,
-    until,
-)
+from fedjury.scripts.drills.sites import DrillSite, expect, finish, make_sites, supervised, until
 
 NAMES = ("north", "south", "east")
 MOST_GROWTH_MIB = 8
@@ -32,7 +24,7 @@ def full_disk(folder: Path, victims: tuple[str, ...] = ("north", "south")) -> di
             job = sites[0].submit(rounds=rounds, grace=600).id
             said[name] = _fill_and_free(victim, rounds)
             for site in set(sites) - {victim}:
-                await_round(site, job, rounds + 1)
+                site.await_round(job, rounds + 1)
         models = finish(sites, job, rounds)
         expect(len(set(models)) == rounds, "a round left the model as it was")
         _expect_every_update(victim, job)
@@ -103,7 +95,7 @@ def endurance(folder: Path, rounds: int = 200) -> dict[str, object]:
         job = sites[0].submit(rounds=rounds).id
         samples = []
         for round in (rounds // 4, rounds // 2, 3 * rounds // 4, rounds - 3):
-            await_round(sites[0], job, round)
+            sites[0].await_round(job, round)
             samples.append({k: v for site in sites for k, v in _usage(site).items()})
         finish(sites, job, rounds)
     for process, (memory, descriptors) in samples[0].items():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fedjury.node.demo.digits import partition_digits
 from fedjury.scripts.drills.namespaces import Switch, network
-from fedjury.scripts.drills.sites import DrillSite, await_round, expect, finish, supervised, until
+from fedjury.scripts.drills.sites import DrillSite, expect, finish, supervised, until
 
 JOB = """\
 name = "digits"
@@ -57,12 +57,12 @@ def partition(folder: Path) -> dict[str, object]:
     rounds = 30
     with _by_the_manual(folder, "grace = 3\n" + JOB.format(rounds=rounds)) as (sites, switch, job):
         north, south, _ = sites
-        await_round(south, job, 1)
+        south.await_round(job, 1)
         switch.cut(south)
-        await_round(north, job, south.rounds_done(job) + 3)
+        north.await_round(job, south.rounds_done(job) + 3)
         until(lambda: "No link to south" in north.fedjury("status"), "north to miss south")
         switch.reconnect(south)
-        await_round(south, job, north.rounds_done(job))
+        south.await_round(job, north.rounds_done(job))
         switch.cut(north)
         until(lambda: "ledger is unavailable" in south.fedjury("status"), "south to say why")
         stalled_at = north.rounds_done(job)
@@ -71,7 +71,7 @@ def partition(folder: Path) -> dict[str, object]:
         expect(south.rounds_done(job) <= stalled_at + 1, "rounds went on without the ledger")
         switch.reconnect(north)
         reconnected = time.monotonic()
-        await_round(south, job, stalled_at + 1)
+        south.await_round(job, stalled_at + 1)
         resumed = time.monotonic() - reconnected
         finish(sites, job, rounds)
     return {"seconds from mending to the next round": round(resumed, 1)}

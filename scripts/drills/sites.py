@@ -92,6 +92,11 @@ class DrillSite(Daemon):
             last = store.last_outcome(job)
         return last.round if last else 0
 
+    def await_round(self, job: bytes, round: int) -> None:
+        """Wait for as long as rounds keep being committed."""
+        while (done := self.rounds_done(job)) < round:
+            until(lambda: self.rounds_done(job) > done, f"round {done + 1} at {self.name}")
+
     def models(self, job: bytes) -> list[bytes]:
         """Those of the committed rounds, each checked against its file."""
         models = [round.record.model for round in read_history(self.home, job).rounds]
@@ -131,14 +136,8 @@ def supervised(sites: Sequence[DrillSite], start: bool = True) -> Iterator[None]
 def finish(sites: Sequence[DrillSite], job: bytes, rounds: int) -> list[bytes]:
     """Wait until every site has the whole job, and return the models that all agree on."""
     for site in sites:
-        await_round(site, job, rounds + 1)
+        site.await_round(job, rounds + 1)
     models = [site.models(job) for site in sites]
     expect(all(m == models[0] for m in models), "the sites disagree")
     expect(len(models[0]) == rounds, f"there are {len(models[0])} models for {rounds} rounds")
     return models[0]
-
-
-def await_round(site: DrillSite, job: bytes, round: int) -> None:
-    """Wait for as long as rounds keep being committed."""
-    while (done := site.rounds_done(job)) < round:
-        until(lambda: site.rounds_done(job) > done, f"round {done + 1} at {site.name}")

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ from fedjury.node.simulation.examples import completed, read_examples, write_par
 from fedjury.node.simulation.holdout import Scores
 from fedjury.node.simulation.run import simulate
 from fedjury.node.simulation.scenario import Scenario
-from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import Trace, read_trace
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.errors import FedjuryError
@@ -121,15 +121,7 @@ def played(setting: Setting, experiment: int) -> Trace:
     if known.exists():
         scores = dict(decode(list[tuple[bytes, Tally]], known.read_bytes()))
     unfinished = path.with_suffix(".unfinished")
-    trace = asyncio.run(
-        simulate(
-            scenario,
-            unfinished,
-            lambda stage: say(stage, stderr=True),
-            lambda header, round: say(progress_line(header, round), stderr=True),
-            scores,
-        )
-    )
+    trace = asyncio.run(simulate(scenario, unfinished, partial(say, stderr=True), scores))
     known.write_bytes(encode(list(scores.items())))
     unfinished.replace(path)
     return trace

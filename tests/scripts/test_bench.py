@@ -4,6 +4,7 @@ import json
 import runpy
 import socket
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.roles.workloads.classifier.networks import cnn
 from fedjury.scripts.benchmarks.federation import run_fedjury
-from fedjury.scripts.benchmarks.meter import Sample, environment, open_meter
+from fedjury.scripts.benchmarks.meter import Meter, Sample, environment
 from fedjury.scripts.benchmarks.portable.lenet import lenet
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target, markdown, take
 from fedjury.scripts.benchmarks.runs import MB, Case, Run
@@ -82,7 +83,7 @@ async def test_the_meter_sees_a_grandchilds_brief_peak_and_a_nodes_bytes(tmp_pat
     child = "b'x' * 200_000_000; print('freed', flush=True); input()"
     with (
         socket.create_server(("127.0.0.1", 0)) as server,
-        open_meter(tmp_path, environment(1)) as meter,
+        closing(Meter(tmp_path, environment(1))) as meter,
     ):
         port = server.getsockname()[1]
         parent = (

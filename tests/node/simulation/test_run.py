@@ -136,7 +136,12 @@ def test_a_damaged_or_newer_trace_is_refused(trace, path, tmp_path, spoil, messa
 
 async def test_an_interrupted_run_leaves_its_finished_rounds(tmp_path):
     plan = scenario(3, rounds=50)
-    run = asyncio.create_task(simulate(plan, tmp_path / "trace", on_round=lambda *_: run.cancel()))
+
+    def cancel_after_a_round(line):
+        if line.startswith("round"):
+            run.cancel()
+
+    run = asyncio.create_task(simulate(plan, tmp_path / "trace", cancel_after_a_round))
     with pytest.raises(asyncio.CancelledError):
         await run
     assert len(read_trace(tmp_path / "trace").rounds) == 1
