@@ -30,9 +30,10 @@ CREATE TABLE pending (sender BLOB, nonce INTEGER, raw BLOB, PRIMARY KEY (sender,
 _RECORD_COUNT = "SELECT coalesce(max(number) + 1, 0) FROM records WHERE author = ?"
 
 
-def stored_entries(database: Database) -> Iterator[Entry]:
+def stored_entries(database: Database, after: int = 0) -> Iterator[Entry]:
+    query = "SELECT entry FROM entries WHERE position > ? ORDER BY position"
     with database.guarded():
-        for (entry,) in database.sql.execute("SELECT entry FROM entries ORDER BY position"):
+        for (entry,) in database.sql.execute(query, (after,)):
             yield decode(Entry, entry)
 
 

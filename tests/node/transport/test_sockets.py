@@ -51,7 +51,7 @@ async def test_a_stranger_cannot_connect_and_an_impostor_is_not_believed(tmp_pat
         assert not peers.links()
 
 
-@pytest.mark.parametrize("way", ["plaintext", "no certificate", "TLS 1.2"])
+@pytest.mark.parametrize("transport", ["plaintext", "no certificate", "TLS 1.2"])
 async def test_there_is_no_weaker_way_in(tmp_path, endpoint, transport):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
