@@ -78,6 +78,7 @@ async def open_operator(
         node = Node(
             Keyring(name, identity),
             config.consent,
+            config.policy,
             registry,
             ledger,
             store,

@@ -1,5 +1,6 @@
 """What a round's rules take in and give out."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -51,6 +52,20 @@ class Tally(Value, frozen=True, array_like=True):
     """
 
 
+class NoisyReport(Value, frozen=True, array_like=True):
+    """What a tester releases in a private job, in place of tallies: sums over its patients."""
+
+    sums: tuple[Annotated[int, Meta(ge=-(2**53), le=2**53)], ...]
+    """In units of 1/1024."""
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "NoisyReport":
+        return cls(tuple(round(1024 * value) for value in values))
+
+    def value(self, place: int) -> float:
+        return self.sums[place] / 1024
+
+
 class Evidence(Value, frozen=True, kw_only=True):
     """All that one round's verdict rests on. Tallies lie within their metrics' bounds."""
 
@@ -77,6 +92,12 @@ class Evidence(Value, frozen=True, kw_only=True):
 
     Empty, unless the committed model is the very average that was tested in the last round.
     """
+    noisy: dict[str, NoisyReport] = {}
+    """By tester, in a private job, where `reports` is empty."""
+    report_cost: float = 0.0
+    """Of each of those."""
+    last: bool = False
+    """Whether this is the test-only round that ends the job."""
 
 
 class Standing(Value, frozen=True):

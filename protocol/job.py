@@ -8,6 +8,7 @@ from fedjury.protocol.codec import Count, Digest, Name, Value, digest
 
 MAX_PARTICIPANTS = 2000
 
+Privacy = Literal["private", "open"]
 Role = Literal["trainer", "tester", "aggregator", "witness"]
 
 
@@ -90,6 +91,9 @@ class Job(Value, frozen=True, kw_only=True):
     """The job whose model this one retrains."""
     reason: Annotated[str, Meta(max_length=1000)] = ""
     """Why it does."""
+    privacy: Privacy = "open"
+    privacy_cost: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    """Of all that one site releases in a private job; `privacy.accounting` turns it into ε."""
 
     @property
     def id(self) -> bytes:

@@ -13,7 +13,7 @@ from msgspec import Meta, field
 from fedjury.protocol.codec import Count, Digest, Name, Signature, Value, decode, digest, encode
 from fedjury.protocol.crypto.keys import Signer, recover
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.evidence import Tally
+from fedjury.protocol.evidence import NoisyReport, Tally
 from fedjury.protocol.job import MAX_PARTICIPANTS, Role
 from fedjury.protocol.ledger import Domain, Stage
 from fedjury.protocol.work import DataVersion, Epoch, Inspection
@@ -59,6 +59,12 @@ class Report(Value, frozen=True, tag="report"):
     salt: Digest
     data: Annotated[bytes, Meta(max_length=16)] = b""
     """A salted mark that changes when the tester's data does."""
+    noisy: NoisyReport | None = None
+    """In a private job, which has no tallies."""
+
+    @property
+    def abstains(self) -> bool:
+        return not (self.tallies or self.noisy)
 
 
 class Commitment(Value, frozen=True, tag="commitment"):

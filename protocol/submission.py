@@ -38,6 +38,7 @@ def check_job(job: Job) -> None:
     resolve("plan", job.rules.plan)
     resolve("judge", job.rules.judge)
     resolve("average", job.rules.average)
+    _check_privacy(job)
     if not job.members("trainer"):
         raise PermanentError("the job has no trainer; give a site that role")
     if not job.members("aggregator"):
@@ -60,6 +61,24 @@ def check_job(job: Job) -> None:
         )
     if job.model_bytes > MAX_MODEL_BYTES:
         raise PermanentError(f"the job's model is larger than {MAX_MODEL_BYTES >> 30} GiB")
+
+
+def _check_privacy(job: Job) -> None:
+    private, rules = job.privacy == "private", job.rules
+    if private != (job.privacy_cost > 0):
+        raise PermanentError('`epsilon` is for jobs with privacy = "private"; set both or neither')
+    if any(
+        (rule.name == "private") != private for rule in (rules.recruit, rules.plan, rules.judge)
+    ):
+        raise PermanentError(
+            "private jobs, and no others, recruit, plan and judge by the rules named private; "
+            "leave those three out of `rules`"
+        )
+    if private and (job.patience or job.figures):
+        raise PermanentError(
+            "a private job releases no figure before its last round, and none by class; "
+            "leave out `patience` and `figures`"
+        )
 
 
 def _largest_record(job: Job) -> int:
@@ -91,6 +110,11 @@ def tolerance(job: Job, host: str) -> str:
     dishonest = (min(witnesses, trainers, testers or witnesses) - 1) // 3
     if not job.testing:
         return f"{pace} Testing is off, so a harmful update goes unnoticed."
+    if job.privacy == "private":
+        return (
+            f"{pace} Updates are bounded, and those that harm the other sites go unused. "
+            "Private reports are too noisy to accuse anyone, so a liar is not caught."
+        )
     if testers < 3:
         return f"{pace} With fewer than three testers, no report can be scored."
     if not dishonest:

@@ -1,7 +1,7 @@
 """Requests to a site's worker, and its answers. Models go in and out as hashes."""
 
 from fedjury.protocol.codec import Count, Digest, Value
-from fedjury.protocol.evidence import Tally, Task
+from fedjury.protocol.evidence import NoisyReport, Tally, Task
 from fedjury.protocol.job import WorkloadSpec
 
 
@@ -14,6 +14,8 @@ class Prepare(Value, frozen=True, tag="prepare"):
     """A file on the submitter's machine that holds starting weights. It is no part of the job."""
     start: Digest | None = None
     """Or an earlier job's model to start from, with that job's workload."""
+    private: bool = False
+    """Then nothing may be filled in from the submitter's data."""
 
 
 class Prepared(Value, frozen=True, tag=True):
@@ -29,6 +31,7 @@ class CheckData(Value, frozen=True, tag="survey"):
     workload: WorkloadSpec
     parent: Digest | None = None
     """The job that this one retrains, whose site-local tensors it goes on from."""
+    private: bool = False
 
 
 class DataChecked(Value, frozen=True, tag=True):
@@ -44,6 +47,8 @@ class Train(Value, frozen=True, tag="train"):
     base: Digest
     seed: int
     class_counts: tuple[int, ...] = ()
+    privacy_cost: float = 0.0
+    """If not 0, training is private, and its noise makes every update another."""
 
 
 class Epoch(Value, frozen=True):
@@ -80,6 +85,8 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
     tasks: tuple[Task, ...]
     final: bool = False
     """Whether this is the test-only round that ends the job."""
+    privacy_cost: float = 0.0
+    """If not 0, the answer is a noisy report."""
 
 
 class Evaluated(Value, frozen=True, tag=True):
@@ -87,6 +94,7 @@ class Evaluated(Value, frozen=True, tag=True):
     """One for each task, or none at a site with too few test examples to report."""
     data: bytes = b""
     """For `Report.data`."""
+    noisy: NoisyReport | None = None
 
 
 class CountClasses(Value, frozen=True, tag="count-classes"):

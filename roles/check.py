@@ -12,6 +12,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
+from fedjury.roles.privacy.per_example import check_private
 from fedjury.roles.pytorch.evaluator import Evaluator
 from fedjury.roles.pytorch.weights import load_weights
 from fedjury.roles.runtime.config import WorkerConfig
@@ -36,18 +37,28 @@ class Checked(Value, frozen=True, omit_defaults=False):
     update_bytes: int = 0
     device: str = ""
     step_seconds: float = 0.0
+    train_patients: int = 0
+    test_patients: int = 0
 
 
-def _notes(workload: Workload, data: Dataset, counts: dict[str, int]) -> tuple[str, ...]:
+def _notes(
+    workload: Workload, data: Dataset, counts: dict[str, int], min_patients: int
+) -> tuple[str, ...]:
+    """With `min_patients` of 0 the job is private, and every site reports."""
     settings, notes = workload.settings, []
     if not len(data.train):
         notes.append("This site has no training examples.")
     tests = {"test": data.test} | ({"final": data.final} if settings.final_fraction else {})
-    for name, indexes in tests.items():
+    for name, indexes in tests.items() if min_patients else ():
         if len(indexes) < settings.min_test_examples:
             notes.append(
                 f"With {len(indexes)} {name} examples, fewer than {settings.min_test_examples}, "
                 f"this site will not report on them; raise {name}_fraction or add data."
+            )
+        elif (patients := data.count_patients(indexes)) < min_patients:
+            notes.append(
+                f"With {patients} {name} patients, fewer than its `policy.min_patients` of "
+                f"{min_patients}, this site will not report on them; raise {name}_fraction."
             )
     if unused := len(data.y) - len(data.train) - len(data.test) - len(data.final):
         notes.append(f"{unused} test examples are left out, as their duplicates are trained on.")
@@ -56,13 +67,15 @@ def _notes(workload: Workload, data: Dataset, counts: dict[str, int]) -> tuple[s
     return tuple(notes)
 
 
-def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None) -> Checked:
+def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private: bool) -> Checked:
     spec = spec if spec.fingerprint else workspace.complete(spec)
     workload = workspace.workload(spec)
     data = workspace.read(workload, *workspace.paths(spec))
     network = workspace.network(workload)
     if weights:
         load_weights(network, weights, workload)
+    if private:
+        check_private(workload, network, data)
 
     rows = np.arange(min(len(data.y), workload.settings.batch_size))
     started = time.perf_counter()
@@ -74,7 +87,10 @@ def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None) -> Chec
 
     counts = {name: int((data.y == index).sum()) for index, name in enumerate(workload.classes)}
     return Checked(
-        notes=(*workload.notes(workspace.path(spec.data), data.x), *_notes(workload, data, counts)),
+        notes=(
+            *workload.notes(workspace.path(spec.data), data.x),
+            *_notes(workload, data, counts, 0 if private else workspace.config.min_patients),
+        ),
         workload=spec,
         train_examples=len(data.train),
         test_examples=len(data.test),
@@ -84,13 +100,17 @@ def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None) -> Chec
         update_bytes=network.layout.of_update(bytes(32)).file_bytes,
         device=str(workspace.device),
         step_seconds=seconds,
+        train_patients=data.count_patients(data.train),
+        test_patients=data.count_patients(data.test),
     )
 
 
-def check(config: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None) -> Checked:
+def check(
+    config: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None, private: bool = False
+) -> Checked:
     """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
     try:
-        return _run(Workspace(config), spec, weights)
+        return _run(Workspace(config), spec, weights, private)
     except DataError as error:
         cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
         return Checked(tuple(map(str, error.problems)), cut)

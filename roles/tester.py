@@ -5,22 +5,26 @@ daemon signs the tallies as the site's report.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 
 from fedjury.protocol import work
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Tally, Task
+from fedjury.protocol.evidence import NoisyReport, Tally, Task
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Model
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.versions import split_hashes
+from fedjury.roles.privacy import reports
 from fedjury.roles.pytorch.evaluator import Evaluator, tally_each
+from fedjury.roles.pytorch.network import Network
 from fedjury.roles.pytorch.task_models import TaskModels, read_whole
 from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace
 from fedjury.roles.workloads.classifier import summary
@@ -33,13 +37,49 @@ class Tester:
     def evaluate(self, request: work.Evaluate) -> work.Evaluated:
         workspace = self._workspace
         loaded = workspace.load(request.workload)
+        if request.privacy_cost:
+            return work.Evaluated((), noisy=self._noisy_report(request, loaded))
         network, indexes = loaded.network, loaded.reportable(request.final)
         if not len(indexes):
             return work.Evaluated(())
         context = HookContext(workspace.config.member, request.round)
         subset = self._adversary.test_subset(context, len(indexes))
         indexes = indexes if subset is None else indexes[subset]
+        load, least = self._task_loader(request, network), loaded.fewest_reportable(indexes)
 
+        def size(task: Task) -> int:
+            return min(len(indexes), max(task.examples, least)) if task.examples else len(indexes)
+
+        keys = [(size(task), _task_key(request, task)) for task in request.tasks]
+        distinct = dict(zip(keys, request.tasks, strict=True))
+        tallies: dict[tuple[int, bytes], Tally] = {}
+        for count in sorted({count for count, _ in distinct}):
+            alike = [key for key in distinct if key[0] == count]
+            loads = [partial(load, distinct[key]) for key in alike]
+            found = tally_each(loaded.evaluator(indexes[:count]), network, loads)
+            tallies.update(zip(alike, found, strict=True))
+        tag = digest("tested", workspace.config.salt, request.job, loaded.data.contents.tobytes())
+        return work.Evaluated(tuple(tallies[key] for key in keys), tag[:16])
+
+    def _noisy_report(self, request: work.Evaluate, loaded: LoadedWorkload) -> NoisyReport:
+        gate, cost = self._workspace.gate, request.privacy_cost
+        workload, network, data = loaded.workload, loaded.network, loaded.data
+        load = self._task_loader(request, network)
+        if request.final:
+            load(request.tasks[0])
+            return reports.final_report(gate, cost, workload, network, data)
+        by_task: list[torch.Tensor] = []
+        for task in request.tasks:
+            if task.subject == self._workspace.config.member:
+                by_task.append(by_task[0])  # No site judges its own update.
+            else:
+                load(task)
+                by_task.append(reports.losses(workload, network, data))
+        return reports.gains_report(gate, cost, data, by_task)
+
+    def _task_loader(self, request: work.Evaluate, network: Network) -> Callable[[Task], None]:
+        """A function that puts a task's model into the network."""
+        workspace = self._workspace
         local = workspace.local(request.job).latest(request.round)
         layout = workspace.restore_unshared(network, request.base, local)
         base = workspace.models.open(request.base)
@@ -50,29 +90,12 @@ class Tester:
         own_models = TaskModels(own, own_base, {}, workspace.models.open, ())
         shared = network.of_kind("parameter", "buffer")
 
-        def task_key(task: Task) -> bytes:
-            parts = [(request.updates[trainer], weight) for trainer, weight in task.weights.items()]
-            return digest("task", request.base, parts, task.noise, task.noise_key)
-
-        def load(key: bytes, task: Task) -> None:
-            network.load(self.task_model(models, key, task), shared)
+        def load(task: Task) -> None:
+            network.load(self.task_model(models, _task_key(request, task), task), shared)
             if own.tensors:
                 network.load(own_models.model(replace(task, weights={})), own)
 
-        def size(task: Task) -> int:
-            least = loaded.workload.settings.min_test_examples
-            return min(len(indexes), max(task.examples, least)) if task.examples else len(indexes)
-
-        keys = [(size(task), task_key(task)) for task in request.tasks]
-        distinct = dict(zip(keys, request.tasks, strict=True))
-        tallies: dict[tuple[int, bytes], Tally] = {}
-        for count in sorted({count for count, _ in distinct}):
-            alike = [key for key in distinct if key[0] == count]
-            loads = [partial(load, key[1], distinct[key]) for key in alike]
-            found = tally_each(loaded.evaluator(indexes[:count]), network, loads)
-            tallies.update(zip(alike, found, strict=True))
-        tag = digest("tested", workspace.config.salt, request.job, loaded.data.contents.tobytes())
-        return work.Evaluated(tuple(tallies[key] for key in keys), tag[:16])
+        return load
 
     def task_model(self, models: TaskModels, key: bytes, task: Task) -> Model:
         """Tasks with equal keys have equal models, at any site."""
@@ -129,3 +152,8 @@ class Tester:
         if not loaded.workload.classes:
             raise FedjuryError(f"the workload {spec.name!r} has no classes to count")
         return loaded
+
+
+def _task_key(request: work.Evaluate, task: Task) -> bytes:
+    parts = [(request.updates[trainer], weight) for trainer, weight in task.weights.items()]
+    return digest("task", request.base, parts, task.noise, task.noise_key)

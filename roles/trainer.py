@@ -10,9 +10,12 @@ import numpy as np
 import torch
 
 from fedjury.protocol import tensors, work
+from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.examples import Dataset
+from fedjury.roles.privacy.per_example import check_private
+from fedjury.roles.privacy.training import train_privately
 from fedjury.roles.pytorch.evaluator import make_batch
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.pytorch.weights import load_weights
@@ -28,7 +31,7 @@ class Trainer:
     def prepare(self, request: work.Prepare) -> work.Prepared:
         """Complete a new job's settings and make its starting model, at the submitter."""
         workspace = self._workspace
-        spec = workspace.complete(request.workload)
+        spec = workspace.complete(request.workload, request.private)
         workload = workspace.workload(spec)
         network = workspace.network(workload, request.seed)
         if request.start:
@@ -41,7 +44,9 @@ class Trainer:
         return work.Prepared(spec, model, network.layout.file_bytes)
 
     def check_data(self, request: work.CheckData) -> work.DataChecked:
-        self._workspace.load(request.workload, refresh=True)
+        loaded = self._workspace.load(request.workload, refresh=True)
+        if request.private:
+            check_private(loaded.workload, loaded.network, loaded.data)
         own = self._workspace.local(request.job)
         inherited = self._workspace.local(request.parent).latest() if request.parent else None
         if inherited and not own.latest():
@@ -58,14 +63,21 @@ class Trainer:
         layout = workspace.restore(network, request.base, local.latest(request.round - 1))
 
         labels = self._adversary.training_labels(context, data.y[data.train], len(workload.classes))
-        evaluator = loaded.evaluator(loaded.reportable())
-        seed = seed_from(request.seed, context.member, context.round)
+        if private := bool(request.privacy_cost):
+            check_private(workload, network, data)
+            evaluator, size = None, rough(data.count_patients(data.train))
+            cost = request.privacy_cost
+            training = train_privately(workspace.gate, cost, workload, network, data, labels)
+        else:
+            evaluator, size = loaded.evaluator(loaded.reportable()), len(data.train)
+            seed = seed_from(request.seed, context.member, context.round)
+            training = train_epochs(workload, network, data, labels, seed)
         epochs = tuple(
             work.Epoch(
                 digest_of(network.view(layout)),
                 evaluator.tally(network.module) if evaluator else None,
             )
-            for _ in train_epochs(workload, network, data, labels, seed)
+            for _ in training
         )
         if own := network.of_kind("local"):
             local.save(request.round, network.view(Layout(own)))
@@ -73,10 +85,11 @@ class Trainer:
         trained = _apply_hook(self._adversary, context, base, network.view(layout))
         update = workspace.models.put(trained)
 
-        if loaded.version is None:
-            loaded.version = workspace.versions.record(loaded.spec, data.contents.tobytes())
-        examples = self._adversary.claimed_size(context, len(data.train))
-        return work.Trained(update, examples, loaded.version, epochs)
+        if private not in loaded.versions:
+            contents = data.contents.tobytes()
+            loaded.versions[private] = workspace.versions.record(loaded.spec, contents, private)
+        examples = self._adversary.claimed_size(context, size)
+        return work.Trained(update, examples, loaded.versions[private], epochs)
 
 
 def train_epochs(

@@ -12,8 +12,9 @@ from fedjury.node.config.tomlfile import read_toml, validated
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import Job, Participant, Role, Rule, Rules, WorkloadSpec
+from fedjury.protocol.job import Job, Participant, Privacy, Role, Rule, Rules, WorkloadSpec
 from fedjury.protocol.ledger import Profile
+from fedjury.protocol.privacy.accounting import MAX_EPSILON, cost_of
 from fedjury.protocol.rules import Kind, newest
 from fedjury.protocol.work import Prepared
 
@@ -23,6 +24,11 @@ DEFAULT_RULES: dict[Kind, str] = {
     "judge": "jury",
     "average": "mean",
 }
+DEFAULT_EPSILON = 4.0
+PRIVATE_TRAINING = {"optimizer": "sgd", "learning_rate": 1.5, "momentum": 0.9, "epochs": 3}
+"""Few large steps, since each costs privacy. Clipping makes one rate suit most data."""
+PRIVATE_MODEL = {"model": "mlp", "hidden": []}
+"""A linear model, since noise grows with the number of parameters."""
 
 
 class SiteSettings(Value, frozen=True):
@@ -55,12 +61,27 @@ class Draft(Value, frozen=True, kw_only=True):
     """Whether to pool the final confusion matrix. By default, up to 64 sites do."""
     patience: Count = 0
     grace: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
+    privacy: Privacy = "open"
+    epsilon: Annotated[float, Meta(ge=0.01, le=MAX_EPSILON)] | None = None
+    """For all that one site releases in a private job."""
+
+    @property
+    def is_private(self) -> bool:
+        return self.privacy == "private"
+
+    @property
+    def privacy_cost(self) -> float:
+        epsilon = self.epsilon or DEFAULT_EPSILON * self.is_private
+        return cost_of(epsilon) if epsilon else 0.0
 
     @property
     def spec(self) -> WorkloadSpec:
         # When tests decide where to stop, the final figure needs examples that steered nothing.
         held_back = {"final_fraction": 0.1} if self.patience else {}
-        return WorkloadSpec(self.workload, self.data, held_back | self.settings)
+        defaults: dict[str, Any] = held_back | (PRIVATE_TRAINING if self.is_private else {})
+        if self.is_private and self.workload == "classifier":
+            defaults |= PRIVATE_MODEL
+        return WorkloadSpec(self.workload, self.data, defaults | self.settings)
 
     def roster(self, members: Mapping[str, Profile]) -> tuple[Participant, ...]:
         """In the members' order. Raises FedjuryError."""
@@ -90,7 +111,8 @@ class Draft(Value, frozen=True, kw_only=True):
         """Raises FedjuryError."""
         choice = self.rules.get(kind, {})
         params = {"name": choice} if isinstance(choice, str) else dict(choice)
-        name = str(params.pop("name", DEFAULT_RULES[kind]))
+        default = "private" if self.is_private and kind != "average" else DEFAULT_RULES[kind]
+        name = str(params.pop("name", default))
         if "version" not in params:
             return newest(kind, name, params)
         version = params.pop("version")
@@ -111,9 +133,13 @@ class Draft(Value, frozen=True, kw_only=True):
             rounds=self.rounds,
             seed=self.seed,
             testing=self.testing,
-            figures=len(roster) <= 64 if self.figures is None else self.figures,
+            figures=len(roster) <= 64 and not self.is_private
+            if self.figures is None
+            else self.figures,
             patience=self.patience,
             grace=self.grace,
+            privacy=self.privacy,
+            privacy_cost=self.privacy_cost,
         )
 
 

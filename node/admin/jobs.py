@@ -13,6 +13,7 @@ from fedjury.node.driver.node import Node
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
+from fedjury.node.store.account import check_policy
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.sealing import job_key
 from fedjury.protocol.errors import FedjuryError
@@ -59,8 +60,11 @@ class Jobs:
         node, registry = self._node, self._node.registry
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
+        check_policy(node.name, node.policy, job, registry, node.store)
         if node.name in (*job.members("trainer"), *job.members("tester")):
-            await node.compute.ask(CheckData(job.id, job.workload, job.parent), DataChecked)
+            await node.compute.ask(
+                CheckData(job.id, job.workload, job.parent, job.privacy == "private"), DataChecked
+            )
         key = job_key(node.keyring.identity.sealing, registry.domain, job.id, registry.removals)
 
         def save() -> None:
@@ -77,7 +81,7 @@ class Jobs:
 
     def _preparation(self, draft: Draft) -> Prepare:
         if not draft.start:
-            return Prepare(draft.spec, draft.seed, draft.weights)
+            return Prepare(draft.spec, draft.seed, draft.weights, private=draft.is_private)
         node = self._node
         earlier = select_job(node.registry, node.store, node.name, draft.start)
         job, last = node.store.job(earlier.id), node.store.last_outcome(earlier.id)
@@ -91,7 +95,7 @@ class Jobs:
                     f"`{name}` belongs to the model of job {draft.start}; leave it out"
                 )
         spec = WorkloadSpec(draft.workload, draft.data, job.workload.settings | draft.settings)
-        return Prepare(spec, draft.seed, start=last.record.model)
+        return Prepare(spec, draft.seed, start=last.record.model, private=draft.is_private)
 
     async def review(self, selector: str) -> Review:
         node = self._node
@@ -107,7 +111,6 @@ class Jobs:
             )
         if not chosen:
             chosen = [select_job(node.registry, node.store, node.name, selector)]
-        self._check_open(chosen[0])
         return await self._review(self._driver(chosen[0].id))
 
     async def approve(self, job: bytes) -> Review:

@@ -21,6 +21,7 @@ from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Record
+from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.work import DataVersion
 from fedjury.roles.data.versions import Versions
 from fedjury.roles.runtime.config import WorkerConfig
@@ -137,7 +138,8 @@ def _check_list(session: AuditSession, setup: WorkerConfig, used: OwnVersion) ->
         else:
             _flag(session, used, "missing", "data version", root, "its list of examples is gone")
         return None
-    if len(contents) != used.version.examples:
+    size = rough(len(contents)) if used.job.privacy == "private" else len(contents)
+    if size != used.version.examples:
         detail = f"it has {len(contents)} examples, not {used.version.examples} as was entered"
         _flag(session, used, "false", "data version", root, detail)
     return contents
@@ -177,7 +179,8 @@ def _check_examples(
 def _root(setup: WorkerConfig, job: Job, examples: list[tuple[bytes, str]]) -> bytes:
     contents = b"".join(content for content, _ in examples)
     with tempfile.TemporaryDirectory(dir=setup.state) as scratch:
-        return Versions(Path(scratch), setup.salt, False).record(job.workload, contents).root
+        versions = Versions(Path(scratch), setup.salt, False)
+        return versions.record(job.workload, contents, job.privacy == "private").root
 
 
 def _differences(then: list[bytes], now: list[tuple[bytes, str]]) -> tuple[list[str], int]:

@@ -23,6 +23,7 @@ COMMANDS = {
     "approve": "Show a proposed job, and consent to exactly that one.",
     "cancel": "Stop a job: at once if this site submitted it, else by a majority of its sites.",
     "check": "Read this site's data for a job and train one step, with nobody else involved.",
+    "privacy": "Show how much of this site's privacy budget is spent, on what, and what is left.",
     "export": "Write the deployed model as safetensors, with classes, pre-processing and origin.",
     "predict": "Give the deployed model's answer for each image or row, as a table.",
     "deploy": "Show which model this site uses and how good it is, change it, or roll it back.",

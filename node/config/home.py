@@ -99,6 +99,7 @@ class Home:
             workloads={name: self.locate_code(code) for name, code in config.workloads.items()},
             threads=config.threads,
             device=config.device,
+            min_patients=config.policy.min_patients,
         )
 
     def locked(self) -> AbstractContextManager[None]:

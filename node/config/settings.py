@@ -9,7 +9,9 @@ from msgspec import Meta
 from fedjury.node.config.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import Privacy
 from fedjury.protocol.ledger import Domain, Profile
+from fedjury.protocol.privacy.accounting import MAX_EPSILON
 
 
 class Consent(Value, frozen=True):
@@ -23,6 +25,18 @@ class Consent(Value, frozen=True):
 
     def covers(self, job: bytes, submitter: str) -> bool:
         return submitter in self.submitters or job.hex() in map(str.lower, self.jobs)
+
+
+class Policy(Value, frozen=True):
+    """What this site enforces, whatever a job says."""
+
+    privacy: tuple[Privacy, ...] = ("private", "open")
+    epsilon: Annotated[float, Meta(gt=0, le=MAX_EPSILON)] = 10.0
+    min_patients: Annotated[int, Meta(ge=1)] = 10
+
+
+ANY_JOB = Policy(epsilon=MAX_EPSILON, min_patients=1)
+"""For demos, tests and experiments, where one machine holds all the data."""
 
 
 class Config(Value, frozen=True, kw_only=True):
@@ -41,6 +55,7 @@ class Config(Value, frozen=True, kw_only=True):
     data: dict[str, str] = {}
     workloads: dict[str, str] = {}
     consent: Consent = Consent()
+    policy: Policy = Policy()
 
     def check(self) -> None:
         """Raises FedjuryError."""

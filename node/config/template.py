@@ -27,11 +27,14 @@ _SETTINGS = {
     "workloads": 'Workloads beside the built-in classifier:\nsegmenter = "segmenter.py:Segmenter"',
     "consent": "Jobs that need no `fedjury approve`: all from these submitters, those with these\n"
     "ids, and, if you say so, any that only retrains a job that this site has approved.",
+    "policy": "What this site enforces, whatever a job says: the privacy modes that it accepts,\n"
+    "the total epsilon of all its private jobs, and the fewest patients behind an exact figure.",
 }
 
 
 def node_toml(config: Config) -> str:
-    values = msgspec.structs.asdict(config) | {"consent": msgspec.structs.asdict(config.consent)}
+    values = msgspec.structs.asdict(config)
+    values |= {table: msgspec.structs.asdict(values[table]) for table in ("consent", "policy")}
     paragraphs = [_HEADING]
     for name, value in values.items():
         comment = "".join(f"# {line}\n" for line in _SETTINGS[name].splitlines())

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from fedjury.node.config.settings import Consent
+from fedjury.node.config.settings import Consent, Policy
 from fedjury.node.deployment.deploying import deploy
 from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.fetcher import Fetcher
@@ -15,6 +15,7 @@ from fedjury.node.driver.secure_sums import SecureSums
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.store.account import check_policy
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import notices
 from fedjury.protocol.crypto.sealing import key_needed
@@ -38,6 +39,7 @@ class JobDriver:
     name: str
     job_entry: JobEntry
     consent: Consent
+    policy: Policy
     registry: Registry
     ledger: Ledger
     store: Store
@@ -99,8 +101,10 @@ class JobDriver:
         """Consent to the job, if this site can do its part. Raises FedjuryError."""
         job, job_id = await self.open(), self.job_entry.id
         check_job(job)
+        await self._check_policy(job)
         if {"trainer", "tester"} & set(self.job_entry.roles[self.name]):
-            await self.compute.ask(CheckData(job_id, job.workload, job.parent), DataChecked)
+            request = CheckData(job_id, job.workload, job.parent, job.privacy == "private")
+            await self.compute.ask(request, DataChecked)
         await self.clock.offload(self.store.consent, job_id)
         await self.clock.offload(self.store.flush)
         self.changed.notify()
@@ -126,6 +130,7 @@ class JobDriver:
         async with asyncio.TaskGroup() as owner:
             owner.create_task(self.provenance.collect_keys())
             owner.create_task(self.provenance.write_entries(self.rounds_done))
+            owner.create_task(self._read_for_account())
             preparing = owner.create_task(self._prepare())
             await self.changed.until(lambda: self.is_over or self._ready or self.is_orphaned)
             preparing.cancel()
@@ -169,9 +174,20 @@ class JobDriver:
         await self.changed.until(partial(self.store.has_consent, job_entry.id))
         await retry(f"run job {short}", partial(self._fetch_starting_model, job))
         await self.changed.until(lambda: job_entry.state != "proposed")
+        if job_entry.state == "running":
+            await retry(f"run job {short}", partial(self._check_policy, job))
         await self.secure_sums.pool_class_counts(job)
         self._ready = True
         self.changed.notify()
+
+    async def _check_policy(self, job: Job) -> None:
+        check_policy(self.name, self.policy, job, self.registry, self.store)
+
+    async def _read_for_account(self) -> None:
+        """A restored home needs even a cancelled job, to know what it has spent on it."""
+        await self.changed.until(lambda: self.is_over)
+        if self.job_entry.started_at:
+            await self.diagnostics.retry(f"read job {self.job_entry.id.hex()[:12]}", self.open)
 
     async def _has_standing_consent(self, job: Job) -> bool:
         job_entry = self.job_entry

@@ -7,7 +7,7 @@ from functools import partial
 
 from fedjury.contracts.wire import Transport
 from fedjury.node.config.identity import Keyring
-from fedjury.node.config.settings import Consent, Host
+from fedjury.node.config.settings import Consent, Host, Policy
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.provenance import ProvenanceLog
@@ -33,6 +33,7 @@ MAX_OPEN_PROPOSALS = 32
 class Node:
     keyring: Keyring
     consent: Consent
+    policy: Policy
     registry: Registry
     ledger: Ledger
     store: Store
@@ -135,12 +136,13 @@ class Node:
             clock=clock,
             diagnostics=diagnostics,
             adversary=self.adversary,
-            on_update=provenance.add,
+            provenance=provenance,
         )
         return JobDriver(
             name,
             job_entry,
             self.consent,
+            self.policy,
             registry,
             ledger,
             store,

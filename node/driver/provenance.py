@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics
-from fedjury.node.store.database import Store
-from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal
+from fedjury.node.store.database import Release, Store
+from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal, unseal
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.ledger import Ledger, Provenance
 from fedjury.protocol.messages import EpochLog, Update, read
 from fedjury.protocol.registry import JobEntry, Registry
@@ -47,11 +49,42 @@ class ProvenanceLog:
             await self.changed.until(lambda: self._unwritten)
             for round in list(self._unwritten):
                 doing = f"record the update of round {round} on the ledger"
-                await self.diagnostics.retry(doing, partial(self._write, round))
+                await self.diagnostics.retry(
+                    doing, partial(self._write, round, self._unwritten[round])
+                )
                 del self._unwritten[round]
 
-    async def _write(self, round: int) -> None:
-        job, update = self.job_entry.id, self._unwritten[round]
+    async def release_once(self, round: int, train: Callable[[], Awaitable[Update]]) -> Update:
+        """A private job's one update for this round. Raises FedjuryError.
+
+        Two would cost twice the privacy. The registry takes one entry from a trainer in a round,
+        so an update may leave only once the entry there is its own. That holds even for a home
+        that was copied, or restored from a backup.
+        """
+        job, place = self.job_entry.id, (self.name, round)
+        saved = self.store.item(job, "release", Release)
+        if not (saved and saved.round == round) and place not in self.job_entry.provenance:
+            saved = Release(round, await train())
+            await self.clock.offload(self.store.save_item, job, "release", saved)
+        if saved and saved.round == round:
+            await self._write(round, saved.update)
+            await self.changed.until(lambda: place in self.job_entry.provenance)
+            if self._entered_model(round) == saved.update.model:
+                return saved.update
+        raise PermanentError(
+            "an earlier copy of this home has released the round's update, and a second would cost "
+            "privacy; this site trains again in the next round"
+        )
+
+    def _entered_model(self, round: int) -> bytes | None:
+        entry = self.job_entry.provenance[self.name, round].event
+        assert isinstance(entry, Provenance)
+        key = self.fetcher.keys.get(key_needed(entry.model))
+        field = AssociatedData(self.registry.domain, self.job_entry.id, round, self.name, "model")
+        return unseal(key, field, EpochLog, entry.model).model if key else None
+
+    async def _write(self, round: int, update: Update) -> None:
+        job = self.job_entry.id
         if (self.name, round) in self.job_entry.provenance:
             return
         key = await self.fetcher.own_key()

@@ -5,12 +5,12 @@ and is written to the store on a thread. Nothing is sent or submitted until `sav
 """
 
 import asyncio
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.fetcher import Fetcher
+from fedjury.node.driver.provenance import ProvenanceLog
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
@@ -70,8 +70,7 @@ class RoundDriver:
     clock: Clock
     diagnostics: Diagnostics
     adversary: Adversary
-    on_update: Callable[[int, Update], None]
-    """Is told of this site's own update, once it is saved."""
+    provenance: ProvenanceLog
 
     def __post_init__(self) -> None:
         context, self._name = self.context, self.keyring.name
@@ -88,7 +87,7 @@ class RoundDriver:
         for envelope in self.store.messages(self._job, context.round):
             self.state.add(read(context.registry.domain, envelope))
         for signed in self.state.own(Update):
-            self.on_update(context.round, signed.message)
+            self.provenance.add(context.round, signed.message)
 
     def wake(self) -> None:
         """Have the round take another step."""
@@ -114,7 +113,7 @@ class RoundDriver:
                 for signed in (signed for signed in batch if signed.author == self._name):
                     self._unflushed = True
                     if isinstance(signed.message, Update):
-                        self.on_update(self.context.round, signed.message)
+                        self.provenance.add(self.context.round, signed.message)
             if flush and self._unflushed:
                 await self.clock.offload(self.store.flush)
                 self._unflushed = False
@@ -222,15 +221,24 @@ class RoundDriver:
         await self.fetcher.model(update.model, update.model_bytes, "update", round, trainer)
 
     async def _train(self) -> None:
-        job, round, base = self.context.job, self.context.round, self.context.start.base
+        round = self.context.round
+        if self.context.job.privacy == "private":
+            update = await self.provenance.release_once(round, self._new_update)
+        else:
+            update = await self._new_update()
+        # Peers can fetch its model from here on.
+        await self.clock.offload(self.store.hold, self._job, update.model, "update", round)
+        self._sign_once(update)
+
+    async def _new_update(self) -> Update:
+        context, job, base = self.context, self.context.job, self.context.start.base
         counts = self.store.item(self._job, "class counts", tuple[int, ...]) or ()
-        request = Train(self._job, job.workload, round, base, job.seed, counts)
-        trained = await self.compute.ask(request, Trained)
-        model = trained.model
-        await self.clock.offload(self.store.hold, self._job, model, "update", round)
-        self._sign_once(
-            Update(base, model, self._size(model), trained.examples, trained.data, trained.epochs)
+        request = Train(
+            self._job, job.workload, context.round, base, job.seed, counts, context.update_cost
         )
+        trained = await self.compute.ask(request, Trained)
+        size = self._size(trained.model)
+        return Update(base, trained.model, size, trained.examples, trained.data, trained.epochs)
 
     async def _inspect(self, signed: SignedMessage[Message]) -> None:
         update = signed.message
@@ -248,14 +256,21 @@ class RoundDriver:
         tasks = results.tasks(context, assignment, self.state.messages)
         models = results.candidate_models(context, assignment, self.state.messages)
         request = Evaluate(
-            self._job, workload, context.round, context.start.base, models, tasks, context.last
+            self._job,
+            workload,
+            context.round,
+            context.start.base,
+            models,
+            tasks,
+            context.last,
+            context.report_cost,
         )
         evaluated = await self.compute.ask(request, Evaluated)
         if tallies := evaluated.tallies:
             testing = ReportContext(tasks, workload.metrics, self.last_verdict)
             tallies = self.adversary.report(self._turn, testing, tallies)
         salt = digest("salt", self.keyring.identity.sealing, context.seed, assignment.id)
-        self._sign_once(Report(assignment.id, tallies, salt, evaluated.data))
+        self._sign_once(Report(assignment.id, tallies, salt, evaluated.data, evaluated.noisy))
 
     async def _judge(self, reports: ReportIds) -> None:
         state = self.state

@@ -7,9 +7,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from fedjury.contracts.embedded.inline import InlineChain
 from fedjury.node.config.identity import Identity, Keyring
-from fedjury.node.config.settings import Config, Consent
+from fedjury.node.config.settings import ANY_JOB, Config, Consent
 from fedjury.node.driver.node import Node
 from fedjury.node.executors.compute import Compute
 from fedjury.node.harness.federation import Federation
@@ -28,6 +30,7 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Invite, Join, Profile, Vote
 from fedjury.protocol.registry import Registry
 from fedjury.protocol.work import Request
+from fedjury.roles.privacy.gate import Gate
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.worker import Worker
@@ -38,7 +41,10 @@ SPARE_BYTES = Config(format=1).spare_updates_mib << 20
 
 
 class MemoryFederation(Federation):
-    """Its keys follow from the sites' names, so that runs repeat. They protect nothing."""
+    """Its keys and its privacy noise follow from the seed and the names, so that runs repeat.
+
+    They protect nothing.
+    """
 
     def __init__(
         self,
@@ -59,6 +65,7 @@ class MemoryFederation(Federation):
         self._worker = TaskCache().worker if share else Worker
         self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
         self._stores = {name: (SharedStore if share else Store)(None) for name in sites}
+        self._entropy = {n: np.random.default_rng([seed, i]).bytes for i, n in enumerate(sites)}
         host = self.names[0]
         self.chain = self._found()
         shared = SharedChain(self.chain, host, lambda: host in self._tasks)
@@ -99,6 +106,7 @@ class MemoryFederation(Federation):
             durable=False,
         )
         worker, turn = self._worker(setup, site.adversary), asyncio.Lock()
+        worker.workspace.gate = Gate(self._entropy[name])
 
         async def executor(request: Request) -> object:
             async with turn:
@@ -111,6 +119,7 @@ class MemoryFederation(Federation):
         node = Node(
             Keyring(name, identity),
             Consent(submitters=(self.names[0],) * site.consents),
+            ANY_JOB,
             Registry(self.chain.domain),
             self._ledgers[name],
             store,

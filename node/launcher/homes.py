@@ -9,7 +9,7 @@ from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.tokens import Invitation
 from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
-from fedjury.node.config.settings import Config, Consent
+from fedjury.node.config.settings import ANY_JOB, Config, Consent
 from fedjury.node.daemon import open_operator, open_worker
 from fedjury.roles.adversary import Adversary
 
@@ -25,7 +25,7 @@ async def make_homes(sites: Mapping[str, tuple[Home, Settings]]) -> None:
     founder, *others = sites
     homes, configs = {name: home for name, (home, _) in sites.items()}, {}
     for name, endpoint in zip(sites, free_loopback_endpoints(len(sites)), strict=True):
-        usual = Config(format=1, listen=endpoint, advertise=(endpoint,))
+        usual = Config(format=1, listen=endpoint, advertise=(endpoint,), policy=ANY_JOB)
         settings = {"consent": Consent(submitters=(founder,)), **sites[name][1]}
         configs[name] = replace(usual, **settings)
     await found(homes[founder], founder, configs[founder])

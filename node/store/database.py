@@ -15,7 +15,7 @@ from fedjury.protocol.crypto.sealing import fingerprint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
-from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage
+from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage, Update
 from fedjury.protocol.round.context import RoundStart
 
 T = TypeVar("T")
@@ -51,7 +51,14 @@ An update is a spare as well once its round is over, if this node need not keep 
 
 
 Item = Literal[
-    "mask secret", "counts share", "class counts", "figures share", "figures", "deployment", "watch"
+    "mask secret",
+    "counts share",
+    "class counts",
+    "figures share",
+    "figures",
+    "deployment",
+    "watch",
+    "release",
 ]
 """What a job has at most one of."""
 
@@ -66,6 +73,13 @@ class Outcome(Value, frozen=True):
     @property
     def round(self) -> int:
         return self.next_start.round - 1
+
+
+class Release(Value, frozen=True):
+    """A site's latest private update. It is saved before it leaves, and never computed again."""
+
+    round: int
+    update: Update
 
 
 class Fault(Value, frozen=True):

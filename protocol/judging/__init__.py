@@ -3,6 +3,6 @@
 Importing this package registers the built-in rules. docs/judging.md explains the method.
 """
 
-from fedjury.protocol.judging import jury, plan, published, recruit
+from fedjury.protocol.judging import jury, plan, private, published, recruit
 
-__all__ = ["jury", "plan", "published", "recruit"]
+__all__ = ["jury", "plan", "private", "published", "recruit"]

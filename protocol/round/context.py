@@ -5,6 +5,7 @@ from functools import cached_property
 from fedjury.protocol.codec import Digest, Value, digest
 from fedjury.protocol.evidence import Standing
 from fedjury.protocol.job import Job
+from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.rules import Recruiter, resolve
 
@@ -41,6 +42,10 @@ class RoundContext:
         self.opened_at = job_entry.opened_at(start.round)
         self.last = start.round > job.rounds or 0 < job.patience <= start.stale_rounds
         """Whether this is the test-only round that ends the job."""
+        budget = Budget.of(job)
+        self.update_cost = budget.update
+        self.report_cost = budget.final_report if self.last else budget.report
+        """In privacy, for each site's release of this round."""
         self.trainers = () if self.last else job.members("trainer")
         aggregators = job.members("aggregator")
         turn = (start.round - 1) % len(aggregators)

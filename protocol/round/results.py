@@ -72,6 +72,8 @@ def evidence(
     }
     job, workload, assigned = context.job, context.job.workload, close.assignment.updates
     retested = job.rules.average.name == "mean" and not workload.settings.get("local")
+    private = job.privacy == "private"
+    in_order = [(tester, revealed[tester]) for tester in committed if tester in revealed]
     return Evidence(
         round=context.round,
         seed=context.seed,
@@ -83,7 +85,10 @@ def evidence(
         candidates=candidates(context, close.assignment, messages),
         refused={a.trainer: a.inspection.refusal for a in assigned if a.inspection.refusal},
         tasks=planned,
-        reports={tester: revealed[tester].tallies for tester in committed if tester in revealed},
+        reports={} if private else {tester: report.tallies for tester, report in in_order},
+        noisy={tester: report.noisy for tester, report in in_order if private and report.noisy},
+        report_cost=context.report_cost,
+        last=context.last,
         withheld=tuple(tester for tester in committed if tester not in revealed),
     )
 

@@ -101,6 +101,11 @@ def check_report(
     if not isinstance(report, Report) or commitment_to(signed) != committed:
         raise InvalidError(f"{signed.author}'s report is not the one that it committed to")
     ceilings = [metric.ceiling for metric in context.job.workload.metrics]
+    if context.job.privacy == "private":
+        length = 1 + len(ceilings) if context.last else tasks
+        if report.tallies or not report.noisy or len(report.noisy.sums) != length:
+            raise InvalidError(f"{signed.author}'s report is not a private job's")
+        return report
     in_bounds = len(report.tallies) == tasks and all(
         len(tally.sums) == len(ceilings)
         and all(s <= c * tally.examples for s, c in zip(tally.sums, ceilings, strict=True))

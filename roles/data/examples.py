@@ -46,10 +46,15 @@ class Dataset:
     """One row of 32 bytes for each example: `content_of` it."""
     groups: Array
     """A number for each example, which it shares with those that it must stay with."""
+    patients: Array
+    """The same, but an example that names no patient is a patient of its own."""
     train: Array
     """Indexes, like the next two, in an order that depends on content alone."""
     test: Array
     final: Array
+
+    def count_patients(self, indexes: Array) -> int:
+        return len(np.unique(self.patients[indexes]))
 
 
 def _input_hash(example: Example) -> bytes:
@@ -153,7 +158,7 @@ def gather(
     problems: list[Problem] = []
     coarse = True
     spools: list[_Spool] = []
-    hashes, sides = bytearray(), bytearray()
+    hashes, sides, named = bytearray(), bytearray(), bytearray()
     for number, example in enumerate(examples, 1):
         if len(problems) >= MAX_PROBLEMS:
             break
@@ -172,6 +177,7 @@ def gather(
         input_hash = _input_hash(example)
         group = _group(example, input_hash)
         hashes += input_hash + _content(example, input_hash) + group
+        named.append(bool(example.group))
         sides.append(_side(example, group, test_fraction, final_fraction))
     if problems or not spools:
         raise DataError(*problems or [Problem(str(source), "it holds no examples; check the path")])
@@ -188,6 +194,7 @@ def gather(
         y=spools[1].rows(),
         contents=table[:, 1],
         groups=groups,
+        patients=np.where(np.frombuffer(named, bool), groups, np.arange(len(groups), dtype="u8")),
         train=train,
         test=_without_twins(test, train, inputs, coarse),
         final=_without_twins(final, np.concatenate([train, test]), inputs, coarse),

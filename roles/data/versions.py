@@ -9,10 +9,13 @@ from fedjury.protocol.codec import Value, decode, digest, encode
 from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.work import DataVersion
 from fedjury.roles.storage import files
 
 VERSION_FORMAT = 1
+PADDING = bytes(32)
+"""Fills a private job's version up to a rough size. Salted, it looks like any example."""
 
 
 class StoredVersion(Value, frozen=True):
@@ -24,7 +27,7 @@ class StoredVersion(Value, frozen=True):
     """Their hashes, end to end."""
 
     def hashes(self) -> list[bytes]:
-        return split_hashes(self.contents)
+        return [content for content in split_hashes(self.contents) if content != PADDING]
 
 
 def split_hashes(contents: bytes) -> list[bytes]:
@@ -37,8 +40,10 @@ class Versions:
         self._secret = digest("data version", salt)
         self._durable = durable
 
-    def record(self, workload: WorkloadSpec, contents: bytes) -> DataVersion:
+    def record(self, workload: WorkloadSpec, contents: bytes, private: bool = False) -> DataVersion:
         """Unchanged data keeps the time at which it was first read."""
+        if private:
+            contents += PADDING * (rough(len(contents) // 32) - len(contents) // 32)
         hashes = split_hashes(contents)
         root = merkle.Tree(self._secret, hashes).root()
         path = self._folder / root.hex()
@@ -71,7 +76,7 @@ class Versions:
 
     def prove(self, root: bytes, content: bytes) -> merkle.Proof | None:
         """None if the example was not in that version. Raises FedjuryError."""
-        tree = merkle.Tree(self._secret, self.stored(root).hashes())
+        tree = merkle.Tree(self._secret, split_hashes(self.stored(root).contents))
         if tree.root() != root:
             raise FedjuryError(
                 f"{self._folder / root.hex()} or this site's salt was altered; restore it"

@@ -19,3 +19,5 @@ class WorkerConfig(Value, frozen=True, kw_only=True):
     """For torch; 0 leaves its default."""
     device: str = "auto"
     durable: bool = True
+    min_patients: int = 1
+    """The fewest behind an exact figure."""

@@ -1,7 +1,9 @@
 """A site's data, workloads and stored models, as its trainer and its tester share them."""
 
-from dataclasses import dataclass
+import tempfile
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -16,6 +18,7 @@ from fedjury.roles.data import additions
 from fedjury.roles.data.examples import Dataset, gather
 from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import Versions
+from fedjury.roles.privacy.gate import Gate
 from fedjury.roles.pytorch.evaluator import Evaluator
 from fedjury.roles.pytorch.network import Network, choose_device
 from fedjury.roles.runtime.config import WorkerConfig
@@ -35,6 +38,19 @@ def existing(path: Path) -> Path:
     return path
 
 
+def _without_data(workload: Workload) -> Any:
+    """Settings that are completed at a path where there is nothing can tell of no patient."""
+    with tempfile.TemporaryDirectory() as empty:
+        try:
+            return workload.complete(Path(empty, "nothing"))
+        except Exception as error:
+            raise PermanentError(
+                "every site sees a job's settings, so a private job takes none from the "
+                "submitter's data unasked; write them with `fedjury check DIR JOB.toml --draft "
+                "NEW.toml`, read them, and submit that file"
+            ) from error
+
+
 @dataclass
 class LoadedWorkload:
     """What is costly to make, and is therefore kept while requests name the same workload."""
@@ -44,7 +60,9 @@ class LoadedWorkload:
     network: Network
     stamps: list[bytes]
     data: Dataset
-    version: DataVersion | None = None
+    min_patients: int
+    versions: dict[bool, DataVersion] = field(default_factory=dict)
+    """By whether it is for a private job."""
 
     def class_counts(self) -> tuple[int, ...]:
         classes = len(self.workload.classes)
@@ -61,7 +79,14 @@ class LoadedWorkload:
         indexes = self.data.final if final and settings.final_fraction else self.data.test
         if len(indexes) < settings.min_test_examples:
             return indexes[:0]
-        return indexes[: settings.max_test_examples or None]
+        indexes = indexes[: settings.max_test_examples or None]
+        return indexes if self.data.count_patients(indexes) >= self.min_patients else indexes[:0]
+
+    def fewest_reportable(self, indexes: Array) -> int:
+        """How many of these examples, from the first on, a figure must at least be over."""
+        _, firsts = np.unique(self.data.patients[indexes], return_index=True)
+        enough_patients = int(np.sort(firsts)[: self.min_patients].max(initial=0)) + 1
+        return max(int(self.workload.settings.min_test_examples), enough_patients)
 
 
 class Workspace:
@@ -69,6 +94,7 @@ class Workspace:
 
     def __init__(self, config: WorkerConfig) -> None:
         self.config = config
+        self.gate = Gate()
         self.models = ModelStore(Path(config.models), config.durable)
         self.versions = Versions(Path(config.state), config.salt, config.durable)
         self.device = choose_device(config.device)
@@ -87,10 +113,11 @@ class Workspace:
             raise FedjuryError(f"the data {alias!r} is not at {path}; mend the path in node.toml")
         return path
 
-    def complete(self, spec: WorkloadSpec) -> WorkloadSpec:
+    def complete(self, spec: WorkloadSpec, private: bool = False) -> WorkloadSpec:
         """With every setting spelled out, so that a later release's defaults change no job."""
         kind, fingerprint = catalogue.find(self.config.workloads, spec.name)
-        completed = catalogue.configure(kind, spec.settings).complete(self.path(spec.data))
+        drafted = catalogue.configure(kind, spec.settings)
+        completed = _without_data(drafted) if private else drafted.complete(self.path(spec.data))
         fields = msgspec.structs.asdict(completed)
         settings = msgspec.to_builtins({k: v for k, v in fields.items() if v is not None})
         workload = catalogue.configure(kind, settings)
@@ -138,7 +165,9 @@ class Workspace:
         self._loaded = loaded = None
         workload = self.workload(spec)
         network, data = self.network(workload), self.read(workload, *paths)
-        self._loaded = LoadedWorkload(spec, workload, network, stamps, data)
+        self._loaded = LoadedWorkload(
+            spec, workload, network, stamps, data, self.config.min_patients
+        )
         return self._loaded
 
     def network(self, workload: Workload, seed: int = 0) -> Network:

@@ -88,7 +88,7 @@ class Classifier(Workload):
 
     def inputs(self, x: torch.Tensor) -> torch.Tensor:
         scaled = (x.float() - self._center.to(x.device)).div_(self._spread.to(x.device))
-        return scaled.nan_to_num_(0.0).clamp_(-LIMIT, LIMIT)
+        return scaled.nan_to_num_(0.0).clamp(-LIMIT, LIMIT)
 
     def loss(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
         return cross_entropy(outputs, y)

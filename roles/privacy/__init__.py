@@ -1,0 +1,1 @@
+"""Private training and testing. Every result passes through `gate`."""
