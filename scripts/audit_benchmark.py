@@ -62,7 +62,9 @@ def make_sites(folder: Path, count: int) -> list[Site]:
 async def make_home(folder: Path, count: int, rounds: int) -> None:
     sites, home = make_sites(folder / "data", count), Home(folder / AUDITED)
     async with in_memory(sites, share=True, folder=folder) as federation:
-        job = await federation.submit(rounds=rounds, settings=SETTINGS, figures=False)
+        job = await federation.submit(
+            rounds=rounds, privacy="open", settings=SETTINGS, figures=False
+        )
         await federation.finish(job, seconds=10**6)
         nodes = [federation.nodes[name] for name in federation.names]
         site, entries = federation.nodes[AUDITED], federation.chain.entries

@@ -25,6 +25,7 @@ DEFAULT_RULES: dict[Kind, str] = {
     "average": "mean",
 }
 DEFAULT_EPSILON = 4.0
+MIN_EPSILON = 0.01
 PRIVATE_TRAINING = {"optimizer": "sgd", "learning_rate": 1.5, "momentum": 0.9, "epochs": 3}
 """Few large steps, since each costs privacy. Clipping makes one rate suit most data."""
 PRIVATE_MODEL = {"model": "mlp", "hidden": []}
@@ -61,8 +62,8 @@ class Draft(Value, frozen=True, kw_only=True):
     """Whether to pool the final confusion matrix. By default, up to 64 sites do."""
     patience: Count = 0
     grace: Annotated[float, Meta(gt=0, le=86_400)] = 30.0
-    privacy: Privacy = "open"
-    epsilon: Annotated[float, Meta(ge=0.01, le=MAX_EPSILON)] | None = None
+    privacy: Privacy = "private"
+    epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)] | None = None
     """For all that one site releases in a private job."""
 
     @property

@@ -3,15 +3,22 @@
 import secrets
 import tempfile
 from collections.abc import Callable
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 import typer
 
+from fedjury.node.admin.draft import DEFAULT_EPSILON, MIN_EPSILON
 from fedjury.node.cli.options import check_unused
 from fedjury.node.cli.output import AsJson, console, say, show_json
 from fedjury.node.cli.progress import progress_line, run_to_end
 from fedjury.node.demo.plan import Plan
+from fedjury.protocol.job import Privacy
+from fedjury.protocol.privacy.accounting import MAX_EPSILON
+
+# typer 0.18 takes its choices from an enum, and not from a Literal.
+Mode = StrEnum("Mode", get_args(Privacy))  # type: ignore[misc]
 
 
 def demo(
@@ -31,7 +38,20 @@ def demo(
     patient: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="Keeps each patient's rows together.")
     ] = None,
-    seed: Annotated[int, typer.Option(min=0, max=2**32, help="Fixes the whole run.")] = 0,
+    privacy: Annotated[Mode, typer.Option(help="What the sites send each other.")] = Mode[
+        "private"
+    ],
+    epsilon: Annotated[
+        float | None,
+        typer.Option(
+            min=MIN_EPSILON,
+            max=MAX_EPSILON,
+            help=f"A private job's ε. [default: {DEFAULT_EPSILON:g}]",
+        ),
+    ] = None,
+    seed: Annotated[
+        int, typer.Option(min=0, max=2**32, help="Fixes all but the privacy noise.")
+    ] = 0,
     out: Annotated[
         Path | None, typer.Option(help="A new folder for the sites' homes. [default: temporary]")
     ] = None,
@@ -48,6 +68,8 @@ def demo(
         data and data.absolute(),
         label,
         patient,
+        cast(Privacy, privacy.value),
+        epsilon,
     )
     plan.check()
     check_unused(plan.out)

@@ -1,7 +1,7 @@
 """What an operator sets in node.toml, and what a home remembers of its federation."""
 
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
 
 from msgspec import Meta
@@ -30,12 +30,12 @@ class Consent(Value, frozen=True):
 class Policy(Value, frozen=True):
     """What this site enforces, whatever a job says."""
 
-    privacy: tuple[Privacy, ...] = ("private", "open")
+    privacy: tuple[Privacy, ...] = ("private",)
     epsilon: Annotated[float, Meta(gt=0, le=MAX_EPSILON)] = 10.0
     min_patients: Annotated[int, Meta(ge=1)] = 10
 
 
-ANY_JOB = Policy(epsilon=MAX_EPSILON, min_patients=1)
+ANY_JOB = Policy(get_args(Privacy), epsilon=MAX_EPSILON, min_patients=1)
 """For demos, tests and experiments, where one machine holds all the data."""
 
 

@@ -54,7 +54,14 @@ async def run_demo(plan: Plan, progress: Progress) -> Result:
     daemons = [Daemon(home, "--adversary", plan.adversary(home.folder.name)) for home in homes]
     progress("starting the daemons")
     with running(daemons):
-        draft = Draft(name="demo", rounds=plan.rounds, settings=partition.settings, seed=plan.seed)
+        draft = Draft(
+            name="demo",
+            rounds=plan.rounds,
+            settings=partition.settings,
+            seed=plan.seed,
+            privacy=plan.privacy,
+            epsilon=plan.epsilon,
+        )
         job = await daemons[0].request(SubmitJob(draft, digest("demo", plan.seed)), Job)
         await await_job(daemons, job.id, lambda status: progress(_describe(status, job)))
     progress("testing on examples that no site held")

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import Privacy
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,8 @@ class Plan:
     data: Path | None = None
     label: str | None = None
     patient: str | None = None
+    privacy: Privacy = "private"
+    epsilon: float | None = None
 
     def check(self) -> None:
         """Raises FedjuryError."""
@@ -29,6 +32,8 @@ class Plan:
             raise FedjuryError(f"there is nothing at {self.data}; check the path after --data")
         if not self.data and (self.label or self.patient):
             raise FedjuryError("--label and --patient name columns of your own table; add --data")
+        if self.epsilon and self.privacy != "private":
+            raise FedjuryError(f"a job that is {self.privacy} adds no noise; leave out --epsilon")
 
     @property
     def report(self) -> Path:

@@ -45,7 +45,9 @@ async def run_schedule(sites: Sequence[Site], settings: dict[str, Any], seed: in
     sites[shy] = replace(sites[shy], listens=shy == 0 or chance.random() < 0.7)
     async with in_memory(sites, seed=seed) as federation:
         federation.work_seconds = lambda site, request: chance.uniform(0, 2)
-        job = await federation.submit(rounds=ROUNDS, settings=settings, grace=GRACE, figures=False)
+        job = await federation.submit(
+            rounds=ROUNDS, privacy="open", settings=settings, grace=GRACE, figures=False
+        )
         founder = federation.nodes["site-0"].registry
         await federation.until(lambda: founder.jobs[job.id].state == "running")
         faults = await _strike(federation, job, chance)

@@ -45,11 +45,16 @@ class Log:
 def draft(case: Case) -> Draft:
     if case.dummy_bytes:
         settings = {"size": case.dummy_bytes, "epochs": 0}
-        return Draft(rounds=case.rounds, workload="idle", settings=settings, testing=False)
+        return Draft(
+            rounds=case.rounds, privacy="open", workload="idle", settings=settings, testing=False
+        )
     if case.jury:
-        return Draft(rounds=case.rounds, settings=LENET)
+        return Draft(rounds=case.rounds, privacy="open", settings=LENET)
     return Draft(
-        rounds=case.rounds, settings=LENET, rules={"plan": "committed-only", "judge": "none"}
+        rounds=case.rounds,
+        privacy="open",
+        settings=LENET,
+        rules={"plan": "committed-only", "judge": "none"},
     )
 
 

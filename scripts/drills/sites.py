@@ -82,7 +82,7 @@ class DrillSite(Daemon):
         return self.ask(GetStatus(), Status)
 
     def submit(self, nonce: int = 0, **draft: Any) -> Job:
-        request = msgspec.convert({"settings": SMALL} | draft, Draft)
+        request = msgspec.convert({"privacy": "open", "settings": SMALL} | draft, Draft)
         return self.ask(SubmitJob(request, digest("drill", nonce)), Job)
 
     def rounds_done(self, job: bytes) -> int:

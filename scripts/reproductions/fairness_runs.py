@@ -101,7 +101,9 @@ def play(images: Path, setting: Setting, seed: int, balance: bool, folder: Path)
         "learning_rate": 0.001,
     }
     weights = str(setting.weights or "")
-    draft = Draft(rounds=setting.rounds, settings=settings, seed=seed, weights=weights)
+    draft = Draft(
+        rounds=setting.rounds, privacy="open", settings=settings, seed=seed, weights=weights
+    )
     federate = _with_daemons if setting.daemons else _in_process
     history, models = asyncio.run(federate(data, draft, folder))
 

@@ -86,7 +86,12 @@ class Setting:
                 "label_concentration": 0.7,
             },
             "sites": {"count": self.clients, "trainers": self.trainers},
-            "job": {"rounds": exploring + exploiting, "settings": settings, "rules": rules},
+            "job": {
+                "rounds": exploring + exploiting,
+                "privacy": "open",
+                "settings": settings,
+                "rules": rules,
+            },
             "attacks": [{"name": "noise", "sites": liars}] if experiment == 2 else [],
             "correlate": True,
         }

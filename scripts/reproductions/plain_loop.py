@@ -89,7 +89,7 @@ async def federated(shares: list[Part], test: Part, rounds: int, seed: int) -> t
             x_test, y_test = (values[site::SITES] for values in test)
             np.savez(paths[site], x=x, y=y, x_test=x_test, y_test=y_test)
         async with in_memory([Site(path) for path in paths], share=True, folder=folder) as sites:
-            history = await sites.run(rounds=rounds, settings=settings, seed=seed)
+            history = await sites.run(rounds=rounds, privacy="open", settings=settings, seed=seed)
         models = ModelStore(folder / "models")
         first, last = (load_file(models.path(m)) for m in (history.job.model, history.model))
         return first, last

@@ -51,7 +51,7 @@ def scenario(
     case: Case, data_set: DataSet, seed: int, rounds: int, skew: float = 0.7, first_round: int = 1
 ) -> Scenario:
     data, sites = data_set.data | {"label_concentration": skew}, {"count": SITES}
-    job: dict[str, Any] = {"rounds": rounds, "settings": data_set.settings}
+    job: dict[str, Any] = {"rounds": rounds, "privacy": "open", "settings": data_set.settings}
     if case.defence != "jury":
         # These rules use no report, so the tests are spared.
         job |= {"testing": False, "rules": {"judge": "none", "average": case.defence}}

@@ -41,7 +41,7 @@ class Rewriting(Adversary):
 async def test_a_liar_and_a_poisoner_are_out_by_round_three_and_nobody_else(five_sites):
     sites = altered(altered(five_sites, 3, adversary=LyingTester()), 4, adversary=LabelFlipper())
     async with in_memory(sites) as federation:
-        history = await federation.run(rounds=4, settings=DIGITS)
+        history = await federation.run(rounds=4, privacy="open", settings=DIGITS)
     for round in history.rounds[2:]:
         assert set(round.verdict.excluded_testers) == {"site-3"}
         assert set(round.verdict.held_out_trainers) == {"site-4"}
@@ -60,7 +60,7 @@ async def test_a_malformed_update_is_refused_by_name_and_the_round_goes_on(
     five_sites, change, reason
 ):
     async with in_memory(altered(five_sites, 2, adversary=Malformed(change))) as federation:
-        history = await federation.run(rounds=1, settings=QUICK)
+        history = await federation.run(rounds=1, privacy="open", settings=QUICK)
         assert federation.clock.now() < 5
     verdict = history.rounds[0].verdict
     assert reason in verdict.held_out_trainers["site-2"]
@@ -80,15 +80,15 @@ async def test_an_update_that_cannot_be_right_is_refused_unfetched(five_sites, c
     liar = Rewriting(Update, lambda update: replace(update, **change))
     roles = {name: {} for name in ALL} | {"site-2": {"roles": ["trainer"]}}
     async with in_memory(altered(five_sites, 2, adversary=liar)) as federation:
-        history = await federation.run(rounds=1, settings=QUICK, sites=roles)
+        history = await federation.run(rounds=1, privacy="open", settings=QUICK, sites=roles)
     assert reason in history.rounds[0].verdict.held_out_trainers["site-2"]
 
 
 async def test_a_tampered_model_gets_no_quorum_and_the_next_aggregator_finishes(five_sites):
     async with in_memory(five_sites) as federation:
-        honest = await federation.run(rounds=2, settings=QUICK)
+        honest = await federation.run(rounds=2, privacy="open", settings=QUICK)
     async with in_memory(altered(five_sites, 1, adversary=Tamperer())) as federation:
-        history = await federation.run(rounds=2, settings=QUICK)
+        history = await federation.run(rounds=2, privacy="open", settings=QUICK)
         assert federation.clock.now() < 5, "proof of the fault spares the timeout"
     second = history.rounds[1]
     assert (second.close.entry.author, second.aggregator) == ("site-1", "site-2")
@@ -104,7 +104,7 @@ async def test_an_aggregator_cannot_refuse_a_sound_update(five_sites):
 
     sites = altered(five_sites, 0, adversary=Rewriting(Assignment, slander))
     async with in_memory(sites) as federation:
-        job = await federation.submit(rounds=1, settings=QUICK)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         history = await federation.finish(job, ["site-1"])
     assert set(history.rounds[0].verdict.weights) == ALL
     assert "misreports" in history.faults[0].reason
@@ -117,7 +117,7 @@ async def test_two_conflicting_messages_leave_proof(five_sites):
             return replace(message, examples=message.examples + 1) if lie else message
 
     async with in_memory(altered(five_sites, 4, adversary=TwoFaced())) as federation:
-        job = await federation.submit(rounds=1, settings=QUICK)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         [fault] = (await federation.finish(job, ["site-1"])).faults
         registry = federation.nodes["site-1"].registry
     messages = [read(registry.domain, envelope) for envelope in fault.proof]
@@ -131,7 +131,7 @@ async def test_a_cheating_aggregator_neither_holds_up_a_round_nor_leaves_anyone_
     five_sites, cheat
 ):
     async with in_memory(altered(five_sites, 1, adversary=cheat)) as federation:
-        job = await federation.submit(rounds=2, settings=QUICK)
+        job = await federation.submit(rounds=2, privacy="open", settings=QUICK)
         history = await federation.finish(job, ["site-0"])
     record = history.rounds[1].record
     assert set(record.sources) == set(record.reports) == ALL
@@ -142,7 +142,9 @@ async def test_witnesses_sign_nothing_that_omits_what_they_received(five_sites, 
     roles = {name: {"roles": ["trainer", "tester"]} for name in ALL} | {"site-0": {}}
     sites = altered(five_sites, 0, adversary=Censor(victim="site-3", kinds=(kind,)))
     async with in_memory(sites) as federation:
-        job = await federation.submit(rounds=1, settings=QUICK, sites=roles, grace=1)
+        job = await federation.submit(
+            rounds=1, privacy="open", settings=QUICK, sites=roles, grace=1
+        )
         await federation.clock.sleep(40)
         job_entry = federation.history("site-1", job).job_entry
     assert list(job_entry.quorum_certificates) == ([(1, "close")] if kind is Report else [])
@@ -156,7 +158,9 @@ async def test_witnesses_forward_what_the_aggregator_missed(five_sites, kind):
 
     roles = {name: {"roles": ["trainer", "tester"]} for name in ALL} | {"site-0": {}}
     async with in_memory(altered(five_sites, 3, adversary=Unlucky())) as federation:
-        history = await federation.run(rounds=1, settings=QUICK, sites=roles, grace=1)
+        history = await federation.run(
+            rounds=1, privacy="open", settings=QUICK, sites=roles, grace=1
+        )
     assert set(history.rounds[0].record.sources) == set(history.rounds[0].record.reports) == ALL
 
 
@@ -175,7 +179,7 @@ async def test_no_report_leaves_its_site_before_the_ledger_has_the_close(five_si
                     seen.append(signed.envelope.round in closed)
 
         federation.network.tap = tap
-        await federation.run(rounds=1, settings=QUICK)
+        await federation.run(rounds=1, privacy="open", settings=QUICK)
     assert len(seen) >= 2 * 5 * 4
     assert all(seen)
 
@@ -184,7 +188,9 @@ async def test_a_report_other_than_the_one_committed_to_does_not_count(five_site
     cheat = Rewriting(Report, lambda report: replace(report, tallies=report.tallies[::-1]))
     roles = {name: {} for name in ALL} | {"site-3": {"roles": ["tester"]}}
     async with in_memory(altered(five_sites, 3, adversary=cheat)) as federation:
-        history = await federation.run(rounds=1, settings=QUICK, sites=roles, witnesses=[], grace=1)
+        history = await federation.run(
+            rounds=1, privacy="open", settings=QUICK, sites=roles, witnesses=[], grace=1
+        )
     assert set(history.rounds[0].record.reports) == ALL - {"site-3"}
 
 
@@ -198,14 +204,14 @@ async def test_a_report_out_of_bounds_does_not_count(five_sites, lie):
             return lie(tallies)
 
     async with in_memory(altered(five_sites, 3, adversary=Impossible())) as federation:
-        history = await federation.run(rounds=1, settings=QUICK)
+        history = await federation.run(rounds=1, privacy="open", settings=QUICK)
     assert set(history.rounds[0].record.reports) == ALL - {"site-3"}
 
 
 async def test_a_site_does_not_take_a_false_model_even_from_a_quorum(five_sites):
     sites = altered(altered(five_sites[:3], 0, adversary=Tamperer()), 1, adversary=Tamperer())
     async with in_memory(sites) as federation:
-        job = await federation.submit(rounds=1, settings=QUICK)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         await federation.clock.sleep(5)
         history, status = federation.history("site-2", job), federation.status("site-2")
     assert (history.job_entry.committed_rounds, history.rounds) == (1, ())
@@ -216,7 +222,9 @@ async def test_a_trainer_cannot_use_up_its_share_to_stall_the_round(five_sites):
     roles = {name: {"roles": ["trainer", "tester"]} for name in ALL} | {"site-0": {}}
     async with in_memory(five_sites) as federation:
         federation.work_seconds = lambda site, request: isinstance(request, Train)
-        job = await federation.submit(rounds=1, settings=QUICK, sites=roles, grace=1)
+        job = await federation.submit(
+            rounds=1, privacy="open", settings=QUICK, sites=roles, grace=1
+        )
         await federation.until(lambda: phase(federation, "site-0", job) == (1, "training"))
         cheat = federation.nodes["site-4"]
         for model in (b"1" * 32, b"2" * 32):
@@ -245,5 +253,5 @@ async def test_a_holder_of_falsely_signed_copies_is_passed_over(five_sites, monk
             return envelope and replace(envelope, signature=former.sign(name))
 
         monkeypatch.setattr(cheat.store, "message", resigned)
-        job = await federation.submit(rounds=1, settings=QUICK, sites=roles)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK, sites=roles)
         assert len((await federation.finish(job, ["site-2"], seconds=30)).rounds) == 1

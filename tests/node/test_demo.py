@@ -12,7 +12,9 @@ DEMO = [sys.executable, "-m", "fedjury.node", "demo"]
 
 
 def test_the_demo_learns_the_digits_and_finds_both_attackers(tmp_path):
-    run = subprocess.run([*DEMO, "--json", "--out", tmp_path], capture_output=True, check=True)
+    run = subprocess.run(
+        [*DEMO, "--privacy", "open", "--json", "--out", tmp_path], capture_output=True, check=True
+    )
     result = json.loads(run.stdout)
     assert result["planted"] == {"liars": ["site-3"], "poisoners": ["site-4"]}
     assert result["holdout_accuracy"] >= 0.93
@@ -26,7 +28,7 @@ def test_the_demo_learns_the_digits_and_finds_both_attackers(tmp_path):
 
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_an_interrupted_demo_leaves_no_process_behind(tmp_path, how, status):
-    command = [*DEMO, "--nodes", "2", "--rounds", "1000", "--out", tmp_path]
+    command = [*DEMO, "--privacy", "open", "--nodes", "2", "--rounds", "1000", "--out", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as demo:
         assert any(line.startswith("round 2") for line in demo.stderr)
         family = psutil.Process(demo.pid).children(recursive=True)

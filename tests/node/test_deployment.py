@@ -57,7 +57,9 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
 
     async with over_sockets(sites) as federation:
         home = federation.homes["site-0"].folder
-        first = await federation.conclude(await federation.submit(rounds=6, settings=DIGITS))
+        first = await federation.conclude(
+            await federation.submit(rounds=6, privacy="open", settings=DIGITS)
+        )
         calm = json.loads(await fedjury("monitor", home, digits.holdout, "--json"))
         assert (calm["examples"], calm["retraining"]) == (300, None)
         assert await accuracy() < 0.5
@@ -97,7 +99,13 @@ async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
     sites = [*(Site(site.data, trainer) for site in five_sites[:2]), Site()]
     roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["aggregator"]}}
     async with in_memory(sites) as federation:
-        draft = {"rounds": 2, "settings": QUICK, "sites": roles, "rules": {"judge": "none"}}
+        draft = {
+            "rounds": 2,
+            "privacy": "open",
+            "settings": QUICK,
+            "sites": roles,
+            "rules": {"judge": "none"},
+        }
         first = await federation.conclude(await federation.submit(**draft))
         trainer.relapsed = True
         reckless = await Jobs(federation.nodes["site-0"]).retrain(first.job.id, "a test")
@@ -111,7 +119,9 @@ async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
 
 async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_changes(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        first = await federation.conclude(await federation.submit(rounds=1, settings=QUICK))
+        first = await federation.conclude(
+            await federation.submit(rounds=1, privacy="open", settings=QUICK)
+        )
         asker, other = (federation.nodes[name] for name in ("site-1", "site-2"))
         parts = (other.registry, other.store, other.compute)
         job = await Jobs(asker).retrain(first.job.id, "drift")
@@ -154,7 +164,9 @@ async def test_check_reports_a_problem_by_file_and_row(tmp_path):
 async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_path):
     digits = partition_digits(tmp_path, 2, seed=0)
     async with over_sockets([Site(path) for path in digits.sites]) as federation:
-        await federation.conclude(await federation.submit(rounds=1, settings=DIGITS))
+        await federation.conclude(
+            await federation.submit(rounds=1, privacy="open", settings=DIGITS)
+        )
         home, node = federation.homes["site-0"], federation.nodes["site-0"]
 
         async def monitor(data, force=False):

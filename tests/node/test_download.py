@@ -32,7 +32,7 @@ def download_at(node, job):
 
 async def test_a_download_resumes_from_another_holder_after_a_restart(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        job = (await federation.run(rounds=1, settings=QUICK)).job
+        job = (await federation.run(rounds=1, privacy="open", settings=QUICK)).job
         received = {"site-0": 0, "site-1": 0}
         for site in received:
             plant(federation, site, job, CONTENT)
@@ -56,7 +56,7 @@ async def test_a_download_resumes_from_another_holder_after_a_restart(five_sites
 @pytest.mark.parametrize("false", [CONTENT[::-1], CONTENT[:-1]], ids=["altered", "cut short"])
 async def test_false_bytes_are_never_stored_and_an_honest_holder_makes_up(five_sites, false):
     async with in_memory(five_sites[:3]) as federation:
-        job = (await federation.run(rounds=1, settings=QUICK)).job
+        job = (await federation.run(rounds=1, privacy="open", settings=QUICK)).job
         plant(federation, "site-0", job, false)
         plant(federation, "site-1", job, CONTENT)
         node = federation.nodes["site-2"]

@@ -23,6 +23,6 @@ async def test_running_nodes_commit_to_no_database_on_the_event_loop(five_sites,
 
     monkeypatch.setattr(sqlite3, "connect", traced)
     async with over_sockets(five_sites[:3]) as federation:
-        job = await federation.submit(rounds=2, settings=QUICK | {"balance": True})
+        job = await federation.submit(rounds=2, privacy="open", settings=QUICK | {"balance": True})
         await federation.conclude(job)
     assert commits == {("store.sqlite", False), ("ledger.sqlite", False), ("chain.sqlite", False)}

@@ -15,7 +15,7 @@ async def test_nobody_trains_until_every_site_has_consented(five_sites):
     requests = []
     async with in_memory(altered(five_sites[:3], 2, consents=False)) as federation:
         federation.work_seconds = lambda site, request: requests.append(type(request)) or 0
-        job = await federation.submit(rounds=1, settings=QUICK)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         await federation.clock.sleep(60)
         assert Train not in requests
         assert federation.status("site-0").jobs[0].waiting_for == ("site-2",)
@@ -25,7 +25,7 @@ async def test_nobody_trains_until_every_site_has_consented(five_sites):
 
 async def test_a_site_that_lacks_the_data_says_so_and_does_not_consent(five_sites):
     async with in_memory([*five_sites[:2], Site()]) as federation:
-        await federation.submit(rounds=1, settings=QUICK)
+        await federation.submit(rounds=1, privacy="open", settings=QUICK)
         await federation.clock.sleep(5)
         status = federation.status("site-2")
     assert status.jobs[0].state == "proposed"
@@ -36,7 +36,7 @@ async def test_each_role_can_stand_alone_and_all_reach_one_verdict(five_sites):
     roles = [["trainer"], ["trainer"], ["tester"], ["tester"], ["tester"], ["aggregator"]]
     sites = {f"site-{n}": {"roles": some} for n, some in enumerate(roles)}
     async with in_memory([*five_sites, Site()]) as federation:
-        job = await federation.submit(rounds=2, settings=QUICK, sites=sites)
+        job = await federation.submit(rounds=2, privacy="open", settings=QUICK, sites=sites)
         await federation.finish(job)
         views = [federation.history(name, job).rounds for name in federation.names]
     assert all(view == views[0] for view in views)
@@ -46,15 +46,15 @@ async def test_each_role_can_stand_alone_and_all_reach_one_verdict(five_sites):
 
 async def test_a_daemon_serves_one_job_after_another(five_sites):
     async with in_memory(five_sites[:2]) as federation:
-        first = await federation.run(rounds=1, settings=QUICK)
-        second = await federation.run(rounds=1, settings=QUICK, seed=1)
+        first = await federation.run(rounds=1, privacy="open", settings=QUICK)
+        second = await federation.run(rounds=1, privacy="open", settings=QUICK, seed=1)
     assert first.job_entry.state == second.job_entry.state == "finished"
     assert first.model != second.model
 
 
 async def test_with_testing_off_every_update_is_averaged_untested(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        history = await federation.run(rounds=1, settings=QUICK, testing=False)
+        history = await federation.run(rounds=1, privacy="open", settings=QUICK, testing=False)
     assert len(history.rounds[0].verdict.weights) == 3
     assert history.rounds[0].record.reports == {}
     assert history.rounds[0].accuracy is None
@@ -62,7 +62,9 @@ async def test_with_testing_off_every_update_is_averaged_untested(five_sites):
 
 async def test_no_untested_update_enters_the_model(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        history = await federation.run(rounds=1, settings=QUICK | {"min_test_examples": 10_000})
+        history = await federation.run(
+            rounds=1, privacy="open", settings=QUICK | {"min_test_examples": 10_000}
+        )
     assert history.model == history.job.model
 
 
@@ -72,7 +74,7 @@ async def test_a_site_with_too_few_test_examples_abstains_and_is_not_waited_for(
     with np.load(five_sites[3].data) as data:
         np.savez(tmp_path / "few.npz", x=data["x"][:20], y=data["y"][:20])
     async with in_memory([*five_sites[:3], Site(tmp_path / "few.npz")]) as federation:
-        history = await federation.run(rounds=1, settings=QUICK)
+        history = await federation.run(rounds=1, privacy="open", settings=QUICK)
         assert federation.clock.now() < 5
     assert "site-3" in history.rounds[0].record.sources
     assert "site-3" not in history.rounds[0].record.reports
@@ -81,7 +83,9 @@ async def test_a_site_with_too_few_test_examples_abstains_and_is_not_waited_for(
 
 async def test_a_job_ends_when_the_pooled_loss_stops_improving(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        history = await federation.run(rounds=50, settings=QUICK | {"epochs": 0}, patience=2)
+        history = await federation.run(
+            rounds=50, privacy="open", settings=QUICK | {"epochs": 0}, patience=2
+        )
     assert len(history.rounds) == 3
     assert history.job_entry.state == "finished"
 
@@ -89,13 +93,15 @@ async def test_a_job_ends_when_the_pooled_loss_stops_improving(five_sites):
 async def test_a_job_with_an_unknown_rule_is_refused_by_name(five_sites):
     async with in_memory(five_sites[:2]) as federation:
         with pytest.raises(FedjuryError, match=r"judge rule 'oracle'.*choose from.*jury"):
-            await federation.submit(rounds=1, settings=QUICK, rules={"judge": "oracle"})
+            await federation.submit(
+                rounds=1, privacy="open", settings=QUICK, rules={"judge": "oracle"}
+            )
 
 
 async def test_frozen_and_local_tensors_are_not_sent(five_sites):
     settings = QUICK | {"local": ["head.bias"], "frozen": ["head.weight"]}
     async with in_memory(five_sites[:3]) as federation:
-        history = await federation.run(rounds=1, settings=settings)
+        history = await federation.run(rounds=1, privacy="open", settings=settings)
         models = federation.nodes["site-1"].compute.models
         start = load_file(models.path(history.job.model))
         update = load_file(models.path(history.rounds[0].record.sources["site-0"].model))

@@ -134,7 +134,7 @@ async def test_a_job_leaves_each_site_its_duties_and_every_update_with_an_honest
     async with in_memory(five_sites) as federation:
         for node in federation.nodes.values():
             node.retention.spare_bytes = 0
-        history = await federation.run(rounds=4, settings=DIGITS | {"hidden": [16]})
+        history = await federation.run(rounds=4, privacy="open", settings=DIGITS | {"hidden": [16]})
         records = [round.record for round in history.rounds]
         updates = [
             (source.model, trainer, record.keepers_of(trainer))

@@ -40,7 +40,7 @@ async def test_a_job_that_node_toml_rules_out_is_tried_once_and_shown_until_canc
     async with in_memory([*five_sites[:2], Site()]) as federation:
         asked = []
         federation.work_seconds = lambda site, request: asked.append((site, type(request))) or 0
-        job = await federation.submit(rounds=1, settings=QUICK)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         await federation.clock.sleep(600)
         assert asked.count(("site-2", CheckData)) == 1
         assert "no data named 'main'" in federation.status("site-2").troubles[0]
@@ -59,7 +59,7 @@ async def test_a_site_that_can_never_train_tries_once_a_round_and_still_follows(
             return 0
 
         federation.work_seconds = refuse
-        history = await federation.run(rounds=2, settings=QUICK)
+        history = await federation.run(rounds=2, privacy="open", settings=QUICK)
     assert rounds == [1, 2]
     assert all(
         "site-3" in r.record.reports.keys() - r.record.sources.keys() for r in history.rounds

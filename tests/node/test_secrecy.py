@@ -23,7 +23,7 @@ from tests.node.sites import QUICK
 def finished(five_sites, tmp_path_factory):
     async def run():
         async with over_sockets(five_sites[:3], folder=tmp_path_factory.mktemp("homes")) as sites:
-            history = await sites.run(rounds=2, settings=QUICK)
+            history = await sites.run(rounds=2, privacy="open", settings=QUICK)
             await sites.until(lambda: all(map(has_every_key, sites.nodes.values())))
             return list(sites.homes.values()), history.job
 
@@ -91,8 +91,8 @@ def test_only_its_owner_can_read_a_home(finished):
 async def test_updates_go_only_to_those_who_test_or_witness_and_nothing_to_outsiders(five_sites):
     roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["trainer"]}}
     async with in_memory(five_sites[:4]) as federation:
-        await federation.run(rounds=1, settings=QUICK)  # So that site-3 has links.
-        history = await federation.run(rounds=1, settings=QUICK, sites=roles)
+        await federation.run(rounds=1, privacy="open", settings=QUICK)  # So that site-3 has links.
+        history = await federation.run(rounds=1, privacy="open", settings=QUICK, sites=roles)
         job, record = history.job.id, history.rounds[0].record
 
         def ask(site, request):

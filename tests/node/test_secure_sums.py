@@ -23,7 +23,7 @@ async def test_trainers_get_the_pooled_counts_and_no_message_lists_a_sites_own(f
     async with in_memory(five_sites[:3]) as federation:
         federation.network.tap = lambda source, target, frame: traffic.append(frame)
         federation.work_seconds = lambda site, request: requests.append(request) or 0
-        job = await federation.submit(rounds=1, settings=BALANCED)
+        job = await federation.submit(rounds=1, privacy="open", settings=BALANCED)
         await federation.conclude(job)
         own = [
             (await node.compute.ask(CountClasses(job.id, job.workload), Counted)).values
@@ -51,7 +51,7 @@ async def test_trainers_get_the_pooled_counts_and_no_message_lists_a_sites_own(f
 
 async def test_the_pooled_confusion_matrix_agrees_with_the_testers_reports(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        job = await federation.submit(rounds=2, settings=QUICK)
+        job = await federation.submit(rounds=2, privacy="open", settings=QUICK)
         history = await federation.conclude(job)
         assert federation.history("site-2", job).final_figures == history.final_figures
     confusion = np.array(history.final_figures.confusion)
@@ -64,9 +64,11 @@ async def test_the_pooled_confusion_matrix_agrees_with_the_testers_reports(five_
 async def test_two_sites_pool_nothing(five_sites):
     async with in_memory(five_sites[:2]) as federation:
         with pytest.raises(FedjuryError, match="class_counts"):
-            await federation.submit(rounds=1, settings=BALANCED)
+            await federation.submit(rounds=1, privacy="open", settings=BALANCED)
         agreed = BALANCED | {"class_counts": {str(digit): 10 + digit for digit in range(10)}}
-        history = await federation.conclude(await federation.submit(rounds=1, settings=agreed))
+        history = await federation.conclude(
+            await federation.submit(rounds=1, privacy="open", settings=agreed)
+        )
     assert history.job_entry.posts == {}
     assert history.final_figures is None
 
@@ -74,7 +76,7 @@ async def test_two_sites_pool_nothing(five_sites):
 async def test_a_sum_says_whom_it_lacks_and_ends_when_that_site_returns(five_sites):
     async with in_memory(five_sites[:3]) as federation:
         federation.work_seconds = lambda site, request: isinstance(request, CountClasses)
-        job = await federation.submit(rounds=1, settings=BALANCED)
+        job = await federation.submit(rounds=1, privacy="open", settings=BALANCED)
         await federation.until(lambda: len(federation.history("site-0", job).job_entry.posts) == 3)
         await federation.stop("site-2")
         await federation.clock.sleep(30)
@@ -105,7 +107,9 @@ async def test_a_spoilt_sum_gives_equal_weights(five_sites, monkeypatch, spoilt,
     }
     async with in_memory(five_sites[:4]) as federation:
         federation.work_seconds = lambda site, request: requests.append(request) or 0
-        job = await federation.submit(rounds=1, settings=BALANCED, sites=roles, figures=False)
+        job = await federation.submit(
+            rounds=1, privacy="open", settings=BALANCED, sites=roles, figures=False
+        )
         await federation.clock.sleep(1)
         for voter in federation.names[:3] if key_withheld else ():
             await federation.nodes[voter].ledger.send(Vote(Remove("site-3")))

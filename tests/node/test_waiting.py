@@ -17,7 +17,7 @@ def training(seconds):
 async def test_a_site_five_times_slower_than_the_rest_is_waited_for(five_sites, usual):
     async with in_memory(five_sites[:3]) as federation:
         federation.work_seconds = training(lambda site: usual * (5 if site == "site-2" else 1))
-        job = await federation.submit(rounds=1, settings=QUICK)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         await federation.clock.sleep(2 * usual)
         assert federation.status("site-0").jobs[0].waiting_for == ("site-2",)
         history = await federation.finish(job, seconds=2000)
@@ -28,7 +28,9 @@ async def test_a_staller_costs_one_long_wait_and_then_short_ones(five_sites):
     sites = altered(five_sites[:3], 2, adversary=Staller(kinds=(Update,)))
     roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["trainer", "tester"]}}
     async with in_memory(sites) as federation:
-        job = await federation.submit(rounds=3, settings=QUICK, sites=roles, grace=6)
+        job = await federation.submit(
+            rounds=3, privacy="open", settings=QUICK, sites=roles, grace=6
+        )
         history = await federation.finish(job, ["site-0"])
         assert federation.clock.now() == pytest.approx(24 + 2 + 2, abs=1)
     assert all("site-2" not in round.record.sources for round in history.rounds)
@@ -37,7 +39,7 @@ async def test_a_staller_costs_one_long_wait_and_then_short_ones(five_sites):
 async def test_a_dead_site_is_waited_for_once_and_catches_up_later(five_sites):
     async with in_memory(five_sites[:3]) as federation:
         federation.work_seconds = training(lambda site: 1)
-        job = await federation.submit(rounds=4, settings=QUICK)
+        job = await federation.submit(rounds=4, privacy="open", settings=QUICK)
         await federation.until(lambda: phase(federation, "site-2", job) == (2, "training"))
         await federation.stop("site-2")
         history = await federation.finish(job)
@@ -55,7 +57,7 @@ async def test_a_dead_aggregator_is_replaced_within_seconds(five_sites):
     roles = {f"site-{n}": {} for n in range(4)} | {"site-1": {"roles": ["aggregator"]}}
     async with in_memory(five_sites[:4]) as federation:
         federation.work_seconds = lambda site, request: isinstance(request, Evaluate)
-        job = await federation.submit(rounds=2, settings=QUICK, sites=roles)
+        job = await federation.submit(rounds=2, privacy="open", settings=QUICK, sites=roles)
         await federation.until(lambda: phase(federation, "site-0", job) == (2, "testing"))
         federation.network.partition(["site-1"])
         cut = federation.clock.now()
@@ -66,10 +68,10 @@ async def test_a_dead_aggregator_is_replaced_within_seconds(five_sites):
 
 async def test_a_job_without_a_majority_says_who_it_lacks_and_resumes_by_itself(five_sites):
     async with in_memory(five_sites[:3]) as federation:
-        undisturbed = await federation.run(rounds=2, settings=QUICK)
+        undisturbed = await federation.run(rounds=2, privacy="open", settings=QUICK)
     async with in_memory(five_sites[:3]) as federation:
         federation.work_seconds = training(lambda site: 1)
-        job = await federation.submit(rounds=2, settings=QUICK)
+        job = await federation.submit(rounds=2, privacy="open", settings=QUICK)
         await federation.until(lambda: phase(federation, "site-1", job) == (2, "training"))
         await federation.stop("site-1", "site-2")
         await federation.clock.sleep(300)
@@ -83,7 +85,7 @@ async def test_a_job_without_a_majority_says_who_it_lacks_and_resumes_by_itself(
 async def test_sites_with_no_open_port_train_test_and_witness(five_sites):
     sites = altered(altered(five_sites[:3], 1, listens=False), 2, listens=False)
     async with in_memory(sites) as federation:
-        history = await federation.run(rounds=2, settings=QUICK)
+        history = await federation.run(rounds=2, privacy="open", settings=QUICK)
         assert federation.clock.now() < 5
     assert all(len(r.record.sources) == len(r.record.reports) == 3 for r in history.rounds)
 
@@ -92,7 +94,7 @@ async def test_messages_that_a_power_cut_took_are_sent_again(five_sites):
     roles = {"site-0": {}} | {f"site-{n}": {"roles": ["trainer", "tester"]} for n in (1, 2)}
     async with in_memory(five_sites[:3]) as federation:
         federation.work_seconds = training(lambda site: 5 if site == "site-0" else 1)
-        job = await federation.submit(rounds=1, settings=QUICK, sites=roles)
+        job = await federation.submit(rounds=1, privacy="open", settings=QUICK, sites=roles)
         await federation.clock.sleep(0.5)
         store = federation.nodes["site-0"].store
         before = store._writer.serialize()

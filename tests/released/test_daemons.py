@@ -18,6 +18,7 @@ HOMES = ("north", "south")
 JOB = """
 name = "again"
 rounds = 1
+privacy = "open"
 start = "screening"
 settings = { class_counts = { clear = 5, mild = 3, severe = 1 } }
 """
@@ -41,6 +42,7 @@ def listen_on_a_free_port(home, taken):
         door.close()
     settings = Path(home, "node.toml")
     text = re.sub(r"(?m)^listen = .*", f'listen = "127.0.0.1:{port}"', settings.read_text())
+    text += '\n[policy]\nprivacy = ["open"]\n'  # The changelog's upgrade step.
     settings.write_text(text.replace('dashboard = "auto"', 'dashboard = "off"'))
     return tomllib.loads(text)["advertise"][0], port
 

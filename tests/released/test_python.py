@@ -120,7 +120,7 @@ async def test_a_federation_in_memory_has_its_controls_and_calls_every_hook(file
         assert (network.loss, network.duplication) == (0, 0)
         network.tap = lambda sender, recipient, frame: frames.append(frame)
         federation.work_seconds = lambda site, request: workers.add(site) or 1
-        job = await federation.submit(rounds=1, settings=TABLE)
+        job = await federation.submit(rounds=1, privacy="open", settings=TABLE)
         await federation.stop("site-1")
         await federation.start("site-1")
         await federation.until(lambda: frames, 60)
@@ -147,7 +147,7 @@ async def test_the_regression_example_over_sockets(files, fedjury):
 
 def test_the_scenario_with_a_rule_and_attacks_of_ones_own(files, fedjury):
     scenario = tomllib.loads((USER_CODE / "own.toml").read_text())
-    scenario["job"]["rounds"] = 1
+    scenario["job"] |= {"rounds": 1, "privacy": "open"}
     scenario["job"]["settings"]["hidden"] = [16]
     scenario["data"] = {"label_concentration": float("inf")}
     scenario["sites"]["count"] = 5
@@ -186,7 +186,7 @@ async def test_the_plain_pytorch_snippet_agrees_with_predict(files, fedjury):
     x = np.float32(rng.normal(3 * np.eye(3)[y]))
     np.savez("arrays.npz", x=x, y=y)
     async with over_sockets([Site(files / "arrays.npz")], folder=files / "homes") as federation:
-        await federation.conclude(await federation.submit(rounds=1))
+        await federation.conclude(await federation.submit(rounds=1, privacy="open"))
         home = federation.homes["site-0"].folder
     await asyncio.to_thread(fedjury, f"export {home} -o arrays.safetensors")
     rows = (await asyncio.to_thread(fedjury, f"predict {home} arrays.npz"))["predictions"]

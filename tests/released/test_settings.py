@@ -31,6 +31,7 @@ TABLE_JOB = """
 format = 1
 name = "nodules"
 rounds = 20
+privacy = "open"
 workload = "classifier"
 data = "main"
 weights = "model.safetensors"
@@ -189,7 +190,7 @@ def test_an_image_job_with_every_setting(fedjury):
 @pytest.mark.parametrize(("kind", "rule"), [(k, rule) for k in RULES for rule in RULES[k]], ids=str)
 def test_a_rule_takes_its_parameters(fedjury, kind, rule):
     settings = {"label": "finding", "patient": "case", "ignore": ["kind"], "hidden": [2]}
-    job = {"rounds": 1, "settings": settings, "rules": {kind: rule}}
+    job = {"rounds": 1, "privacy": "open", "settings": settings, "rules": {kind: rule}}
     Path("job.toml").write_text(tomli_w.dumps(job))
     assert not fedjury("check south job.toml")["problems"]
 

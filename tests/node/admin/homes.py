@@ -12,7 +12,7 @@ from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.tokens import Invitation
 from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.home import Home
-from fedjury.node.config.settings import Config, Consent
+from fedjury.node.config.settings import ANY_JOB, Config, Consent
 from fedjury.node.daemon import open_operator
 from fedjury.node.dispatch import execute_in
 from fedjury.protocol.job import Job
@@ -39,7 +39,7 @@ class Homes:
     def __getitem__(self, name):
         return Home(self.folder / name)
 
-    def config(self, listens=True, consents=True, **settings):
+    def config(self, listens=True, consents=True, policy=ANY_JOB, **settings):
         endpoints = tuple(free_loopback_endpoints(listens))
         return Config(
             format=1,
@@ -47,6 +47,7 @@ class Homes:
             advertise=endpoints,
             data={"main": str(next(self._data))},
             consent=Consent(submitters=("a",) * consents),
+            policy=policy,
             **settings,
         )
 
@@ -117,7 +118,7 @@ class Homes:
         await eventually(lambda: set(peers) <= set(self.status(name).linked))
 
     async def submit(self, by="a", **draft):
-        draft = msgspec.convert({"rounds": 1, "settings": SMALL} | draft, Draft)
+        draft = msgspec.convert({"rounds": 1, "privacy": "open", "settings": SMALL} | draft, Draft)
         return await self.ask(by, SubmitJob(draft), Job)
 
     async def finish(self, job):

@@ -131,7 +131,7 @@ async def test_a_job_starts_from_local_weights_or_from_an_earlier_job(homes, tmp
     save_file({name: tensor * 2 for name, tensor in trained.items()}, tmp_path / "own.safetensors")
     settings = "\n[settings]\nclasses = 10\nhidden = [16]\n"
     for source, factor in (('weights = "own.safetensors"' + settings, 2), ('start = "first"', 1)):
-        (tmp_path / "job.toml").write_text(f"rounds = 1\n{source}")
+        (tmp_path / "job.toml").write_text(f"rounds = 1\nprivacy = 'open'\n{source}")
         draft = await asyncio.to_thread(read_draft, tmp_path / "job.toml")
         job = await homes.ask("a", SubmitJob(draft), Job)
         await homes.finish(job)

@@ -37,7 +37,7 @@ def with_adversary(sites, adversaries):
 
 async def run_to_the_end(federation, **draft):
     """Also wait for what trails a job: the provenance entries, and the witnesses' keys to them."""
-    history = await federation.run(**{"figures": False} | draft)
+    history = await federation.run(**{"privacy": "open", "figures": False} | draft)
     name, trainers = history.job.id, history.job.members("trainer")
     entries = sum(len(round.record.sources) for round in history.rounds)
 

@@ -35,7 +35,7 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
     forgers = {f"site-{n}": Forger() for n in range(3)}
     sites = with_adversary(digit_sites(tmp_path / "data", 3), forgers)
     async with over_sockets(sites, folder=tmp_path) as federation:
-        job = await federation.submit(rounds=2, settings=SETTINGS)
+        job = await federation.submit(rounds=2, privacy="open", settings=SETTINGS)
         await federation.until(lambda: federation.nodes["site-0"].jobs[job.id].halted, 60)
         certificates = federation.nodes["site-0"].registry.jobs[job.id].quorum_certificates
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)

@@ -80,7 +80,7 @@ async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
 async def test_a_job_audits_cleanly_at_any_moment_of_its_run(tmp_path):
     async with over_sockets(digit_sites(tmp_path / "data", 4), folder=tmp_path) as federation:
         federation.nodes[ME].retention.spare_bytes = 0
-        job = await federation.submit(rounds=5, settings=SETTINGS, figures=False)
+        job = await federation.submit(rounds=5, privacy="open", settings=SETTINGS, figures=False)
         results = []
         while not (results and results[-1].jobs and results[-1].jobs[0].state == "finished"):
             results.append(await audit(tmp_path / ME, Options(), data=False))

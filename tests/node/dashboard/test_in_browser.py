@@ -83,7 +83,7 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         await browser.run("window.neverReloaded = true")
 
         # The grace keeps the round waiting for a site that has stopped.
-        draft = {"rounds": 3, "settings": DIGITS, "grace": 600, "figures": True}
+        draft = {"rounds": 3, "privacy": "open", "settings": DIGITS, "grace": 600, "figures": True}
         job = await federation.submit(name=SCRIPT, **draft)
         await browser.until("#now", f"Waiting for {SCRIPT}")
         await federation.stop("site-2")

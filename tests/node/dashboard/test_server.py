@@ -138,7 +138,7 @@ async def test_metrics_give_what_the_ledger_seals_only_with_the_secret(client, t
         return {(s.name, *sorted(s.labels.values())): s.value for f in families for s in f.samples}
 
     async with over_sockets(digit_sites(tmp_path, 2)) as federation, serve(federation) as address:
-        history = await federation.run(rounds=1, settings=DIGITS)
+        history = await federation.run(rounds=1, privacy="open", settings=DIGITS)
         public, private = await scrape(address.origin()), await scrape(address)
     job = history.job.id.hex()[:12]
     assert public["fedjury_members",] == 2

@@ -11,7 +11,7 @@ QUICK = {"optimizer": "sgd", "learning_rate": 0.1, "hidden": [32]}
 def scenario(count=6, rounds=1, sites=(), job=(), **rest):
     plain = {
         "sites": {"count": count, **dict(sites)},
-        "job": {"rounds": rounds, "settings": QUICK, **dict(job)},
+        "job": {"rounds": rounds, "privacy": "open", "settings": QUICK, **dict(job)},
         **rest,
     }
     return msgspec.convert(plain, Scenario)
