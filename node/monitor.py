@@ -87,10 +87,8 @@ async def check_model(
     comparison = compare(metrics, reference, window, threshold) if reference and window else None
     reason = "an operator asks for it" * force
     if comparison and comparison.degraded:
-        reason = (
-            f"its {metrics[0].name} went from {comparison.before:.2g} to {comparison.now:.2g} "
-            "on newly labelled examples"
-        )
+        # Every site reads the reason, so it holds no figure.
+        reason = f"its {metrics[0].name} has got worse on newly labelled examples"
     retraining = await _ask_for_retraining(home, job, state.paths, reason) if reason else None
     examples = window.examples if window else 0
     if retraining or examples >= WINDOW_EXAMPLES:

@@ -63,7 +63,7 @@ class Rules(Value, frozen=True):
 
 
 class Job(Value, frozen=True, kw_only=True):
-    format: Literal[1]
+    format: Literal[1, 2]
     name: Name
     nonce: bytes
     """Keeps the id, which the ledger shows, from confirming a guess at the job."""
@@ -98,6 +98,11 @@ class Job(Value, frozen=True, kw_only=True):
     @property
     def id(self) -> bytes:
         return digest("job", self)
+
+    @property
+    def is_retired(self) -> bool:
+        """Whether fedjury 0.1.0 made it. Such a job can be read, but runs no further round."""
+        return self.format == 1
 
     def members(self, role: Role) -> tuple[str, ...]:
         return tuple(participant.member for participant in self.roster if role in participant.roles)

@@ -4,6 +4,7 @@ from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
 from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
+from fedjury.protocol.privacy.accounting import epsilon_of
 from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.registry.rules import MAX_SEALED
@@ -11,6 +12,10 @@ from fedjury.protocol.rules import resolve
 from fedjury.protocol.work import MAX_REFUSAL
 
 MAX_MODEL_BYTES = 64 * 2**30
+RETIRED = (
+    "it is a job of fedjury 0.1.0, so it ends at its last committed round; "
+    "to go on from there, submit one with `start` set to its id"
+)
 
 
 def submission(domain: Domain, job: Job, submitter: str, key: bytes) -> Submit:
@@ -90,6 +95,11 @@ def _largest_record(job: Job) -> int:
         for role in participant.roles
         if role in beside_name
     )
+
+
+def mode_of(job: Job) -> str:
+    """Its privacy, as people are shown it."""
+    return job.privacy + f", ε = {epsilon_of(job.privacy_cost):.3g}" * (job.privacy == "private")
 
 
 def tolerance(job: Job, host: str) -> str:

@@ -35,7 +35,12 @@ class CheckData(Value, frozen=True, tag="survey"):
 
 
 class DataChecked(Value, frozen=True, tag=True):
-    """The site can do its part."""
+    """The site can do its part. The counts are for its own operator."""
+
+    patients: Count = 0
+    """Those that it trains on."""
+    parameters: Count = 0
+    """Those that are trained."""
 
 
 class Train(Value, frozen=True, tag="train"):

@@ -48,6 +48,11 @@ def _notes(
     settings, notes = workload.settings, []
     if not len(data.train):
         notes.append("This site has no training examples.")
+    elif (patients := data.count_patients(data.train)) < min_patients:
+        notes.append(
+            f"With {patients} training patients, fewer than its `policy.min_patients` of "
+            f"{min_patients}, this site will train on none of them."
+        )
     tests = {"test": data.test} | ({"final": data.final} if settings.final_fraction else {})
     for name, indexes in tests.items() if min_patients else ():
         if len(indexes) < settings.min_test_examples:

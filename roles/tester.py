@@ -45,12 +45,11 @@ class Tester:
         context = HookContext(workspace.config.member, request.round)
         subset = self._adversary.test_subset(context, len(indexes))
         indexes = indexes if subset is None else indexes[subset]
-        load, least = self._task_loader(request, network), loaded.fewest_reportable(indexes)
-
-        def size(task: Task) -> int:
-            return min(len(indexes), max(task.examples, least)) if task.examples else len(indexes)
-
-        keys = [(size(task), _task_key(request, task)) for task in request.tasks]
+        load = self._task_loader(request, network)
+        keys = [
+            (loaded.reportable_size(indexes, task.examples), _task_key(request, task))
+            for task in request.tasks
+        ]
         distinct = dict(zip(keys, request.tasks, strict=True))
         tallies: dict[tuple[int, bytes], Tally] = {}
         for count in sorted({count for count, _ in distinct}):
@@ -102,7 +101,10 @@ class Tester:
         return models.model(task)
 
     def count_classes(self, request: work.CountClasses) -> work.Counted:
-        return work.Counted(self._classifier(request.workload).class_counts())
+        loaded = self._classifier(request.workload)
+        labels = loaded.data.y[loaded.if_enough(np.arange(len(loaded.data.y)))]
+        counts = np.bincount(labels, minlength=len(loaded.workload.classes))
+        return work.Counted(tuple(counts.tolist()))
 
     def summarise(self, request: work.Summarise) -> work.Counted:
         """The final model's confusion matrix and histograms, for the secure sum."""

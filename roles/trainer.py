@@ -3,6 +3,7 @@
 The daemon signs the update's hash; nothing here has a key.
 """
 
+import dataclasses
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -51,13 +52,16 @@ class Trainer:
         inherited = self._workspace.local(request.parent).latest() if request.parent else None
         if inherited and not own.latest():
             own.save(0, inherited)
-        return work.DataChecked()
+        patients = loaded.data.count_patients(loaded.data.train)
+        return work.DataChecked(patients, sum(t.size for t in loaded.network.of_kind("parameter")))
 
     def train(self, request: work.Train) -> work.Trained:
         workspace = self._workspace
         loaded = workspace.load(request.workload, refresh=True)
         workload = loaded.workload.with_class_counts(request.class_counts)
         network, data = loaded.network, loaded.data
+        if not request.privacy_cost:  # An exact update is an exact figure too.
+            data = dataclasses.replace(data, train=loaded.if_enough(data.train))
         context = HookContext(workspace.config.member, request.round)
         local = workspace.local(request.job)
         layout = workspace.restore(network, request.base, local.latest(request.round - 1))

@@ -3,10 +3,12 @@
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.motions import Ballot
 from fedjury.node.admin.tokens import Card
+from fedjury.node.store.account import Terms
 from fedjury.node.transport.wire import GetChunk, GetKey, GetMessages
 from fedjury.protocol.codec import Name, Value
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Motion
+from fedjury.protocol.work import DataChecked
 
 
 class GetStatus(Value, frozen=True, tag="status"):
@@ -26,6 +28,7 @@ class SubmitJob(Value, frozen=True, tag="submit"):
     draft: Draft
     nonce: bytes = b""
     """Fixed only to repeat an experiment; by default random."""
+    beyond_policy: bool = False
 
 
 class Retrain(Value, frozen=True, tag="retrain"):
@@ -45,6 +48,7 @@ class ApproveJob(Value, frozen=True, tag="approve"):
     """Answered with a Review."""
 
     job: bytes
+    beyond_policy: bool = False
 
 
 class CancelJob(Value, frozen=True, tag="cancel"):
@@ -105,6 +109,12 @@ class Review(Value, frozen=True, kw_only=True, omit_defaults=False):
     consented: bool
     waiting_for: tuple[str, ...]
     """The sites that have yet to approve."""
+    state: str
+    terms: Terms
+    size: DataChecked | None = None
+    """Of this site's data, which is read only while a private job awaits its consent."""
+    problem: str = ""
+    """Why that data does not fit the job."""
 
 
 class JobStatus(Value, frozen=True, kw_only=True, omit_defaults=False):

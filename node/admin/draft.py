@@ -123,7 +123,7 @@ class Draft(Value, frozen=True, kw_only=True):
 
     def job(self, roster: tuple[Participant, ...], prepared: Prepared, nonce: bytes) -> Job:
         return Job(
-            format=1,
+            format=2,
             name=self.name,
             nonce=nonce,
             roster=roster,

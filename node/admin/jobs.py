@@ -2,6 +2,8 @@
 
 import os
 
+from msgspec.structs import replace
+
 from fedjury.node.admin.commands import Review
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.job_selection import jobs_of, matching, select_job, short
@@ -13,7 +15,6 @@ from fedjury.node.driver.node import Node
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
-from fedjury.node.store.account import check_policy
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.sealing import job_key
 from fedjury.protocol.errors import FedjuryError
@@ -40,14 +41,16 @@ class Jobs:
         self._node = node
         self._ledger = LedgerCalls(node)
 
-    async def submit(self, draft: Draft, nonce: bytes) -> Job:
+    async def submit(self, draft: Draft, nonce: bytes, beyond_policy: bool = False) -> Job:
         node = self._node
         await self._ledger.catch_up()
         roster = draft.roster(node.registry.profiles())
         if all(participant.member != node.name for participant in roster):
             raise FedjuryError(f"a job's submitter must take part; add {node.name} to its sites")
         prepared = await node.compute.ask(self._preparation(draft), Prepared)
-        return await self._propose(draft.job(roster, prepared, nonce or os.urandom(32)))
+        return await self._propose(
+            draft.job(roster, prepared, nonce or os.urandom(32)), beyond_policy
+        )
 
     async def retrain(self, job: bytes, reason: str) -> Job:
         node = self._node
@@ -56,11 +59,10 @@ class Jobs:
             await retraining(job, reason, node.registry, node.store, node.compute)
         )
 
-    async def _propose(self, job: Job) -> Job:
+    async def _propose(self, job: Job, beyond_policy: bool = False) -> Job:
         node, registry = self._node, self._node.registry
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
-        check_policy(node.name, node.policy, job, registry, node.store)
         if node.name in (*job.members("trainer"), *job.members("tester")):
             await node.compute.ask(
                 CheckData(job.id, job.workload, job.parent, job.privacy == "private"), DataChecked
@@ -71,12 +73,14 @@ class Jobs:
             node.store.save_key(job.id, key)
             node.store.hold(job.id, job.model, "global", 0)
             node.store.save_job(job)
-            node.store.consent(job.id)
-            node.store.flush()
+            node.account.consent(job, beyond_policy)
 
-        await node.clock.offload(save)
-        await self._ledger.send(submission(registry.domain, job, node.name, key))
-        await self._ledger.until(lambda: job.id in self._node.jobs)
+        async with node.account.reserving:
+            if not beyond_policy:
+                node.account.check(job)
+            await node.clock.offload(save)
+            await self._ledger.send(submission(registry.domain, job, node.name, key))
+            await self._ledger.until(lambda: job.id in self._node.jobs)
         return job
 
     def _preparation(self, draft: Draft) -> Prepare:
@@ -111,15 +115,23 @@ class Jobs:
             )
         if not chosen:
             chosen = [select_job(node.registry, node.store, node.name, selector)]
-        return await self._review(self._driver(chosen[0].id))
+        review = await self._review(self._driver(chosen[0].id))
+        job = review.job
+        if review.consented or not (job.privacy == "private" and review.terms.uses_data):
+            return review
+        try:
+            request = CheckData(job.id, job.workload, private=True)
+            return replace(review, size=await node.compute.ask(request, DataChecked))
+        except FedjuryError as error:
+            return replace(review, problem=str(error))
 
-    async def approve(self, job: bytes) -> Review:
+    async def approve(self, job: bytes, beyond_policy: bool = False) -> Review:
         await self._ledger.catch_up()
         driver = self._driver(job)
         self._check_open(driver.job_entry)
         await self._open(driver)
         async with running(self._watch_approval(job)):
-            await driver.approve()
+            await driver.approve(beyond_policy)
         await self._ledger.until(lambda: self._node.name in driver.job_entry.approvals)
         return await self._review(driver)
 
@@ -176,10 +188,13 @@ class Jobs:
 
     async def _review(self, driver: JobDriver) -> Review:
         node, job_entry = self._node, driver.job_entry
+        job = await self._open(driver)
         return Review(
             id=job_entry.id,
-            job=await self._open(driver),
+            job=job,
             submitter=job_entry.submitter,
             consented=not needs_consent(node.name, node.store, job_entry),
             waiting_for=tuple(site for site in job_entry.roles if site not in job_entry.approvals),
+            state=job_entry.state,
+            terms=node.account.terms(job),
         )

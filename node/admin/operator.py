@@ -31,14 +31,14 @@ class Operator:
                 return replace(status, jobs=with_faults(status.jobs, self.node.store))
             case commands.MakeInvitation(name, hours):
                 return await self.members.invite(name, hours)
-            case commands.SubmitJob(draft, nonce):
-                return await self.jobs.submit(draft, nonce)
+            case commands.SubmitJob(draft, nonce, beyond_policy):
+                return await self.jobs.submit(draft, nonce, beyond_policy)
             case commands.Retrain(job, reason):
                 return await self.jobs.retrain(job, reason)
             case commands.ReviewJob(selector):
                 return await self.jobs.review(selector)
-            case commands.ApproveJob(job):
-                return await self.jobs.approve(job)
+            case commands.ApproveJob(job, beyond_policy):
+                return await self.jobs.approve(job, beyond_policy)
             case commands.CancelJob(selector):
                 return await self.members.vote(Cancel(await self.jobs.unfinished(selector)))
             case commands.CastVote(motion):

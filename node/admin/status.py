@@ -16,6 +16,7 @@ from fedjury.node.store.history import notices, open_records
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.state import Progress
+from fedjury.protocol.submission import RETIRED
 
 # By phase, what is awaited from a peer, and what this site is doing if it is the one.
 _AWAITED = {
@@ -85,11 +86,12 @@ def job_status(
     last: Outcome | None,
 ) -> JobStatus:
     """What the disk alone can tell."""
-    done = last.round if last else 0
-    state = job_entry.state if done >= job_entry.committed_rounds else "running"
+    done, retired = last.round if last else 0, job is not None and job.is_retired
+    state = job_entry.state if retired or done >= job_entry.committed_rounds else "running"
     unapproved = tuple(site for site in job_entry.roles if site not in job_entry.approvals)
     if state == "running" and needs_consent(name, store, job_entry):
         unapproved = (name,)
+    cut_short = not job_entry.has_ended or (state == "cancelled" and done)
     status = JobStatus(
         id=job_entry.id,
         job=job,
@@ -98,9 +100,9 @@ def job_status(
         rounds_done=done,
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
-        halted=_why_stuck(registry, job_entry),
+        halted=RETIRED if retired and cut_short else _why_stuck(registry, job_entry),
     )
-    if unapproved and state != "cancelled":
+    if unapproved and state != "cancelled" and not retired:
         return with_progress(status, name, Progress("approval", "", unapproved), {})
     return status
 

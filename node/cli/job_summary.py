@@ -2,14 +2,18 @@
 
 import json
 
+from fedjury.node.cli.disclosure import disclosure, verdict
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.config.home import Home
-from fedjury.node.runtime.text import listed
+from fedjury.node.store.account import Terms
 from fedjury.protocol.job import Job
-from fedjury.protocol.submission import tolerance
+from fedjury.protocol.submission import mode_of, tolerance
+from fedjury.protocol.work import DataChecked
 
 
-def show_job(job: Job, submitter: str, home: Home) -> None:
+def show_job(
+    job: Job, submitter: str, home: Home, terms: Terms, size: DataChecked | None = None
+) -> None:
     workload, rules = job.workload, job.rules
     data = home.config().data.get(workload.data, "")
     say(f"Job {job.name}, from {submitter}")
@@ -17,6 +21,7 @@ def show_job(job: Job, submitter: str, home: Home) -> None:
         "id": job.id.hex(),
         "reason": job.reason,
         "follows": job.parent.hex() if job.parent else "",
+        "privacy": mode_of(job),
         "workload": f"{workload.name}, with a model of {job.model_bytes:,} bytes",
         "data": f"{workload.data}, which here is {data or 'not set in node.toml'}",
         "rounds": f"{job.rounds}, and one that only tests",
@@ -26,7 +31,6 @@ def show_job(job: Job, submitter: str, home: Home) -> None:
             for kind in rules.__struct_fields__
             for rule in [getattr(rules, kind)]
         ),
-        "figures": "the final model's confusion matrix is pooled by secure sum" * job.figures,
     }
     for label, fact in facts.items():
         if fact:
@@ -36,9 +40,12 @@ def show_job(job: Job, submitter: str, home: Home) -> None:
         ("site", "roles"),
         ((participant.member, ", ".join(participant.roles)) for participant in job.roster),
     )
-    readers = dict.fromkeys((*job.members("witness"), *job.members("tester")))
-    say(f"Examples stay at their sites. Each site's updates go to {listed(readers, 50)}.")
-    say(tolerance(job, home.membership().host_name))
+    membership = home.membership()
+    for line in disclosure(job, membership.name, home.config().policy, terms, size):
+        say(line)
+    say(tolerance(job, membership.host_name))
+    if refusal := verdict(terms):
+        say(refusal)
 
 
 def _settings(settings: dict[str, object]) -> str:

@@ -7,6 +7,10 @@ import typer
 
 from fedjury.protocol.errors import FedjuryError
 
+BeyondPolicy = Annotated[
+    bool,
+    typer.Option("--beyond-policy", help="Consent to this one job even if [policy] refuses it."),
+]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The node's home.")]
 
 

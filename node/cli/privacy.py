@@ -1,37 +1,46 @@
 """`fedjury privacy`."""
 
+import math
+from collections.abc import Iterator
+
+from fedjury.node.admin.job_selection import short
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
 from fedjury.node.config.home import Home
-from fedjury.node.store.account import read_account
-from fedjury.node.store.history import open_records
+from fedjury.node.runtime.text import listed
+from fedjury.node.store.account import Balance, Charge
+from fedjury.node.store.history import open_account
 
 
 def privacy(folder: Folder, as_json: AsJson = False) -> None:
-    home = Home(folder)
-    with open_records(home) as (store, registry):
-        account = read_account(home.membership().name, home.config().policy, registry, store)
+    with open_account(Home(folder)) as account:
+        statement, policy = account.statement(), account.policy
     if as_json:
-        show_json(account)
+        show_json(statement)
         return
-    rows = [
-        (
-            c.job.hex()[:12],
-            c.name,
-            c.state,
-            c.privacy,
-            "no guarantee" if c.epsilon is None else f"{c.epsilon:.3g}",
-        )
-        for c in account.charges
-    ]
-    if rows:
-        show_table(
-            "Jobs that this site has approved", ("job", "name", "state", "privacy", "ε"), rows
-        )
+    if statement.charges:
+        header = ("job", "name", "data", "state", "privacy", "ε")
+        show_table("Jobs that this site has consented to", header, map(_row, statement.charges))
     say(
-        f"Private jobs have spent or reserved ε = {account.epsilon:.3g} of this site's "
-        f"{account.limit:g}, at δ = {account.delta:g}. "
-        f"One more job may have up to ε = {account.epsilon_left:.3g}."
+        f"This site accepts {listed(policy.privacy) or 'no'} jobs. "
+        f"Its budget is ε = {statement.limit:g} at δ = {statement.delta:g}."
     )
-    if not account.guaranteed:
-        say("An open job has used this site's data, so no guarantee remains for its patients.")
+    balances = {f"the data {alias}": balance for alias, balance in statement.disjoint.items()}
+    for data, balance in (
+        balances | {"any other data" if balances else "its data": statement}
+    ).items():
+        say(" ".join(_describe(data, balance)))
+
+
+def _row(charge: Charge) -> tuple[str, ...]:
+    epsilon = "no guarantee" if charge.epsilon is None else f"{charge.epsilon:.3g}"
+    return short(charge.job), charge.name, charge.data, charge.state, charge.privacy, epsilon
+
+
+def _describe(data: str, balance: Balance) -> Iterator[str]:
+    yield f"On {data}, private jobs have spent or reserved ε = {balance.epsilon:.3g}."
+    # Rounded down, so that a job may ask for the figure that is shown.
+    left = math.floor(balance.epsilon_left * 100) / 100
+    yield f"One more may have up to ε = {left:g}." if left else "Nothing is left."
+    if not balance.guaranteed:
+        yield "A job that is not private has its consent, so no guarantee remains."

@@ -9,6 +9,7 @@ from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, answer
 from fedjury.node.config.home import Home
 from fedjury.node.runtime.text import listed
+from fedjury.protocol.submission import mode_of
 
 MOST_LINES = 8
 """Of one kind; --json has them all."""
@@ -50,6 +51,8 @@ def describe(state: Status, folder: str) -> Iterator[str]:
 def _describe_job(job: JobStatus) -> Iterator[str]:
     name = job.job.name if job.job else "not yet read"
     yield f"Job {job.id.hex()[:12]} ({name}), from {job.submitter}: {_stage(job)}"
+    if job.job:
+        yield f"  Privacy: {mode_of(job.job)}"
     if job.halted:
         yield f"  Halted: {job.halted}"
     if job.aggregator:

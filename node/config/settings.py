@@ -1,6 +1,9 @@
 """What an operator sets in node.toml, and what a home remembers of its federation."""
 
+import itertools
 import re
+from os.path import normpath
+from pathlib import Path
 from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
 
@@ -15,7 +18,7 @@ from fedjury.protocol.privacy.accounting import MAX_EPSILON
 
 
 class Consent(Value, frozen=True):
-    """Jobs that this site approves without being asked."""
+    """Jobs that this site approves without being asked, if its policy allows them."""
 
     submitters: tuple[str, ...] = ()
     jobs: tuple[str, ...] = ()
@@ -33,6 +36,10 @@ class Policy(Value, frozen=True):
     privacy: tuple[Privacy, ...] = ("private",)
     epsilon: Annotated[float, Meta(gt=0, le=MAX_EPSILON)] = 10.0
     min_patients: Annotated[int, Meta(ge=1)] = 10
+    disjoint: tuple[Name, ...] = ()
+    """Data aliases that have no patient in common, so that each has the whole budget."""
+    patient_column: str = ""
+    """If set, a job on a table must name it, so that no job takes a row for a patient."""
 
 
 ANY_JOB = Policy(get_args(Privacy), epsilon=MAX_EPSILON, min_patients=1)
@@ -80,6 +87,12 @@ class Config(Value, frozen=True, kw_only=True):
         for alias, path in self.data.items():
             if not path.strip():
                 raise FedjuryError(f"the data {alias!r} has an empty path; give one, or remove it")
+        disjoint = [alias for alias in self.data if alias in self.policy.disjoint]
+        for one, other in itertools.permutations(disjoint, 2):
+            if Path(normpath(self.data[one])).is_relative_to(normpath(self.data[other])):
+                raise FedjuryError(
+                    f"the data {other!r} holds all of {one!r}; take one out of `policy.disjoint`"
+                )
         for job in self.consent.jobs:
             if len(job) != 64 or job.lower().strip("0123456789abcdef"):
                 raise FedjuryError(f"consent takes a job's whole id, of 64 hex digits, not {job!r}")

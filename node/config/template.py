@@ -27,8 +27,12 @@ _SETTINGS = {
     "workloads": 'Workloads beside the built-in classifier:\nsegmenter = "segmenter.py:Segmenter"',
     "consent": "Jobs that need no `fedjury approve`: all from these submitters, those with these\n"
     "ids, and, if you say so, any that only retrains a job that this site has approved.",
-    "policy": "What this site enforces, whatever a job says: the privacy modes that it accepts,\n"
-    "the total epsilon of all its private jobs, and the fewest patients behind an exact figure.",
+    "policy": "What this site enforces, whatever a job or [consent] says.\n"
+    'privacy: the modes that it accepts. "summed" and "open" give patients no guarantee.\n'
+    "epsilon: the budget of all its private jobs together.\n"
+    "min_patients: the fewest behind an exact figure, in a job that is not private.\n"
+    "disjoint: data aliases with no patient in common, each of which gets the whole budget.\n"
+    "patient_column: the column that identifies a patient, which every job must then name.",
 }
 
 

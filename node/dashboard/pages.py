@@ -18,6 +18,7 @@ from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.runtime.text import printable
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import final_figures
+from fedjury.protocol.submission import mode_of
 
 LEDGER_PAGE = 50
 REPORT_ENTRIES = 300
@@ -139,7 +140,7 @@ def _templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.globals |= {"wording": wording, "charts": charts, "asset": _asset}
+    templates.globals |= {"wording": wording, "charts": charts, "asset": _asset, "mode_of": mode_of}
     return templates
 
 

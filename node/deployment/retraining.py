@@ -1,6 +1,7 @@
 """A job that carries on from a deployed model."""
 
 import os
+from typing import get_args
 
 from msgspec.structs import replace
 
@@ -9,9 +10,10 @@ from fedjury.node.executors.compute import Compute
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import Job
+from fedjury.protocol.job import Job, Rules
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.rules import Kind, newest
 from fedjury.protocol.work import Prepare, Prepared
 
 
@@ -33,7 +35,7 @@ async def retraining(
     request = Prepare(job.workload, job.seed, start=deployment.model)
     prepared = await compute.ask(request, Prepared)
     return replace(
-        job,
+        _renewed(job) if job.is_retired else job,
         nonce=os.urandom(32),
         roster=tuple(site for site in job.roster if registry.is_member(site.member)),
         model=prepared.model,
@@ -41,6 +43,13 @@ async def retraining(
         parent=parent,
         reason=reason,
     )
+
+
+def _renewed(job: Job) -> Job:
+    """Under today's versions of its rules. Raises FedjuryError."""
+    rules = {kind: getattr(job.rules, kind) for kind in get_args(Kind)}
+    renewed = {kind: newest(kind, rule.name, rule.params) for kind, rule in rules.items()}
+    return replace(job, format=2, rules=Rules(**renewed))
 
 
 def under_way(store: Store, registry: Registry, name: str) -> JobEntry | None:

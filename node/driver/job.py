@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from fedjury.node.config.settings import Consent, Policy
+from fedjury.node.config.settings import Consent
 from fedjury.node.deployment.deploying import deploy
 from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.fetcher import Fetcher
@@ -15,19 +15,19 @@ from fedjury.node.driver.secure_sums import SecureSums
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
-from fedjury.node.store.account import check_policy
+from fedjury.node.store.account import Account, costs_nothing
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import notices
 from fedjury.protocol.crypto.sealing import key_needed
 from fedjury.protocol.errors import FedjuryError, InvalidError, PermanentError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
-from fedjury.protocol.ledger import Approve, Ledger
+from fedjury.protocol.ledger import Approve, Cancel, Ledger, Vote
 from fedjury.protocol.messages import Message, SignedMessage
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.context import RoundContext, RoundStart
 from fedjury.protocol.round.state import Sender
-from fedjury.protocol.submission import check_job, open_job
+from fedjury.protocol.submission import RETIRED, check_job, open_job
 from fedjury.protocol.work import CheckData, DataChecked
 
 EARLY_SECONDS = 5.0
@@ -39,7 +39,7 @@ class JobDriver:
     name: str
     job_entry: JobEntry
     consent: Consent
-    policy: Policy
+    account: Account
     registry: Registry
     ledger: Ledger
     store: Store
@@ -71,8 +71,13 @@ class JobDriver:
 
     @property
     def is_over(self) -> bool:
-        """Whether the job has ended and this node has all its rounds."""
-        return self.job_entry.has_ended and self.rounds_done >= self.job_entry.committed_rounds
+        """Whether the job has ended and this node has all the rounds that it can get."""
+        retired = self.job is not None and self.job.is_retired
+        return self.job_entry.has_ended and (retired or self._has_every_round)
+
+    @property
+    def _has_every_round(self) -> bool:
+        return self.rounds_done >= self.job_entry.committed_rounds
 
     @property
     def is_orphaned(self) -> bool:
@@ -97,16 +102,23 @@ class JobDriver:
             self.changed.notify()
         return self.job
 
-    async def approve(self) -> None:
+    async def approve(self, beyond_policy: bool = False) -> None:
         """Consent to the job, if this site can do its part. Raises FedjuryError."""
         job, job_id = await self.open(), self.job_entry.id
+        if job.is_retired:
+            raise PermanentError(RETIRED)
         check_job(job)
-        await self._check_policy(job)
+        # A site that has lost its store consents to a job that has ended only to fetch it.
+        checked = not (beyond_policy or self.job_entry.has_ended)
+        if checked:
+            self.account.check(job)  # Before any data is read.
         if {"trainer", "tester"} & set(self.job_entry.roles[self.name]):
             request = CheckData(job_id, job.workload, job.parent, job.privacy == "private")
             await self.compute.ask(request, DataChecked)
-        await self.clock.offload(self.store.consent, job_id)
-        await self.clock.offload(self.store.flush)
+        async with self.account.reserving:
+            if checked:
+                self.account.check(job)
+            await self.clock.offload(self.account.consent, job, beyond_policy)
         self.changed.notify()
         if self.name not in self.job_entry.approvals:
             await self.ledger.send(Approve(job_id))
@@ -140,7 +152,7 @@ class JobDriver:
             await self._prune(leftovers=self.is_over)
             while not self.is_over:
                 await self._run_round()
-            if self.job_entry.state == "finished":
+            if self.job_entry.state == "finished" and self._has_every_round:
                 owner.create_task(self._conclude())
 
     async def _conclude(self) -> None:
@@ -150,7 +162,8 @@ class JobDriver:
         attempt = partial(deploy, self.name, job, last, self.store, self.compute, log)
         await self.diagnostics.retry("deploy the final model", attempt)
         self.changed.notify()
-        await self.secure_sums.pool_figures(job, last)
+        if not job.is_retired and self.account.terms(job).allowed:
+            await self.secure_sums.pool_figures(job, last)
         self.concluded = True
         self.changed.notify()
 
@@ -164,6 +177,9 @@ class JobDriver:
         job_entry = self.job_entry
         retry, short = self.diagnostics.retry, job_entry.id.hex()[:12]
         job = await retry(f"read job {short}", self.open)
+        if job.is_retired:
+            await retry(f"end job {short}", self._vote_to_cancel)
+            return
         if self._awaits_approval:
             standing = await retry(f"weigh job {short}", partial(self._has_standing_consent, job))
             if standing or self.store.has_consent(job_entry.id):
@@ -181,12 +197,17 @@ class JobDriver:
         self.changed.notify()
 
     async def _check_policy(self, job: Job) -> None:
-        check_policy(self.name, self.policy, job, self.registry, self.store)
+        self.account.check(job)
+
+    async def _vote_to_cancel(self) -> None:
+        motion = Cancel(self.job_entry.id)
+        if not (self.job_entry.has_ended or self.name in self.registry.motions.get(motion, ())):
+            await self.ledger.send(Vote(motion))
 
     async def _read_for_account(self) -> None:
         """A restored home needs even a cancelled job, to know what it has spent on it."""
         await self.changed.until(lambda: self.is_over)
-        if self.job_entry.started_at:
+        if not costs_nothing(self.job_entry, self.name):
             await self.diagnostics.retry(f"read job {self.job_entry.id.hex()[:12]}", self.open)
 
     async def _has_standing_consent(self, job: Job) -> bool:

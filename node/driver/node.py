@@ -18,6 +18,7 @@ from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import first
+from fedjury.node.store.account import Account
 from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
 from fedjury.node.transport.peers import Caller, Peers
@@ -53,6 +54,7 @@ class Node:
 
     def __post_init__(self) -> None:
         self.name = self.keyring.name
+        self.account = Account(self.name, self.policy, self.registry, self.store)
         self.jobs: dict[bytes, JobDriver] = {}
         self.changed = Notifier()
         """Notifies when the registry, a consent or a job's round has changed."""
@@ -142,7 +144,7 @@ class Node:
             name,
             job_entry,
             self.consent,
-            self.policy,
+            self.account,
             registry,
             ledger,
             store,

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedjury.contracts.embedded.inline import InlineChain
 from fedjury.node.config.identity import Identity, Keyring
-from fedjury.node.config.settings import ANY_JOB, Config, Consent
+from fedjury.node.config.settings import Config, Consent
 from fedjury.node.driver.node import Node
 from fedjury.node.executors.compute import Compute
 from fedjury.node.harness.federation import Federation
@@ -104,6 +104,7 @@ class MemoryFederation(Federation):
             salt=digest("salt", name),
             workloads=dict(site.workloads),
             durable=False,
+            min_patients=site.policy.min_patients,
         )
         worker, turn = self._worker(setup, site.adversary), asyncio.Lock()
         worker.workspace.gate = Gate(self._entropy[name])
@@ -119,7 +120,7 @@ class MemoryFederation(Federation):
         node = Node(
             Keyring(name, identity),
             Consent(submitters=(self.names[0],) * site.consents),
-            ANY_JOB,
+            site.policy,
             Registry(self.chain.domain),
             self._ledgers[name],
             store,

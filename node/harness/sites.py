@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from fedjury.node.config.settings import ANY_JOB, Policy
 from fedjury.roles.adversary import Adversary
 
 
@@ -17,6 +18,7 @@ class Site:
     """Whether it approves the founder's jobs by itself."""
     workloads: Mapping[str, str] = field(default_factory=dict)
     name: str = ""
+    policy: Policy = ANY_JOB
 
     @property
     def aliases(self) -> dict[str, str]:

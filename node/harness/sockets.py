@@ -43,6 +43,7 @@ class SocketFederation(Federation):
         return {
             "data": site.aliases,
             "workloads": dict(site.workloads),
+            "policy": site.policy,
             "consent": Consent(submitters=(self.names[0],) * site.consents),
             **({} if site.listens else {"listen": "", "advertise": ()}),
         }

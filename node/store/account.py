@@ -1,24 +1,33 @@
-"""A site's privacy account, and the policy that it enforces whatever a job says.
+"""A site's privacy account, and the checks that hold each job to the site's policy.
 
 The account is worked out from the ledger, which lists every job that the site has approved. So a
 home that is restored from a backup cannot forget what it has spent.
+
+A job is checked when the site consents, against all else that it has consented to. A home that is
+behind the ledger could then miss some, so the job is checked again before its first release,
+against the jobs that started earlier. Whoever sees a job start has seen all of those.
 """
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 from fedjury.node.config.settings import Policy
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Value
-from fedjury.protocol.errors import FedjuryError, PermanentError
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.privacy import budget
 from fedjury.protocol.privacy.accounting import DELTA, cost_of, epsilon_of
 from fedjury.protocol.registry import JobEntry, Registry
 
+ROUNDING = 1e-9
+
 
 class Charge(Value, frozen=True, omit_defaults=False):
     job: bytes
     name: str
+    data: str
     state: str
     privacy: str
     cost: float
@@ -26,77 +35,169 @@ class Charge(Value, frozen=True, omit_defaults=False):
     """Of this job alone; None if it gives no guarantee."""
 
 
-class Account(Value, frozen=True, omit_defaults=False):
-    charges: tuple[Charge, ...]
+class Balance(Value, frozen=True, omit_defaults=False):
+    """For the patient on whom most is spent."""
+
     epsilon: float
-    """Of all the private jobs together."""
-    delta: float
-    limit: float
+    """Of the private jobs together, spent or reserved."""
     epsilon_left: float
     """The largest ε that one more job may have."""
     guaranteed: bool
-    """False once an open job has started on this site's data."""
+    """False once the site has consented to a job that is not private."""
 
 
-def read_account(member: str, policy: Policy, registry: Registry, store: Store) -> Account:
-    """Raises FedjuryError."""
-    charges = _charges(member, registry.jobs.values(), store)
-    cost = sum(charge.cost for charge in charges)
-    left = max(0.0, cost_of(policy.epsilon) - cost)
-    exposed = any(c.epsilon is None and registry.jobs[c.job].started_at for c in charges)
-    return Account(charges, epsilon_of(cost), DELTA, policy.epsilon, epsilon_of(left), not exposed)
+class Statement(Balance, frozen=True):
+    limit: float
+    delta: float
+    disjoint: dict[str, Balance]
+    charges: tuple[Charge, ...]
 
 
-def check_policy(member: str, policy: Policy, job: Job, registry: Registry, store: Store) -> None:
-    """Raise FedjuryError unless the site's policy lets this job use its data.
+class Terms(Value, frozen=True, omit_defaults=False):
+    """What one job means for this site."""
 
-    Once the job has started, only those that started before it count. Every node has the same
-    order of starts, so of two jobs that were approved at once, just the later is stopped.
-    """
-    if not _uses_data(job, member):
-        return
-    if job.privacy not in policy.privacy:
-        raise PermanentError(
-            f'the job has privacy = "{job.privacy}", which this site does not accept; have it '
-            "submitted otherwise, or add that to `policy.privacy` in node.toml and restart"
-        )
-    most = job.workload.settings.get("max_test_examples")
-    if isinstance(most, int) and 0 < most < policy.min_patients:
-        raise PermanentError(
-            f"the job's max_test_examples of {most} would expose single patients, and this site's "
-            f"`policy.min_patients` is {policy.min_patients}; have it submitted with at least that"
-        )
-    if job.privacy == "open":
-        return
-    own = registry.jobs.get(job.id)
-    others = [entry for entry in registry.jobs.values() if entry is not own]
-    if own and own.started_at:
-        others = [entry for entry in others if 0 < entry.started_at < own.started_at]
-    earlier = sum(charge.cost for charge in _charges(member, others, store))
-    total = earlier + budget.site_cost(job, member)
-    if total > cost_of(policy.epsilon) * (1 + 1e-9):
-        raise FedjuryError(
-            f"the job would bring this site's total to ε = {epsilon_of(total):.3g}, past its "
-            f"`policy.epsilon` of {policy.epsilon:g}; `fedjury privacy` shows what is left"
-        )
+    uses_data: bool
+    epsilon: float | None
+    """Of this site's part; None if the job gives no guarantee."""
+    balance: Balance | None
+    """With this job; None while the account is incomplete."""
+    refusal: str
+    """Why the policy does not allow the job; empty if it does."""
+    beyond_policy: bool
+    """Whether the operator has approved it all the same."""
 
+    @property
+    def allowed(self) -> bool:
+        return self.beyond_policy or not self.refusal
 
-def _uses_data(job: Job, member: str) -> bool:
-    return member in (*job.members("trainer"), *job.members("tester"))
-
-
-def _charges(member: str, job_entries: Iterable[JobEntry], store: Store) -> tuple[Charge, ...]:
-    charges = []
-    for entry in job_entries:
-        if member not in entry.approvals or (entry.state == "cancelled" and not entry.started_at):
-            continue
-        if (job := store.job(entry.id)) is None:
+    def check(self, submitted: bytes | None) -> None:
+        """Raises FedjuryError."""
+        if not self.allowed:
+            command = f"approve DIR --job {submitted.hex()}" if submitted else "submit DIR JOB.toml"
             raise FedjuryError(
-                f"this site has approved job {entry.id.hex()[:12]} and has yet to read it again, "
-                "so its privacy account is incomplete; let its daemon reach the other members"
+                f"{self.refusal}; change [policy] in node.toml and restart, or make an exception "
+                f"with `fedjury {command} --beyond-policy`"
             )
-        if _uses_data(job, member):
-            cost = budget.charged(job, entry, member)
-            epsilon = None if job.privacy == "open" else epsilon_of(cost)
-            charges.append(Charge(entry.id, job.name, entry.state, job.privacy, cost, epsilon))
-    return tuple(charges)
+
+
+@dataclass(eq=False)
+class Account:
+    member: str
+    policy: Policy
+    registry: Registry
+    store: Store
+    reserving: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held from a job's check until its consent counts, so that no two take the same budget."""
+
+    def statement(self) -> Statement:
+        """Raises FedjuryError."""
+        charges = self._charges(self.registry.jobs.values())
+        whole = self._balance(charges, "")
+        disjoint = {alias: self._balance(charges, alias) for alias in self.policy.disjoint}
+        return Statement(
+            whole.epsilon,
+            whole.epsilon_left,
+            whole.guaranteed,
+            self.policy.epsilon,
+            DELTA,
+            disjoint,
+            tuple(charges),
+        )
+
+    def terms(self, job: Job) -> Terms:
+        entry, beyond = self.registry.jobs.get(job.id), self._is_beyond_policy(job)
+        if not self._uses_data(job, entry):
+            return Terms(False, 0.0, None, "", beyond)
+        own, refusal = self._charge(job, entry), self._breach(job)
+        others = [other for other in self.registry.jobs.values() if other is not entry]
+        if entry and entry.started_at:
+            others = [other for other in others if self._spends_before(other, entry)]
+        try:
+            charges = [*self._charges(others), own]
+        except FedjuryError as error:
+            return Terms(True, own.epsilon, None, refusal or str(error) * bool(own.cost), beyond)
+        balance, limit = self._balance(charges, own.data), self.policy.epsilon
+        if own.cost and self._cost(charges, own.data) > cost_of(limit) * (1 + ROUNDING):
+            refusal = refusal or (
+                f"the job would bring this site's total to ε = {balance.epsilon:.3g}, past its "
+                f"`policy.epsilon` of {limit:g}"
+            )
+        return Terms(True, own.epsilon, balance, refusal, beyond)
+
+    def check(self, job: Job) -> None:
+        """Raise FedjuryError unless the job may use this site's data."""
+        self.terms(job).check(job.id if job.id in self.registry.jobs else None)
+
+    def consent(self, job: Job, beyond_policy: bool) -> None:
+        """It waits for the disk."""
+        if beyond_policy:
+            self.store.save_item(job.id, "beyond policy", True)
+        self.store.consent(job.id)
+        self.store.flush()
+
+    def _is_beyond_policy(self, job: Job) -> bool:
+        return bool(self.store.item(job.id, "beyond policy", bool))
+
+    def _breach(self, job: Job) -> str:
+        settings, column = job.workload.settings, self.policy.patient_column
+        if job.privacy not in self.policy.privacy:
+            return f'this site\'s `policy.privacy` does not accept jobs that are "{job.privacy}"'
+        if column and settings.get("label") and settings.get("patient") != column:
+            return f"the job's `patient` is not this site's `policy.patient_column`, {column!r}"
+        return ""
+
+    def _uses_data(self, job: Job, entry: JobEntry | None) -> bool:
+        """A submitter's data completes the job's settings, whatever its roles."""
+        works = self.member in (*job.members("trainer"), *job.members("tester"))
+        return works or entry is None or entry.submitter == self.member
+
+    def _spends_before(self, other: JobEntry, started: JobEntry) -> bool:
+        if other.started_at:
+            return other.started_at < started.started_at
+        return other.state == "cancelled"
+
+    def _charges(self, job_entries: Iterable[JobEntry]) -> list[Charge]:
+        """Raises FedjuryError."""
+        charges = []
+        for entry in job_entries:
+            consented = self.member in entry.approvals or self.store.has_consent(entry.id)
+            if not consented or costs_nothing(entry, self.member):
+                continue
+            if (job := self.store.job(entry.id)) is None:
+                raise FedjuryError(
+                    f"this site's privacy account is incomplete until its daemon has fetched job "
+                    f"{entry.id.hex()[:12]} again from the other members"
+                )
+            if self._uses_data(job, entry):
+                charges.append(self._charge(job, entry))
+        return charges
+
+    def _charge(self, job: Job, entry: JobEntry | None) -> Charge:
+        member = self.member
+        cost = budget.charged(job, entry, member) if entry else budget.site_cost(job, member)
+        epsilon = epsilon_of(cost) if job.privacy == "private" else None
+        state = entry.state if entry else "drafted"
+        return Charge(job.id, job.name, job.workload.data, state, job.privacy, cost, epsilon)
+
+    def _overlap(self, alias: str, other: str) -> bool:
+        return alias == other or not {alias, other}.issubset(self.policy.disjoint)
+
+    def _cost(self, charges: Sequence[Charge], alias: str) -> float:
+        """A patient is in one of the disjoint aliases at most, and may be in all the others."""
+        disjoint = self.policy.disjoint
+        return max(
+            sum(charge.cost for charge in charges if self._overlap(own, charge.data))
+            for own in (disjoint if disjoint and alias not in disjoint else (alias,))
+        )
+
+    def _balance(self, charges: Sequence[Charge], alias: str) -> Balance:
+        cost = self._cost(charges, alias)
+        left = max(0.0, cost_of(self.policy.epsilon) - cost)
+        exposed = any(c.epsilon is None and self._overlap(alias, c.data) for c in charges)
+        return Balance(epsilon_of(cost), epsilon_of(left), not exposed)
+
+
+def costs_nothing(job_entry: JobEntry, member: str) -> bool:
+    """Before a job starts, only its submitter has released anything: its settings."""
+    never_ran = job_entry.state == "cancelled" and not job_entry.started_at
+    return never_ran and job_entry.submitter != member

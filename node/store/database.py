@@ -59,6 +59,7 @@ Item = Literal[
     "deployment",
     "watch",
     "release",
+    "beyond policy",
 ]
 """What a job has at most one of."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.config.home import Home
+from fedjury.node.store.account import Account
 from fedjury.node.store.database import Fault, Store
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Estimate, Verdict
@@ -89,6 +90,13 @@ def open_records(home: Home) -> Iterator[tuple[Store, Registry]]:
     registry = read_registry(home)
     with closing(Store(home.store)) as store:
         yield store, registry
+
+
+@contextmanager
+def open_account(home: Home) -> Iterator[Account]:
+    """Likewise. Raises FedjuryError."""
+    with open_records(home) as (store, registry):
+        yield Account(home.membership().name, home.config().policy, registry, store)
 
 
 def notices(member: str, verdict: Verdict) -> tuple[str, ...]:

@@ -73,20 +73,31 @@ class LoadedWorkload:
         workload = self.workload.with_class_counts(self.class_counts())
         return Evaluator(workload, self.data, indexes, self.network.device)
 
-    def reportable(self, final: bool = False) -> Array:
-        """The examples to test on: none, if they are so few that a report would expose them."""
-        settings = self.workload.settings
-        indexes = self.data.final if final and settings.final_fraction else self.data.test
-        if len(indexes) < settings.min_test_examples:
-            return indexes[:0]
-        indexes = indexes[: settings.max_test_examples or None]
+    def if_enough(self, indexes: Array) -> Array:
+        """These examples, or none if an exact figure over so few patients would expose them."""
         return indexes if self.data.count_patients(indexes) >= self.min_patients else indexes[:0]
 
-    def fewest_reportable(self, indexes: Array) -> int:
-        """How many of these examples, from the first on, a figure must at least be over."""
-        _, firsts = np.unique(self.data.patients[indexes], return_index=True)
-        enough_patients = int(np.sort(firsts)[: self.min_patients].max(initial=0)) + 1
-        return max(int(self.workload.settings.min_test_examples), enough_patients)
+    def reportable(self, final: bool = False) -> Array:
+        """The examples for an exact report, with each patient's together; or none."""
+        settings = self.workload.settings
+        indexes = self.data.final if final and settings.final_fraction else self.data.test
+        if len(self.if_enough(indexes)) < settings.min_test_examples:
+            return indexes[:0]
+        _, firsts, owners = np.unique(self.data.patients[indexes], True, True)
+        indexes = indexes[np.argsort(firsts[owners], kind="stable")]
+        return indexes[: self.reportable_size(indexes, settings.max_test_examples)]
+
+    def reportable_size(self, indexes: Array, wanted: int) -> int:
+        """How many of these, from the first on, a figure is over if `wanted` are asked; 0 asks all.
+
+        It ends after a multiple of `min_patients` and leaves as many, so that the difference
+        between two figures is over that many patients too.
+        """
+        firsts, least = np.sort(np.unique(self.data.patients[indexes], True)[1]), self.min_patients
+        ends = np.append(firsts[least : max(0, len(firsts) - least + 1) : least], len(indexes))
+        fewest = min(self.workload.settings.min_test_examples, len(indexes))
+        ends = ends[ends >= fewest]
+        return int(ends[ends <= (wanted or len(indexes))].max(initial=ends[0]))
 
 
 class Workspace:

@@ -145,6 +145,7 @@ def test_a_declined_model_is_not_said_to_be_in_use(made_up):
     declined = Deployment(job.job_entry.id, "trial", bytes(32), "declined", "it is worse", None, ())
     Deployments(job.store).save(declined)
     assert "This site has declined the model (it is worse)." in words(job.page())
+    assert "declined" not in words(job.report())
 
 
 @pytest.mark.parametrize(

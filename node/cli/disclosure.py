@@ -1,0 +1,114 @@
+"""What a job reads at this site, what leaves it and for whom, and what that costs, in words."""
+
+from collections.abc import Iterator
+
+from fedjury.node.config.settings import Policy
+from fedjury.node.runtime.text import listed
+from fedjury.node.store.account import Terms
+from fedjury.protocol.job import Job
+from fedjury.protocol.privacy.accounting import DELTA
+from fedjury.protocol.privacy.budget import patients_needed
+from fedjury.protocol.work import DataChecked
+
+MOST_SITES = 50
+
+
+def disclosure(
+    job: Job, member: str, policy: Policy, terms: Terms, size: DataChecked | None
+) -> Iterator[str]:
+    """A sentence or two on each line."""
+    if not terms.uses_data:
+        yield "The job reads none of this site's data."
+        return
+    yield from _what_is_read(job)
+    yield "Examples stay at this site. What leaves it:"
+    yield from (f"  - {line}" for line in _what_leaves(job, member, policy))
+    yield "An auditor sees all that too, if a majority of the job's sites admit one."
+    yield from _guarantee(job, policy, terms)
+    if size and job.privacy == "private" and member in job.members("trainer"):
+        yield _enough(job, size)
+
+
+def verdict(terms: Terms) -> str:
+    """Empty if the policy allows the job."""
+    if terms.refusal and terms.beyond_policy:
+        return f"This site's operator has made an exception for it, although {terms.refusal}."
+    return terms.refusal and f"The policy refuses it: {terms.refusal}."
+
+
+def _what_is_read(job: Job) -> Iterator[str]:
+    settings = job.workload.settings
+    if job.workload.name != "classifier":
+        yield (
+            f"This site's own code for {job.workload.name} decides what is read. A patient is all "
+            "the examples to which it gives one `group`, or a single example if it gives none."
+        )
+        return
+    if label := settings.get("label"):
+        image, columns = settings.get("image"), settings.get("columns") or ()
+        inputs = f"the columns {listed(map(str, columns), len(columns))}"
+        inputs = f"the images named in the column {image}" if image else inputs
+        yield f"It learns the column {label} from {inputs}."
+    else:
+        yield "It reads every image or array of the data, and its class."
+    if patient := settings.get("patient"):
+        yield f"A patient is all the examples with one value of {patient}, which is no input."
+    else:
+        yield (
+            "It names no patient column, so each example counts as a patient. "
+            "A person with several examples is protected less."
+        )
+
+
+def _what_leaves(job: Job, member: str, policy: Policy) -> Iterator[str]:
+    sites = listed((p.member for p in job.roster if p.member != member), MOST_SITES) or "nobody"
+    readers = dict.fromkeys((*job.members("witness"), *job.members("tester")))
+    peers = listed((name for name in readers if name != member), MOST_SITES) or "nobody"
+    private, least = job.privacy == "private", policy.min_patients
+    figures = "with noise" if private else f"exact, each over at least {least} patients"
+    if member in job.members("trainer"):
+        yield {
+            "private": f"Each round, its change to the model, with noise, to {peers}.",
+            "summed": f"Each round, its change to the model, masked: {peers} can read only the sum "
+            "over its group of sites.",
+            "open": f"Each round, its exact change to the model, to {peers}.",
+        }[job.privacy]
+        yield f"The model that all the changes make, to {sites}."
+    if job.testing and member in job.members("tester"):
+        yield f"How well each round's models do on its patients, {figures}, to {sites}."
+    if job.privacy == "open" and member in job.members("trainer"):
+        yield f"How well its own model does after each epoch, {figures}, to {sites}."
+    counts = ["class counts"] * job.workload.wants_class_counts
+    counts += ["right and wrong answers by class"] * bool(job.figures and job.workload.classes)
+    if counts:
+        yield f"Its {' and its '.join(counts)}, only within the sum over all sites."
+    size = "Roughly how many patients and examples" if private else "How many examples"
+    yield f"{size} it has, and when its data changes, to {sites}."
+
+
+def _guarantee(job: Job, policy: Policy, terms: Terms) -> Iterator[str]:
+    if terms.epsilon is None:
+        yield (
+            f"The job is {job.privacy}, so it gives patients no guarantee: the other sites may "
+            "work out who they are. No later job can undo that."
+        )
+        return
+    yield f"The noise hides each patient to ε = {terms.epsilon:.3g} at δ = {DELTA:g}."
+    if balance := terms.balance:
+        yield (
+            f"With this job, the site has used ε = {balance.epsilon:.3g} of its budget of "
+            f"{policy.epsilon:g}."
+        )
+        if not balance.guaranteed:
+            yield "But a job that is not private uses the same data, so no guarantee remains."
+
+
+def _enough(job: Job, size: DataChecked) -> str:
+    needed = patients_needed(job.privacy_cost, size.parameters)
+    if size.patients >= needed:
+        return f"Its {size.patients:,} training patients are enough for that noise."
+    return (
+        f"Its {size.patients:,} training patients are few for that noise, which needs about "
+        f"{needed:,}. They are just as safe, but will teach the model little; a smaller model or "
+        "a larger ε would help."
+    )
