@@ -217,7 +217,7 @@ class Registry(RegistryState):
         _check_sealed(call.sealed)
         packed = sum(6 + len(name.encode()) for name, _ in call.roster)
         _require(packed <= 128 * 1024, "the roster is over 128 KiB")
-        _require(len(call.roster) <= 2000, "the roster has over 2,000")
+        _require(len(call.roster) <= 2000, "the roster has over 2,000 seats")
         named: set[str] = set()
         filled: set[Role] = set()
         for name, roles in call.roster:

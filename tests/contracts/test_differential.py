@@ -292,3 +292,13 @@ def test_the_python_rules_agree_with_the_contract():
     every_reason = set(re.findall(r'require\([^;"]*"([^"]+)"', source))
     assert every_reason - reasons == UNREACHED
     assert kinds == {*get_args(Call), *get_args(Motion), Started} - {Vote}
+
+
+def test_the_python_rules_refuse_a_roster_too_long_to_draw_in_the_contracts_words():
+    chain = InlineChain(key("0"), "0", profile("0"), lambda: 0)
+    registry = Registry(chain.domain)
+    registry.apply_call(chain.entries)
+    call = Submit(word("job"), (("0", EVERY_ROLE),) * 2001, b"")
+    with pytest.raises(InvalidError) as caught:
+        registry.apply_call([replace(chain.entries[0], event=call)])
+    assert str(caught.value) in UNREACHED
