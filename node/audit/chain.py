@@ -22,7 +22,7 @@ from fedjury.node.config.home import Home
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.ledger import Domain, Entry, Profile, Provenance, Settle
+from fedjury.protocol.ledger import Domain, Entry, Provenance, Settle
 from fedjury.protocol.registry import Registry, by_call
 
 
@@ -36,12 +36,6 @@ class Chain:
     """Damaged blocks. Their entries may be anyone's work, so they accuse nobody."""
     whole: bool = True
     """False if some entries could not be had at all."""
-
-    @property
-    def profiles(self) -> dict[str, Profile]:
-        """Of those who are still members."""
-        members = self.registry.members
-        return {name: members[name].profile for name in members if self.registry.is_member(name)}
 
     def last_block(self, job: bytes) -> int:
         """The number of the last block that bears on a job's rounds."""

@@ -60,7 +60,7 @@ async def collect_as_auditor(
                     "a majority of the job's sites have not granted this auditor that job; "
                     "ask them to run `fedjury grant`"
                 )
-            links.profiles = chain.profiles
+            links.profiles = chain.registry.profiles()
             staging = bundle.files.folder
             with closing(UntrustedStore(staging)) as untrusted, open_scratch(staging) as scratch:
                 session = AuditSession(chain, untrusted, findings, scratch, [job_entry])

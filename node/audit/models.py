@@ -35,8 +35,9 @@ class Models:
     async def _inspect(self, round: Round, record: Record) -> set[str]:
         """Return the trainers whose updates are in the scratch folder and well formed."""
         scratch, base, sound = self._session.scratch, round.base, set()
+        by_trainer = round.assigned
         for trainer, source in record.sources.items():
-            assigned, update = round.assigned.get(trainer), round.updates.get(trainer)
+            assigned, update = by_trainer.get(trainer), round.updates.get(trainer)
             if update and base and (refused := validate.screen_update(round.context, update)):
                 self._compare(round, assigned, refused)
                 continue

@@ -160,7 +160,7 @@ async def _open_home(
         elif not options.offline:
             identity = home.identity()
             links = await stack.enter_async_context(open_links(identity, home.keys, config.proxy))
-            links.profiles = chain.profiles
+            links.profiles = chain.registry.profiles()
             session.peer_client = PeerClient(links.ask, identity.exchange)
         yield session
 

@@ -208,10 +208,11 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
     pooled = {m: x for m, x in verdict.task_quality.items() if len(x) == len(round.tasks)}
     alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
     total = sum(source.weight for source in record.sources.values())
+    by_trainer = round.assigned
     for trainer in job.members("trainer"):
         if (source := record.sources.get(trainer)) is None:
             continue
-        assigned, update = round.assigned.get(trainer), round.updates.get(trainer)
+        assigned, update = by_trainer.get(trainer), round.updates.get(trainer)
         epochs = update.epochs if update else ()
         others = [metrics for other, metrics in alone.items() if other != trainer]
         medians = {m: statistics.median(x[m] for x in others) for m in pooled} if others else {}
