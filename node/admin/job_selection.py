@@ -16,7 +16,7 @@ def short(job: bytes) -> str:
 
 
 def jobs_of(registry: Registry, member: str) -> list[JobEntry]:
-    """Those that the member sits in or has submitted, oldest first."""
+    """Those that the member takes part in or has submitted, oldest first."""
     return [x for x in registry.jobs.values() if member in x.roles or member == x.submitter]
 
 

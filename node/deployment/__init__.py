@@ -1,1 +1,1 @@
-"""The model that a site uses: deploying it, rolling it back, watching it, retraining it."""
+"""The model that a site uses: deploying it, rolling it back, retraining it."""

@@ -1,4 +1,4 @@
-"""A job's course, read back from a node's store and its mirror of the ledger."""
+"""A job's history, read back from a node's store and its mirror of the ledger."""
 
 from collections.abc import Iterator
 from contextlib import closing, contextmanager

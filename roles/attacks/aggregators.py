@@ -22,7 +22,7 @@ class Equivocator(Adversary):
         choice = sum(peer.encode()) + context.round
         if isinstance(message, Assignment) and message.updates:
             left_out = message.updates[choice % len(message.updates)]
-            return Assignment(tuple(offer for offer in message.updates if offer != left_out))
+            return Assignment(tuple(update for update in message.updates if update != left_out))
         if isinstance(message, Proposal) and choice % 2:
             return replace(message, sealed=message.sealed + b"\0")
         return message

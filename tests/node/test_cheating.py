@@ -99,8 +99,8 @@ async def test_a_tampered_model_gets_no_quorum_and_the_next_aggregator_finishes(
 
 async def test_an_aggregator_cannot_refuse_a_sound_update(five_sites):
     def slander(assignment):
-        offers = (replace(o, inspection=Inspection("it smells")) for o in assignment.updates)
-        return Assignment(tuple(offers))
+        refused = (replace(u, inspection=Inspection("it smells")) for u in assignment.updates)
+        return Assignment(tuple(refused))
 
     sites = altered(five_sites, 0, adversary=Rewriting(Assignment, slander))
     async with in_memory(sites) as federation:

@@ -62,8 +62,8 @@ class Homes:
             await self.join(name, await self.invite(), **settings)
             await self.start(name)
 
-    async def invite(self, by="a", **terms):
-        return Invitation.from_token(await self.ask(by, MakeInvitation(**terms), str))
+    async def invite(self, by="a", **options):
+        return Invitation.from_token(await self.ask(by, MakeInvitation(**options), str))
 
     async def join(self, name, invitation, **settings):
         await join(self[name], invitation, name, self.config(**settings))

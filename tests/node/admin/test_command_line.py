@@ -157,14 +157,14 @@ def test_a_mistake_in_a_job_file_is_named(tmp_path, text, complaint):
         read_draft(tmp_path / "job.toml")
 
 
-def test_the_log_rations_repeated_lines_and_says_so(monkeypatch):
+def test_the_log_limits_repeated_lines_and_says_so(monkeypatch):
     now = [0]
     monkeypatch.setattr(logs.time, "monotonic", lambda: now[0])
-    ration = logs.RateLimit()
+    limit = logs.RateLimit()
 
     def passes(text):
         record = logging.makeLogRecord({"msg": "%s", "args": (text,)})
-        return ration.filter(record) and record.getMessage()
+        return limit.filter(record) and record.getMessage()
 
     assert sum(bool(passes("again")) for _ in range(100)) == logs.MAX_REPEATS
     assert passes("another") == "another"

@@ -16,20 +16,20 @@ from fedjury.protocol.ledger import Remove
 from tests.node.admin.homes import eventually
 
 
-async def roll(homes, name):
+async def member_list(homes, name):
     return await asyncio.to_thread(read_members, homes[name].folder)
 
 
 async def test_an_invitation_admits_one_site_under_its_name(homes):
     await homes.federate()
     invitation = await homes.invite(name="b")
-    assert [unused.name for unused in (await roll(homes, "a")).invitations] == ["b"]
+    assert [unused.name for unused in (await member_list(homes, "a")).invitations] == ["b"]
     with pytest.raises(FedjuryError, match="is for b"):
         await homes.join("x", invitation)
     await homes.join("b", invitation)
     with pytest.raises(FedjuryError, match="has been used"):
         await founding.join(homes["again"], invitation, "b", homes.config())
-    listed = await roll(homes, "a")
+    listed = await member_list(homes, "a")
     assert [member.name for member in listed.members] == ["a", "b"]
     assert not listed.invitations
     assert len(list(homes["b"].keys.glob("*.pem"))) == 1
@@ -126,7 +126,7 @@ async def test_after_a_job_a_majority_admits_a_late_joiner_who_takes_part_in_the
         await homes.invite("b")
     kept_in_hand = await homes.invite()
     await homes.run()
-    assert not (await roll(homes, "a")).invitations
+    assert not (await member_list(homes, "a")).invitations
     with pytest.raises(FedjuryError, match="lapsed"):
         await homes.join("x", kept_in_hand)
     assert not homes["x"].mirror.exists()

@@ -68,8 +68,8 @@ class MadeUp:
             for stage in ("close", "record"):
                 settle = Settle(job, number, stage, last, b"", (bytes(65),) * len(present))
                 entry = self._enter(present[number % len(present)], settle)
-                settlement = QuorumCertificate(entry, settle, tuple(present), self.entries)
-                self.job_entry.quorum_certificates[number, stage] = settlement
+                certificate = QuorumCertificate(entry, settle, tuple(present), self.entries)
+                self.job_entry.quorum_certificates[number, stage] = certificate
         model = digest("model", number - last)
         reports = dict.fromkeys(present if self.job.testing else (), bytes(32))
         standing = Standing(verdict.pop("standing", verdict.get("excluded_testers", {})))

@@ -67,7 +67,7 @@ def test_being_offline_neither_costs_nor_clears():
     assert court.hear().reputation["s1"] == 1
 
 
-def test_withholding_repeatedly_costs_the_participant_until_reports_come_again():
+def test_withholding_repeatedly_excludes_a_tester_until_reports_come_again():
     court = Court()
     assert [list(court.hear(withheld=["s1"]).excluded_testers) for _ in range(4)] == [
         [],
