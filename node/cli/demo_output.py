@@ -9,12 +9,16 @@ from fedjury.node.demo.federation import Result
 from fedjury.node.demo.plan import Plan
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.history import JobHistory, RoundHistory
+from fedjury.protocol.privacy.accounting import epsilon_of
+from fedjury.protocol.submission import mode_of
 
 
 def as_document(plan: Plan, result: Result) -> dict[str, Any]:
     history = result.history
     return {
         "job": history.job.id,
+        "privacy": history.job.privacy,
+        "epsilon": round(epsilon_of(history.job.privacy_cost), 3) or None,
         "out": str(plan.out),
         "report": str(plan.report),
         "rounds": [_round(round) for round in history.rounds],
@@ -63,6 +67,7 @@ def show(plan: Plan, result: Result) -> None:
     if columns := settings.get("columns"):
         patient = settings.get("patient") or "none (name one with --patient)"
         say(f"Input columns: {listed(columns, 30)}. Patient column: {patient}.")
+    say(f"Privacy: {mode_of(history.job)}. `fedjury privacy` shows a site's account.")
     say(f"The ledger also holds {len(history.job_entry.provenance)} records of trainers' updates.")
     say(f"All {plan.nodes} sites hold the same models and verdicts. Their homes are in {plan.out}")
     say(f"For charts and the evidence, open {plan.report}")

@@ -46,13 +46,13 @@ def _what_is_read(job: Job) -> Iterator[str]:
         return
     if label := settings.get("label"):
         image, columns = settings.get("image"), settings.get("columns") or ()
-        inputs = f"the columns {listed(map(str, columns), len(columns))}"
+        inputs = f"these columns: {listed(map(str, columns), len(columns))}"
         inputs = f"the images named in the column {image}" if image else inputs
-        yield f"It learns the column {label} from {inputs}."
+        yield f"The model predicts the column {label} from {inputs}."
     else:
         yield "It reads every image or array of the data, and its class."
     if patient := settings.get("patient"):
-        yield f"A patient is all the examples with one value of {patient}, which is no input."
+        yield f"A patient is all the examples with one value in the column {patient}."
     else:
         yield (
             "It names no patient column, so each example counts as a patient. "
@@ -65,25 +65,28 @@ def _what_leaves(job: Job, member: str, policy: Policy) -> Iterator[str]:
     readers = dict.fromkeys((*job.members("witness"), *job.members("tester")))
     peers = listed((name for name in readers if name != member), MOST_SITES) or "nobody"
     private, least = job.privacy == "private", policy.min_patients
-    figures = "with noise" if private else f"exact, each over at least {least} patients"
-    if member in job.members("trainer"):
+    exact = f"over at least {least} patients at a time"
+    trains, tests = (member in job.members(role) for role in ("trainer", "tester"))
+    if trains:
         yield {
-            "private": f"Each round, its change to the model, with noise, to {peers}.",
-            "summed": f"Each round, its change to the model, masked: {peers} can read only the sum "
+            "private": f"To {peers}: its change to the model in each round, with noise.",
+            "summed": f"To {peers}: its change to the model in each round, only within the sum "
             "over its group of sites.",
-            "open": f"Each round, its exact change to the model, to {peers}.",
+            "open": f"To {peers}: its exact change to the model in each round.",
         }[job.privacy]
-        yield f"The model that all the changes make, to {sites}."
-    if job.testing and member in job.members("tester"):
-        yield f"How well each round's models do on its patients, {figures}, to {sites}."
-    if job.privacy == "open" and member in job.members("trainer"):
-        yield f"How well its own model does after each epoch, {figures}, to {sites}."
+        yield f"To {sites}: the model that all the sites' changes make."
+    if job.testing and tests:
+        how = "with noise" if private else exact
+        yield f"To {sites}: how well each round's models do on its patients, {how}."
+    if job.privacy == "open" and trains:
+        yield f"To {sites}: how well its own model does after each epoch, {exact}."
     counts = ["class counts"] * job.workload.wants_class_counts
     counts += ["right and wrong answers by class"] * bool(job.figures and job.workload.classes)
     if counts:
-        yield f"Its {' and its '.join(counts)}, only within the sum over all sites."
-    size = "Roughly how many patients and examples" if private else "How many examples"
-    yield f"{size} it has, and when its data changes, to {sites}."
+        how = "with noise" if private else "only within a sum over sites"
+        yield f"To {sites}: its {' and its '.join(counts)}, {how}."
+    size = "roughly how many patients and examples" if private else "how many examples"
+    yield f"To {sites}: {size} it has, and when its data changes."
 
 
 def _guarantee(job: Job, policy: Policy, terms: Terms) -> Iterator[str]:

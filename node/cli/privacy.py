@@ -39,8 +39,8 @@ def _row(charge: Charge) -> tuple[str, ...]:
 
 def _describe(data: str, balance: Balance) -> Iterator[str]:
     yield f"On {data}, private jobs have spent or reserved ε = {balance.epsilon:.3g}."
-    # Rounded down, so that a job may ask for the figure that is shown.
-    left = math.floor(balance.epsilon_left * 100) / 100
+    # Rounded down, but for the accounting's own margin, so that a job may ask for this figure.
+    left = math.floor(balance.epsilon_left * 100 * (1 + 1e-6)) / 100
     yield f"One more may have up to ε = {left:g}." if left else "Nothing is left."
     if not balance.guaranteed:
-        yield "A job that is not private has its consent, so no guarantee remains."
+        yield "But the site has consented to a job that is not private, so no guarantee remains."

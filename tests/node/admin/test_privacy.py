@@ -53,8 +53,8 @@ async def test_approve_and_check_say_what_a_job_reads_sends_and_costs(homes, sai
     await homes.start("a", "b")
     job = await homes.submit(privacy="private", epsilon=2, settings=TABLE)
     for shown in (await said(approve, homes["b"], show=True), await said(check, homes["b"])):
-        assert f"the column ill from the columns {', '.join(COLUMNS)}." in shown
-        assert "its change to the model, with noise, to a." in shown
+        assert f"the column ill from these columns: {', '.join(COLUMNS)}." in shown
+        assert "To a: its change to the model in each round, with noise." in shown
         assert "of its budget of 10." in shown
         assert "patients are few for that noise" in shown
     assert "patients are enough" in await said(check, homes["a"])
