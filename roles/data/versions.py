@@ -25,6 +25,7 @@ class StoredVersion(Value, frozen=True):
     """How the examples were read, the first time."""
     contents: bytes
     """Their hashes, end to end."""
+    private: bool = False
 
     def hashes(self) -> list[bytes]:
         return [content for content in split_hashes(self.contents) if content != PADDING]
@@ -45,14 +46,14 @@ class Versions:
         if private:
             contents += PADDING * (rough(len(contents) // 32) - len(contents) // 32)
         hashes = split_hashes(contents)
-        root = merkle.Tree(self._secret, hashes).root()
+        root = merkle.Tree(self._salt(workload, private), hashes).root()
         path = self._folder / root.hex()
         if path.exists():
             return self.stored(root).version
         version = DataVersion(root, len(hashes), int(time.time()))
         files.write(
             path,
-            [encode(StoredVersion(VERSION_FORMAT, version, workload, contents))],
+            [encode(StoredVersion(VERSION_FORMAT, version, workload, contents, private))],
             self._durable,
         )
         return version
@@ -76,7 +77,9 @@ class Versions:
 
     def prove(self, root: bytes, content: bytes) -> merkle.Proof | None:
         """None if the example was not in that version. Raises FedjuryError."""
-        tree = merkle.Tree(self._secret, split_hashes(self.stored(root).contents))
+        stored = self.stored(root)
+        salt = self._salt(stored.workload, stored.private)
+        tree = merkle.Tree(salt, split_hashes(stored.contents))
         if tree.root() != root:
             raise FedjuryError(
                 f"{self._folder / root.hex()} or this site's salt was altered; restore it"
@@ -87,3 +90,7 @@ class Versions:
         """How many of these examples are new since that version, and how many of its are gone."""
         then, now = Counter(self.stored(root).hashes()), Counter(contents)
         return (now - then).total(), (then - now).total()
+
+    def _salt(self, workload: WorkloadSpec, private: bool) -> bytes:
+        """Equal roots under two jobs' settings would tell that no patient is read differently."""
+        return digest("private version", self._secret, workload) if private else self._secret
