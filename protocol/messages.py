@@ -20,9 +20,12 @@ from fedjury.protocol.work import DataVersion, Epoch, Inspection
 
 MAX_MESSAGE_BYTES = 512 * 1024
 
+Cost = Annotated[float, Meta(ge=0, le=1000)]
+Salt = Annotated[bytes, Meta(max_length=32)]
+
 
 class Update(Value, frozen=True, tag="update"):
-    """A trainer's announcement of the model that it trained from `base`."""
+    """The model that a trainer made from `base`. It stays secret until the round's cut-off."""
 
     base: Digest
     model: Digest
@@ -30,12 +33,40 @@ class Update(Value, frozen=True, tag="update"):
     examples: Count
     data: DataVersion
     epochs: tuple[Epoch, ...]
+    salt: Salt = b""
+    """It hides the update in its commitment, and is the trainer's part of the round's seed."""
+    cost: Cost = 0.0
+    """In privacy, of this release."""
+
+
+class UpdateCommitment(Value, frozen=True, tag="update commitment"):
+    update: Digest
+    """From `commitment_to`."""
+
+
+class ListedCommitment(Value, frozen=True, array_like=True):
+    """A signed UpdateCommitment, without what its job and round imply."""
+
+    trainer: Name
+    update: Digest
+    signature: Signature
+
+
+class CommitmentList(Value, frozen=True, tag="commitment list"):
+    """Those that a witness had when its wait for them ended."""
+
+    commitments: Annotated[tuple[ListedCommitment, ...], Meta(max_length=MAX_PARTICIPANTS)]
+
+
+class Withdrawal(Value, frozen=True, tag="withdrawal"):
+    """From a restored home: it has lost the update that it committed to, so nobody need wait."""
 
 
 class AssignedUpdate(Value, frozen=True):
     trainer: Name
     message_id: Digest = field(name="letter")
     inspection: Inspection
+    salt: Salt = b""
 
 
 class Assignment(Value, frozen=True, tag="assignment"):
@@ -61,6 +92,8 @@ class Report(Value, frozen=True, tag="report"):
     """A salted mark that changes when the tester's data does."""
     noisy: NoisyReport | None = None
     """In a private job, which has no tallies."""
+    cost: Cost = 0.0
+    """In privacy, of this release."""
 
     @property
     def abstains(self) -> bool:
@@ -87,12 +120,25 @@ class Endorsement(Value, frozen=True, tag="endorsement"):
     """Over `endorsement_digest`, for the contract to check."""
 
 
-Message = Update | Assignment | Report | Commitment | Proposal | Endorsement
+Message = (
+    Update
+    | UpdateCommitment
+    | CommitmentList
+    | Withdrawal
+    | Assignment
+    | Report
+    | Commitment
+    | Proposal
+    | Endorsement
+)
 M_co = TypeVar("M_co", bound=Message, covariant=True)
 M = TypeVar("M", bound=Message)
 
 AUTHOR_ROLE: dict[type, Role] = {
     Update: "trainer",
+    UpdateCommitment: "trainer",
+    CommitmentList: "witness",
+    Withdrawal: "trainer",
     Assignment: "aggregator",
     Report: "tester",
     Commitment: "tester",
@@ -134,6 +180,8 @@ class Record(Value, frozen=True):
     keepers: tuple[Name, ...] = ()
     copies: Count = 1
     """How many of those witnesses must keep each update: so many that one of them is honest."""
+    seed: bytes = b""
+    """Of the round's draws. The next round's takes it in."""
 
     def keepers_of(self, trainer: str) -> tuple[str, ...]:
         """Not the trainer itself, if that can be helped."""
@@ -146,6 +194,17 @@ class EpochLog(Value, frozen=True):
 
     model: Digest
     epochs: tuple[Epoch, ...]
+
+    @classmethod
+    def of(cls, update: Update) -> "EpochLog":
+        """Its hashes are salted: before the cut-off, a cheat could commit to a bare one."""
+
+        def salted(model: bytes) -> bytes:
+            return digest("model", update.salt, model) if update.salt else model
+
+        return cls(
+            salted(update.model), tuple(Epoch(salted(e.model), e.tally) for e in update.epochs)
+        )
 
 
 class Envelope(Value, frozen=True):
@@ -209,9 +268,9 @@ def _read(domain: Domain, envelope: Envelope) -> SignedMessage[Message]:
 _read_small = lru_cache(maxsize=1024)(_read)
 
 
-def commitment_to(report: SignedMessage[Message]) -> bytes:
+def commitment_to(signed: SignedMessage[Message]) -> bytes:
     """A message's id covers its author, round and salt. Hashed again, it cannot be asked for."""
-    return digest("commitment", report.id)
+    return digest("commitment", signed.id)
 
 
 def slot(message: Message) -> tuple[object, ...]:
@@ -219,6 +278,12 @@ def slot(message: Message) -> tuple[object, ...]:
     match message:
         case Update():
             return ("update",)
+        case UpdateCommitment():
+            return ("update commitment",)
+        case CommitmentList():
+            return ("commitment list",)
+        case Withdrawal():
+            return ("withdrawal",)
         case Assignment(updates):
             return ("assignment", len(updates))
         case Report(assignment):

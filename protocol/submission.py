@@ -88,7 +88,7 @@ def _check_privacy(job: Job) -> None:
 
 def _largest_record(job: Job) -> int:
     """A bound on a close or a record, with a third of the updates refused at full length."""
-    beside_name = {"trainer": 150 + 4 * MAX_REFUSAL // 3, "tester": 40, "witness": 4}
+    beside_name = {"trainer": 190 + 4 * MAX_REFUSAL // 3, "tester": 40, "witness": 4}
     return 1024 + sum(
         len(participant.member.encode()) + beside_name[role]
         for participant in job.roster

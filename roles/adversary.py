@@ -8,7 +8,7 @@ import numpy as np
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Tally, Task, Verdict
 from fedjury.protocol.job import Metric
-from fedjury.protocol.messages import Message, Record, SignedMessage
+from fedjury.protocol.messages import Message, Record, SignedMessage, Update
 from fedjury.protocol.tensors import Array
 
 Tensors = dict[str, Array]
@@ -70,6 +70,10 @@ class Adversary:
         return None
 
     # These run in the daemon.
+
+    def announcement(self, context: HookContext, update: Update) -> Update:
+        """The update's message to commit to."""
+        return update
 
     def report(
         self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]

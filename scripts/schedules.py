@@ -8,11 +8,15 @@ import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
+from typing import get_args
 
 import torch
 
 from fedjury.node.harness import DIGITS, digit_sites
 from fedjury.node.harness.schedules import BrokenPromiseError, run_schedule
+from fedjury.protocol.job import Privacy
+
+MODES = get_args(Privacy)
 
 
 def main() -> None:
@@ -22,13 +26,22 @@ def main() -> None:
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    settings = DIGITS | {"hidden": [8], "epochs": 1}
+    settings = DIGITS | {
+        "hidden": [8],
+        "epochs": 1,
+        "classes": 10,
+        "shape": [64],
+        "center": [0.25],
+        "spread": [0.5],
+    }
     runs = []
     with tempfile.TemporaryDirectory() as folder:
         sites = digit_sites(Path(folder), 4)
         for seed in range(options.first, options.first + options.count):
             try:
-                runs.append(asyncio.run(run_schedule(sites, settings, seed)))
+                runs.append(
+                    asyncio.run(run_schedule(sites, settings, seed, MODES[seed % len(MODES)]))
+                )
             except (BrokenPromiseError, TimeoutError) as error:
                 print(f"seed {seed}: {error}", flush=True)
     recoveries = [run.recovery_seconds for run in runs] or [0]

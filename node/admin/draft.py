@@ -13,6 +13,7 @@ from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job, Participant, Privacy, Role, Rule, Rules, WorkloadSpec
+from fedjury.protocol.judging.recruit import allow_for_withholding
 from fedjury.protocol.ledger import Profile
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, cost_of
 from fedjury.protocol.rules import Kind, newest
@@ -128,7 +129,7 @@ class Draft(Value, frozen=True, kw_only=True):
             nonce=nonce,
             roster=roster,
             workload=prepared.workload,
-            rules=Rules(*map(self.rule, DEFAULT_RULES)),
+            rules=allow_for_withholding(Rules(*map(self.rule, DEFAULT_RULES)), roster),
             model=prepared.model,
             model_bytes=prepared.model_bytes,
             rounds=self.rounds,

@@ -10,6 +10,7 @@ from fedjury.node.audit.figures import check_figures
 from fedjury.node.audit.findings import Finding, Unchecked
 from fedjury.node.audit.models import Models
 from fedjury.node.audit.provenance import ProvenanceCheck
+from fedjury.node.audit.releases import Released, Releases
 from fedjury.node.audit.rounds import Rounds, read_job
 from fedjury.node.audit.session import AuditSession, Options, open_session
 from fedjury.node.audit.verified_store import Reference, VerifiedStore
@@ -37,6 +38,8 @@ class JobAudit(Value, frozen=True, kw_only=True, omit_defaults=False):
     updates: int = 0
     messages: int = field(default=0, name="letters")
     provenance: int = 0
+    released: dict[str, Released] = {}
+    """By site, in a private job."""
     model: bytes | None = None
     """The last committed one."""
     block: int
@@ -88,7 +91,7 @@ async def audit_job(
     """Add the site's own data versions to `own`."""
     verified, block = VerifiedStore(session, job_entry), session.chain.last_block(job_entry.id)
     models, provenance = Models(verified), ProvenanceCheck(verified)
-    verdicts, messages, model = 0, 0, None
+    releases, verdicts, messages, model = Releases(), 0, 0, None
     if job := await read_job(verified):
         verified.clear_scratch()
         start = Reference("global model", job.model, 0, job_entry.submitter)
@@ -99,6 +102,7 @@ async def audit_job(
             progress(f"job {job.name}: round {round.number} of {job_entry.committed_rounds}")
             await models.check(round)
             provenance.check(round)
+            releases.add(round)
             verdicts += round.recomputed
             messages += len(round.messages)
             model = round.record.model if round.record else None
@@ -106,8 +110,8 @@ async def audit_job(
             if trainer == session.member:
                 entry = job_entry.provenance[trainer, number]
                 own.append(OwnVersion(job, number, entry.block, opened.data))
-                if not session.bundle:
-                    await _check_own_update(verified, trainer, number, opened.epoch_log.model)
+                if not session.bundle and (update := provenance.models.get((trainer, number))):
+                    await _check_own_update(verified, trainer, number, update)
         await check_figures(verified, job)
     _check_faults(verified)
     return JobAudit(
@@ -120,6 +124,7 @@ async def audit_job(
         updates=models.updates,
         messages=messages,
         provenance=len(provenance.opened),
+        released=releases.by_site(),
         model=model,
         block=block,
         block_hash=session.chain.hashes.get(block),

@@ -7,6 +7,7 @@ from fedjury.node.audit.verified_store import Reference, VerifiedStore
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Provenance
 from fedjury.protocol.messages import EpochLog, Update
+from fedjury.protocol.round.cutoff import entry_body
 from fedjury.protocol.work import DataVersion
 
 
@@ -20,6 +21,8 @@ class ProvenanceCheck:
     def __init__(self, verified: VerifiedStore) -> None:
         self.opened: dict[tuple[str, int], UnsealedProvenance] = {}
         """By trainer and round."""
+        self.models: dict[tuple[str, int], bytes] = {}
+        """Likewise, the update that an entry stands for, as far as its signed message is here."""
         self._verified = verified
         self._session = verified.session
         self._job_entry = verified.job_entry
@@ -34,7 +37,9 @@ class ProvenanceCheck:
                 continue
             try:
                 data = await unseal(DataVersion, call.data, round, trainer, "data", needed)
-                epoch_log = await unseal(EpochLog, call.model, round, trainer, "model", needed)
+                epoch_log = await unseal(
+                    EpochLog, entry_body(call).epoch_log, round, trainer, "model", needed
+                )
             except InvalidError as error:
                 self._accuse(trainer, round, str(error))
                 continue
@@ -44,6 +49,14 @@ class ProvenanceCheck:
                 self._verified.skip(round, f"{trainer}'s provenance")
 
     def check(self, round: Round) -> None:
+        for signed in round.messages.values():
+            update, place = signed.message, (signed.author, round.number)
+            log = self.opened[place].epoch_log if place in self.opened else None
+            if log and isinstance(update, Update) and log.model == EpochLog.of(update).model:
+                self.models[place] = update.model
+        self._check_assigned(round)
+
+    def _check_assigned(self, round: Round) -> None:
         for trainer, update in round.updates.items():
             if (trainer, round.number) not in self._job_entry.provenance:
                 self._report_missing(trainer, round.number)
@@ -59,10 +72,11 @@ class ProvenanceCheck:
     def _compare(
         self, trainer: str, round: int, opened: UnsealedProvenance, update: Update
     ) -> None:
+        signed_log = EpochLog.of(update)
         pairs = {
-            "model": (opened.epoch_log.model, update.model),
+            "model": (opened.epoch_log.model, signed_log.model),
             "data version": (opened.data, update.data),
-            "epochs": (opened.epoch_log.epochs, update.epochs),
+            "epochs": (opened.epoch_log.epochs, signed_log.epochs),
         }
         if differing := [what for what, (entered, signed) in pairs.items() if entered != signed]:
             detail = f"it differs from the update that {trainer} signed in: {', '.join(differing)}"

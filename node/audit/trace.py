@@ -280,7 +280,8 @@ def _members(
         if isinstance(call := entry.event, Provenance) and entry.author in lists:
             ours = call.job == origin.job_entry.id
             opened = provenance.opened.get((entry.author, call.round)) if ours else None
-            data, model = (opened.data, opened.epoch_log.model) if opened else (None, None)
+            data = opened.data if opened else None
+            model = provenance.models.get((entry.author, call.round)) if ours else None
             items = lists[entry.author]
             items.append(
                 RegistryItem(len(items), call.job, call.round, _transaction(entry), data, model)

@@ -9,6 +9,7 @@ from fedjury.node.audit.jobs import Audit
 from fedjury.node.audit.trace import MemberEvidence, MemberTrace, Metrics, Trace, UpdateTrace
 from fedjury.node.cli.output import figure, say, show_table
 from fedjury.node.runtime.text import listed
+from fedjury.protocol.privacy.accounting import DELTA
 from fedjury.protocol.work import DataVersion
 
 NONE = "-"
@@ -73,6 +74,11 @@ def show_audit(audit: Audit) -> None:
             f"    Checked {job.updates} updates, {job.messages} signed messages and "
             f"{job.provenance} provenance entries."
         )
+        for site, released in job.released.items():
+            say(
+                f"    {site} spent ε = {released.epsilon:.3g} at δ = {DELTA:g} "
+                f"(updates: {released.updates}, reports: {released.reports})."
+            )
         if job.block_hash:
             say(f"    Its last block is {job.block}: {job.block_hash.hex()}")
     if not audit.jobs:

@@ -2,19 +2,19 @@
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics
-from fedjury.node.store.database import Release, Store
-from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal, unseal
-from fedjury.protocol.errors import PermanentError
+from fedjury.node.store.database import Store
+from fedjury.protocol.codec import encode
+from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal
 from fedjury.protocol.ledger import Ledger, Provenance
-from fedjury.protocol.messages import EpochLog, Update, read
+from fedjury.protocol.messages import EpochLog, ListedCommitment, Update, read
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.round.cutoff import EntryBody
 
 
 @dataclass(eq=False)
@@ -30,60 +30,36 @@ class ProvenanceLog:
     changed: Notifier
 
     def __post_init__(self) -> None:
-        self._unwritten: dict[int, Update] = {}
+        self._unwritten: dict[int, tuple[Update, tuple[ListedCommitment, ...]]] = {}
+        self._taken: set[int] = set()
 
-    def add(self, round: int, update: Update) -> None:
-        """Take this site's own update, once it is saved."""
-        self._unwritten[round] = update
-        self.changed.notify()
+    def add(self, round: int, update: Update, listed: tuple[ListedCommitment, ...] = ()) -> None:
+        """Take this site's own update, once it is saved. After the cut-off no list is needed."""
+        if round not in self._taken:
+            self._taken.add(round)
+            self._unwritten[round] = (update, listed)
+            self.changed.notify()
 
     async def write_entries(self, rounds_done: int) -> None:
-        """For ever, off the round's critical path. It begins with those that a crash delayed."""
+        """For ever. It begins with those that a crash delayed."""
         for round in range(1, rounds_done + 1):
             if (self.name, round) not in self.job_entry.provenance:
                 for envelope in self.store.messages(self.job_entry.id, round):
                     message = read(self.registry.domain, envelope).message
                     if envelope.author == self.name and isinstance(message, Update):
-                        self._unwritten[round] = message
+                        self.add(round, message)
         while True:
             await self.changed.until(lambda: self._unwritten)
             for round in list(self._unwritten):
                 doing = f"record the update of round {round} on the ledger"
                 await self.diagnostics.retry(
-                    doing, partial(self._write, round, self._unwritten[round])
+                    doing, partial(self._write, round, *self._unwritten[round])
                 )
                 del self._unwritten[round]
 
-    async def release_once(self, round: int, train: Callable[[], Awaitable[Update]]) -> Update:
-        """A private job's one update for this round. Raises FedjuryError.
-
-        Two would cost twice the privacy. The registry takes one entry from a trainer in a round,
-        so an update may leave only once the entry there is its own. That holds even for a home
-        that was copied, or restored from a backup.
-        """
-        job, place = self.job_entry.id, (self.name, round)
-        saved = self.store.item(job, "release", Release)
-        if not (saved and saved.round == round) and place not in self.job_entry.provenance:
-            saved = Release(round, await train())
-            await self.clock.offload(self.store.save_item, job, "release", saved)
-        if saved and saved.round == round:
-            await self._write(round, saved.update)
-            await self.changed.until(lambda: place in self.job_entry.provenance)
-            if self._entered_model(round) == saved.update.model:
-                return saved.update
-        raise PermanentError(
-            "an earlier copy of this home has released the round's update, and a second would cost "
-            "privacy; this site trains again in the next round"
-        )
-
-    def _entered_model(self, round: int) -> bytes | None:
-        entry = self.job_entry.provenance[self.name, round].event
-        assert isinstance(entry, Provenance)
-        key = self.fetcher.keys.get(key_needed(entry.model))
-        field = AssociatedData(self.registry.domain, self.job_entry.id, round, self.name, "model")
-        return unseal(key, field, EpochLog, entry.model).model if key else None
-
-    async def _write(self, round: int, update: Update) -> None:
+    async def _write(
+        self, round: int, update: Update, listed: tuple[ListedCommitment, ...]
+    ) -> None:
         job = self.job_entry.id
         if (self.name, round) in self.job_entry.provenance:
             return
@@ -91,8 +67,8 @@ class ProvenanceLog:
         await self.clock.offload(self.store.flush)
         field = partial(AssociatedData, self.registry.domain, job, round, self.name)
         data = seal(key, field("data"), update.data)
-        epoch_log = seal(key, field("model"), EpochLog(update.model, update.epochs))
-        await self.ledger.send(Provenance(job, round, data, epoch_log))
+        epoch_log = seal(key, field("model"), EpochLog.of(update))
+        await self.ledger.send(Provenance(job, round, data, encode(EntryBody(epoch_log, listed))))
 
     async def collect_keys(self) -> None:
         """A witness holds each trainer's keys, so that its entries open without its help."""

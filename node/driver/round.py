@@ -47,6 +47,8 @@ _DOING: dict[type, str] = {
     actions.FetchMessages: "fetch the round's messages",
     actions.FetchKey: "fetch a key",
     actions.TrainUpdate: "train",
+    actions.EnterProvenance: "record the update on the ledger",
+    actions.RevealUpdate: "reveal the update",
     actions.InspectUpdate: "inspect an update",
     actions.RunTests: "test",
     actions.JudgeReports: "judge the reports",
@@ -86,8 +88,6 @@ class RoundDriver:
         self.state = RoundState(context, site, self.clock.now())
         for envelope in self.store.messages(self._job, context.round):
             self.state.add(read(context.registry.domain, envelope))
-        for signed in self.state.own(Update):
-            self.provenance.add(context.round, signed.message)
 
     def wake(self) -> None:
         """Have the round take another step."""
@@ -110,10 +110,7 @@ class RoundDriver:
             if not self._outcome and (batch := self._unsaved[:]):
                 await self.clock.offload(self.store.save_messages, batch)
                 del self._unsaved[: len(batch)]
-                for signed in (signed for signed in batch if signed.author == self._name):
-                    self._unflushed = True
-                    if isinstance(signed.message, Update):
-                        self.provenance.add(self.context.round, signed.message)
+                self._unflushed |= any(signed.author == self._name for signed in batch)
             if flush and self._unflushed:
                 await self.clock.offload(self.store.flush)
                 self._unflushed = False
@@ -163,6 +160,11 @@ class RoundDriver:
                 await self.fetcher.key(fingerprint, source)
             case actions.TrainUpdate():
                 await self._train()
+            case actions.EnterProvenance(update, commitments):
+                await self.save()
+                self.provenance.add(self.context.round, update.message, commitments)
+            case actions.RevealUpdate(update):
+                await self._reveal(update)
             case actions.InspectUpdate(signed):
                 await self._inspect(signed)
             case actions.RunTests(assignment):
@@ -220,17 +222,11 @@ class RoundDriver:
         round = self.context.round
         await self.fetcher.model(update.model, update.model_bytes, "update", round, trainer)
 
-    async def _train(self) -> None:
-        round = self.context.round
-        if self.context.job.privacy == "private":
-            update = await self.provenance.release_once(round, self._new_update)
-        else:
-            update = await self._new_update()
-        # Peers can fetch its model from here on.
-        await self.clock.offload(self.store.hold, self._job, update.model, "update", round)
-        self._sign_once(update)
+    def _salt(self, *purpose: object) -> bytes:
+        """Secret until this site shows it."""
+        return digest("salt", self.keyring.identity.sealing, self.context.id, *purpose)
 
-    async def _new_update(self) -> Update:
+    async def _train(self) -> None:
         context, job, base = self.context, self.context.job, self.context.start.base
         counts = self.store.item(self._job, "class counts", tuple[int, ...]) or ()
         request = Train(
@@ -238,7 +234,22 @@ class RoundDriver:
         )
         trained = await self.compute.ask(request, Trained)
         size = self._size(trained.model)
-        return Update(base, trained.model, size, trained.examples, trained.data, trained.epochs)
+        await self.clock.offload(self.store.hold, self._job, trained.model, "draft", context.round)
+        update = Update(
+            base,
+            trained.model,
+            size,
+            trained.examples,
+            trained.data,
+            trained.epochs,
+            self._salt(),
+            context.update_cost,
+        )
+        self._sign_once(self.adversary.announcement(self._turn, update))
+
+    async def _reveal(self, update: Update) -> None:
+        round = self.context.round
+        await self.clock.offload(self.store.hold, self._job, update.model, "update", round)
 
     async def _inspect(self, signed: SignedMessage[Message]) -> None:
         update = signed.message
@@ -269,8 +280,12 @@ class RoundDriver:
         if tallies := evaluated.tallies:
             testing = ReportContext(tasks, workload.metrics, self.last_verdict)
             tallies = self.adversary.report(self._turn, testing, tallies)
-        salt = digest("salt", self.keyring.identity.sealing, context.seed, assignment.id)
-        self._sign_once(Report(assignment.id, tallies, salt, evaluated.data, evaluated.noisy))
+        salt = self._salt(assignment.id)
+        self._sign_once(
+            Report(
+                assignment.id, tallies, salt, evaluated.data, evaluated.noisy, context.report_cost
+            )
+        )
 
     async def _judge(self, reports: ReportIds) -> None:
         state = self.state
@@ -320,8 +335,12 @@ class RoundDriver:
         await self.fetcher.model(record.model, record.model_bytes, "global", round, aggregator)
         await self.save()
         outcome = Outcome(record, finish.judgement.verdict, finish.next_start)
+        kept = set(finish.evidence)
+        if update := state.own_update():
+            kept.add(update.id)
+            await self._reveal(update.message)
+            self.provenance.add(round, update.message)
         async with self._saving:
-            kept = {*finish.evidence, *(signed.id for signed in state.own(Update))}
             spent = state.messages.keys() - kept
             await self.clock.offload(self.store.save_outcome, self._job, outcome, spent)
             self._outcome = outcome

@@ -1,8 +1,11 @@
 """A federation on the network in memory, under the virtual clock."""
 
 import asyncio
+import shutil
+import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,7 @@ from fedjury.node.executors.compute import Compute
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.ledger import MemoryLedger, SharedChain
 from fedjury.node.harness.network import Network, Port
-from fedjury.node.harness.sharing import KeepAll, SharedCompute, SharedStore
+from fedjury.node.harness.sharing import KeepAll, SharedCompute
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.task_cache import TaskCache
 from fedjury.node.harness.virtual import VirtualClock
@@ -38,6 +41,27 @@ from fedjury.roles.worker import Worker
 EPOCH = 1_800_000_000
 """The chain's time when the virtual clock starts."""
 SPARE_BYTES = Config(format=1).spare_updates_mib << 20
+
+
+class RestorableStore(Store):
+    def snapshot(self) -> bytes:
+        return self._writer.serialize()
+
+    def restore(self, snapshot: bytes) -> None:
+        self._writer.deserialize(snapshot)
+
+
+class SharedStore(RestorableStore):
+    def knows(self, job: bytes, model: bytes) -> bool:
+        """A file in the shared folder needs no download."""
+        return True
+
+
+@dataclass(frozen=True)
+class Backup:
+    site: str
+    store: bytes
+    files: Path
 
 
 class MemoryFederation(Federation):
@@ -64,7 +88,7 @@ class MemoryFederation(Federation):
         self._shared: dict[bytes, Any] | None = {} if share else None
         self._worker = TaskCache().worker if share else Worker
         self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
-        self._stores = {name: (SharedStore if share else Store)(None) for name in sites}
+        self._stores = {name: (SharedStore if share else RestorableStore)(None) for name in sites}
         self._entropy = {n: np.random.default_rng([seed, i]).bytes for i, n in enumerate(sites)}
         host = self.names[0]
         self.chain = self._found()
@@ -73,6 +97,24 @@ class MemoryFederation(Federation):
             name: MemoryLedger(shared, self.network, clock, name, identity.signer)
             for name, identity in self._identities.items()
         }
+
+    def back_up(self, name: str) -> Backup:
+        """Copy a site's home as it is now."""
+        files = Path(tempfile.mkdtemp(prefix="backup-", dir=self._folder))
+        shutil.copytree(self._home(name), files, dirs_exist_ok=True)
+        return Backup(name, self._stores[name].snapshot(), files)
+
+    async def restore(self, backup: Backup) -> None:
+        """Start a site again from a backup. The ledger stays as it is."""
+        name = backup.site
+        await self.stop(*{name} & self.nodes.keys())
+        shutil.rmtree(self._home(name))
+        shutil.copytree(backup.files, self._home(name))
+        self._stores[name].restore(backup.store)
+        await self.start(name)
+
+    def _home(self, name: str) -> Path:
+        return self._folder / f"site-{self.names.index(name)}"
 
     def _profile(self, name: str) -> Profile:
         listens = self._sites[name].listens
@@ -94,7 +136,7 @@ class MemoryFederation(Federation):
     @asynccontextmanager
     async def _open(self, name: str) -> AsyncIterator[Node]:
         site, identity, clock = self._sites[name], self._identities[name], self.clock
-        home = self._folder / f"site-{self.names.index(name)}"
+        home = self._home(name)
         models = ModelStore((home if self._shared is None else self._folder) / "models", False)
         setup = WorkerConfig(
             member=name,

@@ -11,10 +11,12 @@ from safetensors.numpy import load_file
 from fedjury.node.harness import Site, in_memory
 from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.store.history import JobHistory
-from fedjury.protocol.job import Job
-from fedjury.protocol.messages import Update, read
+from fedjury.node.transport.wire import Ask, Deliver, read_frame
+from fedjury.protocol.job import Job, Privacy
+from fedjury.protocol.messages import Report, Update, read
 from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
 
+FAULTS = ("noise", "partition", "heal", "restart", "stop", "restart all", "back up", "restore")
 GRACE = 3.0
 ROUNDS = 2
 RECOVERY_SECONDS = 300
@@ -33,7 +35,31 @@ class Run:
     recovery_seconds: float
 
 
-async def run_schedule(sites: Sequence[Site], settings: dict[str, Any], seed: int) -> Run:
+class Releases:
+    """Watches the network for updates and reports."""
+
+    def __init__(self, federation: MemoryFederation) -> None:
+        self._domain = federation.chain.domain
+        self._sent: dict[tuple[str, int, str], set[bytes]] = {}
+        federation.network.tap = self._watch
+
+    def _watch(self, source: str, target: str, data: bytes) -> None:
+        frame = read_frame(data)
+        if isinstance(frame, Ask) and isinstance(frame.request, Deliver):
+            signed = read(self._domain, frame.request.envelope)
+            if isinstance(signed.message, Update | Report):
+                charge = (signed.author, signed.envelope.round, type(signed.message).__name__)
+                self._sent.setdefault(charge, set()).add(signed.id)
+
+    def check(self) -> None:
+        for (site, round, kind), sent in self._sent.items():
+            if len(sent) > 1:
+                raise BrokenPromiseError(f"{site} released a second {kind} in round {round}")
+
+
+async def run_schedule(
+    sites: Sequence[Site], settings: dict[str, Any], seed: int, privacy: Privacy = "open"
+) -> Run:
     """Run a job through one schedule. Raises BrokenPromiseError, or TimeoutError if it sticks."""
     chance = random.Random(seed)
     cheat, victim, shy = chance.sample(range(len(sites)), 3)
@@ -45,26 +71,37 @@ async def run_schedule(sites: Sequence[Site], settings: dict[str, Any], seed: in
     sites[shy] = replace(sites[shy], listens=shy == 0 or chance.random() < 0.7)
     async with in_memory(sites, seed=seed) as federation:
         federation.work_seconds = lambda site, request: chance.uniform(0, 2)
+        releases = Releases(federation)
         job = await federation.submit(
-            rounds=ROUNDS, privacy="open", settings=settings, grace=GRACE, figures=False
+            rounds=ROUNDS, settings=settings, grace=GRACE, figures=False, privacy=privacy
         )
         founder = federation.nodes["site-0"].registry
         await federation.until(lambda: founder.jobs[job.id].state == "running")
-        faults = await _strike(federation, job, chance)
+        faults, restored = await _strike(federation, job, chance)
         healed = federation.clock.now()
         honest = [name for name in federation.names if name != f"site-{cheat}"]
         await federation.finish(job, honest, RECOVERY_SECONDS)
-        _check(federation, job, honest)
+        _check(federation, job, honest, restored)
+        releases.check()
         return Run(type(adversary).__name__, faults, federation.clock.now() - healed)
 
 
-async def _strike(federation: MemoryFederation, job: Job, chance: random.Random) -> int:
+async def _strike(
+    federation: MemoryFederation, job: Job, chance: random.Random
+) -> tuple[int, set[str]]:
+    """Return how many faults struck the running job, and which sites were restored."""
     network, names, struck = federation.network, federation.names, 0
+    backup, restored = federation.back_up(chance.choice(names)), set()
     for _ in range(chance.randint(4, 12)):
         drivers = [node.jobs.get(job.id) for node in federation.nodes.values()]
         struck += not any(driver and driver.is_over for driver in drivers)
         name = chance.choice(names)
-        match chance.choice(["noise", "partition", "heal", "restart", "stop", "restart all"]):
+        match chance.choice(FAULTS):
+            case "back up":
+                backup = federation.back_up(backup.site)
+            case "restore":
+                await federation.restore(backup)
+                restored.add(backup.site)
             case "noise":
                 network.loss = chance.choice([0, 0.02, 0.1, 0.3])
                 network.duplication = chance.choice([0, 0.3])
@@ -84,16 +121,17 @@ async def _strike(federation: MemoryFederation, job: Job, chance: random.Random)
         await federation.clock.sleep(chance.expovariate(1 / 3))
     network.heal()
     await federation.start_all()
-    return struck
+    return struck, restored
 
 
-def _check(federation: MemoryFederation, job: Job, honest: list[str]) -> None:
+def _check(federation: MemoryFederation, job: Job, honest: list[str], restored: set[str]) -> None:
     histories = [federation.history(name, job) for name in honest]
     views = [[(r.record, r.verdict) for r in history.rounds] for history in histories]
     if len(views[0]) != ROUNDS or any(view != views[0] for view in views):
         raise BrokenPromiseError("honest sites hold different rounds")
     for fault in (fault for history in histories for fault in history.faults):
-        if fault.member in honest:
+        forgot = fault.member in restored and "two conflicting" in fault.reason
+        if fault.member in honest and not forgot:
             raise BrokenPromiseError(f"honest {fault.member} is accused: {fault.reason}")
     _check_models(federation, honest[0], histories[0])
 

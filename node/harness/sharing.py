@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from fedjury.node.executors.compute import Compute
-from fedjury.node.store.database import Outcome, Store
+from fedjury.node.store.database import Outcome
 from fedjury.node.store.retention import Retention
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Rule
@@ -37,7 +37,7 @@ class SharedCompute(Compute):
         self, context: RoundContext, close: Close, reports: Mapping[str, bytes], messages: Messages
     ) -> Judgement:
         work = partial(super().judge, context, close, reports, messages)
-        return await self._once(work, "judge", context.seed, context.start, close, reports)
+        return await self._once(work, "judge", context.id, context.start, close, reports)
 
     async def _once(self, work: Callable[[], Awaitable[T]], purpose: str, *inputs: object) -> T:
         key = digest(purpose, *inputs)
@@ -45,12 +45,6 @@ class SharedCompute(Compute):
             self.results[key] = await work()
         result: T = self.results[key]
         return result
-
-
-class SharedStore(Store):
-    def knows(self, job: bytes, model: bytes) -> bool:
-        """A file in the shared folder needs no download."""
-        return True
 
 
 class KeepAll(Retention):

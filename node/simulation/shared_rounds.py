@@ -52,6 +52,7 @@ class SharedRounds:
 class _Sharing(RoundDriver):
     def __init__(self, shared: SharedRounds, *arguments: Any, **parts: Any) -> None:
         self._shared = shared
+        self._called = asyncio.Event()
         super().__init__(*arguments, **parts)
 
 
@@ -76,6 +77,8 @@ class _Borrower(_Sharing):
 
     def receive(self, signed: SignedMessage[Message], sender: Sender) -> None:
         state = self.state
+        if isinstance(signed.message, Assignment):
+            self._called.set()
         lender = self._shared.states.get(state.context.round)
         if lender and isinstance(signed.message, Assignment):
             for assigned in signed.message.updates:
@@ -106,12 +109,12 @@ class _Borrower(_Sharing):
         round = context.round
         await shared.changed.until(lambda: round in shared.states or round in shared.outcomes)
         if round not in shared.outcomes:
-            context.testers = shared.states[round].context.testers
-            busy = name in context.trainers or name in context.testers
-            async with running(self._take_part(busy)):
+            context.panels = shared.states[round].context.panels
+            async with running(self._take_part(name in context.trainers)):
                 await shared.changed.until(lambda: round in shared.outcomes)
         return shared.outcomes[round]
 
-    async def _take_part(self, busy: bool) -> None:
-        if busy:
-            await super().run()
+    async def _take_part(self, trains: bool) -> None:
+        if not trains:
+            await self._called.wait()
+        await super().run()

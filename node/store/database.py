@@ -15,7 +15,7 @@ from fedjury.protocol.crypto.sealing import fingerprint
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
-from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage, Update
+from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage
 from fedjury.protocol.round.context import RoundStart
 
 T = TypeVar("T")
@@ -44,7 +44,8 @@ COMMIT;
 """
 
 ModelKind = Literal["global", "update", "draft", "spare"]
-"""A draft is an average that this node built and the ledger has not, or not yet, committed.
+"""A draft is an average that this node built and the ledger has not, or not yet, committed,
+or its own update before the cut-off. No peer gets one.
 
 An update is a spare as well once its round is over, if this node need not keep it.
 """
@@ -58,7 +59,6 @@ Item = Literal[
     "figures",
     "deployment",
     "watch",
-    "release",
     "beyond policy",
 ]
 """What a job has at most one of."""
@@ -74,13 +74,6 @@ class Outcome(Value, frozen=True):
     @property
     def round(self) -> int:
         return self.next_start.round - 1
-
-
-class Release(Value, frozen=True):
-    """A site's latest private update. It is saved before it leaves, and never computed again."""
-
-    round: int
-    update: Update
 
 
 class Fault(Value, frozen=True):

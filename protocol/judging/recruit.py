@@ -1,15 +1,19 @@
-"""Choosing a round's testers: enough of them to hold a wanted number of examples."""
+"""Choosing a round's testers: enough for an honest majority and a number of examples."""
 
 import math
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from fedjury.protocol.codec import Count, Value
 from fedjury.protocol.evidence import Standing
+from fedjury.protocol.job import Participant, Rules
 from fedjury.protocol.judging.arithmetic import normal_below, uniforms
 from fedjury.protocol.judging.memory import recall
 from fedjury.protocol.rules import register
@@ -62,7 +66,33 @@ def draw(
         yield left.pop(place)
 
 
-@register("recruit", "jury")
+@lru_cache(maxsize=16)
+def safe_panel(pool: int, dishonest: int, tolerable: float, chance: Fraction, least: int) -> int:
+    """The first size from `least` on at which a drawn panel is too dishonest with at most `chance`.
+
+    Too dishonest is a share of `tolerable` or more. The tail is hypergeometric, and exact.
+    """
+
+    def is_safe(size: int) -> bool:
+        counts = range(math.ceil(tolerable * size), min(size, dishonest) + 1)
+        ways = (math.comb(dishonest, k) * math.comb(pool - dishonest, size - k) for k in counts)
+        most = math.floor(chance * math.comb(pool, size))
+        return all(tail <= most for tail in accumulate(ways))
+
+    return next(filter(is_safe, range(least, pool)), pool)
+
+
+def allow_for_withholding(rules: Rules, roster: Sequence[Participant]) -> Rules:
+    """Tell the jury's recruiter how many of a job's trainers may be dishonest."""
+    recruit = rules.recruit
+    trainers = sum("trainer" in participant.roles for participant in roster)
+    if (recruit.name, recruit.version) != ("jury", 2) or trainers < 4:
+        return rules
+    params = {"withholders": (trainers - 1) // 3} | recruit.params
+    return replace(rules, recruit=replace(recruit, params=params))
+
+
+@register("recruit", "jury", 2)
 class JuryRecruiter(Value, frozen=True):
     """Everyone from a small pool; from a large one, enough testers in good standing."""
 
@@ -72,23 +102,41 @@ class JuryRecruiter(Value, frozen=True):
     """The accepted chance that the testers hold fewer than `examples`."""
     explorers: Several = 40
     """How many to recruit while their sizes are unknown."""
+    dishonest: Risk = 1 / 3
+    """The share of the pool that is dishonest is taken to be under this."""
+    tolerable: Risk = 0.5
+    chance: Risk = 0.01
+    """The most, in a round, that the dishonest make up the tolerable share of the panel or more."""
+    withholders: Annotated[int, Meta(ge=0, le=1000)] = 0
+    """Trainers who may withhold their part of the seed. Each doubles the panels to choose from."""
 
     def recruit(
         self, standing: Standing, pool: Sequence[str], round: int, seed: bytes
     ) -> tuple[str, ...]:
         if len(pool) <= self.least:
             return tuple(pool)
-        memory = recall(standing)
         good = [name for name in pool if name not in standing.excluded_testers]
-        mean, deviation, seen = learnt_sizes(memory.sizes, good)
+        mean, deviation, seen = learnt_sizes(recall(standing).sizes, good)
         wanted = self.explorers
         if seen:
             wanted = testers_needed(mean, deviation, self.examples, self.risk, len(pool), seen)
-        wanted = max(wanted, self.least)
+        dishonest = min(len(good), math.ceil(self.dishonest * len(pool)) - 1)
+        chance = Fraction(self.chance) / 2**self.withholders
+        wanted = safe_panel(len(good), dishonest, self.tolerable, chance, max(wanted, self.least))
         chosen = set()
-        for name in draw(pool, memory.reputations, uniforms("recruit", seed, round)):
+        for name in draw(pool, {}, uniforms("recruit", seed, round)):
             chosen.add(name)
             wanted -= name not in standing.excluded_testers
-            if wanted == 0:
+            if wanted == 0 and good:
                 break
         return tuple(name for name in pool if name in chosen)
+
+
+@register("recruit", "jury", 1)
+class WholePool(Value, frozen=True):
+    """For auditing jobs of format 1: all whom that rule could have drawn."""
+
+    def recruit(
+        self, standing: Standing, pool: Sequence[str], round: int, seed: bytes
+    ) -> tuple[str, ...]:
+        return tuple(pool)

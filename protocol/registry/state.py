@@ -19,6 +19,14 @@ class Member:
     retired: dict[bytes, int] = field(default_factory=dict)
     """Former addresses, and the position at which each was replaced."""
     removed_at: int | None = None
+    former: list[tuple[Profile, int]] = field(default_factory=list)
+    """Each profile that it has had before, and the position at which that was replaced."""
+
+    def profiles(self, since: int, until: int) -> list[Profile]:
+        """Those in force from one position to another, oldest first."""
+        history = [*self.former, (self.profile, until + 1)]
+        last = next(place for place, (_, replaced) in enumerate(history) if replaced > until)
+        return [profile for profile, replaced in history[: last + 1] if replaced > since]
 
     def present_at(self, position: int) -> bool:
         return self.removed_at is None or self.removed_at > position
@@ -48,6 +56,8 @@ class JobEntry:
     quorum_certificates: dict[tuple[int, Stage], QuorumCertificate] = field(default_factory=dict)
     provenance: dict[tuple[str, int], Entry] = field(default_factory=dict)
     """By trainer and round."""
+    provenance_order: dict[int, dict[str, int]] = field(default_factory=dict)
+    """Those entries' positions, by round and trainer."""
     posts: dict[tuple[str, int], bytes] = field(default_factory=dict)
     """Sealed, by member and topic."""
     grants: list[ledger.Grant] = field(default_factory=list)
@@ -131,6 +141,7 @@ class RegistryState:
                 member = self.members[entry.author]
                 del self.accounts[member.profile.address]
                 member.retired[member.profile.address] = self.position
+                member.former.append((member.profile, self.position))
                 member.profile = profile
                 self._bind(entry.author, profile)
             case ledger.Vote(motion):
@@ -145,6 +156,7 @@ class RegistryState:
                 self._start(self.jobs[job])
             case ledger.Provenance(job, round):
                 self.jobs[job].provenance[entry.author, round] = entry
+                self.jobs[job].provenance_order.setdefault(round, {})[entry.author] = self.position
             case ledger.Post(job, topic, sealed):
                 self.jobs[job].posts[entry.author, topic] = sealed
             case ledger.Settle(job, round, stage, last) as settle:

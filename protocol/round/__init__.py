@@ -5,12 +5,14 @@ that should be under way, given those facts. The driver starts what is new on th
 what has left it, adds the results to the state and calls `step` again. Since the list follows from
 the facts alone, a node that reloads its saved messages after a crash carries on where it was.
 
-    context       what is fixed when the round opens: trainers, testers, the aggregators' order
+    context       what is fixed when the round opens, and the draws that follow from an assignment
     state         the messages and results that one node has
     step          the entry point; it chooses the phase by what the ledger has
-    close_phase   train, assign the updates, test them, commit to the reports; ends in the close
+    update_phase  train, commit to the update, enter the commitments; ends in the cut-off
+    cutoff        which updates count, by the ledger's order of those entries
+    close_phase   reveal, assign and test the updates, commit to the reports; ends in the close
     record_phase  reveal the reports, judge, average; ends in the record
-    phase         what both share: propose, endorse, submit with a quorum
+    phase         what they share: propose, endorse, submit with a quorum
     timeouts      how long to wait, and for whom
     validate      every check of a message, a close or a record; the auditor calls it too
     results       the tasks, the verdict and the record that follow from valid messages

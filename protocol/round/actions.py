@@ -3,7 +3,14 @@
 from dataclasses import dataclass, field
 
 from fedjury.protocol.ledger import Settle
-from fedjury.protocol.messages import Assignment, Message, Record, SignedMessage
+from fedjury.protocol.messages import (
+    Assignment,
+    ListedCommitment,
+    Message,
+    Record,
+    SignedMessage,
+    Update,
+)
 from fedjury.protocol.round.context import RoundStart
 from fedjury.protocol.round.results import Judgement
 
@@ -41,6 +48,21 @@ class FetchKey:
 @dataclass(frozen=True)
 class TrainUpdate:
     """Train from the round's base, and sign the Update."""
+
+
+@dataclass(frozen=True)
+class EnterProvenance:
+    """Write this site's provenance entry for its update."""
+
+    update: SignedMessage[Update]
+    commitments: tuple[ListedCommitment, ...] = field(default=(), compare=False)
+
+
+@dataclass(frozen=True)
+class RevealUpdate:
+    """Let peers fetch this site's update."""
+
+    update: Update
 
 
 @dataclass(frozen=True)
@@ -104,6 +126,8 @@ Action = (
     | FetchMessages
     | FetchKey
     | TrainUpdate
+    | EnterProvenance
+    | RevealUpdate
     | InspectUpdate
     | RunTests
     | JudgeReports

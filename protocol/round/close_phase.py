@@ -1,4 +1,4 @@
-"""A round until its close: train, assign, test and commit to the results."""
+"""A round from its cut-off to its close: reveal, assign, test and commit to the results."""
 
 from collections.abc import Iterator, Mapping
 
@@ -13,13 +13,15 @@ from fedjury.protocol.messages import (
     Report,
     SignedMessage,
     Update,
+    Withdrawal,
     commitment_to,
 )
 from fedjury.protocol.round import validate
-from fedjury.protocol.round.actions import Action, InspectUpdate, RunTests, TrainUpdate
+from fedjury.protocol.round.actions import Action, InspectUpdate, RunTests
+from fedjury.protocol.round.cutoff import majority
 from fedjury.protocol.round.phase import Phase
-from fedjury.protocol.round.state import Pending, Progress, RoundState
-from fedjury.protocol.round.timeouts import QuorumWait, Tick, majority
+from fedjury.protocol.round.state import Pending, RoundState
+from fedjury.protocol.round.timeouts import QuorumWait, Tick
 
 
 class ClosePhase(Phase):
@@ -27,29 +29,29 @@ class ClosePhase(Phase):
 
     def __init__(self, state: RoundState, tick: Tick) -> None:
         super().__init__(state, tick)
-        self._updates = state.wait("updates", state.began)
-        self._inspected: dict[str, SignedMessage[Message]] = {}
+        assert self.context.cutoff
+        self._counted = self.context.cutoff.commitments
+        self._updates = state.wait("updates", tick.now)
+        self._inspected: dict[str, SignedMessage[Update]] = {}
 
     def actions(self) -> Iterator[Action]:
         state = self.state
-        yield from self._train()
-        tests = state.site.name in self.context.testers
-        assignments = (yield from self._assignments()) if tests or self.is_witness else {}
-        if tests:
-            for assignment in dict.fromkeys(assignments.values()):
+        yield from self._reveal()
+        assignments = yield from self._assignments()
+        for assignment in dict.fromkeys(assignments.values()):
+            if state.site.name in self.context.testers(assignment):
                 yield from self._test(assignment)
         if self.is_witness:
             yield from self._witness(assignments)
-        elif state.own(Update) or state.site.name not in self.context.trainers:
-            self.show_progress("testing" if assignments else "training", self.context.aggregators)
+        else:
+            self.show_progress("testing" if assignments else "assigning", self.context.aggregators)
 
-    def _train(self) -> Iterator[Action]:
-        state = self.state
-        if updates := state.own(Update):
-            yield from state.send(updates[0], self.context.job_entry.witnesses)
-        elif state.site.name in self.context.trainers:
-            state.progress = Progress("training", self.context.aggregators[0], (state.site.name,))
-            yield TrainUpdate()
+    def _reveal(self) -> Iterator[Action]:
+        state, witnesses = self.state, self.context.job_entry.witnesses
+        if update := state.own_update():
+            yield from state.send(update, witnesses)
+        elif state.site.name in self._counted:
+            yield from state.publish(Withdrawal(), witnesses)
 
     def _test(self, assignment: Assignment) -> Iterator[Action]:
         name = assignment.id
@@ -62,10 +64,12 @@ class ClosePhase(Phase):
         yield from self.state.publish(commitment, self.context.job_entry.witnesses)
 
     def _assignments(self) -> Pending[dict[str, Assignment]]:
-        """Each aggregator's largest assignment, once this node has found it valid."""
-        found = {}
+        """Each aggregator's largest assignment, if this node needs it and found it valid."""
+        found, name = {}, self.state.site.name
         for author, messages in self.state.all(Assignment).items():
             signed = max(messages, key=lambda signed: len(signed.message.updates))
+            if not (self.is_witness or name in self.context.testers(signed.message)):
+                continue
             try:
                 if (yield from self._verify(signed.message, author)):
                     found[author] = signed.message
@@ -155,25 +159,23 @@ class ClosePhase(Phase):
     def _await_updates(self) -> Iterator[Action]:
         """An update is in once its model is here: a mere announcement can be a stall."""
         state = self.state
-        announced = state.all(Update)
-        for trainer in self.context.trainers:
-            for signed in announced.get(trainer, ()):
-                if (yield from self._inspect(signed)):
-                    self._inspected[trainer] = signed
-                    break
-        expected = state.present(self.context.trainers)
-        self._updates.review(
-            self.tick, expected, self._inspected, majority(expected), self.timeouts.for_work
-        )
+        for trainer in self._counted:
+            if (signed := state.counted(trainer)) and (yield from self._inspect(signed)):
+                self._inspected[trainer] = signed
+        expected = [t for t in state.present(self._counted) if t not in state.all(Withdrawal)]
+        # Whichever minority of the trainers is down, the others suffice.
+        trainers = state.present(self.context.trainers)
+        enough = len(expected) - (len(trainers) - majority(trainers))
+        self._updates.review(self.tick, expected, self._inspected, enough, self.timeouts.for_work)
 
     def _commitments(self, assignment: Assignment) -> Mapping[str, SignedMessage[Message]]:
-        name = assignment.id
-        found = ((t, self.state.in_slot(t, "commitment", name)) for t in self.context.testers)
+        name, testers = assignment.id, self.context.testers(assignment)
+        found = ((t, self.state.in_slot(t, "commitment", name)) for t in testers)
         return {tester: signed for tester, signed in found if signed}
 
     def _await_commitments(self, assignment: Assignment) -> QuorumWait:
         wait = self.state.wait(assignment, self.tick.now)
-        expected = self.state.present(self.context.testers)
+        expected = self.state.present(self.context.testers(assignment))
         arrived = self._commitments(assignment)
         wait.review(self.tick, expected, arrived, majority(expected), self.timeouts.for_work)
         return wait
@@ -182,13 +184,13 @@ class ClosePhase(Phase):
         """Assign every update that is here, again if one more comes, and propose the close."""
         state = self.state
         updates = tuple(
-            AssignedUpdate(trainer, signed.id, state.inspections[signed.id])
+            AssignedUpdate(trainer, signed.id, state.inspections[signed.id], signed.message.salt)
             for trainer, signed in self._inspected.items()
         )
         earlier = (signed.message for signed in state.own(Assignment))
         assignment = max((*earlier, Assignment(updates)), key=lambda a: len(a.updates))
         yield from state.publish(
-            assignment, (*self.context.testers, *self.context.job_entry.witnesses)
+            assignment, (*self.context.testers(assignment), *self.context.job_entry.witnesses)
         )
         if may_close and self._await_commitments(assignment).ended_at is not None:
             commitments = self._commitments(assignment)

@@ -1,12 +1,12 @@
-"""What is fixed when a round opens."""
-
-from functools import cached_property
+"""What is fixed when a round opens, and what follows from its cut-off and an assignment."""
 
 from fedjury.protocol.codec import Digest, Value, digest
 from fedjury.protocol.evidence import Standing
 from fedjury.protocol.job import Job
+from fedjury.protocol.messages import Assignment
 from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.round.cutoff import Cutoff, find_cutoff
 from fedjury.protocol.rules import Recruiter, resolve
 
 
@@ -23,6 +23,8 @@ class RoundStart(Value, frozen=True):
     best_loss: float | None = None
     stale_rounds: int = 0
     """Since the last new best loss; for early stopping."""
+    seed: bytes = b""
+    """Of the last round's draws."""
 
     @classmethod
     def first(cls, job: Job) -> "RoundStart":
@@ -38,7 +40,7 @@ class RoundContext:
         self.job = job
         self.start = start
         self.round = start.round
-        self.seed = digest("round", job_entry.id, start.round)
+        self.id = digest("round", job_entry.id, start.round)
         self.opened_at = job_entry.opened_at(start.round)
         self.last = start.round > job.rounds or 0 < job.patience <= start.stale_rounds
         """Whether this is the test-only round that ends the job."""
@@ -51,12 +53,34 @@ class RoundContext:
         turn = (start.round - 1) % len(aggregators)
         self.aggregators = aggregators[turn:] + aggregators[:turn]
         """In the order in which they may lead this round."""
+        self.panels: dict[bytes, tuple[str, ...]] = {}
+        """By seed, as far as they have been drawn."""
+        self._cutoff: tuple[int, Cutoff | None] = (0, None)
 
-    @cached_property
-    def testers(self) -> tuple[str, ...]:
+    @property
+    def cutoff(self) -> Cutoff | None:
+        looked_at, found = self._cutoff
+        if found is None and looked_at != self.registry.position:
+            found = find_cutoff(self.registry, self.job_entry, self.round, self.trainers)
+            self._cutoff = (self.registry.position, found)
+        return found
+
+    def seed(self, assignment: Assignment) -> bytes:
+        """Nobody knows it before the cut-off, and afterwards a cheat can only withhold its part."""
+        if self.job.is_retired:
+            return self.id
+        return digest("seed", self.id, self.start.seed, [a.salt for a in assignment.updates])
+
+    def testers(self, assignment: Assignment) -> tuple[str, ...]:
+        seed = self.seed(assignment)
+        if seed not in self.panels:
+            self.panels[seed] = self._recruit(seed)
+        return self.panels[seed]
+
+    def _recruit(self, seed: bytes) -> tuple[str, ...]:
         members = self.registry.members
         pool = [m for m in self.job.members("tester") if members[m].present_at(self.opened_at)]
         if not (self.job.testing and pool):
             return ()
         recruiter: Recruiter = resolve("recruit", self.job.rules.recruit)
-        return recruiter.recruit(self.start.standing, pool, self.round, self.seed)
+        return recruiter.recruit(self.start.standing, pool, self.round, seed)

@@ -25,7 +25,7 @@ class RecordPhase(Phase):
             tester: signed
             for tester, messages in state.all(Report).items()
             for signed in messages
-            if state.report_hashes[signed.id] == state.committed.get(tester)
+            if state.hashes[signed.id] == state.committed.get(tester)
         }
 
     def actions(self) -> Iterator[Action]:

@@ -56,7 +56,7 @@ def tasks(context: RoundContext, assignment: Assignment, messages: Messages) -> 
         return ()
     planner: Planner = resolve("plan", job.rules.plan)
     sound = candidates(context, assignment, messages)
-    return planner.plan(context.start.standing, sound, job.roster, context.seed)
+    return planner.plan(context.start.standing, sound, job.roster, context.seed(assignment))
 
 
 def evidence(
@@ -76,7 +76,7 @@ def evidence(
     in_order = [(tester, revealed[tester]) for tester in committed if tester in revealed]
     return Evidence(
         round=context.round,
-        seed=context.seed,
+        seed=context.seed(close.assignment),
         roster=job.roster,
         metrics=workload.metrics,
         classes=len(workload.classes),
@@ -123,17 +123,21 @@ def record(
     }
     # Those who signed the close have inspected every update, so they hold it.
     signers = context.job_entry.quorum_certificates[context.round, "close"].signers
-    order = sorted(signers, key=lambda witness: digest("keep", context.seed, witness))
+    seed = context.seed(close.assignment)
+    order = sorted(signers, key=lambda witness: digest("keep", seed, witness))
     copies = (len(context.job_entry.witnesses) - 1) // 3 + 1
     keepers = tuple(order[: copies + 1])
-    return Record(model, model_bytes, sources, dict(reports), judgement.id, keepers, copies)
+    carried = b"" if context.job.is_retired else seed
+    return Record(
+        model, model_bytes, sources, dict(reports), judgement.id, keepers, copies, carried
+    )
 
 
 def next_start(
     context: RoundContext, close: Close, record: Record, judgement: Judgement
 ) -> RoundStart:
     absent = {trainer for trainer in context.trainers if trainer not in record.sources}
-    absent |= {tester for tester in context.testers if tester not in close.commitments}
+    absent |= set(context.testers(close.assignment)) - close.commitments.keys()
     best, stale = context.start.best_loss, context.start.stale_rounds
     if loss := judgement.verdict.quality.get("loss"):
         best, stale = (loss.value, 0) if best is None or loss.value < best else (best, stale + 1)
@@ -145,4 +149,5 @@ def next_start(
         tuple(sorted(absent)),
         best,
         stale,
+        record.seed,
     )

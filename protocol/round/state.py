@@ -18,6 +18,7 @@ from fedjury.protocol.messages import (
     Record,
     Report,
     SignedMessage,
+    Update,
     commitment_to,
     slot,
 )
@@ -91,8 +92,8 @@ class RoundState:
         self.committed: dict[str, bytes] = {}
         """What each tester named in the close has committed to."""
         self.task_count = 0
-        self.report_hashes: dict[bytes, bytes] = {}
-        """By a report's id, the commitment that it would open."""
+        self.hashes: dict[bytes, bytes] = {}
+        """By an update's or a report's id, the commitment that it would open."""
         self.valid_reports: dict[bytes, bool] = {}
         self.progress = Progress(aggregator=context.aggregators[0])
         self._by_author: dict[type, dict[str, list[SignedMessage[Any]]]] = {}
@@ -132,13 +133,14 @@ class RoundState:
         self.messages[signed.id] = signed
         of_kind = self._by_author.setdefault(type(signed.message), {})
         of_kind.setdefault(signed.author, []).append(signed)
-        if isinstance(signed.message, Report):
-            self.report_hashes[signed.id] = commitment_to(signed)
+        if isinstance(signed.message, Update | Report):
+            self.hashes[signed.id] = commitment_to(signed)
         self._bytes[signed.author] += LEAST_BYTES + len(signed.envelope.body)
         place = slot(signed.message)
         in_slot = self._slots.setdefault((signed.author, *place), [])
         in_slot.append(signed)
-        if len(in_slot) == 2:
+        # A restored home can meet its earlier self. Its proof would show a second private release.
+        if len(in_slot) == 2 and signed.author != self.site.name:
             self.accuse(f"it signed two conflicting {place[0]} messages", *in_slot)
 
     def accuse(self, reason: str, *proof: SignedMessage[Message]) -> None:
@@ -150,6 +152,19 @@ class RoundState:
 
     def own(self, kind: type[M]) -> list[SignedMessage[M]]:
         return self.all(kind).get(self.site.name, [])
+
+    def counted(self, trainer: str) -> SignedMessage[Update] | None:
+        """The trainer's update that the cut-off names, if it is here."""
+        cutoff = self.context.cutoff
+        named = cutoff.commitments.get(trainer) if cutoff else None
+        updates = self.all(Update).get(trainer, ())
+        return next((signed for signed in updates if self.hashes[signed.id] == named), None)
+
+    def own_update(self) -> SignedMessage[Update] | None:
+        """After the cut-off, only the one that counts: no other ever leaves this site."""
+        if self.context.cutoff:
+            return self.counted(self.site.name)
+        return next(iter(self.own(Update)), None)
 
     def in_slot(self, author: str, *place: object) -> SignedMessage[Message] | None:
         in_slot = self._slots.get((author, *place))

@@ -1,4 +1,4 @@
-"""The round's entry point. The ledger decides its phase: open, closed or committed."""
+"""The round's entry point. The ledger decides its phase: open, cut off, closed or committed."""
 
 from collections.abc import Iterator
 
@@ -7,11 +7,19 @@ from fedjury.protocol.ledger import HistoryError
 from fedjury.protocol.messages import Close, Record
 from fedjury.protocol.registry import QuorumCertificate
 from fedjury.protocol.round import results, validate
-from fedjury.protocol.round.actions import Action, BuildModel, Finish, JudgeReports
+from fedjury.protocol.round.actions import (
+    Action,
+    BuildModel,
+    EnterProvenance,
+    Finish,
+    JudgeReports,
+    RevealUpdate,
+)
 from fedjury.protocol.round.close_phase import ClosePhase
 from fedjury.protocol.round.record_phase import RecordPhase, as_report_ids
 from fedjury.protocol.round.state import Pending, Progress, RoundState
 from fedjury.protocol.round.timeouts import Tick
+from fedjury.protocol.round.update_phase import UpdatePhase
 
 
 def step(state: RoundState, tick: Tick) -> list[Action]:
@@ -35,8 +43,12 @@ def _actions(state: RoundState, tick: Tick) -> Iterator[Action]:
         yield fault
         for signed in fault.proof if fault.member in state.context.aggregators else ():
             yield from state.send(signed, state.context.job_entry.witnesses)
+    cutoff = state.context.cutoff
+    if cutoff and (update := state.own_update()):
+        yield RevealUpdate(update.message)
+        yield EnterProvenance(update)
     if closed is None:
-        yield from ClosePhase(state, tick).actions()
+        yield from (ClosePhase if cutoff else UpdatePhase)(state, tick).actions()
         return
     state.progress = Progress("catching up", (recorded or closed).entry.author)
     close = yield from _close(state, closed)

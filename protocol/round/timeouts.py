@@ -105,7 +105,3 @@ class Timeouts:
         if member not in sizes:
             return 1
         return max(1, sizes[member] / sorted(sizes.values())[(len(sizes) - 1) // 2])
-
-
-def majority(members: Collection[str]) -> int:
-    return min(len(members), len(members) // 2 + 1)

@@ -49,6 +49,8 @@ def screen_update(context: RoundContext, update: Update) -> Inspection | None:
     """
     if update.base != context.start.base:
         return Inspection.refused("it was not trained from the last committed model")
+    if update.cost != context.update_cost:
+        return Inspection.refused("it misstates its cost in privacy")
     if update.examples == 0:
         return Inspection.refused("it was trained on no examples")
     if update.model_bytes > 2 * context.job.model_bytes + 2**20:
@@ -74,17 +76,35 @@ def check_assignment(
     in_order = [trainer for trainer in context.trainers if trainer in updates]
     if [assigned.trainer for assigned in assignment.updates] != in_order:
         raise InvalidError("the updates are not one for each trainer, in member order")
+    if context.job.is_retired:
+        return updates
+    commitments = counted(context)
+    for assigned in assignment.updates:
+        if commitment_to(messages[assigned.message_id]) != commitments.get(assigned.trainer):
+            raise InvalidError(f"{assigned.trainer} did not commit to that update by the cut-off")
+        if assigned.salt != updates[assigned.trainer].salt:
+            raise InvalidError(f"it misreports the salt of {assigned.trainer}'s update")
     return updates
+
+
+def counted(context: RoundContext) -> dict[str, bytes]:
+    """Return the commitments that the cut-off names. It must come before the close."""
+    cutoff = context.cutoff
+    closed = context.job_entry.quorum_certificates.get((context.round, "close"))
+    if cutoff is None or (closed and closed.position < cutoff.position):
+        raise InvalidError("it came before a majority of the trainers had made their entries")
+    return cutoff.commitments
 
 
 def check_close(context: RoundContext, close: Close, messages: Messages) -> dict[str, bytes]:
     """Return the report hash that each tester has committed to, unless it abstained."""
     check_assignment(context, close.assignment, messages)
-    if not close.commitments.keys() <= set(context.testers):
+    testers = context.testers(close.assignment)
+    if not close.commitments.keys() <= set(testers):
         raise InvalidError("it names a tester who was not recruited")
     assignment = close.assignment.id
     committed = {}
-    for tester in (t for t in context.testers if t in close.commitments):
+    for tester in (t for t in testers if t in close.commitments):
         commitment = _named(messages, close.commitments[tester], tester, Commitment)
         if commitment.assignment != assignment:
             raise InvalidError(f"{tester}'s commitment is to other tasks")
@@ -100,6 +120,8 @@ def check_report(
     report = signed.message
     if not isinstance(report, Report) or commitment_to(signed) != committed:
         raise InvalidError(f"{signed.author}'s report is not the one that it committed to")
+    if report.cost != context.report_cost:
+        raise InvalidError(f"{signed.author}'s report misstates its cost in privacy")
     ceilings = [metric.ceiling for metric in context.job.workload.metrics]
     if context.job.privacy == "private":
         length = 1 + len(ceilings) if context.last else tasks
@@ -147,6 +169,8 @@ def record_faults(
         yield "record", "it names other reports than those that were judged"
     if (record.keepers, record.copies) != (rebuilt.keepers, rebuilt.copies):
         yield "record", "it names the wrong keepers"
+    if record.seed != rebuilt.seed:
+        yield "record", "it misstates the round's seed"
 
 
 def _named(messages: Messages, message_id: bytes, author: str, kind: type[M]) -> M:

@@ -38,6 +38,15 @@ class Rewriting(Adversary):
         return self.change(message) if isinstance(message, self.kind) else message
 
 
+class Announcing(Adversary):
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def announcement(self, turn, update):
+        return self.change(update)
+
+
 async def test_a_liar_and_a_poisoner_are_out_by_round_three_and_nobody_else(five_sites):
     sites = altered(altered(five_sites, 3, adversary=LyingTester()), 4, adversary=LabelFlipper())
     async with in_memory(sites) as federation:
@@ -73,11 +82,12 @@ async def test_a_malformed_update_is_refused_by_name_and_the_round_goes_on(
     [
         ({"base": bytes(32)}, "not trained from the last committed model"),
         ({"examples": 0}, "no examples"),
+        ({"cost": 0.5}, "misstates its cost"),
         ({"model_bytes": 10**12}, "far larger"),
     ],
 )
 async def test_an_update_that_cannot_be_right_is_refused_unfetched(five_sites, change, reason):
-    liar = Rewriting(Update, lambda update: replace(update, **change))
+    liar = Announcing(lambda update: replace(update, **change))
     roles = {name: {} for name in ALL} | {"site-2": {"roles": ["trainer"]}}
     async with in_memory(altered(five_sites, 2, adversary=liar)) as federation:
         history = await federation.run(rounds=1, privacy="open", settings=QUICK, sites=roles)

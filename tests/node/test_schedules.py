@@ -1,10 +1,21 @@
+from typing import get_args
+
 import pytest
 
 from fedjury.node.harness import DIGITS, digit_sites
 from fedjury.node.harness.schedules import BrokenPromiseError, run_schedule
+from fedjury.protocol.job import Privacy
 from fedjury.roles import aggregator
 
-TINY = DIGITS | {"hidden": [8], "epochs": 1}
+TINY = DIGITS | {
+    "hidden": [8],
+    "epochs": 1,
+    "classes": 10,
+    "shape": [64],
+    "center": [0.25],
+    "spread": [0.5],
+}
+MODES = get_args(Privacy)
 
 
 @pytest.fixture(scope="module")
@@ -14,7 +25,7 @@ def sites(tmp_path_factory):
 
 @pytest.mark.parametrize("seed", range(16))
 async def test_a_schedule_of_faults_breaks_no_promise(sites, seed):
-    assert (await run_schedule(sites, TINY, seed)).faults > 0
+    assert (await run_schedule(sites, TINY, seed, MODES[seed % len(MODES)])).faults > 0
 
 
 async def test_the_schedules_notice_a_wrong_average(sites, monkeypatch):

@@ -15,6 +15,7 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, unseal
 from fedjury.protocol.messages import EpochLog, Record
+from fedjury.protocol.round.cutoff import entry_body
 from fedjury.protocol.work import DataVersion
 from tests.node.sites import QUICK
 
@@ -64,10 +65,14 @@ async def test_the_chain_holds_no_plaintext_model_hash_or_data_version(finished)
     with open_records(homes[1]) as (store, registry):
         history = job_history(store, registry.jobs[job.id])
         for entry in history.job_entry.provenance.values():
-            epoch_log = opened(store, registry, entry, "model", EpochLog, entry.event.model)
+            epoch_log = opened(
+                store, registry, entry, "model", EpochLog, entry_body(entry.event).epoch_log
+            )
             version = opened(store, registry, entry, "data", DataVersion, entry.event.data)
             source = history.rounds[entry.event.round - 1].record.sources[entry.author]
-            assert (epoch_log.model, version) == (source.model, source.data)
+            assert version == source.data
+            assert source.model not in (epoch_log.model, *(e.model for e in epoch_log.epochs))
+            secrets.add(source.model)
             assert [epoch.tally.examples > 0 for epoch in epoch_log.epochs] == [True, True]
             secrets |= {epoch_log.model, version.root, *(epoch.model for epoch in epoch_log.epochs)}
         secrets |= {round.record.model for round in history.rounds}

@@ -4,6 +4,7 @@ import hashlib
 
 from fedjury.contracts.embedded.inline import InlineChain
 from fedjury.protocol import ledger
+from fedjury.protocol.codec import encode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.crypto.sealing import AssociatedData, fingerprint, seal
 from fedjury.protocol.evidence import Tally
@@ -14,15 +15,18 @@ from fedjury.protocol.messages import (
     Close,
     Commitment,
     Endorsement,
+    ListedCommitment,
     Proposal,
     Report,
     Update,
+    UpdateCommitment,
     commitment_to,
     sign,
 )
 from fedjury.protocol.registry import Registry
 from fedjury.protocol.round import actions, results
 from fedjury.protocol.round.context import RoundContext, RoundStart
+from fedjury.protocol.round.cutoff import EntryBody
 from fedjury.protocol.round.state import LocalMember, RoundState, Sender
 from fedjury.protocol.round.step import step
 from fedjury.protocol.round.timeouts import Tick
@@ -40,12 +44,12 @@ def word(text):
 SIGNERS = {name: Signer(word(name)) for name in MEMBERS}
 KEYS = {name: word(f"key of {name}") for name in MEMBERS}
 JOB = Job(
-    format=1,
+    format=2,
     name="job",
     nonce=b"",
     roster=tuple(Participant(m, ("trainer", "tester", "aggregator", "witness")) for m in MEMBERS),
     workload=WorkloadSpec("any", "main", {}, (Metric("accuracy", 1, 1, True),)),
-    rules=Rules(Rule("jury", 1), Rule("jury", 1), Rule("none", 1), Rule("mean", 1)),
+    rules=Rules(Rule("jury", 2), Rule("jury", 1), Rule("none", 1), Rule("mean", 1)),
     model=word("base"),
     model_bytes=100,
     rounds=2,
@@ -58,6 +62,11 @@ def profile(name):
     return ledger.Profile(
         SIGNERS[name].address, f"certificate of {name}".encode(), word(name), ("x:1",)
     )
+
+
+def update_of(name):
+    data = DataVersion(word(name), 50, 0)
+    return Update(JOB.model, word(f"of {name}"), 100, 50, data, (), word(f"salt of {name}"))
 
 
 class Script:
@@ -77,7 +86,8 @@ class Script:
         job_entry = self.registry.jobs[JOB.id]
         self.context = RoundContext(self.registry, job_entry, JOB, RoundStart.first(JOB))
         self.state = self.empty_state()
-        self.updates, self.reports = {}, {}
+        self.updates = {name: self.signed(name, update_of(name)) for name in MEMBERS}
+        self.reports = {}
 
     def empty_state(self):
         keys = {fingerprint(key): key for key in KEYS.values()}
@@ -119,18 +129,36 @@ class Script:
 
     # What the other members do.
 
-    def train(self, trainers=MEMBERS, inspected=True):
+    def announce(self, trainers=MEMBERS):
+        """They have trained, and send their commitments."""
         for name in trainers:
-            update = Update(
-                JOB.model, word(f"of {name}"), 100, 50, DataVersion(word(name), 50, 0), ()
-            )
-            self.updates[name] = self.receive(name, update)
+            if name == self.me:
+                self.receive(name, self.updates[name].message)
+            self.receive(name, UpdateCommitment(commitment_to(self.updates[name])))
+
+    def listed(self, name, update=None):
+        commitment = commitment_to(update or self.updates[name])
+        signature = self.signed(name, UpdateCommitment(commitment)).envelope.signature
+        return ListedCommitment(name, commitment, signature)
+
+    def enter(self, trainers, listed):
+        body = encode(EntryBody(b"sealed", tuple(listed)))
+        for name in trainers:
+            self.write(name, ledger.Provenance(JOB.id, 1, b"sealed", body))
+
+    def train(self, trainers=MEMBERS, inspected=True):
+        """They reveal their updates, after a cut-off that names every member's."""
+        if not self.context.cutoff:
+            self.enter("abc", map(self.listed, MEMBERS))
+        for name in trainers:
+            self.receive(name, self.updates[name].message)
             if inspected:
                 self.state.inspections[self.updates[name].id] = SOUND
 
     def assignment(self, trainers=MEMBERS, inspection=SOUND):
+        updates = (self.updates[trainer] for trainer in trainers)
         return Assignment(
-            tuple(AssignedUpdate(t, self.updates[t].id, inspection) for t in trainers)
+            tuple(AssignedUpdate(u.author, u.id, inspection, u.message.salt) for u in updates)
         )
 
     def commit(self, assignment, testers=MEMBERS, correct=8):

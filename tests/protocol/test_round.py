@@ -40,14 +40,6 @@ def judged(me="b"):
     return script, script.compute()
 
 
-def test_a_trainer_trains_and_then_sends_its_update_to_every_other_witness():
-    script = Script("b")
-    assert script.step() == [actions.TrainUpdate()]
-    script.train("b")
-    assert script.step(actions.TrainUpdate) == []
-    assert script.sent(Update) == {("a", "b"), ("c", "b"), ("d", "b")}
-
-
 def test_only_the_first_aggregator_assigns_and_as_soon_as_all_updates_are_in():
     first, second = Script("a"), Script("b")
     for script in (first, second):
@@ -79,6 +71,8 @@ def test_without_a_majority_of_updates_no_time_is_long_enough():
 )
 def test_a_missing_trainer_is_waited_for_as_the_manual_says(majority_took, offline, deadline):
     script = Script("a")
+    script.train("")
+    script.step()
     script.now, script.offline = majority_took, offline
     script.train("abc")
     assert assigned_by(script) == []
@@ -234,7 +228,7 @@ def test_no_field_of_a_record_goes_unchecked(field):
 def test_a_committed_round_finishes_and_the_next_starts_from_its_model():
     script, record = judged()
     script.settle("record", record)
-    [finish] = script.step()
+    [finish] = script.step(actions.Finish)
     assert (finish.next_start.round, finish.next_start.base) == (2, word("average"))
     assert len(finish.evidence) == 12  # Each member's update, commitment and report.
 

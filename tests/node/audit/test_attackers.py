@@ -4,8 +4,8 @@ import numpy as np
 from msgspec.structs import replace
 
 from fedjury.node.audit.jobs import audit
+from fedjury.node.driver.provenance import ProvenanceLog
 from fedjury.node.harness import digit_sites, over_sockets
-from fedjury.protocol.messages import Update
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.attacks.updates import SizeInflater
 from tests.node.audit.runs import OFFLINE, SETTINGS, named, run_to_the_end, with_adversary
@@ -20,15 +20,6 @@ class Forger(Adversary):
             return replace(record, model=source.model, verdict=bytes(32))
         backdated = replace(source, data=replace(source.data, time=0))
         return replace(record, sources=record.sources | {"site-0": backdated}, keepers=())
-
-
-class TwoFaced(Adversary):
-    """Tells the witnesses of one data version, and the registry of another."""
-
-    def message(self, turn, peer, message):
-        if isinstance(message, Update) and turn.round == 2:
-            return replace(message, data=replace(message.data, root=bytes(32)))
-        return message
 
 
 async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
@@ -51,9 +42,17 @@ async def test_a_quorum_that_signs_false_records_is_named(tmp_path):
         assert set(finding.answerable) == {record.entry.author, *record.signers}
 
 
-async def test_trainers_are_held_to_what_they_signed(tmp_path):
+async def test_trainers_are_held_to_what_they_signed(tmp_path, monkeypatch):
     trainer_only = {f"site-{n}": {} for n in range(3)} | {"site-3": {"roles": ["trainer"]}}
-    attackers = {"site-2": SizeInflater(), "site-3": TwoFaced()}
+    add = ProvenanceLog.add
+
+    def enter_another_version(log, round, update, *listed):
+        if (log.name, round) == ("site-3", 2):
+            update = replace(update, data=replace(update.data, root=bytes(32)))
+        add(log, round, update, *listed)
+
+    monkeypatch.setattr(ProvenanceLog, "add", enter_another_version)
+    attackers = {"site-2": SizeInflater()}
     sites = with_adversary(digit_sites(tmp_path / "data", 4), attackers)
     async with over_sockets(sites, folder=tmp_path) as federation:
         await run_to_the_end(federation, rounds=2, settings=SETTINGS, sites=trainer_only)

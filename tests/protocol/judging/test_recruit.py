@@ -1,6 +1,8 @@
-from collections import Counter
+from fractions import Fraction
 
 import numpy as np
+import pytest
+from scipy.stats import hypergeom
 
 from fedjury.protocol.evidence import Standing
 from fedjury.protocol.judging import recruit
@@ -39,15 +41,29 @@ def test_recruits_fall_short_no_more_often_than_the_risk():
     assert short <= 20
 
 
-def test_the_chance_of_recruitment_follows_reputation_but_is_never_zero():
-    pool = POOL[:200]
-    reputations = dict.fromkeys(pool[:50], 0.0) | dict.fromkeys(pool[50:100], 0.5)
-    standing = knowing(pool[:50], reputations=reputations, sizes=dict.fromkeys(pool, 1000))
-    rounds = [JuryRecruiter().recruit(standing, pool, round, b"") for round in range(150)]
-    groups = Counter(pool.index(name) // 50 for chosen in rounds for name in chosen)
-    assert 0 < groups[0] < groups[3] / 10
-    assert 0.45 < groups[1] / groups[3] < 0.6
-    assert {sum(name >= pool[50] for name in chosen) for chosen in rounds} == {20}
+@pytest.mark.parametrize("pool", [21, 40, 100, 370, 2000])
+@pytest.mark.parametrize(("tolerable", "chance"), [(0.5, 0.01), (0.5, 1e-6), (0.4, 0.05)])
+def test_a_safe_panel_is_the_first_that_keeps_the_chance(pool, tolerable, chance):
+    dishonest, sizes = (pool - 1) // 3, np.arange(1, pool + 1)
+    tails = hypergeom.sf(np.ceil(tolerable * sizes) - 1, pool, dishonest, sizes)
+    least = sizes[(tails <= chance) & (sizes >= 20)].min()
+    assert recruit.safe_panel(pool, dishonest, tolerable, Fraction(chance), 20) == least
+
+
+def test_cheats_who_claim_to_be_large_and_choose_among_seeds_rarely_get_half_a_panel():
+    pool, cheats = POOL[:100], set(POOL[:33])
+    standing = knowing(sizes=dict.fromkeys(pool, 10**6))
+    rule = JuryRecruiter(least=1, chance=0.1, withholders=2)
+    panels = [rule.recruit(standing, pool, 1, b"%d" % seed) for seed in range(1200)]
+    packed = np.array([2 * len(cheats.intersection(panel)) >= len(panel) for panel in panels])
+    assert 0 < packed.reshape(-1, 4).any(axis=1).mean() <= 0.1
+
+
+def test_excluded_testers_are_drawn_in_addition():
+    standing = knowing(POOL[:100], sizes=dict.fromkeys(POOL, 1000))
+    panels = [JuryRecruiter().recruit(standing, POOL, round, b"") for round in range(20)]
+    assert len({sum(name >= POOL[100] for name in panel) for panel in panels}) == 1
+    assert all(panel[0] < POOL[100] for panel in panels)
 
 
 def test_anyone_can_recompute_the_choice_from_the_seed():
