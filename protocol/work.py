@@ -54,6 +54,9 @@ class Train(Value, frozen=True, tag="train"):
     class_counts: tuple[int, ...] = ()
     privacy_cost: float = 0.0
     """If not 0, training is private, and its noise makes every update another."""
+    rounds: int = 1
+    trainers: int = 1
+    """How many the job has of each."""
 
 
 class Epoch(Value, frozen=True):

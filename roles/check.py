@@ -12,12 +12,13 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
-from fedjury.roles.privacy.per_example import check_private
+from fedjury.roles.learner import Round
+from fedjury.roles.privacy.refusals import check_private
 from fedjury.roles.pytorch.evaluator import Evaluator
+from fedjury.roles.pytorch.training import BatchLearner
 from fedjury.roles.pytorch.weights import load_weights
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace
-from fedjury.roles.trainer import train_epochs
 from fedjury.roles.workload import Workload
 
 
@@ -73,7 +74,7 @@ def _notes(
 
 
 def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private: bool) -> Checked:
-    spec = spec if spec.fingerprint else workspace.complete(spec)
+    spec = spec if spec.fingerprint else workspace.complete(spec, private, trial=True)
     workload = workspace.workload(spec)
     data = workspace.read(workload, *workspace.paths(spec))
     network = workspace.network(workload)
@@ -85,7 +86,9 @@ def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private
     rows = np.arange(min(len(data.y), workload.settings.batch_size))
     started = time.perf_counter()
     batch = dataclasses.replace(data, train=rows)
-    next(train_epochs(workload, network, batch, data.y[rows], 0), None)
+    next(
+        BatchLearner(workload, network, batch, data.y[rows]).fit(network.module, Round(1, 1)), None
+    )
     seconds = time.perf_counter() - started
     network.check_finite()
     Evaluator(workload, data, rows, workspace.device).tally(network.module)

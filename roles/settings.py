@@ -16,6 +16,12 @@ class Settings(Value, frozen=True):
     learning_rate: Annotated[float, Meta(gt=0, le=100)] = 0.003
     momentum: Annotated[float, Meta(ge=0, lt=1)] = 0.9
     """For SGD."""
+    private_rate: Annotated[float, Meta(gt=0, le=1000)] = 1.0
+    """A private job has these three in place of those above. This one multiplies its own rate."""
+    private_steps: Annotated[int, Meta(ge=0, le=10_000)] = 0
+    """In a round; 0 for as many as suit the site's size."""
+    private_clip: Annotated[float, Meta(ge=1e-6, le=1e6)] = 1.0
+    """The length to which a patient's gradient is clipped."""
     weight_decay: Annotated[float, Meta(ge=0, le=1)] = 0.0
     proximal: Annotated[float, Meta(ge=0, le=1e6)] = 0.0
     """FedProx's mu: how hard training is pulled back to the round's starting model."""

@@ -4,25 +4,20 @@ The daemon signs the update's hash; nothing here has a key.
 """
 
 import dataclasses
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from fedjury.protocol import tensors, work
-from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
 from fedjury.roles.adversary import Adversary, HookContext
-from fedjury.roles.data.examples import Dataset
-from fedjury.roles.privacy.per_example import check_private
-from fedjury.roles.privacy.training import train_privately
-from fedjury.roles.pytorch.evaluator import make_batch
-from fedjury.roles.pytorch.network import Network
+from fedjury.roles.learner import Learner, Round
+from fedjury.roles.privacy.refusals import check_private
+from fedjury.roles.privacy.training import PrivateLearner
+from fedjury.roles.pytorch.training import BatchLearner
 from fedjury.roles.pytorch.weights import load_weights
-from fedjury.roles.runtime.workspace import Workspace, seed_from
+from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace, seed_from
 from fedjury.roles.storage.models import digest_of
-from fedjury.roles.workload import Workload
 
 
 class Trainer:
@@ -50,7 +45,8 @@ class Trainer:
             check_private(loaded.workload, loaded.network, loaded.data)
         own = self._workspace.local(request.job)
         inherited = self._workspace.local(request.parent).latest() if request.parent else None
-        if inherited and not own.latest():
+        # The parent's may have been trained without noise, and this job's reports depend on them.
+        if inherited and not own.latest() and not request.private:
             own.save(0, inherited)
         patients = loaded.data.count_patients(loaded.data.train)
         return work.DataChecked(patients, sum(t.size for t in loaded.network.of_kind("parameter")))
@@ -58,30 +54,16 @@ class Trainer:
     def train(self, request: work.Train) -> work.Trained:
         workspace = self._workspace
         loaded = workspace.load(request.workload, refresh=True)
-        workload = loaded.workload.with_class_counts(request.class_counts)
-        network, data = loaded.network, loaded.data
-        if not request.privacy_cost:  # An exact update is an exact figure too.
-            data = dataclasses.replace(data, train=loaded.if_enough(data.train))
-        context = HookContext(workspace.config.member, request.round)
+        network, context = loaded.network, HookContext(workspace.config.member, request.round)
         local = workspace.local(request.job)
         layout = workspace.restore(network, request.base, local.latest(request.round - 1))
 
-        labels = self._adversary.training_labels(context, data.y[data.train], len(workload.classes))
-        if private := bool(request.privacy_cost):
-            check_private(workload, network, data)
-            evaluator, size = None, rough(data.count_patients(data.train))
-            cost = request.privacy_cost
-            training = train_privately(workspace.gate, cost, workload, network, data, labels)
-        else:
-            evaluator, size = loaded.evaluator(loaded.reportable()), len(data.train)
-            seed = seed_from(request.seed, context.member, context.round)
-            training = train_epochs(workload, network, data, labels, seed)
+        learner = self._learner(request, loaded, context)
+        seed = seed_from(request.seed, context.member, context.round)
+        round = Round(request.round, max(request.round, request.rounds), request.trainers, seed)
         epochs = tuple(
-            work.Epoch(
-                digest_of(network.view(layout)),
-                evaluator.tally(network.module) if evaluator else None,
-            )
-            for _ in training
+            work.Epoch(digest_of(network.view(layout)), learner.evaluate(network.module))
+            for _ in learner.fit(network.module, round)
         )
         if own := network.of_kind("local"):
             local.save(request.round, network.view(Layout(own)))
@@ -89,59 +71,26 @@ class Trainer:
         trained = _apply_hook(self._adversary, context, base, network.view(layout))
         update = workspace.models.put(trained)
 
-        if private not in loaded.versions:
-            contents = data.contents.tobytes()
+        if (private := bool(request.privacy_cost)) not in loaded.versions:
+            contents = loaded.data.contents.tobytes()
             loaded.versions[private] = workspace.versions.record(loaded.spec, contents, private)
-        examples = self._adversary.claimed_size(context, size)
+        examples = self._adversary.claimed_size(context, learner.size)
         return work.Trained(update, examples, loaded.versions[private], epochs)
 
-
-def train_epochs(
-    workload: Workload, network: Network, data: Dataset, labels: Array, seed: int
-) -> Iterator[None]:
-    """Train on `data.train`, whose labels are given, and yield after each epoch."""
-    settings = workload.settings
-    if not settings.epochs or not len(labels):
-        return
-    random = np.random.default_rng(seed)
-    shared = network.values("parameter") if settings.proximal else []
-    anchored = [(parameter, parameter.detach().clone()) for parameter in shared]
-    parameters = [p for p in network.module.parameters() if p.requires_grad]
-    optimizer = workload.optimizer(parameters)
-    chances = workload.sampling(labels)
-    for _ in range(settings.epochs):
-        # Seeded each epoch, so that whatever runs between epochs cannot shift dropout.
-        torch.manual_seed(int(random.integers(2**63)))
-        network.set_training()
-        for rows in _batches(draw(len(labels), chances, random), settings.batch_size):
-            batch = make_batch(workload, data.x[data.train[rows]], labels[rows], network.device)
-            for parameter in parameters:
-                parameter.grad = None
-            workload.backward(network.module, *batch)
-            _add_proximal_gradient(anchored, settings.proximal)
-            optimizer.step()
-        network.module.zero_grad()
-        yield
-
-
-def draw(count: int, chances: Array | None, random: np.random.Generator) -> Array:
-    """One epoch's examples: each once, or as many drawn with replacement by their chances."""
-    if chances is None:
-        return random.permutation(count)
-    return random.choice(count, count, p=chances / chances.sum())
-
-
-def _batches(order: Array, size: int) -> list[Array]:
-    # Even sizes: a last batch of one or two would take a wild step, and breaks batch norm.
-    count = -(-len(order) // size)
-    return np.array_split(order, count if size == 1 else max(1, min(count, len(order) // 2)))
-
-
-def _add_proximal_gradient(anchored: list[tuple[torch.Tensor, torch.Tensor]], mu: float) -> None:
-    """Add the gradient of FedProx's term, mu/2 times the squared distance from the start."""
-    for parameter, anchor in anchored:
-        if parameter.grad is not None:
-            parameter.grad = parameter.grad.to_dense().add_(parameter.detach() - anchor, alpha=mu)
+    def _learner(
+        self, request: work.Train, loaded: LoadedWorkload, context: HookContext
+    ) -> Learner:
+        workload = loaded.workload.with_class_counts(request.class_counts)
+        network, data = loaded.network, loaded.data
+        if not request.privacy_cost:  # An exact update is an exact figure too.
+            data = dataclasses.replace(data, train=loaded.if_enough(data.train))
+        labels = self._adversary.training_labels(context, data.y[data.train], len(workload.classes))
+        if not request.privacy_cost:
+            evaluator = loaded.evaluator(loaded.reportable())
+            return BatchLearner(workload, network, data, labels, evaluator)
+        check_private(loaded.workload, network, data)
+        rest = loaded.features.skip(workload, network)
+        return PrivateLearner(self._workspace.gate, request.privacy_cost, *rest, labels)
 
 
 def _arrays(model: Model, layout: Layout) -> dict[str, Array]:

@@ -1,7 +1,7 @@
 """The workload interface: a model, its loss and metrics, and a reader for a site's data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,10 +11,11 @@ from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Example
 from fedjury.roles.data.problems import Problem
+from fedjury.roles.learner import Round
 from fedjury.roles.optimizers import SGD, AdamW, Optimizer
 from fedjury.roles.settings import Settings
 
-__all__ = ["Example", "Metric", "Problem", "Settings", "Workload"]
+__all__ = ["Example", "Metric", "Problem", "Round", "Settings", "Workload"]
 
 
 class Workload(ABC):
@@ -51,6 +52,14 @@ class Workload(ABC):
         """The settings, with blanks filled in from the submitter's data. Every site sees them."""
         return self.settings
 
+    @classmethod
+    def defaults(cls, settings: Any, given: Collection[str], private: bool) -> dict[str, Any]:
+        """For a new job: values for settings that are not `given`, to suit the completed ones."""
+        return {}
+
+    def start_round(self, round: Round) -> None:  # noqa: B027
+        """Called before each round's training: the place for a schedule."""
+
     def inputs(self, x: torch.Tensor) -> torch.Tensor:
         """Turn a batch, as read, into the model's input. Put random augmentation in `backward`."""
         return x
@@ -60,7 +69,7 @@ class Workload(ABC):
         torch.autograd.backward(self.loss(model(inputs), y))
 
     def optimizer(self, parameters: Sequence[torch.Tensor]) -> Optimizer:
-        """Made afresh each round. Any of torch.optim's will do."""
+        """Made afresh each round, unless the job is private. Any of torch.optim's will do."""
         return (SGD if self.settings.optimizer == "sgd" else AdamW)(parameters, self.settings)
 
     def sampling(self, y: Array) -> Array | None:

@@ -27,10 +27,6 @@ DEFAULT_RULES: dict[Kind, str] = {
 }
 DEFAULT_EPSILON = 4.0
 MIN_EPSILON = 0.01
-PRIVATE_TRAINING = {"optimizer": "sgd", "learning_rate": 1.5, "momentum": 0.9, "epochs": 3}
-"""Few large steps, since each costs privacy. Clipping makes one rate suit most data."""
-PRIVATE_MODEL = {"model": "mlp", "hidden": []}
-"""A linear model, since noise grows with the number of parameters."""
 
 
 class SiteSettings(Value, frozen=True):
@@ -80,10 +76,7 @@ class Draft(Value, frozen=True, kw_only=True):
     def spec(self) -> WorkloadSpec:
         # When tests decide where to stop, the final figure needs examples that steered nothing.
         held_back = {"final_fraction": 0.1} if self.patience else {}
-        defaults: dict[str, Any] = held_back | (PRIVATE_TRAINING if self.is_private else {})
-        if self.is_private and self.workload == "classifier":
-            defaults |= PRIVATE_MODEL
-        return WorkloadSpec(self.workload, self.data, defaults | self.settings)
+        return WorkloadSpec(self.workload, self.data, held_back | self.settings)
 
     def roster(self, members: Mapping[str, Profile]) -> tuple[Participant, ...]:
         """In the members' order. Raises FedjuryError."""

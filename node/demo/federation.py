@@ -41,7 +41,7 @@ async def run_demo(plan: Plan, progress: Progress) -> Result:
             plan.data, plan.label, plan.nodes, plan.seed, folder, plan.patient
         )
     else:
-        partition = partition_digits(folder, plan.nodes, plan.seed)
+        partition = partition_digits(folder, plan.nodes, plan.seed, images=True)
     homes = [Home(plan.out / name) for name in plan.names]
     progress("making the sites' homes")
     threads = max(1, (os.cpu_count() or 1) // plan.nodes)

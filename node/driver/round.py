@@ -230,7 +230,15 @@ class RoundDriver:
         context, job, base = self.context, self.context.job, self.context.start.base
         counts = self.store.item(self._job, "class counts", tuple[int, ...]) or ()
         request = Train(
-            self._job, job.workload, context.round, base, job.seed, counts, context.update_cost
+            self._job,
+            job.workload,
+            context.round,
+            base,
+            job.seed,
+            counts,
+            context.update_cost,
+            job.rounds,
+            len(job.members("trainer")),
         )
         trained = await self.compute.ask(request, Trained)
         size = self._size(trained.model)

@@ -1,6 +1,6 @@
 """A data set in memory, whatever kind of file it came from."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -54,12 +54,15 @@ def read_examples(settings: ClassifierSettings, path: Path) -> Examples:
     )
 
 
-def for_arrays(settings: ClassifierSettings) -> dict[str, Any]:
+def for_arrays(settings: ClassifierSettings, given: Collection[str] = ()) -> dict[str, Any]:
     """The same job's settings, for data that has been decoded into arrays."""
-    plain: dict[str, Any] = msgspec.to_builtins(
-        replace(settings, label="", patient=None, image="", columns=(), ignore=(), categories={})
+    plain = replace(
+        settings, label="", patient=None, image="", columns=(), ignore=(), categories={}
     )
-    return plain
+    # What was given stays so, even at its default: a job's other defaults depend on that.
+    kept = {name: getattr(plain, name) for name in given if getattr(plain, name) is not None}
+    found: dict[str, Any] = msgspec.to_builtins(kept) | msgspec.to_builtins(plain)
+    return found
 
 
 def write_part(

@@ -71,7 +71,7 @@ def partition_data(scenario: Scenario, folder: Path) -> Partition:
                 "report; give more data or fewer sites, or lower `min_test_examples`"
             )
     holdout = write_part(folder / "holdout.npz", settings, held, None) if held else None
-    return Partition(tuple(paths), holdout, for_arrays(settings))
+    return Partition(tuple(paths), holdout, for_arrays(settings, scenario.job.settings))
 
 
 def _split(

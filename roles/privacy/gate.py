@@ -4,8 +4,10 @@
 of length 1 at most. `protocol/privacy/accounting.py` says what that costs.
 """
 
+import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -14,9 +16,39 @@ from fedjury.protocol.tensors import Array
 
 CHUNK_VALUES = 1 << 22
 MAX_CHUNK_EXAMPLES = 512
+FACTORED_CHUNK_EXAMPLES = 2048
+
+_log = logging.getLogger(__name__)
 
 PerExample = Callable[[Array], torch.Tensor]
 """For the examples at these positions, a row each that depends on no other example."""
+
+
+@dataclass(frozen=True)
+class Factored:
+    """Rows that are outer products laid end to end, as a linear layer's gradients are.
+
+    Their lengths and their sum need no row to be written out (Goodfellow, "Efficient Per-Example
+    Gradient Computations", 2015).
+    """
+
+    pairs: list[tuple[torch.Tensor, torch.Tensor]]
+    """Each tensor has a row for each example."""
+
+    def lengths(self) -> torch.Tensor:
+        each = [left.norm(dim=1) * right.norm(dim=1) for left, right in self.pairs]
+        lengths: torch.Tensor = torch.stack(each).norm(dim=0)
+        return lengths
+
+    def scaled(self, factors: torch.Tensor) -> "Factored":
+        return Factored([(left * factors[:, None], right) for left, right in self.pairs])
+
+    def clipped_sum(self) -> torch.Tensor:
+        lengths = self.lengths()
+        if not (finite := lengths.isfinite()).all():
+            return Factored([(a[finite], b[finite]) for a, b in self.pairs]).clipped_sum()
+        clipped = self.scaled(lengths.clamp(min=1).reciprocal())
+        return torch.cat([(left.T @ right).flatten() for left, right in clipped.pairs])
 
 
 class Gate:
@@ -25,31 +57,39 @@ class Gate:
         self._entropy = entropy
 
     def noisy_sum(
-        self, per_example: PerExample, patients: Array, width: int, cost: float
+        self,
+        per_example: PerExample,
+        patients: Array,
+        width: int,
+        cost: float,
+        factored: Callable[[Array], Factored] | None = None,
     ) -> torch.Tensor:
         """Sum each patient's mean row, clipped to length 1, and add noise of variance 1 / cost.
 
-        `patients` has a number for each example.
+        `patients` has a number for each example. `factored` may give the same rows more cheaply.
+        A patient whose row fails or is not finite counts as zero, so that a crafted model cannot
+        signal through an error or a NaN.
         """
         # Dropout by a seed that peers know would let one patient shift all the others' masks.
         torch.manual_seed(int.from_bytes(self._entropy(7)))
         total: torch.Tensor = self._normal(width) / cost**0.5
-        order = np.argsort(patients, kind="stable")
-        _, owners, sizes = np.unique(patients[order], return_inverse=True, return_counts=True)
-        step = max(1, min(MAX_CHUNK_EXAMPLES, CHUNK_VALUES // width))
-        unfinished: torch.Tensor | int = 0
-        for start in range(0, len(order), step):
-            rows, own = (
-                _rows(per_example, order[start : start + step]),
-                owners[start : start + step],
-            )
-            sums = rows.new_zeros(own[-1] - own[0] + 1, width)
-            sums.index_add_(0, torch.from_numpy(own - own[0]).to(rows.device), rows)
-            sums[0] += unfinished
-            goes_on = start + step < len(order) and owners[start + step] == own[-1]
-            unfinished = sums[-1] if goes_on else 0
-            counts = rows.new_tensor(sizes[own[0] : own[-1] + 1 - goes_on])
-            total += _clipped_sum(sums[: len(counts)] / counts[:, None])
+        _, owners, sizes = np.unique(patients, return_inverse=True, return_counts=True)
+        left = np.ones(len(owners), bool)
+        if factored:
+            alone = np.flatnonzero(sizes[owners] == 1)
+            for start in range(0, len(alone), FACTORED_CHUNK_EXAMPLES):
+                chunk = alone[start : start + FACTORED_CHUNK_EXAMPLES]
+                try:
+                    total += factored(chunk).clipped_sum().cpu()
+                except (RuntimeError, IndexError):
+                    continue  # Left to `per_example`, which finds the example at fault.
+                left[chunk] = False
+        positions = np.flatnonzero(left)
+        for means in _means(per_example, positions, owners[positions], width):
+            lengths = means.norm(dim=1)
+            if not (finite := lengths.isfinite()).all():
+                means, lengths = means[finite], lengths[finite]
+            total += torch.matmul(lengths.clamp(min=1).reciprocal(), means).cpu()
         return total
 
     def _normal(self, count: int) -> torch.Tensor:
@@ -58,18 +98,38 @@ class Gate:
         return noise
 
 
-def _rows(per_example: PerExample, positions: Array) -> torch.Tensor:
-    rows = per_example(positions).float()
-    if len(positions) > 1 and not rows.sum().isfinite():
-        # A kernel may multiply a neighbour's infinity by zero, and so spoil a sound example.
-        return torch.cat([per_example(position[None]).float() for position in positions])
-    return rows
+def _means(
+    per_example: PerExample, positions: Array, patients: Array, width: int
+) -> Iterator[torch.Tensor]:
+    """Each patient's mean row, some patients at a time. One may have more rows than fit at once."""
+    order = np.argsort(patients, kind="stable")
+    _, owners, sizes = np.unique(patients[order], return_inverse=True, return_counts=True)
+    step = max(1, min(MAX_CHUNK_EXAMPLES, CHUNK_VALUES // width))
+    unfinished: torch.Tensor | None = None
+    for start in range(0, len(order), step):
+        own = owners[start : start + step]
+        rows = _rows(per_example, positions[order[start : start + step]], width)
+        counts = sizes[own[0] : own[-1] + 1]
+        if counts.max() == 1:
+            yield rows
+            continue
+        sums = rows.new_zeros(len(counts), width)
+        sums.index_add_(0, torch.from_numpy(own - own[0]).to(rows.device), rows)
+        if unfinished is not None:
+            sums[0] += unfinished.to(sums)
+        goes_on = bool(start + step < len(order) and owners[start + step] == own[-1])
+        unfinished = sums[-1] if goes_on else None
+        yield (sums / rows.new_tensor(counts)[:, None])[: len(counts) - goes_on]
 
 
-def _clipped_sum(rows: torch.Tensor) -> torch.Tensor:
-    """A row that is not finite counts as zero: a crafted model must not signal through NaN."""
-    lengths = rows.norm(dim=1)
-    finite = lengths.isfinite()
-    if not finite.all():
-        rows, lengths = rows[finite], lengths[finite]
-    return torch.matmul(lengths.clamp(min=1).reciprocal(), rows).cpu().double()
+def _rows(per_example: PerExample, positions: Array, width: int) -> torch.Tensor:
+    """If any example fails, each is run alone: a kernel may spread its NaN to its neighbours."""
+    try:
+        rows = per_example(positions).float()
+        if len(positions) == 1 or rows.sum().isfinite():
+            return rows
+    except (RuntimeError, IndexError) as error:
+        if len(positions) == 1:
+            _log.warning("a patient is left out of a private release: %s", error)
+            return torch.full((1, width), torch.nan)
+    return torch.cat([_rows(per_example, position[None], width).cpu() for position in positions])

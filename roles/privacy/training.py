@@ -1,39 +1,87 @@
 """Private training: gradient descent on all of a site's patients, with noise in each step."""
 
 from collections.abc import Iterator
+from statistics import harmonic_mean
 
+import numpy as np
 import torch
 
 from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.privacy.gate import Gate
-from fedjury.roles.privacy.per_example import gradients, trainable
+from fedjury.roles.learner import Learner, Round
+from fedjury.roles.privacy.gate import Factored, Gate
+from fedjury.roles.privacy.pace import MOMENTUM, Pace
+from fedjury.roles.privacy.per_example import factored_gradients, gradients, trainable
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
 
-def train_privately(
-    gate: Gate, cost: float, workload: Workload, network: Network, data: Dataset, labels: Array
-) -> Iterator[None]:
-    """Train on `data.train`, whose labels are given. An epoch is one step; yield after each."""
-    settings, parameters = workload.settings, list(trainable(network).values())
-    starts = [parameter.detach().clone() for parameter in parameters]
-    sizes = [parameter.numel() for parameter in parameters]
-    patients, count = data.patients[data.train], rough(data.count_patients(data.train))
-    optimizer = workload.optimizer(parameters)
+class PrivateLearner(Learner):
+    """Trains on `data.train`, whose labels are given, at this cost for a round.
 
-    def per_example(positions: Array) -> torch.Tensor:
-        return gradients(workload, network, data.x[data.train[positions]], labels[positions])
+    The model that it leaves is worked out from its start and the gate's sums alone. That goes for
+    site-local tensors too, on which the site's reports depend.
+    """
 
-    for _ in range(settings.epochs):
-        network.set_training()
-        mean = gate.noisy_sum(per_example, patients, sum(sizes), cost / settings.epochs) / count
-        for parameter, start, gradient in zip(
-            parameters, starts, torch.split(mean, sizes), strict=True
-        ):
-            pull = settings.proximal * (parameter.detach() - start)
-            parameter.grad = gradient.view_as(parameter).to(parameter) + pull
-        optimizer.step()
-        network.module.zero_grad()
+    def __init__(
+        self,
+        gate: Gate,
+        cost: float,
+        workload: Workload,
+        network: Network,
+        data: Dataset,
+        labels: Array,
+    ) -> None:
+        self._gate, self._cost = gate, cost
+        self._workload, self._network, self._data, self._labels = workload, network, data, labels
+        self.size = rough(data.count_patients(data.train))
+        # Asked of the classes and not of the site's labels, so that no patient weighs on another.
+        chances = workload.sampling(np.arange(len(workload.classes))) if workload.classes else None
+        self._weights = None if chances is None else chances / chances.max()
+
+    def fit(self, model: torch.nn.Module, round: Round) -> Iterator[None]:
+        """The round is one epoch."""
+        workload, settings = self._workload, self._workload.settings
+        workload.start_round(round)
+        parameters = list(trainable(self._network).values())
+        sizes = [parameter.numel() for parameter in parameters]
+        shapes = [parameter.shape for parameter in parameters]
+        # Each class weighs the inverse of its count, so this is the average patient's weight.
+        count = self.size * (1 if self._weights is None else harmonic_mean(self._weights.tolist()))
+        pace = Pace.of(settings, round, self._cost, count, shapes, len(workload.classes))
+
+        start = torch.cat([p.detach().flatten().cpu().double() for p in parameters])
+        values, velocity = start, torch.zeros_like(start)
+        patients = self._data.patients[self._data.train]
+        for cost in pace.costs if settings.epochs else ():
+            self._network.set_training()
+            total = self._gate.noisy_sum(self._rows, patients, len(start), cost, self._factored)
+            velocity = MOMENTUM * velocity + total / count
+            # The two pulls are taken at the step's end, where no rate can overshoot them.
+            values = values - pace.rate * (velocity - settings.proximal * start)
+            values /= 1 + pace.rate * (settings.proximal + settings.weight_decay)
+            for parameter, part in zip(parameters, torch.split(values, sizes), strict=True):
+                parameter.detach().copy_(part.view(parameter.shape))
         yield
+
+    def evaluate(self, model: torch.nn.Module) -> None:
+        """A figure for each epoch is not worth its cost."""
+
+    def _examples(self, positions: Array) -> tuple[Array, Array]:
+        return self._data.x[self._data.train[positions]], self._labels[positions]
+
+    def _rows(self, positions: Array) -> torch.Tensor:
+        rows = gradients(self._workload, self._network, *self._examples(positions)).float()
+        return rows.mul_(self._factors(positions, rows.norm(dim=1))[:, None])
+
+    def _factored(self, positions: Array) -> Factored:
+        rows = factored_gradients(self._workload, self._network, *self._examples(positions))
+        return rows.scaled(self._factors(positions, rows.lengths()))
+
+    def _factors(self, positions: Array, lengths: torch.Tensor) -> torch.Tensor:
+        """A class's weight comes after clipping, which would otherwise undo it."""
+        clip: float = self._workload.settings.private_clip
+        if self._weights is None:
+            return torch.full_like(lengths, 1 / clip)
+        return lengths.new_tensor(self._weights[self._labels[positions]]) / lengths.clamp(min=clip)

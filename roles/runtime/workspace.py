@@ -2,6 +2,7 @@
 
 import tempfile
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from fedjury.roles.data import additions
 from fedjury.roles.data.examples import Dataset, gather
 from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import Versions
+from fedjury.roles.privacy.frozen_features import FrozenFeatures
 from fedjury.roles.privacy.gate import Gate
 from fedjury.roles.pytorch.evaluator import Evaluator
 from fedjury.roles.pytorch.network import Network, choose_device
@@ -63,6 +65,10 @@ class LoadedWorkload:
     min_patients: int
     versions: dict[bool, DataVersion] = field(default_factory=dict)
     """By whether it is for a private job."""
+
+    @cached_property
+    def features(self) -> FrozenFeatures:
+        return FrozenFeatures(self.data)
 
     def class_counts(self) -> tuple[int, ...]:
         classes = len(self.workload.classes)
@@ -124,12 +130,23 @@ class Workspace:
             raise FedjuryError(f"the data {alias!r} is not at {path}; mend the path in node.toml")
         return path
 
-    def complete(self, spec: WorkloadSpec, private: bool = False) -> WorkloadSpec:
-        """With every setting spelled out, so that a later release's defaults change no job."""
+    def complete(
+        self, spec: WorkloadSpec, private: bool = False, trial: bool = False
+    ) -> WorkloadSpec:
+        """With every setting spelled out, so that a later release's defaults change no job.
+
+        A `trial` is for this site alone, so even a private one may be completed from the data.
+        """
         kind, fingerprint = catalogue.find(self.config.workloads, spec.name)
         drafted = catalogue.configure(kind, spec.settings)
-        completed = _without_data(drafted) if private else drafted.complete(self.path(spec.data))
-        fields = msgspec.structs.asdict(completed)
+        completed = (
+            _without_data(drafted)
+            if private and not trial
+            else drafted.complete(self.path(spec.data))
+        )
+        fields = msgspec.structs.asdict(completed) | kind.defaults(
+            completed, spec.settings, private
+        )
         settings = msgspec.to_builtins({k: v for k, v in fields.items() if v is not None})
         workload = catalogue.configure(kind, settings)
         whole = WorkloadSpec(

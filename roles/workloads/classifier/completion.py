@@ -188,6 +188,4 @@ def complete(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
             f"a classifier takes 2 to {MAX_CLASSES} classes, not {len(settings.class_names)} "
             f"({some}); check the labels or folders in {path}, or list the `classes` in the job"
         )
-    spacious = len(settings.shape) == 3 and min(settings.shape[1:]) >= 16
-    model = settings.model or ("cnn" if spacious else "mlp")
-    return replace(settings, classes=settings.class_names, model=model)
+    return replace(settings, classes=settings.class_names)

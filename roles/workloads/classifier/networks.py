@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.workloads.classifier.wavelets import Wavelets
 
 
 class MaxPool2d(nn.MaxPool2d):
@@ -62,16 +63,38 @@ def _dense(features: int, widths: Sequence[int], classes: int) -> dict[str, nn.M
     return layers | {"head": nn.Linear(features, classes)}
 
 
+def _need_images(name: str, shape: Sequence[int]) -> None:
+    if len(shape) != 3 or min(shape[1:]) < 4:
+        raise FedjuryError(
+            f'the model "{name}" needs images, not inputs of the shape {list(shape)}; choose "mlp"'
+        )
+
+
+def _with_head(name: str, features: nn.Module, width: int, classes: int) -> nn.Sequential:
+    """It starts from zero: with one layer, random weights are only noise to unlearn."""
+    head = nn.Linear(width, classes)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)
+    return nn.Sequential(OrderedDict({name: features, "head": head}))
+
+
+def linear(shape: Sequence[int], classes: int) -> nn.Sequential:
+    return _with_head("flatten", nn.Flatten(), math.prod(shape), classes)
+
+
+def wavelets(shape: Sequence[int], classes: int) -> nn.Sequential:
+    _need_images("wavelets", shape)
+    features = Wavelets(shape)
+    return _with_head("wavelets", features, features.width, classes)
+
+
 def mlp(shape: Sequence[int], hidden: Sequence[int], classes: int) -> nn.Sequential:
     return nn.Sequential(OrderedDict(_dense(math.prod(shape), hidden, classes)))
 
 
 def cnn(shape: Sequence[int], classes: int) -> LeNet:
     """Two convolutions and three dense layers."""
-    if len(shape) != 3 or min(shape[1:]) < 4:
-        raise FedjuryError(
-            f'the model "cnn" needs images, not inputs of the shape {list(shape)}; choose "mlp"'
-        )
+    _need_images("cnn", shape)
     channels, height, width = shape
     padding = 2 if min(height, width) < 16 else 0
     layers: dict[str, nn.Module] = {}

@@ -13,7 +13,7 @@ Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 
 class ClassifierSettings(Settings, frozen=True):
     model: str = ""
-    """One of mlp, cnn and timm:NAME."""
+    """One of linear, wavelets, mlp, cnn and timm:NAME."""
     hidden: Annotated[tuple[Size, ...], Meta(max_length=64)] = (256,)
     """The widths of the MLP's hidden layers."""
     classes: Annotated[int, Meta(ge=2, le=MAX_CLASSES)] | tuple[str | int, ...] = ()

@@ -1,7 +1,7 @@
 """The built-in classifier, which needs no code."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 LOSS_SCALE = 1024
 BALANCED_HEADROOM = 4
 """How much higher the loss is clipped when rare classes count for more."""
+DEFAULT_TRAINING: dict[str, Any] = {"optimizer": "sgd", "learning_rate": 0.03}
 
 
 def _check(settings: ClassifierSettings) -> None:
@@ -67,15 +68,35 @@ class Classifier(Workload):
     def complete(self, path: Path) -> ClassifierSettings:
         return completion.complete(self.settings, path)
 
+    @classmethod
+    def defaults(
+        cls, settings: ClassifierSettings, given: Collection[str], private: bool
+    ) -> dict[str, Any]:
+        images = len(settings.shape) == 3
+        if private and "hidden" not in given:
+            # The more that is trained, the more noise there is in the model.
+            model = "wavelets" if images and min(settings.shape[1:]) >= 4 else "linear"
+        else:
+            model = "cnn" if images and min(settings.shape[1:]) >= 16 else "mlp"
+        # Adam's steps are all of one size, so those of sites with different classes cancel.
+        sgd = {} if {"optimizer", "learning_rate"} & {*given} else DEFAULT_TRAINING
+        return {"model": settings.model or model} | sgd
+
     def model(self) -> torch.nn.Module:
         name, shape, classes = self.settings.model, self.settings.shape, len(self.classes)
+        if name == "linear":
+            return networks.linear(shape, classes)
+        if name == "wavelets":
+            return networks.wavelets(shape, classes)
         if name == "mlp":
             return networks.mlp(shape, self.settings.hidden, classes)
         if name == "cnn":
             return networks.cnn(shape, classes)
         if name.startswith("timm:"):
             return networks.from_timm(name.removeprefix("timm:"), shape, classes)
-        raise FedjuryError(f'there is no model {name!r}; choose "mlp", "cnn" or "timm:NAME"')
+        raise FedjuryError(
+            f'there is no model {name!r}; choose "linear", "wavelets", "mlp", "cnn" or "timm:NAME"'
+        )
 
     def read(self, path: Path) -> Iterator[Example | Problem]:
         return reading.examples(self.settings, path)

@@ -5,7 +5,7 @@ from sklearn import metrics
 
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.work import CountClasses, Summarise
-from fedjury.roles.trainer import draw
+from fedjury.roles.pytorch.training import draw
 from fedjury.roles.workloads.classifier import summary
 from fedjury.roles.workloads.classifier.sampler import MAX_RATIO, class_weights, loss_weights
 from tests.roles.sites import JOB, Sites

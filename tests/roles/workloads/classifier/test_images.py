@@ -57,7 +57,7 @@ def test_a_site_that_lacks_a_class_shifts_nothing(tmp_path):
         (tmp_path / "first" / stray).write_text("stray")
     save_image(tmp_path / "first/__MACOSX/1.png", GREY)
     settings = complete(ClassifierSettings(), tmp_path / "first")
-    assert (settings.classes, settings.model) == (("cat", "dog", "emu"), "cnn")
+    assert settings.classes == ("cat", "dog", "emu")
     assert [example.y for example in examples(settings, tmp_path / "first")] == [0, 1, 2]
     assert [example.y for example in examples(settings, tmp_path / "second")] == [2]
 

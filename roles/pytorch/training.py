@@ -1,0 +1,79 @@
+"""Training a workload without noise: epochs of shuffled batches."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from fedjury.protocol.evidence import Tally
+from fedjury.protocol.tensors import Array
+from fedjury.roles.data.examples import Dataset
+from fedjury.roles.learner import Learner, Round
+from fedjury.roles.pytorch.evaluator import Evaluator, make_batch
+from fedjury.roles.pytorch.network import Network
+from fedjury.roles.workload import Workload
+
+
+class BatchLearner(Learner):
+    """Trains on `data.train`, whose labels are given."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        network: Network,
+        data: Dataset,
+        labels: Array,
+        evaluator: Evaluator | None = None,
+    ) -> None:
+        self._workload, self._network, self._data, self._labels = workload, network, data, labels
+        self._evaluator = evaluator
+        self.size = len(labels)
+
+    def fit(self, model: torch.nn.Module, round: Round) -> Iterator[None]:
+        workload, network, data, labels = self._workload, self._network, self._data, self._labels
+        workload.start_round(round)
+        settings = workload.settings
+        if not settings.epochs or not len(labels):
+            return
+        random = np.random.default_rng(round.seed)
+        shared = network.values("parameter") if settings.proximal else []
+        anchored = [(parameter, parameter.detach().clone()) for parameter in shared]
+        parameters = [p for p in model.parameters() if p.requires_grad]
+        optimizer = workload.optimizer(parameters)
+        chances = workload.sampling(labels)
+        for _ in range(settings.epochs):
+            # Seeded each epoch, so that whatever runs between epochs cannot shift dropout.
+            torch.manual_seed(int(random.integers(2**63)))
+            network.set_training()
+            for rows in _batches(draw(len(labels), chances, random), settings.batch_size):
+                batch = make_batch(workload, data.x[data.train[rows]], labels[rows], network.device)
+                for parameter in parameters:
+                    parameter.grad = None
+                workload.backward(model, *batch)
+                _add_proximal_gradient(anchored, settings.proximal)
+                optimizer.step()
+            model.zero_grad()
+            yield
+
+    def evaluate(self, model: torch.nn.Module) -> Tally | None:
+        return self._evaluator.tally(model) if self._evaluator else None
+
+
+def draw(count: int, chances: Array | None, random: np.random.Generator) -> Array:
+    """One epoch's examples: each once, or as many drawn with replacement by their chances."""
+    if chances is None:
+        return random.permutation(count)
+    return random.choice(count, count, p=chances / chances.sum())
+
+
+def _batches(order: Array, size: int) -> list[Array]:
+    # Even sizes: a last batch of one or two would take a wild step, and breaks batch norm.
+    count = -(-len(order) // size)
+    return np.array_split(order, count if size == 1 else max(1, min(count, len(order) // 2)))
+
+
+def _add_proximal_gradient(anchored: list[tuple[torch.Tensor, torch.Tensor]], mu: float) -> None:
+    """Add the gradient of FedProx's term, mu/2 times the squared distance from the start."""
+    for parameter, anchor in anchored:
+        if parameter.grad is not None:
+            parameter.grad = parameter.grad.to_dense().add_(parameter.detach() - anchor, alpha=mu)
