@@ -94,6 +94,8 @@ class Job(Value, frozen=True, kw_only=True):
     privacy: Privacy = "open"
     privacy_cost: Annotated[float, Meta(ge=0, le=1000)] = 0.0
     """Of all that one site releases in a private job; `privacy.accounting` turns it into ε."""
+    settings_cost: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    """The part of it that the submitter spent on filling in the settings from its data."""
 
     @property
     def id(self) -> bytes:

@@ -72,6 +72,8 @@ def _check_privacy(job: Job) -> None:
     private, rules = job.privacy == "private", job.rules
     if private != (job.privacy_cost > 0):
         raise PermanentError('`epsilon` is for jobs with privacy = "private"; set both or neither')
+    if job.settings_cost > 0.75 * job.privacy_cost:
+        raise PermanentError("the job's settings leave too little of its `epsilon`; raise that")
     if any(
         (rule.name == "private") != private for rule in (rules.recruit, rules.plan, rules.judge)
     ):

@@ -14,14 +14,15 @@ class Prepare(Value, frozen=True, tag="prepare"):
     """A file on the submitter's machine that holds starting weights. It is no part of the job."""
     start: Digest | None = None
     """Or an earlier job's model to start from, with that job's workload."""
-    private: bool = False
-    """Then nothing may be filled in from the submitter's data."""
+    privacy_cost: float = 0.0
+    """If not 0, the job's. A part of it may go on filling in settings from the submitter's data."""
 
 
 class Prepared(Value, frozen=True, tag=True):
     workload: WorkloadSpec
     model: Digest
     model_bytes: Count
+    settings_cost: float = 0.0
 
 
 class CheckData(Value, frozen=True, tag="survey"):

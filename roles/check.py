@@ -77,6 +77,8 @@ def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private
     spec = spec if spec.fingerprint else workspace.complete(spec, private, trial=True)
     workload = workspace.workload(spec)
     data = workspace.read(workload, *workspace.paths(spec))
+    if not private:
+        data = dataclasses.replace(data, test=data.unseen(data.test), final=data.unseen(data.final))
     network = workspace.network(workload)
     if weights:
         load_weights(network, weights, workload)

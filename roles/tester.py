@@ -125,7 +125,9 @@ class Tester:
         data = workspace.read(workload, *paths)
         contents = data.contents.tobytes()
         indexes = (
-            np.arange(len(data.y)) if request.path else np.concatenate([data.test, data.final])
+            np.arange(len(data.y))
+            if request.path
+            else data.unseen(np.concatenate([data.test, data.final]))
         )
         if request.since:
             hashes = split_hashes(contents)

@@ -11,6 +11,7 @@ import numpy as np
 from fedjury.protocol import tensors, work
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
 from fedjury.roles.adversary import Adversary, HookContext
+from fedjury.roles.data.census import Census
 from fedjury.roles.learner import Learner, Round
 from fedjury.roles.privacy.refusals import check_private
 from fedjury.roles.privacy.training import PrivateLearner
@@ -27,7 +28,8 @@ class Trainer:
     def prepare(self, request: work.Prepare) -> work.Prepared:
         """Complete a new job's settings and make its starting model, at the submitter."""
         workspace = self._workspace
-        spec = workspace.complete(request.workload, request.private)
+        census = Census(workspace.gate, request.privacy_cost) if request.privacy_cost else None
+        spec = workspace.complete(request.workload, bool(census), census=census)
         workload = workspace.workload(spec)
         network = workspace.network(workload, request.seed)
         if request.start:
@@ -37,7 +39,9 @@ class Trainer:
             load_weights(network, Path(request.weights), workload)
         network.check_finite()
         model = workspace.models.put(network.view(network.layout))
-        return work.Prepared(spec, model, network.layout.file_bytes)
+        return work.Prepared(
+            spec, model, network.layout.file_bytes, census.spent if census else 0.0
+        )
 
     def check_data(self, request: work.CheckData) -> work.DataChecked:
         loaded = self._workspace.load(request.workload, refresh=True)

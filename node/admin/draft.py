@@ -135,6 +135,7 @@ class Draft(Value, frozen=True, kw_only=True):
             grace=self.grace,
             privacy=self.privacy,
             privacy_cost=self.privacy_cost,
+            settings_cost=prepared.settings_cost,
         )
 
 

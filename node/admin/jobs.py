@@ -85,7 +85,7 @@ class Jobs:
 
     def _preparation(self, draft: Draft) -> Prepare:
         if not draft.start:
-            return Prepare(draft.spec, draft.seed, draft.weights, private=draft.is_private)
+            return Prepare(draft.spec, draft.seed, draft.weights, privacy_cost=draft.privacy_cost)
         node = self._node
         earlier = select_job(node.registry, node.store, node.name, draft.start)
         job, last = node.store.job(earlier.id), node.store.last_outcome(earlier.id)
@@ -99,7 +99,7 @@ class Jobs:
                     f"`{name}` belongs to the model of job {draft.start}; leave it out"
                 )
         spec = WorkloadSpec(draft.workload, draft.data, job.workload.settings | draft.settings)
-        return Prepare(spec, draft.seed, start=last.record.model, private=draft.is_private)
+        return Prepare(spec, draft.seed, start=last.record.model, privacy_cost=draft.privacy_cost)
 
     async def review(self, selector: str) -> Review:
         node = self._node

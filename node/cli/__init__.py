@@ -22,6 +22,7 @@ COMMANDS = {
     "submit": "Propose a job. It starts when every site in it has approved.",
     "approve": "Show a proposed job, and consent to exactly that one.",
     "cancel": "Stop a job: at once if this site submitted it, else by a majority of its sites.",
+    "draft": "Write a job's file with a dictionary drafted from this site's data.",
     "check": "Read this site's data for a job and train one step, with nobody else involved.",
     "privacy": "Show how much of this site's privacy budget is spent, on what, and what is left.",
     "export": "Write the deployed model as safetensors, with classes, pre-processing and origin.",

@@ -21,7 +21,7 @@ from fedjury.roles.storage import files
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
 
-def _check_target(path: Path, force: bool) -> None:
+def check_target(path: Path, force: bool) -> None:
     if path.is_dir():
         raise FedjuryError(f"{path} is a folder; give -o a file's name")
     if path.exists() and not force:
@@ -38,7 +38,7 @@ def export(
     home = Home(folder)
     choice = choose(home, job)
     choice.check_intact(home)
-    _check_target(out, force)
+    check_target(out, force)
     from fedjury.roles.deployment import export as exporting  # Imports torch: slow.
 
     origin = {
@@ -67,7 +67,7 @@ def predict(
     choice = choose(home, job)
     choice.check_intact(home)
     if out:
-        _check_target(out, force)
+        check_target(out, force)
     from fedjury.roles.deployment import predict as predicting  # Imports torch: slow.
 
     setup = home.worker_setup()

@@ -42,6 +42,7 @@ async def retraining(
         model_bytes=prepared.model_bytes,
         parent=parent,
         reason=reason,
+        settings_cost=0.0,
     )
 
 
@@ -73,7 +74,7 @@ async def only_retrains(
     finished = Deployments(store).of(parent.id) if parent else None
     if not (parent and finished and job_entry.submitter in job_entry.roles):
         return False
-    fresh = ("nonce", "model", "model_bytes", "parent", "reason")
+    fresh = ("nonce", "model", "model_bytes", "parent", "reason", "settings_cost")
     if encode(replace(job, **{name: getattr(parent, name) for name in fresh})) != encode(parent):
         return False
     cancelled = (store.job(x.id) for x in registry.jobs.values() if x.state == "cancelled")

@@ -57,7 +57,14 @@ def read_examples(settings: ClassifierSettings, path: Path) -> Examples:
 def for_arrays(settings: ClassifierSettings, given: Collection[str] = ()) -> dict[str, Any]:
     """The same job's settings, for data that has been decoded into arrays."""
     plain = replace(
-        settings, label="", patient=None, image="", columns=(), ignore=(), categories={}
+        settings,
+        label="",
+        patient=None,
+        image="",
+        columns=(),
+        ignore=(),
+        categories={},
+        dictionary={},
     )
     # What was given stays so, even at its default: a job's other defaults depend on that.
     kept = {name: getattr(plain, name) for name in given if getattr(plain, name) is not None}

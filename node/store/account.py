@@ -175,6 +175,7 @@ class Account:
     def _charge(self, job: Job, entry: JobEntry | None) -> Charge:
         member = self.member
         cost = budget.charged(job, entry, member) if entry else budget.site_cost(job, member)
+        cost += job.settings_cost * (entry is None or entry.submitter == member)
         epsilon = epsilon_of(cost) if job.privacy == "private" else None
         state = entry.state if entry else "drafted"
         return Charge(job.id, job.name, job.workload.data, state, job.privacy, cost, epsilon)

@@ -24,10 +24,9 @@ class Budget:
     @classmethod
     def of(cls, job: Job) -> "Budget":
         reports, final = (REPORTS_SHARE, FINAL_SHARE) if job.testing else (0, 0)
-        each_round = job.privacy_cost / job.rounds
-        return cls(
-            (1 - reports - final) * each_round, reports * each_round, final * job.privacy_cost
-        )
+        cost = job.privacy_cost - job.settings_cost
+        each_round = cost / job.rounds
+        return cls((1 - reports - final) * each_round, reports * each_round, final * cost)
 
 
 def site_cost(job: Job, member: str, rounds: int | None = None) -> float:

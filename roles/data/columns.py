@@ -1,116 +1,199 @@
-"""Choosing a table's input columns and their categories, where the job does not name them."""
+"""Drafting the entries that a job's dictionary lacks. An entry's `note` says what is in doubt."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Mapping
 
-from fedjury.roles.data.features import OTHER
-from fedjury.roles.data.labels import distinct, is_unstated, label_key
+import numpy as np
+import polars as pl
+from msgspec.structs import replace
+
+from fedjury.protocol.tensors import Array
+from fedjury.roles.data import scaling
+from fedjury.roles.data.census import Census, too_few
+from fedjury.roles.data.dictionary import OTHER, Entry
+from fedjury.roles.data.features import FLAGS
+from fedjury.roles.data.labels import column_key, is_unstated, label_key
 from fedjury.roles.data.numerals import is_missing, readings
-from fedjury.roles.data.problems import quoted
-from fedjury.roles.data.table import Row, Table, column_key
+from fedjury.roles.data.table import Block
 
 MAX_CATEGORIES = 200
-MIN_HOLDERS = 3
-"""A value that fewer patients have is not put in the job, where every site would see it."""
 MAX_BANDS = 12
-"""Up to this many values such as "5 mg" are categories; more are a measurement."""
+"""Up to this many values such as "5 mg" or "3a" are categories; more are a measurement."""
 
-_PERSON = "patient|subject|person|participant"
-_PATIENT = re.compile(rf"({_PERSON}) ?(id|no|nr|number)?|case ?id|mrn|pid")
+_PERSON = "pat|patient(en)?|subject|person|participant"
+_NUMBER = "id|no|nr|nbr|num|number|nummer"
+_PATIENT = re.compile(rf"({_PERSON}) ?({_NUMBER})?|(case|record) ?id|mrn|pid")
 _IDENTIFIER = re.compile(
-    rf"(.* )?(id|mrn|pid|name|surname)|.+ (no|nr)|index|row|#|unnamed: \d+"
-    rf"|({_PERSON}|case|record|accession|encounter|sample|serial) ?(id|number)"
-    r"|(.* )?(date|dob|timestamp)( .*)?"
+    r"(.* )?(id|mrn|pid|ssn|uid|uuid|nr|nbr|e ?mail|(sur|first|last|vor|nach)?name)|index|row|#"
+    rf"|unnamed: \d+|redcap .*|.*(telefon|\b(tele)?phone|\bfax)( ?({_NUMBER}))?"
+    rf"|(.* )?({_PERSON}|case|fall|record|accession|encounter|sample|serial|hospital|nhs|chart"
+    rf"|account|admission|insurance|study) ?({_NUMBER})\.?"
+    r"|(.* )?(date|dob|timestamp|birthdate|birthday)( .*)?|.*datum"
 )
-_DATE = re.compile(r"\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{1,4}([ t].*)?")
-_QUANTITY = re.compile(r"[<>≤≥~]?=? ?-?\d[\d.,]* ?(/ ?\d+|[%°a-zμ/]{1,8})?")
+QUANTITY, CODE, WORD, DATE, SERIAL, LONG, WIDTH = range(scaling.BINS, scaling.BINS + 7)
+_FORMS = {
+    DATE: r"(?i)^\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{2,4}([ t].*)?$",
+    CODE: r"^(0\d+(\.\d+)?|[A-Za-z]\d[\w.]*)$",
+    QUANTITY: r"(?i)^[<>≤≥~]?=? ?-?\d[\d.,]* ?(/ ?\d+|[%°a-zµμ/]{1,8})?$",
+}
+_LEFT_OUT = {
+    DATE: "Left out as dates. Should it be an input? Then give it as an age or a number of days.",
+    SERIAL: "Left out, as it looks like a spreadsheet's dates. Is it a number after all?",
+    LONG: "Left out, as it looks like an identifier. Is it a number after all?",
+    WORD: 'Left out, as its values seldom repeat. Is it of type "text", or a category?',
+    scaling.MISSING: "Left out, as it is empty or the same for all. Does it vary elsewhere?",
+}
 
 
 def _words(column: str) -> str:
-    return column_key(re.sub(r"(?<=[a-z])(?=[A-Z])|-", " ", column))
+    return column_key(re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID$)|-", " ", column))
 
 
 def names_patient(column: str) -> bool:
     return bool(_PATIENT.fullmatch(_words(column)))
 
 
-class _Column:
-    """What one column's values look like."""
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-        self.rows = self.numbers = self.words = self.quantities = 0
-        self.first_quantity: Row | None = None
-        self.counts: Counter[str] = Counter()
-        self.holders: dict[str, set[object]] = defaultdict(set)
-        self.spellings: set[str] = set()
-        self.counting_up = True
-        self._last = -1.0
-
-    def add(self, row: Row, holder: object) -> None:
-        text = row.text(self.name)
-        meanings, key = readings(text), label_key(text)
-        self.rows += 1
-        self.numbers += bool(meanings)
-        if not meanings and not is_missing(text):
-            self.words += 1
-            if _QUANTITY.fullmatch(key):
-                self.quantities += 1
-                self.first_quantity = self.first_quantity or row
-        value = meanings.get(".", -1.0)
-        self.counting_up &= value > self._last and value.is_integer()
-        self._last = value
-        if not is_unstated(key) and (key in self.counts or len(self.counts) < 10 * MAX_CATEGORIES):
-            self.counts[key] += 1
-            self.spellings.add(text)
-            if len(self.holders[key]) < MIN_HOLDERS:
-                self.holders[key].add(holder)
-
-    def common(self) -> list[str]:
-        commonest = self.counts.most_common(MAX_CATEGORIES)
-        return [key for key, _ in commonest if len(self.holders[key]) >= MIN_HOLDERS]
-
-    def categories(self) -> tuple[str, ...]:
-        common = set(self.common())
-        named = distinct(text for text in self.spellings if label_key(text) in common)
-        return named if len(common) == len(self.counts) or OTHER in named else (*named, OTHER)
-
-    def check_is_no_measurement(self) -> None:
-        """Values such as "70 kg" or "<5" must not pass for categories or for free text."""
-        row = self.first_quantity
-        if row and 2 * self.quantities > self.words and len(self.counts) > MAX_BANDS:
-            raise row.error(
-                f"{quoted(row.text(self.name))} in the column {quoted(self.name)} is not a plain "
-                "number; mend such values, or put the column under `ignore` or `categories`"
-            )
-
-    def informative(self) -> bool:
-        """Not a row number, dates, free text, one constant word, or empty."""
-        if self.numbers > self.words:
-            return not (self.counting_up and self.numbers > 20)
-        counts = [self.counts[key] for key in self.common() if not _DATE.fullmatch(key)]
-        return 2 * sum(counts) > self.words + self.numbers and counts != [self.rows]
+def by_name(column: str) -> Entry | None:
+    """What a column's name alone tells."""
+    note = "Left out, as it is named like an identifier or a date. Is it an input after all?"
+    return Entry("ignore", note=note) if _IDENTIFIER.fullmatch(_words(column)) else None
 
 
-def choose_columns(
-    table: Table, given: Sequence[str], taken: Iterable[str], patient: str
-) -> tuple[tuple[str, ...], dict[str, tuple[str, ...]]]:
-    """The input columns, unless they are given, and the categories of those that hold words.
+def _kinds(cells: pl.Series, values: Array) -> Array:
+    """A bin for each cell, by that cell alone."""
+    kinds = scaling.bins(values)
+    whole, blank = np.rint(values) == values, is_missing(cells)
+    kinds[whole & (values > 29220) & (values < 51136)] = SERIAL  # 1980 to 2040
+    kinds[whole & (values > 1e6) & (np.nan_to_num(values, posinf=0) % 10 > 0)] = LONG
+    words = np.isnan(np.fmax(*readings(cells))) & ~blank
+    kinds[words] = WORD
+    for kind in (QUANTITY, CODE, DATE):
+        kinds[cells.str.contains(_FORMS[kind]).to_numpy() & (words | (kind == CODE))] = kind
+    return kinds
 
-    Columns that are `taken` are not looked at. Raises DataError.
+
+def _spellings(named: Mapping[str, float]) -> tuple[str, ...]:
+    """In an order that tells no counts. Only words that differ in case are taken for one."""
+    values = {}
+    for value in sorted(sorted(named, key=named.__getitem__, reverse=True)[:MAX_CATEGORIES]):
+        values[label_key(value) if value.isalpha() and len(value) > 2 else value] = value
+    return tuple(
+        sorted(values.values(), key=lambda v: (len(v) * v.isdecimal() or 99, v.casefold()))
+    )
+
+
+def draft(
+    census: Census,
+    block: Block,
+    patients: Array,
+    given: Mapping[str, Entry | None],
+    size: float,
+    short: bool,
+) -> dict[str, Entry]:
+    """Whole entries, from a sample of the rows. Raises FedjuryError.
+
+    A column with an entry stays an input. In a private census all rests on noisy counts alone.
+    The `short` form has neither flags nor codes for missing values.
     """
-    left_out = {column_key(name) for name in taken}
-    names = given or [name for name in table.columns if not _IDENTIFIER.fullmatch(_words(name))]
-    seen = [_Column(name) for name in names if column_key(name) not in left_out]
-    for row in table.rows():
-        # A ragged row is reported with all other problems, when the examples are read.
-        if not row.ragged:
-            holder = label_key(row.text(patient)) if patient else row.line
-            for column in seen:
-                column.add(row, holder)
-    worded = [column for column in seen if column.words >= max(1, column.numbers)]
-    for column in worded:
-        column.check_is_no_measurement()
-    chosen = given or sorted((c.name for c in seen if c.informative()), key=column_key)
-    return tuple(chosen), {c.name: c.categories() for c in worded if c.name in chosen}
+    names, exact = list(given), not census.gate
+    entries = {name: given[name] or Entry() for name in names}
+    cells = {name: block.text(name, entries[name].missing) for name in names}
+    numbers = {name: block.numbers(name, entries[name].missing) for name in names}
+    kinds = np.stack([_kinds(cells[name], numbers[name]) for name in names], 1)
+    counts, noise = census.counts(kinds, WIDTH, 0.08, size / 15)
+    sure = noise * np.sqrt(2 * np.log(1000 * len(names)))
+    seen = {n: np.where(row > sure, row, 0) for n, row in zip(names, counts, strict=True)}
+
+    def filled(name: str) -> float:
+        return float(size - seen[name][scaling.MISSING])
+
+    def leave_out(name: str, why: int) -> None:
+        if not given[name]:
+            entries[name] = Entry("ignore", note=_LEFT_OUT[why])
+
+    for name in names:
+        for kind, share in ((DATE, 0.5), (SERIAL, 0.9), (LONG, 0.7)):
+            if seen[name][kind] and seen[name][kind] + 2 * noise > share * filled(name):
+                leave_out(name, kind)
+        steps = np.diff(numbers[name])
+        if exact and len(steps) > 20 and (steps >= 1).all() and not (numbers[name] % 1).any():
+            leave_out(name, LONG)
+        if exact and not filled(name):
+            leave_out(name, scaling.MISSING)
+
+    worded = [
+        name
+        for name, entry in entries.items()
+        if entry.kind == "category"
+        or (entry.kind == "number" and not entry.type and seen[name][QUANTITY:DATE].any())
+    ]
+    held = [
+        pl.DataFrame([cells[name].alias("value"), pl.Series(patients)]).unique()["value"].to_list()
+        for name in worded
+    ]
+    found, least = census.names(held, 0.08, size / 60) if worded else ([], 0)
+    for name, own, named in zip(worded, held, found, strict=True):
+        named = {value: count for value, count in named.items() if not is_unstated(value)}
+        quantities, codes, words = seen[name][QUANTITY:DATE]
+        values, mostly_words = _spellings(named), 2 * (codes + words) > filled(name)
+        stated = [value for value in own if not is_unstated(value)]
+        covered = sum(named.values()) / max(1, len(stated) if exact else filled(name) - 2 * least)
+        odd = np.isnan(np.fmax(*readings(pl.Series(values, dtype=pl.String)))).any()
+        coded = codes >= max(quantities + words, 3)
+        banded = len(values) <= MAX_BANDS and covered > 0.8 and odd
+        if not (mostly_words or coded or banded or entries[name].type):
+            continue  # A measurement. Reading it names each line that has no number.
+        if not values and (given[name] or least > size / 3):
+            raise too_few(f"the values of the column {name!r}")
+        if not given[name] and (not values or (exact and covered <= 0.5)):
+            leave_out(name, WORD)
+        elif not given[name] and exact and len(set(own)) == 1:
+            leave_out(name, scaling.MISSING)
+        elif (
+            exact
+            and not (short or entries[name].type)
+            and all(label_key(v) in FLAGS for v in stated)
+        ):
+            entries[name] = replace(entries[name], type="flag")
+        else:
+            listed = set(map(label_key, values))
+            rare = not exact or any(label_key(value) not in listed for value in stated)
+            values += (OTHER,) * (rare and OTHER not in values)
+            entries[name] = replace(entries[name], type="category", values=values)
+
+    if not (places := [at for at, name in enumerate(names) if not entries[name].is_whole]):
+        return entries
+    x = np.stack([numbers[names[at]] for at in places], 1)
+    x[np.isinf(x)], missing = np.nan, defaultdict[int, list[float]](list)
+    if exact:
+        for at, column in enumerate(x.T):
+            if not entries[names[places[at]]].range:
+                missing[at] = scaling.codes(column)
+                column[np.isin(column, missing[at])] = np.nan
+        fitted = scaling.exact(np.where(x == 0, np.nan, x))
+        positive = _lacks_zero(*fitted) & ((x == 0).mean(0) < 0.5)
+        center, spread = np.where(positive, fitted, scaling.exact(x))
+    else:
+        for kind, usual in ((SERIAL, 4e4), (LONG, 1e7)):
+            counts[:, scaling.bins(np.array(usual))] += [seen[name][kind] for name in names]
+        center, spread = scaling.noisy(census, x, size, counts[places], noise)
+        positive = _lacks_zero(center, spread)
+    for at, name in enumerate(names[place] for place in places):
+        entry = entries[name]
+        unknown = sorted({*missing[at], *[0.0] * int(positive[at])}) * (not (short or given[name]))
+        doubt = f"Does {' or '.join(f'{code:g}' for code in unknown)} mean unknown?"
+        entries[name] = replace(
+            entry,
+            type="number",
+            missing=(*entry.missing, *unknown),
+            center=float(center[at]) if entry.center is None else entry.center,
+            spread=entry.spread or float(spread[at]),
+            note=entry.note or doubt * bool(unknown),
+        )
+    return entries
+
+
+def _lacks_zero(center: Array, spread: Array) -> Array:
+    """Whether these are measurements, such as cholesterol, for which 0 can only mean "unknown"."""
+    return np.asarray((center > 10) & (center >= 2 * spread))

@@ -1,10 +1,11 @@
 """A site's examples, decoded once and split by their content."""
 
-import hashlib
+import itertools
 import mmap
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -19,7 +20,11 @@ MAX_PROBLEMS = 200
 COINCIDENCE = 0.5
 """If more test examples than this have a twin in another group, the values are merely coarse."""
 
-_TRAIN, _TEST, _FINAL = range(3)
+PLAIN_BITS = 20
+
+_HEAD = (32).to_bytes(8)
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+"""Multiples of the golden ratio spread evenly, however few they are."""
 
 
 class Example(NamedTuple):
@@ -39,6 +44,35 @@ class Example(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Batch:
+    """Many examples at once, which spares a large table most of the work for each row."""
+
+    x: Array
+    y: Array
+    groups: Sequence[str]
+    identities: Sequence[bytes]
+    faults: dict[int, str]
+    where: Callable[[int], str]
+
+    def __iter__(self) -> Iterator[Example | Problem]:
+        for row, own in enumerate(zip(self.x, self.y, self.groups, strict=True)):
+            if row in self.faults:
+                yield Problem(self.where(row), self.faults[row])
+            else:
+                yield Example(*own, self.where(row), identity=self.identities[row])
+
+
+@dataclass(frozen=True)
+class Batches:
+    """What a reader may return in place of single examples."""
+
+    batches: Iterable[Batch]
+
+    def __iter__(self) -> Iterator[Example | Problem]:
+        return itertools.chain.from_iterable(self.batches)
+
+
+@dataclass(frozen=True)
 class Dataset:
     x: Array
     y: Array
@@ -52,32 +86,58 @@ class Dataset:
     """Indexes, like the next two, in an order that depends on content alone."""
     test: Array
     final: Array
+    """No patient's side depends on any other patient."""
+    twins: Array
+    """Whether an example's input also stands, under another patient, on an earlier side."""
+
+    def unseen(self, indexes: Array) -> Array:
+        """Without twins. This depends on other patients, so it is not for a private release."""
+        return np.asarray(indexes[~self.twins[indexes]])
 
     def count_patients(self, indexes: Array) -> int:
         return len(np.unique(self.patients[indexes]))
 
 
 def _input_hash(example: Example) -> bytes:
-    return hashlib.sha256(example.identity or np.asarray(example.x).tobytes()).digest()
+    return sha256(example.identity or np.asarray(example.x).tobytes()).digest()
 
 
-def _content(example: Example, input_hash: bytes) -> bytes:
-    parts = (input_hash, np.asarray(example.y).tobytes(), example.group.encode(), example.source)
-    return hashlib.sha256(b"".join(len(part).to_bytes(8) + part for part in parts)).digest()
+def _tail(y: bytes, group: str, source: bytes) -> bytes:
+    name = group.encode()
+    return len(y).to_bytes(8) + y + len(name).to_bytes(8) + name + len(source).to_bytes(8) + source
 
 
-def content_of(example: Example) -> bytes:
+def content_of(example: Example, input_hash: bytes = b"") -> bytes:
     """What a data version commits to: the input, its label, its group and its source."""
-    return _content(example, _input_hash(example))
+    tail = _tail(np.asarray(example.y).tobytes(), example.group, example.source)
+    return sha256(_HEAD + (input_hash or _input_hash(example)) + tail).digest()
 
 
-def _group(example: Example, input_hash: bytes) -> bytes:
-    return hashlib.sha256(example.group.encode()).digest() if example.group else input_hash
-
-
-def group_of(example: Example) -> bytes:
+def group_of(example: Example, input_hash: bytes = b"") -> bytes:
     """Equal for examples that must not be parted."""
-    return _group(example, _input_hash(example))
+    if example.group:
+        return sha256(example.group.encode()).digest()
+    return input_hash or _input_hash(example)
+
+
+def _hashes(batch: Batch) -> tuple[bytes, bytes, bytes]:
+    """The same three hashes for each of a batch's examples, whose labels are classes."""
+    inputs = [sha256(identity).digest() for identity in batch.identities]
+    pairs = list(zip(batch.y.tolist(), batch.groups, strict=True))
+    tails = {(y, group): _tail(np.int64(y).tobytes(), group, b"") for y, group in set(pairs)}
+    contents = [
+        sha256(_HEAD + own + tails[pair]).digest() for own, pair in zip(inputs, pairs, strict=True)
+    ]
+    groups = [sha256(name.encode()).digest() for name in batch.groups] if pairs[0][1] else inputs
+    return b"".join(inputs), b"".join(contents), b"".join(groups)
+
+
+def _is_plain(x: Array) -> Array:
+    """Whether each row holds so few bits that two patients may well share it."""
+    if x.ndim != 2:
+        return np.zeros(len(x), bool)
+    size = np.abs(np.nan_to_num(x.astype(np.float32)))
+    return np.asarray((np.log2(1 + size) + 8 * (size != np.rint(size))).sum(1) < PLAIN_BITS)
 
 
 class _Spool:
@@ -126,25 +186,14 @@ class _Spool:
         return np.frombuffer(mapped, self.dtype).reshape(-1, *self.shape)
 
 
-def _side(example: Example, group: bytes, test_fraction: float, final_fraction: float) -> int:
-    # The same at every site, and whatever else the data holds.
-    position = int.from_bytes(group[:6]) / 2**48
-    if example.test is None:
-        if position < test_fraction:
-            return _TEST
-        return _FINAL if position >= 1 - final_fraction else _TRAIN
-    if not example.test:
-        return _TRAIN
-    return _FINAL if position * (test_fraction + final_fraction) < final_fraction else _TEST
+def _leading(hashes: bytes) -> bytes:
+    return np.frombuffer(hashes, np.uint64)[::4].tobytes()
 
 
-def _without_twins(side: Array, others: Array, inputs: Array, coarse: bool) -> Array:
-    """Leave out examples whose input also stands, under another group, on the other side.
-
-    Moving them across would split a group, or move old examples when new ones arrive.
-    """
+def _twins(side: Array, others: Array, inputs: Array, coarse: bool) -> Array:
+    """Moving them across would split a group, or move old examples when new ones arrive."""
     twins = np.isin(inputs[side], inputs[others])
-    return side if coarse and twins.sum() > COINCIDENCE * len(side) else side[~twins]
+    return side[:0] if coarse and twins.sum() > COINCIDENCE * len(side) else side[twins]
 
 
 def gather(
@@ -153,49 +202,77 @@ def gather(
     scratch: Path,
     test_fraction: float,
     final_fraction: float = 0.0,
+    lookalikes: bool = False,
 ) -> Dataset:
-    """Raises DataError."""
+    """With `lookalikes`, equal rows of a few small values are different patients.
+
+    Raises DataError.
+    """
     problems: list[Problem] = []
-    coarse = True
     spools: list[_Spool] = []
-    hashes, sides, named = bytearray(), bytearray(), bytearray()
-    for number, example in enumerate(examples, 1):
+    leading, hashes, grouping, named, own_sides, plain = (bytearray() for _ in range(6))
+    items = examples.batches if isinstance(examples, Batches) else examples
+    for number, item in enumerate(items, 1):
+        if isinstance(item, Problem):
+            problems.append(item)
+        elif isinstance(item, Batch) and item.faults:
+            rows = sorted(item.faults)[:MAX_PROBLEMS]
+            problems += [Problem(item.where(row), item.faults[row]) for row in rows]
+        else:
+            x, y = np.asarray(item.x), np.asarray(item.y)
+            if isinstance(item, Batch):
+                three, patient, test = _hashes(item), item.groups[0], None
+            else:
+                x, y, own = x[None], y[None], _input_hash(item)
+                three = own, content_of(item, own), group_of(item, own)
+                patient, test = item.group, item.test
+            spools = spools or [_Spool(x[0], scratch), _Spool(y[0], scratch)]
+            if fault := spools[0].fault(x[0]) or spools[1].fault(y[0]):
+                problems.append(Problem(str(item.where) or f"{source}, example {number}", fault))
+            else:
+                spools[0].add(x)
+                spools[1].add(y)
+                leading += _leading(three[0])
+                hashes += three[1]
+                grouping += _leading(three[2])
+                named += bytes([bool(patient)]) * len(x)
+                own_sides += bytes([2 if test is None else bool(test)]) * len(x)
+                plain += (_is_plain(x) if lookalikes else np.zeros(len(x), bool)).tobytes()
         if len(problems) >= MAX_PROBLEMS:
             break
-        if isinstance(example, Problem):
-            problems.append(example)
-            continue
-        x, y = np.asarray(example.x), np.asarray(example.y)
-        spools = spools or [_Spool(x, scratch), _Spool(y, scratch)]
-        if fault := spools[0].fault(x) or spools[1].fault(y):
-            problems.append(Problem(example.where or f"{source}, example {number}", fault))
-            continue
-        # Only rows of a table can be equal by chance.
-        coarse = coarse and x.ndim <= 1 and example.test is None
-        spools[0].add(x)
-        spools[1].add(y)
-        input_hash = _input_hash(example)
-        group = _group(example, input_hash)
-        hashes += input_hash + _content(example, input_hash) + group
-        named.append(bool(example.group))
-        sides.append(_side(example, group, test_fraction, final_fraction))
     if problems or not spools:
-        raise DataError(*problems or [Problem(str(source), "it holds no examples; check the path")])
+        nothing = Problem(str(source), "it holds no examples; check the path")
+        raise DataError(*problems[:MAX_PROBLEMS] or [nothing])
 
-    table = np.frombuffer(hashes, np.uint8).reshape(-1, 3, 32)
-    inputs, contents, groups = (
-        table[:, column, :8].copy().view(">u8")[:, 0] for column in range(3)
-    )
+    inputs, groups = (np.frombuffer(part, ">u8").astype("u8") for part in (leading, grouping))
+    contents = np.frombuffer(hashes, ">u8")[::4].astype("u8")
+    has_patient, is_plain = np.frombuffer(named, bool), np.frombuffer(plain, bool)
     order = np.argsort(contents, kind="stable")
-    ordered_sides = np.frombuffer(sides, np.uint8)[order]
-    train, test, final = (order[ordered_sides == side] for side in (_TRAIN, _TEST, _FINAL))
+    # Equal examples take turns. One more of them adds one to a side, and moves none of the others.
+    alike = order[(is_plain & ~has_patient)[order]]
+    turns = np.arange(len(alike)) - np.searchsorted(contents[alike], contents[alike])
+    groups[alike] = contents[alike] + turns.astype("u8") * _GOLDEN
+
+    # The same at every site, and whatever else the data holds.
+    position, given = ((groups >> 16) / 2**48)[order], np.frombuffer(own_sides, np.uint8)[order]
+    drawn, held = given == 2, given == 1
+    is_final = held & (position * (test_fraction + final_fraction) < final_fraction)
+    is_test = (held & ~is_final) | (drawn & (position < test_fraction))
+    is_final |= drawn & ~is_test & (position >= 1 - final_fraction)
+    train, test_side, final = order[~is_test & ~is_final], order[is_test], order[is_final]
+
+    # Only rows of a table can be equal by chance.
+    coarse, twins = len(spools[0].shape) <= 1 and bool(drawn.all()), np.zeros(len(order), bool)
+    twins[_twins(test_side, train, inputs, coarse)] = True
+    twins[_twins(final, order[~is_final], inputs, coarse)] = True
     return Dataset(
         x=spools[0].rows(),
         y=spools[1].rows(),
-        contents=table[:, 1],
+        contents=np.frombuffer(hashes, np.uint8).reshape(-1, 32),
         groups=groups,
-        patients=np.where(np.frombuffer(named, bool), groups, np.arange(len(groups), dtype="u8")),
+        patients=np.where(has_patient, groups, np.arange(len(groups), dtype="u8")),
         train=train,
-        test=_without_twins(test, train, inputs, coarse),
-        final=_without_twins(final, np.concatenate([train, test]), inputs, coarse),
+        test=test_side,
+        final=final,
+        twins=twins & ~is_plain,
     )

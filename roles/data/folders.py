@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from fedjury.roles.data.mapping import mapping_file
 from fedjury.roles.data.problems import DataError, Problem
 
 _STRAY = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "__pycache__"}
@@ -37,10 +38,10 @@ def files_under(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Pa
 def stamp(path: Path) -> bytes:
     """Changes whenever a file at or under the path is written, added or removed."""
     hasher = hashlib.sha256()
-    for file in files_under(path):
+    for file in (*files_under(path), mapping_file(path)):
         try:
             status = file.stat()
         except OSError:
-            continue  # a dangling link, which is the reader's to report
+            continue  # no mapping, or a dangling link, which is the reader's to report
         hasher.update(ascii((str(file), status.st_size, status.st_mtime_ns)).encode())
     return hasher.digest()

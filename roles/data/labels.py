@@ -5,6 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
+UNSTATED = ("", "na", "n/a", "#n/a", "nan", "null", "?")
 # Three zeros may be thousands, as in "1.000".
 _WHOLE = re.compile(r"(-?\d+)[.,](?:0{1,2}|0{4,})")
 
@@ -21,9 +22,15 @@ def label_key(label: str) -> str:
     return tidy(label).casefold().removesuffix(".")
 
 
+@lru_cache(maxsize=1 << 16)
+def column_key(name: str) -> str:
+    """Equal for "Patient ID" and "patient_id"."""
+    return label_key(name.replace("_", " "))
+
+
 def is_unstated(label: str) -> bool:
     """Unlike in a column of numbers, "none" and "-" are answers here."""
-    return label_key(label) in ("", "na", "n/a", "#n/a", "nan", "null", "?")
+    return label_key(label) in UNSTATED
 
 
 def distinct(labels: Iterable[str]) -> tuple[str, ...]:

@@ -1,37 +1,39 @@
 """Numbers as people write them."""
 
-import re
-import unicodedata
-from functools import lru_cache
+import numpy as np
+import polars as pl
 
-MISSING = frozenset({"", "na", "n/a", "n.a.", "#n/a", "nan", "null", "none", "?", "-", "–", "."})
-MARKS = ".,"
+from fedjury.protocol.tensors import Array
+from fedjury.roles.data.labels import UNSTATED
 
-_NEGATIVE = re.compile(r"\(([^-+]+)\)|([^-+]+)-")
-_PLAIN = r"[-+]?(?:\d+(?:{0}\d*)?|{0}\d+)(?:e[-+]?\d+)?"
-_GROUPED = r"[-+]?[1-9]\d{{0,2}}([ '’{1}])(?:\d{{2,3}}\1)*\d{{3}}(?:{0}\d*)?"
-_FORMS = {
-    mark: re.compile(f"{_PLAIN}|{_GROUPED}".format(re.escape(mark), other), re.ASCII)
-    for mark, other in (".,", ",.")
-}
-_TO_PYTHON = {
-    ".": str.maketrans("", "", " '’,"),
-    ",": str.maketrans(",", ".", " '’."),
-}
+MISSING = (*UNSTATED, "n.a.", "none", "-", "–", ".")
+"""Among numbers. Among words, "none" and "-" are answers."""
 
 
-def is_missing(text: str) -> bool:
-    return text.casefold() in MISSING
+def _form(mark: str, other: str) -> str:
+    plain = rf"([0-9]+([{mark}][0-9]*)?|[{mark}][0-9]+)(e[-+]?[0-9]+)?"
+    groups = "|".join(rf"[{gap}]([0-9]{{2,3}}[{gap}])*" for gap in f" '’{other}")
+    return rf"^[-+]?({plain}|[1-9][0-9]{{0,2}}({groups})[0-9]{{3}}([{mark}][0-9]*)?)$"
 
 
-@lru_cache(maxsize=1 << 16)
-def readings(text: str) -> dict[str, float]:
-    """What the text means under each decimal mark that allows it. "1,234" means two things."""
-    text = unicodedata.normalize("NFKC", text).replace("−", "-").lower()
-    if negative := _NEGATIVE.fullmatch(text):
-        text = "-" + (negative[1] or negative[2]).strip()
-    return {
-        mark: float(text.translate(_TO_PYTHON[mark]))
-        for mark in MARKS
-        if _FORMS[mark].fullmatch(text)
-    }
+def readings(cells: pl.Series) -> tuple[Array, Array]:
+    """Each cell's value with a decimal point, and with a decimal comma; NaN where it has none.
+
+    "1,234" has both.
+    """
+    point = cells.cast(pl.Float64, strict=False).to_numpy(writable=True)
+    comma = np.where(cells.str.contains(".", literal=True).to_numpy(), np.nan, point)
+    grouped = cells.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").to_numpy()
+    comma[grouped] = np.rint(point[grouped] * 1000)
+    if len(odd := np.flatnonzero(~np.isfinite(point) & (cells != "").to_numpy())):
+        text = cells.gather(odd).str.normalize("NFKC").str.replace("−", "-").str.to_lowercase()
+        text = text.str.replace(r"^(?:\( ?([^-+]+?) ?\)|([^-+]+?) ?-)$", "-${1}${2}")
+        for values, (mark, other) in ((point, ".,"), (comma, ",.")):
+            bare = text.str.replace_all(f"[ '’{other}]", "").str.replace(",", ".")
+            fits = text.str.contains(_form(mark, other)).to_numpy()
+            values[odd] = np.where(fits, bare.cast(pl.Float64, strict=False).to_numpy(), np.nan)
+    return point, comma
+
+
+def is_missing(cells: pl.Series) -> Array:
+    return cells.str.to_lowercase().is_in(MISSING).to_numpy()

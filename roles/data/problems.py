@@ -1,5 +1,8 @@
 """What is wrong with a piece of data, and where."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 from fedjury.protocol.errors import FedjuryError
@@ -25,3 +28,15 @@ class DataError(FedjuryError):
 def quoted(text: str) -> str:
     """A user's text, short and with its control characters spelled out."""
     return repr(text if len(text) <= 60 else text[:60] + "...")
+
+
+@contextmanager
+def reading(path: Path, remedy: str) -> Iterator[None]:
+    """Libraries raise many kinds of error for a damaged file. Raises DataError in their place."""
+    try:
+        yield
+    except FedjuryError:
+        raise
+    except Exception as error:
+        cause = " ".join(str(error).split())[:200].rstrip(".")
+        raise DataError(Problem(str(path), f"it cannot be read ({cause}); {remedy}")) from None

@@ -1,216 +1,376 @@
-"""The one reader of CSV and TSV files, as people and spreadsheets save them.
+"""The one reader of tables, as people and spreadsheets save them: a block of rows at a time.
 
-It streams. What is untidy but plain in meaning is read; what is ambiguous raises DataError.
+What is untidy but plain in meaning is read, and what is ambiguous is a problem. Text files are cut
+into cells by `csv`, since polars takes a row that is too short for one that ends in empty cells.
 """
 
 import csv
 import itertools
-import math
 import re
-from collections import defaultdict
+import warnings
 from collections.abc import Iterator, Sequence
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
+from typing import NamedTuple
 
-from fedjury.roles.data.labels import label_key
+import msgspec
+import numpy as np
+import polars as pl
+
+from fedjury.protocol.tensors import Array
+from fedjury.roles.data.labels import column_key, label_key
+from fedjury.roles.data.mapping import Column, advice, mapping_file, read_mapping
 from fedjury.roles.data.numerals import is_missing, readings
-from fedjury.roles.data.problems import DataError, Problem, quoted
+from fedjury.roles.data.problems import DataError, Problem, quoted, reading
 
-SUFFIXES = (".csv", ".tsv", ".tab", ".txt")
-SEPARATORS = ",;\t|"
+TYPED = (".xlsx", ".xlsm", ".parquet")
+SUFFIXES = (".csv", ".tsv", ".tab", ".txt", *TYPED)
 HEADER_WITHIN = 50
 """Lines."""
 MAX_LINE = 4 << 20
+BLOCK = 1 << 18
+"""Cells."""
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?")
+_FIGURE = re.compile(r"[-+(]?[\d.,' ]*(e[-+]?\d+)?[)%]?")
 
 
-@lru_cache(maxsize=1 << 16)
-def column_key(name: str) -> str:
-    """Equal for "Patient ID" and "patient_id"."""
-    return label_key(name.replace("_", " "))
+class Block:
+    """Consecutive rows. Reading a column adds what is wrong in it to `faults`, by row."""
+
+    def __init__(self, table: "Table", cells: pl.DataFrame, faults: dict[int, str]) -> None:
+        self.table, self.cells, self.faults = table, cells, faults
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def where(self, row: int) -> str:
+        return f"{self.table.path}, line {self.cells['line'][row]}"
+
+    def blame(self, wrong: Array, column: str, text: str) -> None:
+        cells = self.cells.to_series(self.table.index(column))
+        for row in np.flatnonzero(wrong).tolist():
+            fault = f"{quoted(cells[row])} in the column {quoted(column)} {text}"
+            self.faults.setdefault(row, fault)
+
+    def text(self, column: str, missing: Sequence[object] = ()) -> pl.Series:
+        """In the job's spelling, and empty in place of a code for a missing value."""
+        cells, own = self.cells.to_series(self.table.index(column)), self.table.own(column)
+        codes = {label_key(str(code)): "" for code in (*missing, *own.missing)}
+        if not (spellings := codes | {label_key(k): str(v) for k, v in own.values.items()}):
+            return cells
+        found = (cell for cell in cells.unique() if label_key(cell) in spellings)
+        return cells.replace({c: str(own.values.get(c, spellings[label_key(c)])) for c in found})
+
+    def numbers(self, column: str, missing: Sequence[object] = (), whole: bool = False) -> Array:
+        """In the job's unit, and NaN if missing. If `whole`, "1,234" and "1.234" mean 1234."""
+        own = self.table.own(column)
+        codes = (*missing, *own.missing)
+        cells = self.cells.to_series(self.table.index(column))
+        if own.values or any(isinstance(code, str) for code in codes):
+            cells = self.text(column, missing)
+        point, comma = readings(cells)
+        values = np.where(np.isnan(point) | (whole & (np.rint(comma) == comma)), comma, point)
+        if len(blank := np.flatnonzero(wrong := np.isnan(values))):
+            wrong[blank] = ~is_missing(cells.gather(blank))
+            self.blame(wrong, column, "is not a number; mend it, or list it as a `missing` code")
+        twofold = (point != comma) & ~np.isnan(point + comma) & (not whole)
+        for written in ".," if twofold.any() else "":
+            rows = twofold & cells.str.contains(written, literal=True).to_numpy()
+            if rows.any() and (mark := self.table.decimal_mark(column, written)):
+                values[rows] = (point if mark == "." else comma)[rows]
+            elif rows.any():
+                file = mapping_file(self.table.path)
+                for row in np.flatnonzero(rows).tolist():
+                    self.faults[row] = (
+                        f"{quoted(cells[row])} in the column {quoted(column)} may mean "
+                        f'{point[row]:g} or {comma[row]:g}; write decimal = "." or "," in {file}'
+                    )
+        values[np.isin(values, [code for code in codes if isinstance(code, int | float)])] = np.nan
+        if own.factor is not None or own.offset:
+            # Rounded, so that a value that was converted there and back is what it was.
+            scaled = pl.Series(values * (1 if own.factor is None else own.factor) + own.offset)
+            values = scaled.round_sig_figs(12).to_numpy(writable=True)
+        self.blame(np.abs(values) > np.finfo(np.float32).max, column, "is too large; mend it")
+        return values
 
 
-class Row:
-    """Its methods raise DataError, which names the file and the line."""
+@lru_cache(maxsize=16)
+def _numbers(block: Block, column: str, whole: bool) -> tuple[list[float], dict[int, str]]:
+    apart = Block(block.table, block.cells, dict(block.faults))
+    values = apart.numbers(column, whole=whole)
+    apart.blame(whole & (np.floor(values) < values), column, "is not a whole number")
+    return values.tolist(), apart.faults
 
-    def __init__(self, table: "Table", line: int, cells: list[str]) -> None:
-        self._table, self.line, self._cells = table, line, cells
-        self.ragged = len(cells) < table.width or any(cells[table.width :])
 
-    @property
-    def where(self) -> str:
-        return f"{self._table.path}, line {self.line}"
+class Row(NamedTuple):
+    """For small tables. Its methods raise DataError, which names the file and the line."""
+
+    block: Block
+    place: int
 
     def error(self, text: str) -> DataError:
-        return DataError(Problem(self.where, text))
+        return DataError(Problem(self.block.where(self.place), text))
 
     def text(self, column: str) -> str:
-        """Without the spaces around it."""
-        if self.ragged:
-            raise self.error(
-                f"it has {len(self._cells)} cells but the header has {self._table.width}; "
-                f"remove the line, or put quotes around values that hold {self._table.separator!r}"
-            )
-        return self._cells[self._table.index(column)]
+        if self.place in self.block.faults:
+            raise self.error(self.block.faults[self.place])
+        return str(self.block.text(column)[self.place])
 
-    def number(self, column: str) -> float | None:
-        """A finite number, or None if the cell is empty or says "n/a" or the like."""
-        text = self.text(column)
-        meanings = readings(text)
-        if not meanings:
-            if is_missing(text):
-                return None
-            raise self.error(
-                f"{quoted(text)} in the column {quoted(column)} is not a number; "
-                "mend it, or remove the line if it is not data"
-            )
-        value, *others = meanings.values()
-        if others and others[0] != value:
-            mark = self._table.decimal_mark(column, "," if "," in text else ".")
-            if not mark:
-                raise self.error(
-                    f"{quoted(text)} in the column {quoted(column)} may mean {value:g} or "
-                    f"{others[0]:g}; save the file with decimal points and no thousands "
-                    "separators, and with other than three decimals"
-                )
-            value = meanings[mark]
-        if math.isinf(value):
-            raise self.error(f"{quoted(text)} in the column {quoted(column)} is too large; mend it")
-        return value
+    def number(self, column: str, whole: bool = False) -> float | None:
+        values, faults = _numbers(self.block, column, whole)
+        if self.place in faults:
+            raise self.error(faults[self.place])
+        return None if np.isnan(values[self.place]) else values[self.place]
 
     def integer(self, column: str) -> int | None:
-        """Like `number`, for a count: here "1,234" and "1.234" can only mean 1234."""
-        whole = {value for value in readings(self.text(column)).values() if value.is_integer()}
-        value = whole.pop() if len(whole) == 1 else self.number(column)
-        if value is not None and not value.is_integer():
-            raise self.error(
-                f"{quoted(self.text(column))} in the column {quoted(column)} "
-                "is not a whole number; mend it"
-            )
-        return None if value is None else int(value)
+        return None if (value := self.number(column, whole=True)) is None else int(value)
 
 
 class Table:
     """A file whose header is the line that names the `required` columns. Raises DataError."""
 
     def __init__(self, path: Path, required: Sequence[str]) -> None:
-        self.path = path
-        self.separator, self._header_line, self._header = self._find_header(required)
-        self.width = len(self._header)
-        self.columns = tuple(name for name in self._header if name)
-        self._indexes: dict[str, list[int]] = defaultdict(list)
-        for index, name in enumerate(self._header):
-            self._indexes[column_key(name)].append(index)
-        for name in required:
-            self.index(name)
+        self.path, self._mapping = path, read_mapping(path)
+        self._suffix = path.suffix.lower()
+        self._own = {
+            column_key(name): Column(own) if isinstance(own, str) else own
+            for name, own in self._mapping.columns.items()
+        }
+        self._renamed = {column_key(self.own(name).name): name for name in self._mapping.columns}
+        self._renamed.pop("", None)
+        self._find_header({column_key(self.own(name).name or name) for name in required})
+        # A name that the mapping gives to another column no longer means this one.
+        taken = set(map(column_key, self._renamed.values()))
+        self._names = [
+            self._renamed.get(key := column_key(name), "" if key in taken else name)
+            for name in self._header
+        ]
+        self._keys = list(map(column_key, self._names))
+        self.columns = tuple(filter(None, self._names))
+        if absent := [name for name in required if not self.has(name)]:
+            used = set(map(column_key, required))
+            spare = [
+                quoted(n) for n, k in zip(self._header, self._keys, strict=True) if k not in used
+            ]
+            raise self._error(
+                f"it has no column {', '.join(map(quoted, absent[:20]))}; "
+                f"{advice(path, **dict.fromkeys(absent[:20], 'NAME'))}, where NAME is "
+                f"the right one of: {', '.join(spare[:30]) or '(it has no others)'}"
+            )
 
     def _error(self, text: str, line: int = 0) -> DataError:
         return DataError(Problem(f"{self.path}, line {line}" if line else str(self.path), text))
 
+    def own(self, column: str) -> Column:
+        return self._own.get(column_key(column)) or Column()
+
+    def advice(self, column: str, **more: object) -> str:
+        """What the site's mapping should say of a column, with what it says already."""
+        return advice(self.path, **{column: msgspec.to_builtins(self.own(column)) | more})
+
+    def has(self, column: str) -> bool:
+        return bool(column) and column_key(column) in self._keys
+
+    def index(self, column: str) -> int:
+        if self._keys.count(key := column_key(column)) > 1:
+            raise self._error(f"two columns are named {quoted(column)}; rename one of them")
+        return self._keys.index(key)
+
     def _lines(self) -> Iterator[str]:
         try:
-            with self.path.open(encoding="utf-8-sig", newline="") as file:
-                while line := file.readline(MAX_LINE):
-                    if len(line) == MAX_LINE:
-                        raise self._error("a line is longer than 4 MiB; check that it is a table")
-                    yield line
-        except UnicodeDecodeError:
-            raise self._error('it is not UTF-8 text; save it as "CSV UTF-8"') from None
+            with self.path.open(encoding=self._mapping.encoding, newline="") as file:
+                yield from iter(partial(file.readline, MAX_LINE), "")
+        except UnicodeError:
+            raise self._error(
+                'it is not UTF-8 text; save it as "CSV UTF-8", or write its encoding in '
+                f'{mapping_file(self.path)}: encoding = "cp1252" for a CSV file from Excel in '
+                'the West, or "utf-16" for its "Unicode text"'
+            ) from None
         except OSError as error:
             raise self._error(f"it cannot be read ({error.strerror}); check the path") from None
 
-    def _find_header(self, required: Sequence[str]) -> tuple[str, int, list[str]]:
-        """The separator, the header's last line and its cells."""
-        top = list(itertools.islice(self._lines(), HEADER_WITHIN))
-        wanted = {column_key(name) for name in required}
-        candidates = []
-        for separator in SEPARATORS:
+    def _sheets(self) -> Iterator[tuple[str, Iterator[list[str]]]]:
+        import openpyxl  # Slow, and most tables do without.
+
+        with self.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
+            for sheet in openpyxl.load_workbook(file, read_only=True, data_only=True).worksheets:
+                sheet.reset_dimensions()  # Some programs write wrong ones.
+                if self._mapping.sheet in ("", sheet.title):
+                    rows = sheet.iter_rows(values_only=True)
+                    yield sheet.title, (["" if c is None else str(c) for c in r] for r in rows)
+
+    def _starts(self) -> Iterator[tuple[str, int, list[str]]]:
+        """Whatever might be the header: its separator or sheet, its last line and its cells."""
+        if self._suffix == ".parquet":
+            yield "", 0, list(pl.read_parquet_schema(self.path.absolute()))
+        elif self._suffix in TYPED:
+            for title, rows in self._sheets():
+                for line, cells in enumerate(itertools.islice(rows, HEADER_WITHIN), 1):
+                    yield title, line, cells
+        else:
+            top = [line.lstrip("\ufeff") for line in itertools.islice(self._lines(), HEADER_WITHIN)]
+            if MAX_LINE in map(len, top):
+                raise self._error("a line is longer than 4 MiB; check that it is a table")
             # Each line is tried as a start, since a title above need not be well-formed CSV.
-            for start in range(len(top)):
-                reader = csv.reader(top[start:], delimiter=separator, skipinitialspace=True)
-                try:
-                    cells = [cell.strip() for cell in next(reader)]
-                except csv.Error:
-                    continue  # a cell past the library's limit: not a header, with this separator
-                names = {column_key(cell) for cell in cells if cell}
-                words = sum(not readings(cell) for cell in cells if cell)
-                rank = (len(wanted & names), words)
-                candidates.append((rank, -start, separator, start + reader.line_num, cells))
-        if not any(cell for *_, cells in candidates for cell in cells):
+            for start, text in enumerate(top):
+                for separator in ",;\t|" + " " * ('" "' in text):
+                    reader = csv.reader(top[start:], delimiter=separator, skipinitialspace=True)
+                    try:
+                        cells = next(reader)
+                    except csv.Error:
+                        continue  # A cell past the library's limit: no header, with this separator.
+                    yield separator, start + reader.line_num, cells
+
+    def _find_header(self, wanted: set[str]) -> None:
+        def rank(start: tuple[str, int, list[str]]) -> tuple[int, int]:
+            cells = [cell.strip() for cell in start[2]]
+            words = sum(not _FIGURE.fullmatch(cell) for cell in cells)
+            return len(wanted & set(map(column_key, cells))), words
+
+        with reading(self.path, "export it again"):
+            starts = sorted(self._starts(), key=rank, reverse=True)
+        if not starts or rank(starts[0]) == (0, 0):
             raise self._error("it is empty; export it again")
-        *_, separator, line, cells = max(candidates, key=lambda candidate: candidate[:2])
-        while cells and not cells[-1]:
-            cells.pop()
-        return separator, line, cells
-
-    def has(self, column: str) -> bool:
-        return column_key(column) in self._indexes
-
-    def index(self, column: str) -> int:
-        indexes = self._indexes.get(column_key(column), ())
-        if len(indexes) == 1:
-            return indexes[0]
-        if indexes:
-            raise self._error(f"two columns are named {quoted(column)}; rename one of them")
-        names = ", ".join(map(quoted, self.columns[:12])) + ", ..." * (len(self.columns) > 12)
-        raise self._error(f"it has no column {quoted(column)}; add it or rename one of: {names}")
+        self._part, self._header_line, cells = starts[0]
+        found = rank(starts[0])[0]
+        sheets = sorted({start[0] for start in starts if rank(start)[0] == found > 0})
+        if self._suffix in TYPED and len(sheets) > 1:
+            file = mapping_file(self.path)
+            raise self._error(f'the sheets {sheets} all fit; write sheet = "NAME" in {file}')
+        self._header = [cell.strip() for cell in cells]
+        while not self._header[-1]:
+            self._header.pop()
+        # R leaves the column of row names out of the header. Stray commas must not pass for that.
+        if self._suffix not in TYPED:
+            below = list(itertools.islice(self._lines(), self._header_line, HEADER_WITHIN + 9))
+            rows = [row for _, row in itertools.islice(self._records(), 9) if row]
+            longer = all(len(row) == len(cells) + 1 for row in rows) and any(r[-1] for r in rows)
+            named = len({row[0] for row in rows}) == len(rows)
+            if longer and named and (self._part != "," or below[0].startswith('"')):
+                self._header.insert(0, "")
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
-        """Each with the line on which it starts. Blank rows and repeated headers are left out."""
-        lines = itertools.islice(self._lines(), self._header_line, None)
-        reader = csv.reader(lines, delimiter=self.separator, skipinitialspace=True, strict=True)
+        """Each with the line on which it starts."""
         line = self._header_line + 1
+        if self._suffix in TYPED:
+            for title, rows in self._sheets():
+                if title == self._part:
+                    for number, row in enumerate(itertools.islice(rows, line - 1, None), line):
+                        yield number, row + [""] * (len(self._header) - len(row))
+            return
+        lines = itertools.islice(self._lines(), line - 1, None)
+        reader = csv.reader(lines, delimiter=self._part, skipinitialspace=True, strict=True)
+        first = line
         try:
             for record in reader:
-                # Files that were joined end to end leave their byte-order marks inside.
-                cells = [cell.strip().lstrip("\ufeff") for cell in record]
-                if any(cells) and cells[: self.width] != self._header and cells != ["```"]:
-                    yield line, cells
-                line = self._header_line + reader.line_num + 1
+                yield line, record
+                line = first + reader.line_num
         except csv.Error as error:
             raise self._error(f"it is not valid CSV ({error}); check its quotes", line) from None
 
-    def rows(self) -> Iterator[Row]:
-        """Raises DataError, also if there are none."""
-        last: tuple[int, list[str]] | None = None
-        total_is_a_value = False
-        for record in self._records():
-            if last:
-                total_is_a_value = total_is_a_value or _says_total(last[1])
-                yield Row(self, *last)
-            last = record
-        if not last:
+    def _frames(self) -> Iterator[pl.DataFrame]:
+        """A column of text for each in the header, then "line", and "cells" if a row is ragged."""
+        width = len(self._header)
+        step = max(64, BLOCK // width)
+        if self._suffix == ".parquet":
+            scan = pl.scan_parquet(self.path.absolute(), glob=False)
+            flat = [name for name, kind in scan.collect_schema().items() if not kind.is_nested()]
+            texts = [
+                pl.col(n).cast(pl.String) if n in flat else pl.lit("")
+                for n in scan.collect_schema()
+            ]
+            named = [text.fill_null("").alias(str(place)) for place, text in enumerate(texts)]
+            lines = pl.int_range(1, pl.len() + 1).alias("line")
+            yield from scan.select(*named, lines, cells=0).collect_batches(chunk_size=step)
+            return
+        records = self._records()
+        while part := list(itertools.islice(records, step)):
+            numbers, rows = zip(*part, strict=True)
+            ragged = np.zeros(len(rows), int)
+            for place in np.flatnonzero(np.fromiter(map(len, rows), int) != width).tolist():
+                row = rows[place]
+                if "".join(row[width:] if len(row) > width else row).strip(" `\t"):
+                    ragged[place] = len(row)
+                blank = len(row) < width and not ragged[place]
+                row[:] = ([] if blank else row[:width]) + [""] * width
+                del row[width:]
+            columns = {str(place): cells for place, cells in enumerate(zip(*rows, strict=True))}
+            yield pl.DataFrame(columns | {"line": numbers, "cells": ragged})
+
+    def blocks(self) -> Iterator[Block]:
+        """Without blank rows and repeated headers. Raises DataError, also if there are no rows."""
+        cells, empty = [pl.nth(place) for place in range(len(self._header))], True
+        # Files that were joined end to end leave their byte-order marks inside.
+        tidy = [cell.str.strip_chars().str.strip_chars_start("\ufeff") for cell in cells]
+        header = pl.all_horizontal(c == name for c, name in zip(cells, self._header, strict=True))
+        filled = pl.any_horizontal(cell != "" for cell in cells) | (pl.col("cells") > 0)
+        with reading(self.path, "export it again"):
+            for frame in self._frames():
+                if len(frame := frame.with_columns(tidy).filter(filled & ~header)):
+                    empty, counts = False, frame["cells"]
+                    faults = {
+                        row: f"it has {counts[row]} cells but the header has {len(cells)}; remove "
+                        f"the line, or put quotes around values that hold {self._part!r}"
+                        for row in (counts > 0).arg_true()
+                    }
+                    yield Block(self, frame, faults)
+        if empty:
             raise self._error("it has a header but no rows; export it again")
-        if total_is_a_value or not _says_total(last[1]):
-            yield Row(self, *last)
+
+    def data(self, values: dict[str, Sequence[object]] | None = None) -> Iterator[Block]:
+        """The same without a last row of totals: the word, and nothing else but figures.
+
+        It is data after all where the word is among its column's `values`.
+        """
+        blocks = self.blocks()
+        last = next(blocks)
+        for block in blocks:
+            yield last
+            last = block
+        if self.is_total(last, values or {}):
+            last.faults.pop(len(last) - 1, None)
+            last = Block(self, last.cells[:-1], last.faults)
+        if len(last):
+            yield last
+
+    def is_total(self, block: Block, values: dict[str, Sequence[object]]) -> bool:
+        row = zip(self._keys, block.cells.row(-1), strict=False)
+        words = [(key, cell.casefold()) for key, cell in row if not _FIGURE.fullmatch(cell)]
+        listed = {(column_key(n), label_key(str(v))) for n, own in values.items() for v in own}
+        return len(words) == 1 and bool(_TOTAL.fullmatch(words[0][1])) and words[0] not in listed
+
+    def rows(self) -> Iterator[Row]:
+        return (Row(block, place) for block in self.data() for place in range(len(block)))
 
     @cached_property
-    def _habits(self) -> dict[int, set[str]]:
+    def _habits(self) -> list[set[str]]:
         """By column: the marks seen as decimal marks, and "whole" if there are bare integers."""
-        habits: dict[int, set[str]] = defaultdict(set)
-        for _, cells in self._records():
-            for index, cell in enumerate(cells):
-                meanings = readings(cell)
-                if len(meanings) == 1:
-                    habits[index].update(meanings)
-                elif meanings and meanings["."] == meanings[","] != 0:
-                    habits[index].add("whole")
-        return dict(habits)
+        habits: list[set[str]] = [set() for _ in self._header]
+        for block in self.blocks():
+            for own, cells in zip(habits, block.cells.iter_columns(), strict=False):
+                point, comma = readings(cells)
+                seen = {
+                    ".": np.isnan(comma) > np.isnan(point),
+                    ",": np.isnan(point) > np.isnan(comma),
+                }
+                seen["whole"] = (point == comma) & (point != 0)
+                own.update(habit for habit, rows in seen.items() if rows.any())
+        return habits
 
     def decimal_mark(self, column: str, written: str) -> str:
         """For a value such as "1,234" that holds the mark `written`; empty if none can tell."""
-        habits = self._habits.get(self.index(column), set())
+        if self._suffix in TYPED and written == ".":
+            return "."
+        if self._mapping.decimal or self._suffix in TYPED:
+            return self._mapping.decimal
+        habits = self._habits[self.index(column)]
         marks = habits - {"whole"}
         if not marks:
-            marks = set[str]().union(*self._habits.values()) - {"whole"}
-            if not marks and written == "." and self.separator != ";":
+            marks = set[str]().union(*self._habits) - {"whole"}
+            if not marks and written == "." and self._part != ";":
                 marks = {"."}
             # Three decimals or none at all is how thousands look, whatever other columns do.
             if "whole" in habits and marks == {written}:
                 return ""
         return next(iter(marks)) if len(marks) == 1 else ""
-
-
-def _says_total(cells: list[str]) -> bool:
-    return bool(_TOTAL.fullmatch(next(cell for cell in cells if cell).casefold()))

@@ -92,6 +92,20 @@ class Gate:
             total += torch.matmul(lengths.clamp(min=1).reciprocal(), means).cpu()
         return total
 
+    def noisy_counts(self, cells: Array, width: int, cost: float) -> Array:
+        """How often each of `width` cells is named. A patient's row names different cells."""
+        noise = self._normal(width).numpy() * (cells.shape[1] / cost) ** 0.5
+        return np.asarray(np.bincount(cells.ravel(), minlength=width) + noise)
+
+    def noisy_rows(self, rows: Array, cost: float) -> Array:
+        """`noisy_sum`, with one row for each patient."""
+        each, width = np.arange(len(rows)), rows.shape[1]
+        return self.noisy_sum(lambda at: torch.from_numpy(rows[at]), each, width, cost).numpy()
+
+    def random(self) -> np.random.Generator:
+        """For draws that no peer may foresee."""
+        return np.random.default_rng(int.from_bytes(self._entropy(16)))
+
     def _normal(self, count: int) -> torch.Tensor:
         bits = np.frombuffer(self._entropy(8 * count), np.uint64) >> np.uint64(12)
         noise: torch.Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))

@@ -16,6 +16,7 @@ from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array, Layout, Model
 from fedjury.protocol.work import DataVersion
 from fedjury.roles.data import additions
+from fedjury.roles.data.census import Census
 from fedjury.roles.data.examples import Dataset, gather
 from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import Versions
@@ -28,6 +29,8 @@ from fedjury.roles.storage.local import LocalTensors
 from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads import catalogue
+from fedjury.roles.workloads.classifier import completion
+from fedjury.roles.workloads.classifier.workload import Classifier
 
 
 def seed_from(*parts: object) -> int:
@@ -47,8 +50,8 @@ def _without_data(workload: Workload) -> Any:
             return workload.complete(Path(empty, "nothing"))
         except Exception as error:
             raise PermanentError(
-                "every site sees a job's settings, so a private job takes none from the "
-                "submitter's data unasked; write them with `fedjury check DIR JOB.toml --draft "
+                "every site sees a job's settings, so a private job lets no workload's `complete` "
+                "read the submitter's data; write them with `fedjury draft DIR JOB.toml -o "
                 "NEW.toml`, read them, and submit that file"
             ) from error
 
@@ -87,6 +90,7 @@ class LoadedWorkload:
         """The examples for an exact report, with each patient's together; or none."""
         settings = self.workload.settings
         indexes = self.data.final if final and settings.final_fraction else self.data.test
+        indexes = self.data.unseen(indexes)
         if len(self.if_enough(indexes)) < settings.min_test_examples:
             return indexes[:0]
         _, firsts, owners = np.unique(self.data.patients[indexes], True, True)
@@ -131,19 +135,27 @@ class Workspace:
         return path
 
     def complete(
-        self, spec: WorkloadSpec, private: bool = False, trial: bool = False
+        self,
+        spec: WorkloadSpec,
+        private: bool = False,
+        trial: bool = False,
+        census: Census | None = None,
     ) -> WorkloadSpec:
         """With every setting spelled out, so that a later release's defaults change no job.
 
         A `trial` is for this site alone, so even a private one may be completed from the data.
+        Otherwise only a `census` may ask about the patients, and its cost must be charged.
         """
         kind, fingerprint = catalogue.find(self.config.workloads, spec.name)
         drafted = catalogue.configure(kind, spec.settings)
-        completed = (
-            _without_data(drafted)
-            if private and not trial
-            else drafted.complete(self.path(spec.data))
-        )
+        guarded = private and not trial
+        if type(drafted).complete is Classifier.complete and (census or not guarded):
+            path = self.path(spec.data) if spec.data in self.config.data else None
+            completed = completion.complete(drafted.settings, path, census)
+        else:
+            completed = (
+                _without_data(drafted) if guarded else drafted.complete(self.path(spec.data))
+            )
         fields = msgspec.structs.asdict(completed) | kind.defaults(
             completed, spec.settings, private
         )
@@ -176,7 +188,8 @@ class Workspace:
         settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
         examples = additions.merged(workload.read, paths) if more else workload.read(first)
-        return gather(examples, paths[0], scratch, settings.test_fraction, settings.final_fraction)
+        fractions = settings.test_fraction, settings.final_fraction
+        return gather(examples, first, scratch, *fractions, getattr(settings, "lookalikes", False))
 
     def load(self, spec: WorkloadSpec, refresh: bool = False) -> LoadedWorkload:
         """With `refresh`, the data is read again if its files have changed."""

@@ -1,34 +1,43 @@
 """Filling in what a job leaves out, from the submitter's data.
 
-Every site sees the result, so it holds names, sizes and coarse scales, but no example's values
-and no counts.
+Every site sees the result. So it holds names, sizes and coarse scales, but no example's values and
+no counts; and for a private job, nothing but what a `Census` has had through the privacy gate.
 """
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+import polars as pl
 from msgspec.structs import replace
 
-from fedjury.protocol.errors import FedjuryError
-from fedjury.roles.data import images
-from fedjury.roles.data.columns import choose_columns
-from fedjury.roles.data.examples import MAX_PROBLEMS
-from fedjury.roles.data.labels import distinct
+from fedjury.protocol.errors import FedjuryError, PermanentError
+from fedjury.protocol.privacy.accounting import rough
+from fedjury.protocol.tensors import Array
+from fedjury.roles.data import columns, images, pixels, scaling
+from fedjury.roles.data.census import PAIRS, Census, too_few
+from fedjury.roles.data.dictionary import Entry
+from fedjury.roles.data.examples import MAX_PROBLEMS, Batches
+from fedjury.roles.data.labels import column_key, distinct, is_unstated, tidy
 from fedjury.roles.data.problems import DataError, Problem, quoted
-from fedjury.roles.data.scaling import Moments
-from fedjury.roles.data.table import Table, column_key
+from fedjury.roles.data.scans import HOUNSFIELD
+from fedjury.roles.data.table import Block, Table
 from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.settings import MAX_CLASSES, ClassifierSettings
 
 IMAGE_SAMPLE = 500
+SAMPLE = 1 << 22
+"""Values, of a table or of arrays."""
 DEFAULT_SIDE, TIMM_SIDE = 64, 224
+DEFAULT_SLICES = 16
+DEFAULT_WORDS = 1024
 
 T = TypeVar("T")
 
 
-def sound(items: Iterable[T | Problem], path: Path) -> Iterable[T]:
+def sound(items: Iterable[T | Problem], path: Path) -> Iterator[T]:
     """Yield the items, and then raise DataError if there were problems among them, or nothing."""
     problems: list[Problem] = []
     empty = True
@@ -46,14 +55,39 @@ def sound(items: Iterable[T | Problem], path: Path) -> Iterable[T]:
         raise DataError(*problems)
 
 
+def _with_classes(
+    settings: ClassifierSettings, census: Census, labels: pl.Series, patients: Array
+) -> ClassifierSettings:
+    if settings.classes:
+        return settings
+    if not census.gate:
+        found = [label for label in labels.unique()[: 10 * MAX_CLASSES] if not is_unstated(label)]
+        return replace(settings, classes=distinct(found))
+    own = labels.gather(census.chosen(patients, 1 << 40))
+    spelled = own.replace({label: tidy(label) for label in own.unique()}).to_list()
+    (named,), _ = census.names([spelled], 0.1, rough(len(own)) / 1000)
+    names = {name for name in named if not is_unstated(name)}
+    # A rare class is often known from the common ones: the other of a pair, or a gap in a count.
+    for pair, case in itertools.product(PAIRS, (str.lower, str.upper, str.title)):
+        if len(names) == 1 and names < (both := set(map(case, pair))):
+            names = both
+    if len(names) > 2 and all(name.isdecimal() and name == str(int(name)) for name in names):
+        span = range(min(map(int, names)), max(map(int, names)) + 1)
+        names = set(map(str, span)) if len(span) < 2 * len(names) else names
+    if len(classes := distinct(names)) < 2:
+        raise too_few("its `classes`")
+    return replace(settings, classes=classes)
+
+
 def _image_column(table: Table, settings: ClassifierSettings, in_folder: bool) -> str:
-    rows = [row for row in itertools.islice(table.rows(), 20) if not row.ragged]
+    rows = [r for r in itertools.islice(table.rows(), 20) if r.place not in r.block.faults]
     taken = set(map(column_key, (settings.label, *settings.ignore)))
     names = [name for name in table.columns if column_key(name) not in taken]
     finder = images.Finder(table.path.parent)
 
     def named(column: str) -> int:
-        return sum(images.is_image(Path(row.text(column))) for row in rows)
+        files = [Path(row.text(column)[-99:].replace("\0", "")) for row in rows]
+        return sum(file.suffix[1:2].isalpha() and images.is_image(file) for file in files)
 
     def found(column: str) -> int:
         entries = {row.text(column) for row in rows}
@@ -73,115 +107,242 @@ def _image_column(table: Table, settings: ClassifierSettings, in_folder: bool) -
     return ""
 
 
-def _with_columns(settings: ClassifierSettings, path: Path, listing: Path) -> ClassifierSettings:
-    label, patient = settings.label or "label", settings.patient_column
-    given = (*settings.columns, *settings.ignore, *settings.categories, patient, settings.image)
-    table = Table(listing, [label, *filter(None, given)])
-    if settings.patient is None or settings.patient is True:
-        raise FedjuryError(
-            f"a job on a table such as {listing} must say which column names the patient, so that "
-            'no patient is both trained and tested on; set patient = "COLUMN" or patient = false'
-        )
-    settings = replace(settings, label=label)
-    if settings.image:
-        return settings
-    if not settings.columns and (image := _image_column(table, settings, path.is_dir())):
-        return replace(settings, image=image)
-    taken = (label, patient, *settings.ignore)
-    for name in (*settings.columns, *settings.categories):
-        if column_key(name) in map(column_key, taken):
+def _sample(
+    settings: ClassifierSettings, table: Table, census: Census
+) -> tuple[ClassifierSettings, Block, Array]:
+    """The settings with their classes, and a sample of the rows, with a number for each patient."""
+    blocks, labels, names, kept = reading.data_blocks(settings, table), [], [], 0
+    held: list[Block] | None = []
+    for block in blocks:
+        labels.append(block.text(settings.label).cast(pl.Categorical))
+        names.append(reading.patients(settings, block).hash().to_numpy())
+        kept += int(block.cells.estimated_size())
+        held = [*held, block] if held is not None and kept < 8 * SAMPLE else None
+    patients = np.concatenate(names)
+    patients = patients if settings.patient_column else np.arange(len(patients))
+    settings = _with_classes(settings, census, pl.concat(labels).cast(pl.String), patients)
+    rows = census.chosen(patients, min(20_000, max(500, SAMPLE // len(table.columns))))
+    parts, start = [], 0
+    for block in held or reading.data_blocks(settings, table):
+        parts.append(block.cells[rows[(rows >= start) & (rows < start + len(block))] - start])
+        start += len(block)
+    cells = pl.concat(parts)
+    whole = (cells["cells"] == 0).to_numpy()
+    return settings, Block(table, cells.filter(whole), {}), patients[rows[whole]]
+
+
+def _with_dictionary(
+    settings: ClassifierSettings, table: Table | None, census: Census
+) -> ClassifierSettings:
+    taken = set(map(column_key, (settings.label, settings.patient_column, *settings.ignore)))
+    inputs = [name for name, entry in settings.dictionary.items() if entry.kind != "ignore"]
+    for name in (*settings.columns, *settings.categories, *inputs):
+        if column_key(name) in taken:
             raise FedjuryError(
                 f"{quoted(name)} is the label, the patient or ignored, so it is no input; "
-                "take it out of `columns` and `categories`"
+                "take it out of `columns`, `categories` and the dictionary"
             )
     if not settings.columns and max(len(settings.center), len(settings.spread)) > 1:
         raise FedjuryError(
             "a `center` or `spread` for each input needs their order; give `columns`"
         )
-    columns, found = choose_columns(
-        table, settings.columns, (*taken, *settings.categories), patient
-    )
-    columns += tuple(
-        name for name in settings.categories if column_key(name) not in map(column_key, columns)
-    )
-    if not columns:
-        raise FedjuryError(f"{listing} has no column of numbers or categories; name its `columns`")
-    return replace(settings, columns=columns, categories={**found, **settings.categories})
-
-
-def _with_images(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
-    found = list(sound(reading.pictures(settings, path), path))
-    sample = found[:: -(-len(found) // IMAGE_SAMPLE)]
-    each = reading.each(lambda picture: images.image_format(picture.path), sample)
-    formats = list(sound(each, path))
-    sizes = {image.size for image in formats}
-    longest = max(max(size) for size in sizes)
-    if settings.image_size or settings.model.startswith("timm:"):
-        size = (settings.image_size or TIMM_SIDE,) * 2
-    elif len(sizes) == 1 and longest <= DEFAULT_SIDE:
-        size = sizes.pop()
-    else:
-        size = (min(longest, DEFAULT_SIDE),) * 2
-    channels = settings.channels or (3 if any(image.coloured for image in formats) else 1)
-    deepest = max(image.bits for image in formats)
-    bits = next((depth for depth in (0, 8, 10, 12, 14) if deepest <= depth), 16)
-    settings = replace(
-        settings, shape=settings.shape or (channels, *size), bits=settings.bits or bits
-    )
-
-    moments = Moments()
-    decoded = reading.each(
-        lambda picture: images.decode(picture, settings.shape, settings.bits), sample
-    )
-    for example in sound(decoded, path):
-        moments.add(example.x)
-    return _with_statistics(settings, (picture.label for picture in found), *moments.scaling())
-
-
-def _with_values(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
-    labels, moments, shape = set(), Moments(), None
-    for example in sound(reading.named_examples(settings, path), path):
-        shape = shape or example.x.shape
-        if example.x.shape != shape:
-            raise DataError(
-                Problem(example.where, "its shape is not that of x[0]; make them alike")
+    # The short form gives the inputs one by one, so it gets no others, such as for missing values.
+    short = bool(settings.center or settings.spread or settings.shape) and not settings.dictionary
+    given = settings.given_entries()
+    found = sorted(table.columns if table else (), key=column_key)
+    names = {
+        column_key(name): name for name in (*settings.columns, *([] if settings.columns else found))
+    }
+    names |= {column_key(name): name for name in (*settings.categories, *settings.dictionary)}
+    entries: dict[str, Entry | None] = {
+        name: given.get(key) or (Entry() if settings.columns else columns.by_name(name))
+        for key, name in names.items()
+        if key not in taken
+    }
+    blank = {name: entry for name, entry in entries.items() if not (entry and entry.is_whole)}
+    if short and settings.center and settings.spread and settings.columns and not table:
+        blank = {}
+    if blank or not settings.classes:
+        if not table:
+            what = f"`center` and `spread`, `range` or `values` of {quoted(next(iter(blank), ''))}"
+            raise FedjuryError(
+                f"this site has no data to fill in the {what if blank else '`classes`'} from; "
+                "give that in the job, or pool it with `fedjury stats`"
             )
-        moments.add(example.x)
-        labels.add(example.y)
-        if len(labels) > 10 * MAX_CLASSES:
-            break
-    center, spread = moments.scaling()
-    if settings.columns:
-        # A category's mean would tell how common it is.
-        numeric = reading.feature_map(settings).numeric
-        center = tuple(value if own else 0.0 for value, own in zip(center, numeric, strict=True))
-        spread = tuple(value if own else 1.0 for value, own in zip(spread, numeric, strict=True))
-    return _with_statistics(
-        replace(settings, shape=settings.shape or shape or ()), labels, center, spread
-    )
+        settings, sample, patients = _sample(settings, table, census)
+        if blank and len(sample):
+            entries |= columns.draft(
+                census, sample, patients, blank, census.size(len(sample)), short
+            )
+    whole = {name: entry for name, entry in entries.items() if entry}
+    used = {name: entry for name, entry in whole.items() if entry.kind != "ignore"}
+    if not used:
+        raise FedjuryError("the table has no column of numbers or categories; name its `columns`")
+    if short:
+        categories = {name: entry.values for name, entry in used.items() if entry.values}
+        settings = replace(settings, columns=tuple(used), categories=categories)
+    else:
+        settings = replace(settings, columns=tuple(used), categories={}, dictionary=whole)
+    features = reading.feature_map(settings)
+    center, spread = np.zeros(len(features.names)), np.ones(len(features.names))
+    for name, entry in used.items():
+        at = features.starts[name]
+        center[at], spread[at] = entry.scaling or ((0.5, 0.5) if entry.kind == "flag" else (0, 1))
+    return _scaled(replace(settings, shape=settings.shape or center.shape), (center, spread))
 
 
-def _with_statistics(
-    settings: ClassifierSettings,
-    labels: Iterable[str],
-    center: tuple[float, ...],
-    spread: tuple[float, ...],
+def _scaled(settings: ClassifierSettings, found: scaling.Scaling) -> ClassifierSettings:
+    center, spread = (tuple(values.tolist()) for values in found)
+    return replace(settings, center=settings.center or center, spread=settings.spread or spread)
+
+
+def _with_form(
+    settings: ClassifierSettings, census: Census, forms: Sequence[pixels.Form], size: float
 ) -> ClassifierSettings:
+    each = [[str(value) for value in column] for column in zip(*forms, strict=True)]
+    if census.gate:
+        (common, channels, depths), least = census.names(each, 0.08, size / 60)
+        if not channels:
+            raise too_few("what kind its images are")
+        sizes = {name for name, n in common.items() if " " in name and n + least / 2 > size}
+    else:
+        sizes, channels, depths = set(each[0]), dict.fromkeys(each[1], 1), dict.fromkeys(each[2], 1)
+    sides = [tuple(map(int, text.split())) for text in sizes] or [(DEFAULT_SIDE + 1,)]
+    longest = max(map(max, sides))
+    side = settings.image_size or TIMM_SIDE * settings.model.startswith("timm:")
+    own = not side and len(sides) == 1 and longest <= DEFAULT_SIDE
+    plane = sides[0] if own else (side or min(longest, DEFAULT_SIDE),) * 2
+    slices = settings.slices or DEFAULT_SLICES * ("0" in channels)
+    depth = slices if slices > 1 else settings.channels or (3 if "3" in channels else 1)
+    bits = max((int(name) for name in depths if name in ("8", "10", "12", "14", "16")), default=0)
     return replace(
         settings,
-        classes=settings.classes or distinct(labels),
-        center=settings.center or center,
-        spread=settings.spread or spread,
+        shape=settings.shape or (depth, *plane),
+        slices=slices,
+        bits=settings.bits or bits,
+        window=settings.window or (HOUNSFIELD if "signed" in depths else None),
     )
 
 
-def complete(settings: ClassifierSettings, path: Path) -> ClassifierSettings:
+def _with_files(settings: ClassifierSettings, path: Path, census: Census) -> ClassifierSettings:
+    if not (settings.image or settings.words or any(images.images_under(path))):
+        texts = any(images.images_under(path, images.is_text))
+        settings = replace(settings, words=DEFAULT_WORDS * texts)
+    found = list(sound(reading.pictures(settings, path), path))
+    owners = [picture.group or str(picture.path) for picture in found]
+    patients = np.unique(owners, return_inverse=True)[1]
+    settings = _with_classes(settings, census, pl.Series([p.label for p in found]), patients)
+    if settings.words:
+        return _scaled(replace(settings, shape=(settings.words,)), (np.zeros(1), np.ones(1)))
+    sample = [found[row] for row in census.chosen(patients, IMAGE_SAMPLE)]
+    size = census.size(len(sample))
+    if not settings.shape:
+        forms = list(sound(reading.each(pixels.form, sample), path))
+        settings = _with_form(settings, census, forms, size)
+    if settings.center and settings.spread:
+        return settings
+    values = np.prod(settings.shape)
+    some = np.sort(census.random.permutation(values)[: SAMPLE // IMAGE_SAMPLE])
+    decoded = sound(reading.each(reading.decoder(settings), sample), path)
+    x = np.stack([example.x.ravel()[some] for example in decoded])
+    return _scaled(settings, scaling.of_pixels(census, x, size))
+
+
+def _with_arrays(settings: ClassifierSettings, path: Path, census: Census) -> ClassifierSettings:
+    labels, shape = [], settings.shape
+    for example in sound(reading.named_examples(settings, path), path):
+        shape = shape or example.x.shape
+        labels.append(example.y)
+    patients, values = np.arange(len(labels)), int(np.prod(shape))
+    settings = _with_classes(replace(settings, shape=shape), census, pl.Series(labels), patients)
+    if settings.center and settings.spread:
+        return settings
+    vectors = len(shape) == 1
+    some = np.arange(values) if vectors else np.sort(census.random.permutation(values)[:1024])
+    rows = set(census.chosen(patients, max(500, SAMPLE // len(some))).tolist())
+    x = []
+    for row, example in enumerate(sound(reading.named_examples(settings, path), path)):
+        if example.x.shape != shape:
+            raise DataError(
+                Problem(example.where, f"its shape is not {list(shape)}; make them alike")
+            )
+        if row in rows:
+            x.append(example.x.ravel()[some].astype(np.float32))
+    return _scaled(settings, scaling.of_arrays(census, np.stack(x), census.size(len(x)), vectors))
+
+
+def _filled_in(
+    settings: ClassifierSettings, path: Path | None, census: Census
+) -> ClassifierSettings:
+    settings, table = replace(settings, lookalikes=True), None
+    listing = reading.table_at(path, settings.label) if path else None
+    if path and not listing:
+        return (_with_files if path.is_dir() else _with_arrays)(settings, path, census)
+    settings = replace(settings, label=settings.label or "label")
+    if listing:
+        inputs = [name for name, entry in settings.dictionary.items() if entry.kind != "ignore"]
+        given = (*settings.columns, *settings.ignore, *settings.categories, *inputs)
+        named = (settings.label, *given, settings.patient_column, settings.image)
+        table = Table(listing, list(filter(None, named)))
+    elif not (settings.columns or settings.dictionary):
+        raise FedjuryError(
+            "this site has no data of that name to fill in the job from; give its path under "
+            "[data] in node.toml, or a job with `classes`, `shape`, `center` and `spread`"
+        )
+    if settings.patient is None or settings.patient is True:
+        raise FedjuryError(
+            f"a job on a table such as {listing or 'this'} must say which column names the "
+            'patient, so that no patient is both trained and tested on; set patient = "COLUMN" '
+            "or patient = false"
+        )
+    if table and path and not (settings.image or settings.columns or settings.dictionary):
+        settings = replace(settings, image=_image_column(table, settings, path.is_dir()))
+    if settings.image and path:
+        return _with_files(settings, path, census)
+    return _with_dictionary(settings, table, census)
+
+
+def _read_through(settings: ClassifierSettings, path: Path) -> None:
+    """Raises DataError. Of files, only the names are read: decoding them all takes long."""
+    found = reading.examples(settings, path)
+    if isinstance(found, Batches):
+        found = (
+            Problem(b.where(at), b.faults[at]) for b in found.batches for at in sorted(b.faults)
+        )
+    elif not reading.is_arrays(path):
+        known = distinct(settings.class_names)
+        listed = {
+            p.label: p for p in reading.pictures(settings, path) if not isinstance(p, Problem)
+        }
+        odd = (p for name, p in listed.items() if len(distinct([*known, name])) > len(known))
+        found = (Problem(str(p.path), "its class is not among the job's `classes`") for p in odd)
+    if problem := next((item for item in found if isinstance(item, Problem)), None):
+        raise DataError(problem)
+
+
+def _privately(given: ClassifierSettings, path: Path, census: Census) -> ClassifierSettings:
+    try:
+        settings = _filled_in(given, path, census)
+        if census.spent:
+            _read_through(settings, path)
+    except (DataError, PermanentError) as error:
+        _read_through(complete(given, path), path)  # A fault of the data is named as such.
+        if isinstance(error, DataError):
+            raise too_few(f"all that it must ({error.problems[0]})") from None
+        raise
+    return settings
+
+
+def complete(
+    settings: ClassifierSettings, path: Path | None, census: Census | None = None
+) -> ClassifierSettings:
     """Raises FedjuryError. Complete settings stay as they are, and no data is read for them."""
     if not (settings.classes and settings.shape and settings.center and settings.spread):
-        if listing := reading.table_at(path, settings.label):
-            settings = _with_columns(settings, path, listing)
-        of_images = settings.image if listing else path.is_dir()
-        settings = _with_images(settings, path) if of_images else _with_values(settings, path)
+        settings = (
+            _privately(settings, path, census)
+            if census and path
+            else _filled_in(settings, path, Census())
+        )
     if not 2 <= len(settings.class_names) <= MAX_CLASSES:
         some = ", ".join(map(quoted, settings.class_names[:3]))
         raise FedjuryError(

@@ -16,7 +16,6 @@ from fedjury.roles.data.arrays import write_arrays
 from fedjury.roles.data.columns import names_patient
 from fedjury.roles.data.examples import Example, group_of
 from fedjury.roles.data.labels import label_key
-from fedjury.roles.data.numerals import readings
 from fedjury.roles.data.partition import Partition, assign, dirichlet, fit_shares
 from fedjury.roles.data.table import Table
 from fedjury.roles.workloads.classifier import reading
@@ -41,19 +40,19 @@ def _owners(labels: Sequence[str], groups: Sequence[bytes], sites: int, seed: in
     return owners
 
 
-def _plain(value: str | float | None) -> str:
-    if not isinstance(value, float):
-        return value or ""
-    # A part of a table may lack the values that showed what its "1.234" means.
-    return repr(value) + "e0" * (len(set(readings(repr(value)).values())) > 1)
-
-
-def _table_rows(settings: ClassifierSettings, listing: Path) -> Iterator[list[str]]:
-    features = reading.feature_map(settings)
-    named = list(filter(None, (settings.label, settings.patient_column)))
-    yield [*named, *features.columns]
-    for row in Table(listing, [*named, *features.columns]).rows():
-        yield [*map(row.text, named), *map(_plain, features.cells(row))]
+def _table_rows(settings: ClassifierSettings, listing: Path) -> Iterator[Sequence[str]]:
+    names = [*filter(None, (settings.label, settings.patient_column)), *settings.columns]
+    numeric = {name for name, entry in settings.entries.items() if entry.kind == "number"}
+    yield names
+    for block in reading.data_blocks(settings, Table(listing, names)):
+        # With an exponent, since a part may lack the values that showed what "1.234" means.
+        columns = [
+            [f"{value:.17e}" * (not math.isnan(value)) for value in block.numbers(name)]
+            if name in numeric
+            else block.text(name)
+            for name in names
+        ]
+        yield from zip(*columns, strict=True)
 
 
 def _image_rows(settings: ClassifierSettings, examples: Iterable[Example]) -> Iterator[list[str]]:
@@ -63,7 +62,7 @@ def _image_rows(settings: ClassifierSettings, examples: Iterable[Example]) -> It
         yield [str(Path(example.where).absolute()), example.y, example.group][:width]
 
 
-def _write_table(path: Path, rows: Iterator[list[str]], wanted: Sequence[bool]) -> None:
+def _write_table(path: Path, rows: Iterator[Sequence[str]], wanted: Sequence[bool]) -> None:
     with path.open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(next(rows))

@@ -5,22 +5,35 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
+import polars as pl
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import images, table
 from fedjury.roles.data.arrays import read_arrays
-from fedjury.roles.data.examples import Example
-from fedjury.roles.data.features import Features
+from fedjury.roles.data.columns import by_name
+from fedjury.roles.data.examples import Batch, Batches, Example
+from fedjury.roles.data.features import (
+    BLANK,
+    UNKNOWN,
+    Features,
+    bag_of_words,
+    keys,
+    look_up,
+    places,
+    respelling,
+)
 from fedjury.roles.data.folders import entries, files_under
-from fedjury.roles.data.labels import is_unstated, label_key
-from fedjury.roles.data.problems import DataError, Problem, quoted
-from fedjury.roles.data.table import Row, Table, column_key
+from fedjury.roles.data.labels import UNSTATED, column_key, is_unstated, label_key
+from fedjury.roles.data.pixels import Decoder
+from fedjury.roles.data.problems import DataError, Problem, quoted, reading
+from fedjury.roles.data.table import Block, Row, Table
 from fedjury.roles.workloads.classifier import ranges
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 
 A = TypeVar("A")
 B = TypeVar("B")
+Found = Iterator[Example | Problem]
 
 
 def each(read: Callable[[A], B], items: Iterable[A | Problem]) -> Iterator[B | Problem]:
@@ -39,20 +52,17 @@ def is_arrays(path: Path) -> bool:
 def table_at(path: Path, label: str) -> Path | None:
     """The table that the path is or holds. Raises FedjuryError if it is no known kind of data."""
     if not path.is_dir():
-        if path.suffix.lower() in table.SUFFIXES:
-            return path
-        if is_arrays(path):
-            return None
-        raise FedjuryError(
-            f"{path} is not a folder of images, a .csv or .tsv table or an .npz file; "
-            "save it as one of them"
-        )
-    found = [entry for entry in entries(path) if entry.suffix.lower() in (".csv", ".tsv")]
+        if path.suffix.lower() not in (*table.SUFFIXES, ".npz"):
+            raise FedjuryError(
+                f"{path} is not a folder, a .csv, .tsv, .xlsx or .parquet table or an .npz file; "
+                "save it as one of them"
+            )
+        return None if is_arrays(path) else path
+    found = [e for e in entries(path) if e.suffix.lower() in (".csv", ".tsv", *table.TYPED)]
     labelled = []
     for candidate in found:
         try:
-            Table(candidate, [label or "label"])
-            labelled.append(candidate)
+            labelled.append(Table(candidate, [label or "label"]).path)
         except DataError:
             # Beside class folders a table may be mere notes, unless the job asks for one.
             if label and len(found) == 1:
@@ -63,43 +73,36 @@ def table_at(path: Path, label: str) -> Path | None:
 
 
 def feature_map(settings: ClassifierSettings) -> Features:
-    categories = {name: tuple(map(str, values)) for name, values in settings.categories.items()}
-    return Features(settings.columns, categories)
+    described = set(map(column_key, settings.dictionary))
+    return Features(settings.entries, [c for c in settings.columns if column_key(c) in described])
 
 
-def _labelled(settings: ClassifierSettings, label: str, where: str) -> str:
-    if is_unstated(label) and label_key(label) not in map(label_key, settings.class_names):
-        what = quoted(settings.label or "y")
-        raise DataError(Problem(where, f"its {what} is empty or unknown; fill it in or remove it"))
-    return label
+def data_blocks(settings: ClassifierSettings, found: Table) -> Iterator[Block]:
+    listed = {name: entry.values for name, entry in settings.entries.items()}
+    return found.data({**listed, settings.label: settings.class_names})
 
 
-def _label_and_group(settings: ClassifierSettings, row: Row) -> tuple[str, str]:
-    label, patient = (
-        _labelled(settings, row.text(settings.label), row.where),
-        settings.patient_column,
-    )
-    if patient and is_unstated(row.text(patient)):
-        raise row.error(f"its {quoted(patient)} is empty or unknown; fill it in or remove it")
-    return label, label_key(row.text(patient)) if patient else ""
+def patients(settings: ClassifierSettings, block: Block) -> pl.Series:
+    """Empty if the job names no column. Adds the rows that lack one to the block's faults."""
+    if not (column := settings.patient_column):
+        return pl.repeat("", len(block), eager=True)
+    names = keys(block.text(column))
+    for row in names.is_in(UNSTATED).arg_true():
+        block.faults.setdefault(row, _unstated(column))
+    return names
 
 
-def _check_needs_no_patient(settings: ClassifierSettings, path: Path) -> None:
-    if settings.patient_column:
-        raise FedjuryError(
-            f"the job keeps each {quoted(settings.patient_column)} together, but {path} has no "
-            "table to name them; give a label table with that column"
-        )
+def _unstated(column: str) -> str:
+    return f"its {quoted(column)} is empty or unknown; fill it in or remove it"
 
 
-def _arrays(
-    settings: ClassifierSettings, path: Path, labelled: bool
-) -> Iterator[Example | Problem]:
-    if settings.columns:
-        raise FedjuryError(
-            f"the job takes its inputs by column name, and {path} has none; give a table"
-        )
-    return read_arrays(path, labelled)
+def _unknown_class(settings: ClassifierSettings, label: str, remedy: str = "") -> str:
+    names = settings.class_names
+    known = ", ".join(map(quoted, names[:8])) + ", ..." * (len(names) > 8)
+    if is_unstated(label):
+        return _unstated(settings.label or "y")
+    text = f"its class {quoted(label)} is not among the job's"
+    return f"{text}{'' if remedy else f' ({known})'}; add it to `classes`, or {remedy or 'mend it'}"
 
 
 def _open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str]) -> Table:
@@ -111,113 +114,172 @@ def _open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str])
     return Table(path, [*filter(None, (settings.label, settings.patient_column)), *inputs])
 
 
+def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterator[Batch]:
+    features, classes = feature_map(settings), places(settings.class_names)
+    listing = table_at(path, settings.label if labelled else settings.columns[0]) or path
+    inputs = list(features.entries)
+    found = _open_table(settings, listing, inputs) if labelled else Table(listing, inputs)
+    check, clean = ranges.TableCheck(settings, found, features), True
+    for block in data_blocks(settings, found) if labelled else found.blocks():
+        y, groups = np.zeros(len(block), np.int64), pl.repeat("", len(block), eager=True)
+        if labelled:
+            y = look_up(labels := block.text(settings.label), classes)
+            strange = labels.filter(y == UNKNOWN).unique().sort()[:8]
+            remedy = respelling(found, settings.label, strange, settings.class_names)
+            for row in np.flatnonzero(y <= BLANK).tolist():
+                block.faults.setdefault(row, _unknown_class(settings, labels[row], remedy))
+            groups = patients(settings, block)
+        else:
+            groups = block.text(p) if found.has(p := settings.patient_column) else groups
+            if found.is_total(block, {n: e.values for n, e in features.entries.items()}):
+                block.faults[len(block) - 1] = "it looks like a row of totals; remove it"
+        x, identities = features.read(block)
+        check.rows(block, x, singly=not labelled)
+        clean = clean and not block.faults
+        yield Batch(x, y, groups.to_list(), identities, block.faults, block.where)
+    try:
+        check.columns()
+    except DataError as error:
+        # As further rows, so that they are listed with the faults of single rows.
+        texts, none = [problem.text for problem in error.problems], np.zeros(len(error.problems))
+        if clean or not labelled:
+            raise
+        yield Batch(none, none, texts, (), dict(enumerate(texts)), lambda _: str(listing))
+
+
+def _check_needs_no_table(settings: ClassifierSettings, path: Path, labelled: bool = True) -> None:
+    if settings.columns:
+        raise FedjuryError(
+            f"the job takes its inputs by column name, and {path} has none; give a table"
+        )
+    if settings.patient_column and labelled:
+        raise FedjuryError(
+            f"the job keeps each {quoted(settings.patient_column)} together, but {path} has no "
+            "table to name them; give a label table with that column"
+        )
+
+
 def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Picture | Problem]:
+    """The files of a folder or of a label table, be they images or texts."""
     listing = table_at(path, settings.label) if settings.image or not path.is_dir() else None
-    if not listing:
-        _check_needs_no_patient(settings, path)
-        return images.class_folders(path)
-    finder = images.Finder(listing.parent)
+    if listing:
+        finder, patient = images.Finder(listing.parent), settings.patient_column
 
-    def picture(row: Row) -> images.Picture:
-        label, group = _label_and_group(settings, row)
-        return images.Picture(finder.find(row.text(settings.image), row.where), label, group)
+        def picture(row: Row) -> images.Picture:
+            if patient and is_unstated(row.text(patient)):
+                raise row.error(_unstated(patient))
+            file = finder.find(row.text(settings.image), row.block.where(row.place))
+            if is_unstated(label := row.text(settings.label)) and label not in settings.class_names:
+                raise row.error(_unstated(settings.label))
+            return images.Picture(file, label, patient and label_key(row.text(patient)))
 
-    return each(picture, _open_table(settings, listing, [settings.image]).rows())
+        found = each(picture, _open_table(settings, listing, [settings.image]).rows())
+    else:
+        _check_needs_no_table(settings, path)
+        found = images.class_folders(path, images.is_text if settings.words else images.is_image)
+    return images.identified(found, settings.slices != 1, settings.patient is not False)
+
+
+def decoder(settings: ClassifierSettings) -> Decoder:
+    s = settings
+    return Decoder(s.shape, s.bits, s.window, s.slices > 1, s.spacing)
 
 
 def _decoded(
     settings: ClassifierSettings, path: Path, found: Iterable[images.Picture | Problem]
-) -> Iterator[Example | Problem]:
-    if len(settings.shape) != 3 or settings.shape[0] not in (1, 3):
+) -> Found:
+    def text(file: images.Picture) -> Example:
+        with reading(file.path, "save it as UTF-8 text"):
+            content = " ".join(file.path.read_text("utf-8-sig").split())
+        x = bag_of_words(content, settings.words)
+        return Example(x, file.label, "", str(file.path), file.test, content.encode())
+
+    if settings.words:
+        yield from each(text, found)
+        return
+    if len(settings.shape) != 3 or (settings.shape[0] not in (1, 3) and settings.slices < 2):
         raise FedjuryError(
             f"the job's inputs are not images, which is all that {path} could give; "
             "give a table or an .npz file like the submitter's"
         )
-    return each(lambda picture: images.decode(picture, settings.shape, settings.bits), found)
+    yield from each(decode := decoder(settings), found)
+    decode.check_depth()
 
 
-def named_examples(settings: ClassifierSettings, path: Path) -> Iterator[Example | Problem]:
-    """With their labels as written. Raises FedjuryError if the path as a whole is unfit."""
+def named_examples(settings: ClassifierSettings, path: Path) -> Found:
+    """With their labels as text. Raises FedjuryError if the path as a whole is unfit."""
     if is_arrays(path):
-        arrays = _arrays(settings, path, labelled=True)
-        _check_needs_no_patient(settings, path)
-        return each(lambda e: e._replace(y=_labelled(settings, e.y, e.where)), arrays)
-    if not settings.columns:
-        return _decoded(settings, path, pictures(settings, path))
-    features = feature_map(settings)
-
-    def example(row: Row) -> Example:
-        label, group = _label_and_group(settings, row)
-        x, identity = features.read(row)
-        return Example(x, label, group, row.where, identity=identity)
-
-    listing = table_at(path, settings.label) or path
-    return each(example, _open_table(settings, listing, settings.columns).rows())
+        _check_needs_no_table(settings, path)
+        return read_arrays(path)
+    if settings.columns:
+        names = settings.class_names
+        return each(lambda e: e._replace(y=names[e.y]), examples(settings, path))
+    return _decoded(settings, path, pictures(settings, path))
 
 
-def _checked(
-    settings: ClassifierSettings, path: Path, found: Iterable[Example | Problem], singly: bool
-) -> Iterator[Example | Problem]:
-    return ranges.checked(settings, feature_map(settings).names, path, found, singly)
-
-
-def examples(settings: ClassifierSettings, path: Path) -> Iterator[Example | Problem]:
+def examples(settings: ClassifierSettings, path: Path) -> Iterable[Example | Problem]:
     """With each label as its class's index in the job."""
-    names = settings.class_names
-    indexes = {label_key(name): np.int64(index) for index, name in enumerate(names)}
+    if settings.columns and not is_arrays(path):
+        return Batches(_batches(settings, path, labelled=True))
+    classes = places(settings.class_names)
 
     def indexed(example: Example) -> Example | Problem:
-        if (key := label_key(example.y)) in indexes:
-            return example._replace(y=indexes[key])
-        known = ", ".join(map(quoted, names[:8])) + ", ..." * (len(names) > 8)
-        text = f"its class {quoted(example.y)} is not among the job's ({known})"
-        return Problem(example.where, f"{text}; mend it, or add it to `classes` in the job")
+        if (place := classes.get(example.y, classes.get(label_key(example.y)))) is None:
+            return Problem(example.where, _unknown_class(settings, example.y))
+        return example._replace(y=np.int64(place))
 
-    return each(indexed, _checked(settings, path, named_examples(settings, path), False))
+    return each(indexed, ranges.of_arrays(settings, path, named_examples(settings, path), False))
 
 
-def unlabelled(settings: ClassifierSettings, path: Path) -> Iterator[Example | Problem]:
-    """Inputs to predict from: an image, any folder of them, a table or an .npz file."""
-    found: Iterator[Example | Problem]
+def unlabelled(settings: ClassifierSettings, path: Path) -> Iterable[Example | Problem]:
+    """Inputs to predict from: an image or a text, any folder of them, a table or an .npz file."""
+    listed: Iterable[images.Picture | Problem]
     if is_arrays(path):
-        found = _arrays(settings, path, labelled=False)
-    elif settings.columns:
-        features = feature_map(settings)
-        rows = Table(table_at(path, settings.columns[0]) or path, settings.columns)
-        patient = settings.patient_column if rows.has(settings.patient_column) else ""
-
-        def example(row: Row) -> Example:
-            return Example(features.read(row)[0], "", patient and row.text(patient), row.where)
-
-        found = each(example, rows.rows())
-    elif settings.image and path.suffix.lower() in table.SUFFIXES:
-        finder = images.Finder(path.parent)
+        _check_needs_no_table(settings, path, labelled=False)
+        return ranges.of_arrays(settings, path, read_arrays(path, labelled=False), True)
+    if settings.columns:
+        return Batches(_batches(settings, path, labelled=False))
+    if settings.image and path.suffix.lower() in table.SUFFIXES:
+        finder, blocks = images.Finder(path.parent), Table(path, [settings.image]).blocks()
         listed = each(
-            lambda row: images.Picture(finder.find(row.text(settings.image), row.where)),
-            Table(path, [settings.image]).rows(),
+            lambda r: images.Picture(finder.find(r.text(settings.image), r.block.where(r.place))),
+            (Row(block, place) for block in blocks for place in range(len(block))),
         )
-        found = _decoded(settings, path, listed)
     else:
-        files = images.images_under(path) if path.is_dir() else [path]
-        found = _decoded(settings, path, map(images.Picture, files))
-    return _checked(settings, path, found, True)
+        wanted = images.is_text if settings.words else images.is_image
+        listed = map(images.Picture, images.images_under(path, wanted) if path.is_dir() else [path])
+    found = _decoded(settings, path, images.identified(listed, settings.slices != 1, True))
+    return ranges.of_arrays(settings, path, found, True)
 
 
 def notes(settings: ClassifierSettings, path: Path, x: Array) -> Iterator[str]:
     """What was used and what was not. `x` is what was read from the path."""
     if settings.columns:
-        yield f"Inputs: {', '.join(settings.columns)}."
-        used = (*settings.columns, settings.label, settings.patient_column)
-        keys, header = (
-            set(map(column_key, used)),
-            Table(table_at(path, settings.label) or path, used[:-1]),
-        )
-        if unused := [name for name in header.columns if column_key(name) not in keys]:
+        features = feature_map(settings)
+        yield f"Inputs: {', '.join(features.entries)}."
+        used = (*features.entries, settings.label, settings.patient_column)
+        header = Table(table_at(path, settings.label) or path, used[:-1])
+        known = set(map(column_key, used))
+        if unused := [n for n in header.columns if column_key(n) not in known]:
             yield f"Columns left out: {', '.join(unused)}."
-        names = np.array(feature_map(settings).names)
-        if len(empty := names[np.isnan(np.fmax.reduce(x))]):
-            yield f"Empty in every row at this site: {', '.join(empty)}."
+        low, high = np.fmin.reduce(x), np.fmax.reduce(x)
+        for name, entry in settings.dictionary.items():
+            at = features.starts.get(name)
+            surprise = header.has(name) and entry != by_name(name)
+            if entry.note and (surprise if at is None else np.isnan(x[:, at]).any()):
+                yield f"{name}: {entry.note} If not as you want it, see `fedjury draft`."
+        for name, at in features.starts.items():
+            entry = features.entries[name]
+            if np.isnan(high[at]):
+                codes = "".join(f" or {code}" for code in entry.missing)
+                yield f"{name} is empty{codes} in every row at this site, so it is read as unknown."
+            elif entry.kind == "number" and low[at] == high[at] and len(x) > 1:
+                remedy = header.advice(name, missing=[float(f"{low[at]:.7g}")])
+                yield f"{name} is always {low[at]:g} at this site. If that means unknown, {remedy}."
     elif settings.image and table_at(path, settings.label):
         yield f"The column {settings.image} names the images."
-    elif path.is_dir() and (others := [f for f in files_under(path) if not images.is_image(f)]):
-        yield f"Passed over, as not named like images: {len(others)} files, such as {others[0]}."
+    elif path.is_dir():
+        found = (p for p in pictures(settings, path) if isinstance(p, images.Picture))
+        read = {file for picture in found for file in (picture.path, *picture.series)}
+        if others := [file for file in files_under(path) if file not in read]:
+            yield f"Passed over, as masks or no examples: {len(others)} files, such as {others[0]}."

@@ -1,10 +1,13 @@
 """What a job may set for the classifier. Blanks are filled in from the submitter's data."""
 
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
 from fedjury.protocol.codec import Count
+from fedjury.roles.data.dictionary import Entry
+from fedjury.roles.data.labels import column_key
 from fedjury.roles.settings import Settings
 
 MAX_CLASSES = 1000
@@ -33,15 +36,44 @@ class ClassifierSettings(Settings, frozen=True):
     ignore: tuple[str, ...] = ()
     """Columns to leave out if `columns` is filled in from the data."""
     categories: dict[str, tuple[str | int, ...]] = {}
+    dictionary: dict[str, Entry] = {}
+    """What each column is. `columns`, `categories`, `center` and `spread` are its short form."""
+    lookalikes: bool = False
+    """Whether equal rows of a few small values are different patients, and not duplicates."""
+    words: Annotated[int, Meta(ge=0, le=1 << 16)] = 0
+    """If the examples are text files, the length of their vectors."""
 
     image_size: Annotated[int, Meta(ge=0, le=4096)] = 0
     channels: Literal[0, 1, 3] = 0
     bits: Annotated[int, Meta(ge=0, le=16)] = 0
     """How many bits the pixels of 16-bit images use."""
+    window: tuple[float, float] | None = None
+    """The values that are black and white, such as Hounsfield units."""
+    slices: Annotated[int, Meta(ge=0, le=1024)] = 0
+    """How many a volume is resampled to. With 1, each DICOM file is an example of its own."""
+    spacing: Annotated[float, Meta(ge=0, le=1000)] = 0.0
+    """Millimetres for each pixel of a scan, which is then cropped or padded, and not stretched."""
 
     shape: tuple[Size, ...] = ()
     center: tuple[float, ...] = ()
     spread: tuple[Annotated[float, Meta(gt=0)], ...] = ()
+
+    def __post_init__(self) -> None:
+        if self.window and not -math.inf < self.window[0] < self.window[1] < math.inf:
+            raise ValueError("`window` must rise from black to white")
+        if len(set(map(column_key, self.dictionary))) < len(self.dictionary):
+            raise ValueError("two columns of the `dictionary` have the same name")
+
+    def given_entries(self) -> dict[str, Entry]:
+        """By `column_key`, from either form."""
+        short = {name: Entry("category", values=own) for name, own in self.categories.items()}
+        return {column_key(name): entry for name, entry in (short | self.dictionary).items()}
+
+    @property
+    def entries(self) -> dict[str, Entry]:
+        """Those of the inputs, in their order."""
+        given = self.given_entries()
+        return {name: given.get(column_key(name), Entry()) for name in self.columns}
 
     @property
     def class_names(self) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
 """The built-in classifier, which needs no code."""
 
 import math
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from msgspec.structs import replace
 from torch.nn.functional import cross_entropy
@@ -98,10 +99,10 @@ class Classifier(Workload):
             f'there is no model {name!r}; choose "linear", "wavelets", "mlp", "cnn" or "timm:NAME"'
         )
 
-    def read(self, path: Path) -> Iterator[Example | Problem]:
+    def read(self, path: Path) -> Iterable[Example | Problem]:
         return reading.examples(self.settings, path)
 
-    def unlabelled(self, path: Path) -> Iterator[Example | Problem]:
+    def unlabelled(self, path: Path) -> Iterable[Example | Problem]:
         return reading.unlabelled(self.settings, path)
 
     def notes(self, path: Path, x: Array) -> Sequence[str]:
@@ -163,6 +164,8 @@ class Classifier(Workload):
         }
         if settings.columns:
             steps["features"] = reading.feature_map(settings).names
+            if settings.dictionary:
+                steps["dictionary"] = msgspec.to_builtins(settings.dictionary)
         elif len(settings.shape) == 3:
             steps["image"] = (
                 "for files: upright by EXIF, on white, grey or RGB from 0 to 255 "

@@ -16,8 +16,8 @@ from fedjury.protocol.work import Prepared
 ROSTER = (Participant("here", ("trainer", "tester")), Participant("there", ("trainer",)))
 
 
-def job(data="main", privacy="private", nonce=0, **settings):
-    prepared = Prepared(WorkloadSpec("classifier", data, settings), bytes(32), 0)
+def job(data="main", privacy="private", nonce=0, settings_cost=0.0, **settings):
+    prepared = Prepared(WorkloadSpec("classifier", data, settings), bytes(32), 0, settings_cost)
     return Draft(rounds=2, privacy=privacy).job(ROSTER, prepared, bytes([nonce]))
 
 
@@ -95,3 +95,15 @@ def test_data_cannot_be_disjoint_from_itself(other):
     config = Config(format=1, data={"a": "scans", "b": other}, policy=Policy(disjoint=("a", "b")))
     with pytest.raises(FedjuryError, match=r"take one out of `policy\.disjoint`"):
         config.check()
+
+
+@pytest.mark.parametrize("submitter", ["here", "there"])
+def test_the_submitter_pays_for_the_settings_even_if_the_job_never_starts(account, submitter):
+    drafted = job(settings_cost=0.2)
+    site = account(Policy(), drafted)
+    entry = site.registry.jobs[drafted.id]
+    entry.submitter = submitter
+    if submitter == "here":
+        assert site.statement().epsilon == pytest.approx(4, abs=1e-3)
+    entry.state, entry.started_at, entry.committed_rounds = "cancelled", 0, 0
+    assert sum(c.cost for c in site.statement().charges) == 0.2 * (submitter == "here")

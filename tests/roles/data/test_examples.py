@@ -12,7 +12,10 @@ from fedjury.roles.data.problems import DataError
 
 def sides(tmp_path, items):
     data = gather(items, tmp_path, tmp_path, 0.2, 0.1)
-    return [data.x[indexes].tolist() for indexes in (data.train, data.test, data.final)]
+    return [
+        data.x[indexes].tolist()
+        for indexes in map(data.unseen, (data.train, data.test, data.final))
+    ]
 
 
 def test_the_split_is_stable_as_data_is_added_or_reordered(tmp_path):

@@ -5,7 +5,8 @@ from PIL import Image
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
-from fedjury.roles.data.images import Picture, decode
+from fedjury.roles.data.images import Picture
+from fedjury.roles.data.pixels import Decoder
 from fedjury.roles.data.problems import DataError
 from fedjury.roles.workloads.classifier.completion import complete
 from fedjury.roles.workloads.classifier.reading import examples, named_examples
@@ -13,6 +14,13 @@ from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from tests.roles.sites import config_for, save_image, save_table
 
 GREY = np.arange(0, 240, 10, dtype=np.uint8).reshape(4, 6)
+
+
+def decode(picture, shape, bits):
+    decoder = Decoder(shape, bits)
+    example = decoder(picture)
+    decoder.check_depth()
+    return example
 
 
 def turned():

@@ -6,7 +6,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
 from fedjury.roles.deployment.predict import predict
-from fedjury.roles.workloads.classifier.completion import complete
+from fedjury.roles.workloads.classifier.completion import complete, sound
 from fedjury.roles.workloads.classifier.reading import examples, unlabelled
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from tests.roles.sites import JOB, Sites, config_for, save_table
@@ -55,10 +55,10 @@ def test_the_job_discloses_no_name_date_rare_value_or_count(tmp_path):
     rows[1][4] = rows[2][4] = rows[3][4] = "only cigars"
     spec = Sites(tmp_path, [save_table(tmp_path / "a.csv", rows)], JOB_SETTINGS).spec
     assert list(spec.settings["columns"]) == ["marker", "pressure", "smoker"]
-    assert list(spec.settings["categories"]["smoker"]) == ["no", "yes", "*"]
+    assert list(spec.settings["dictionary"]["smoker"]["values"]) == ["no", "yes", "*"]
     assert b"cigars" not in encode(spec)
-    assert list(spec.settings["center"]) == [5120, 5 / 256, 0, 0, 0]
-    assert list(spec.settings["spread"]) == [1024, 1 / 256, 1, 1, 1]
+    assert list(spec.settings["center"]) == [5120, 5 / 256, 0, 0, 0, 0, 0]
+    assert list(spec.settings["spread"]) == [1024, 1 / 256, 1, 1, 1, 1, 1]
 
 
 def test_a_row_becomes_the_vector_that_the_job_describes(tmp_path):
@@ -90,9 +90,9 @@ def second_sites_problems(tmp_path, rows):
 
 def test_check_lists_each_bad_row(tmp_path):
     rows = visits(1)
-    rows[3][3], rows[5][6], rows[8][4], rows[9][1], rows[11][6] = "<5", "dead", "Y", "", ""
+    rows[3][3], rows[5][6], rows[8][4], rows[9][1], rows[11][6] = "<5", "dead", "ex", "", ""
     problems = second_sites_problems(tmp_path, rows)
-    expected = ["4: '<5'", "6: its class 'dead'", "9: the job has no category 'Y'"]
+    expected = ["4: '<5'", "6: its class 'dead'", "9: the job has no category 'ex'"]
     expected += ["10: its 'patient' is empty", "12: its 'outcome' is empty"]
     assert len(problems) == len(expected)
     for problem, start in zip(problems, expected, strict=True):
@@ -122,7 +122,7 @@ def test_check_describes_sound_data(tmp_path):
     )
     assert checked.class_counts == {"ill": ill, "well": 300 - ill, "dead": 0}
     assert checked.train_examples + checked.test_examples == 300
-    assert checked.parameters == 4 * 256 + 256 + 256 * 3 + 3
+    assert checked.parameters == 6 * 256 + 256 + 256 * 3 + 3
 
 
 def completed(tmp_path, name, value, **settings):
@@ -144,8 +144,8 @@ def test_a_rising_number_is_no_input_but_nitric_oxide_is(tmp_path):
 @pytest.mark.parametrize(
     ("value", "settings", "message"),
     [
-        (lambda n: f"{50 + n / 10} kg", {}, "line 2: '50.0 kg'.*not a plain number"),
-        (lambda n: "<5" if n % 3 else n, {}, "line 3: '<5'.*not a plain number"),
+        (lambda n: f"{50 + n / 10} kg", {}, "line 2: '50.0 kg'.*not a number"),
+        (lambda n: "<5" if n % 3 else n, {}, "line 3: '<5'.*not a number"),
         (lambda n: "NA" if n else "P1", {"patient": "c"}, "line 3: its 'c' is empty or unknown"),
         (lambda n: "?" if n == 9 else n % 2, {"label": "c"}, "line 11: its 'c' is empty"),
         (lambda n: n % 7, {"categories": {"Label": ("a", "b")}}, "is the label"),
@@ -154,7 +154,8 @@ def test_a_rising_number_is_no_input_but_nitric_oxide_is(tmp_path):
 )
 def test_what_would_be_misread_is_refused(tmp_path, value, settings, message):
     with pytest.raises(FedjuryError, match=message):
-        completed(tmp_path, "c", value, **settings)
+        path = tmp_path / "t.csv"
+        list(sound(examples(completed(tmp_path, "c", value, **settings), path), path))
 
 
 def test_one_sentinel_does_not_flatten_its_column(tmp_path):
