@@ -81,10 +81,9 @@ def _check_privacy(job: Job) -> None:
             "private jobs, and no others, recruit, plan and judge by the rules named private; "
             "leave those three out of `rules`"
         )
-    if private and (job.patience or job.figures):
+    if private and job.patience:
         raise PermanentError(
-            "a private job releases no figure before its last round, and none by class; "
-            "leave out `patience` and `figures`"
+            "a private job releases no figure before its last round; leave out `patience`"
         )
 
 

@@ -111,6 +111,8 @@ class CountClasses(Value, frozen=True, tag="count-classes"):
 
     job: Digest
     workload: WorkloadSpec
+    privacy_cost: float = 0.0
+    """If not 0, patients are counted, with noise."""
 
 
 class Summarise(Value, frozen=True, tag="summarise"):
@@ -119,6 +121,8 @@ class Summarise(Value, frozen=True, tag="summarise"):
     job: Digest
     workload: WorkloadSpec
     model: Digest
+    privacy_cost: float = 0.0
+    """If not 0, patients are counted, with noise."""
 
 
 class Counted(Value, frozen=True, tag=True):

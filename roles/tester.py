@@ -23,6 +23,7 @@ from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.versions import split_hashes
 from fedjury.roles.privacy import reports
+from fedjury.roles.privacy.counts import class_counts, figures
 from fedjury.roles.pytorch.evaluator import Evaluator, tally_each
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.pytorch.task_models import TaskModels, read_whole
@@ -62,8 +63,8 @@ class Tester:
 
     def _noisy_report(self, request: work.Evaluate, loaded: LoadedWorkload) -> NoisyReport:
         gate, cost = self._workspace.gate, request.privacy_cost
-        workload, network, data = loaded.workload, loaded.network, loaded.data
-        load = self._task_loader(request, network)
+        load = self._task_loader(request, loaded.network)
+        workload, network, data = loaded.features.skip(loaded.workload, loaded.network)
         if request.final:
             load(request.tasks[0])
             return reports.final_report(gate, cost, workload, network, data)
@@ -79,7 +80,8 @@ class Tester:
     def _task_loader(self, request: work.Evaluate, network: Network) -> Callable[[Task], None]:
         """A function that puts a task's model into the network."""
         workspace = self._workspace
-        local = workspace.local(request.job).latest(request.round)
+        # After a crash a round is trained again, and only one of the two results is paid for.
+        local = workspace.local(request.job).latest(request.round - bool(request.privacy_cost))
         layout = workspace.restore_unshared(network, request.base, local)
         base = workspace.models.open(request.base)
         models = TaskModels(layout, base, request.updates, workspace.models.open, request.tasks)
@@ -102,6 +104,9 @@ class Tester:
 
     def count_classes(self, request: work.CountClasses) -> work.Counted:
         loaded = self._classifier(request.workload)
+        if cost := request.privacy_cost:
+            classes = len(loaded.workload.classes)
+            return work.Counted(class_counts(self._workspace.gate, cost, classes, loaded.data))
         labels = loaded.data.y[loaded.if_enough(np.arange(len(loaded.data.y)))]
         counts = np.bincount(labels, minlength=len(loaded.workload.classes))
         return work.Counted(tuple(counts.tolist()))
@@ -110,6 +115,9 @@ class Tester:
         """The final model's confusion matrix and histograms, for the secure sum."""
         workspace, loaded = self._workspace, self._classifier(request.workload)
         workspace.restore(loaded.network, request.model, workspace.local(request.job).latest())
+        if cost := request.privacy_cost:
+            rest = loaded.features.skip(loaded.workload, loaded.network)
+            return work.Counted(figures(workspace.gate, cost, *rest))
         evaluator = loaded.evaluator(loaded.reportable(final=True))
         counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
         for outputs, y in evaluator.outputs(loaded.network.module):

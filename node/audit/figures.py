@@ -32,7 +32,7 @@ async def check_figures(verified: VerifiedStore, job: Job) -> None:
     classes = job.workload.classes
     with suppress(InvalidError):  # Shares that spoil the sum give no figures at all.
         opened = {m: unseal(key, place, bytes, x) for m, (key, place, x) in shares.items()}
-        pooled = secure_sum.total(opened, summary.length(len(classes)))
+        pooled = secure_sum.total(opened, summary.length(len(classes)), job.privacy == "private")
         if encode(summary.figures(pooled, classes)) == stored:
             return
     detail = "the stored ones are not what the shares on the ledger add up to"

@@ -17,6 +17,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Ledger, Post
 from fedjury.protocol.privacy import secure_sum
+from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.privacy.secure_sum import Topic
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.work import CountClasses, Counted, Summarise
@@ -45,9 +46,9 @@ class SecureSums:
             return
         if self.store.item(job_id, "class counts", tuple[int, ...]) is None:
             length = len(job.workload.classes)
-            request = CountClasses(job_id, job.workload)
+            request = CountClasses(job_id, job.workload, Budget.of(job).class_counts)
             counts = await self._pool(job, Topic.CLASS_COUNTS, request, length) or (1,) * length
-            await self._save("class counts", counts)
+            await self._save("class counts", tuple(max(0, count) for count in counts))
 
     async def pool_figures(self, job: Job, last: Outcome) -> None:
         job_id, classes = self.job_entry.id, job.workload.classes
@@ -57,7 +58,7 @@ class SecureSums:
         possible = job.figures and classes and enough and length <= secure_sum.MAX_VALUES
         if not possible or final_figures(self.store, job_id):
             return
-        request = Summarise(job_id, job.workload, last.record.model)
+        request = Summarise(job_id, job.workload, last.record.model, Budget.of(job).figures)
         if pooled := await self._pool(job, Topic.FIGURES, request, length):
             await self._save("figures", summary.figures(pooled, classes))
 
@@ -81,7 +82,9 @@ class SecureSums:
             secure_sum.check_keys(keys)
             if secret and (self.name, topic) not in self.job_entry.posts:
                 await self._share(secret, keys, topic, request)
-            return secure_sum.total(await self._gather(cohort, topic), length)
+            return secure_sum.total(
+                await self._gather(cohort, topic), length, job.privacy == "private"
+            )
         except InvalidError as error:
             self.diagnostics.log.warning("job %s goes without pooled %s: %s", job.name, what, error)
             return None

@@ -9,6 +9,8 @@ from fedjury.protocol.registry import JobEntry
 REPORTS_SHARE = 0.2
 FINAL_SHARE = 0.1
 """The updates get the rest."""
+COUNTS_SHARE = 0.05
+"""Of the updates' share, if training needs class counts."""
 NOISE_TO_SIGNAL = 0.25
 """Of a site's summed updates: above this, noise outweighs what most models have left to learn."""
 
@@ -20,13 +22,19 @@ class Budget:
     update: float
     report: float
     final_report: float
+    class_counts: float
+    figures: float
+    """Paid by the held-out patients alone, who pay for neither updates nor class counts."""
 
     @classmethod
     def of(cls, job: Job) -> "Budget":
         reports, final = (REPORTS_SHARE, FINAL_SHARE) if job.testing else (0, 0)
         cost = job.privacy_cost - job.settings_cost
         each_round = cost / job.rounds
-        return cls((1 - reports - final) * each_round, reports * each_round, final * cost)
+        training = (1 - reports - final) * cost
+        counts = COUNTS_SHARE * training * job.workload.wants_class_counts
+        update, figures = (training - counts) / job.rounds, training * job.figures
+        return cls(update, reports * each_round, final * cost, counts, figures)
 
 
 def site_cost(job: Job, member: str, rounds: int | None = None) -> float:
@@ -35,9 +43,10 @@ def site_cost(job: Job, member: str, rounds: int | None = None) -> float:
     training = min(rounds, job.rounds)
     updates = training * budget.update
     reports = training * budget.report + (rounds > job.rounds) * budget.final_report
-    return updates * (member in job.members("trainer")) + reports * (
-        member in job.members("tester")
-    )
+    trains, tests = (member in job.members(role) for role in ("trainer", "tester"))
+    trained_on = budget.class_counts * (rounds > 0) + updates * trains
+    held_out = budget.figures * (rounds > job.rounds)
+    return max(trained_on, held_out) * (trains or tests) + reports * tests
 
 
 def charged(job: Job, job_entry: JobEntry, member: str) -> float:

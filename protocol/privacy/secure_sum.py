@@ -75,14 +75,15 @@ def mask(
     return layout.pack(*(value % _MODULUS for value in share))
 
 
-def total(shares: Mapping[str, bytes], length: int) -> tuple[int, ...]:
-    """Raises InvalidError if the masks plainly do not cancel."""
+def total(shares: Mapping[str, bytes], length: int, signed: bool = False) -> tuple[int, ...]:
+    """Raises InvalidError if the masks plainly do not cancel. Counts with noise are `signed`."""
     layout = struct.Struct(f"<{length}I")
     for site, share in shares.items():
         if len(share) != layout.size:
             raise InvalidError(f"{site}'s share has the wrong length")
     columns = zip(*map(layout.unpack, shares.values()), strict=True)
-    totals = tuple(sum(column) % _MODULUS for column in columns)
+    least = -_LARGEST_TOTAL * signed
+    totals = tuple((sum(column) - least) % _MODULUS + least for column in columns)
     if max(totals) >= _LARGEST_TOTAL:
         raise InvalidError("the shares do not add up to counts, so one of them is false")
     return totals

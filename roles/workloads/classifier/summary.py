@@ -22,15 +22,19 @@ def length(classes: int) -> int:
     return classes * (classes + 2 * BINS)
 
 
-def count(probabilities: Array, y: Array) -> Array:
-    """The confusion matrix by true class; then each class's histogram for others and its own."""
+def cells(probabilities: Array, y: Array) -> Array:
+    """For each example, the places in which `count` counts it."""
     classes = probabilities.shape[1]
     probabilities = np.nan_to_num(probabilities)
     confusion = y * classes + probabilities.argmax(axis=1)
     each = np.arange(classes)
     histograms = (2 * each + (y[:, None] == each)) * BINS + np.searchsorted(_EDGES, probabilities)
-    cells = np.concatenate([confusion, classes * classes + histograms.ravel()])
-    return np.bincount(cells, minlength=length(classes))
+    return np.column_stack([confusion, classes * classes + histograms])
+
+
+def count(probabilities: Array, y: Array) -> Array:
+    """The confusion matrix by true class; then each class's histogram for others and its own."""
+    return np.bincount(cells(probabilities, y).ravel(), minlength=length(probabilities.shape[1]))
 
 
 class Summary(Value, frozen=True):
@@ -69,6 +73,20 @@ def summarise(pooled: Sequence[int], classes: int) -> Summary:
     return Summary(confusion, recall, _mean(recall), auc, _mean(auc))
 
 
+def _without_negatives(counts: Sequence[int]) -> list[int]:
+    """Have neighbours make up for a negative count. Raising it to 0 would invent examples."""
+    sums = np.cumsum(counts)
+    rising = (np.maximum.accumulate(sums) + np.minimum.accumulate(sums[::-1])[::-1]) // 2
+    total = max(0, sums[-1])
+    mended: list[int] = np.diff([0, *rising[:-1].clip(0, total), total]).tolist()
+    return mended
+
+
 def figures(pooled: Sequence[int], classes: tuple[str, ...]) -> Figures:
-    """The summary as a site stores it. Raises InvalidError."""
-    return Figures(classes, *astuple(summarise(pooled, len(classes))))
+    """The summary as a site stores it. Counts with noise may be negative. Raises InvalidError."""
+    size = len(classes)
+    rows = np.split(
+        np.array(pooled), [*range(size, size**2, size), *range(size**2, len(pooled), BINS)]
+    )
+    mended = [cell for row in rows for cell in _without_negatives(row.tolist())]
+    return Figures(classes, *astuple(summarise(mended, size)))
