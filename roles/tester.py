@@ -126,7 +126,7 @@ class Tester:
 
     def assess(self, request: work.Assess) -> work.Assessed:
         """Measure stored models for the site's own use: to deploy one, or to monitor it."""
-        # Read afresh, so that a running job's data stays loaded.
+        # Not `load`, so that a running job's data stays loaded.
         workspace, spec = self._workspace, request.workload
         workload = workspace.workload(spec)
         paths = [Path(request.path)] if request.path else workspace.paths(spec)

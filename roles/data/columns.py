@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import polars as pl
@@ -54,8 +54,10 @@ def names_patient(column: str) -> bool:
     return bool(_PATIENT.fullmatch(_words(column)))
 
 
-def by_name(column: str) -> Entry | None:
+def by_name(column: str, header: Collection[str]) -> Entry | None:
     """What a column's name alone tells."""
+    if column.endswith("_complete") and {"record_id", "redcap_event_name"} & {*header}:
+        return Entry("ignore", note="Left out, as REDCap's status of a form. Is it an input?")
     note = "Left out, as it is named like an identifier or a date. Is it an input after all?"
     return Entry("ignore", note=note) if _IDENTIFIER.fullmatch(_words(column)) else None
 
@@ -64,7 +66,7 @@ def _kinds(cells: pl.Series, values: Array) -> Array:
     """A bin for each cell, by that cell alone."""
     kinds = scaling.bins(values)
     whole, blank = np.rint(values) == values, is_missing(cells)
-    kinds[whole & (values > 29220) & (values < 51136)] = SERIAL  # 1980 to 2040
+    kinds[(values > 29220) & (values < 51136)] = SERIAL  # 1980 to 2040
     kinds[whole & (values > 1e6) & (np.nan_to_num(values, posinf=0) % 10 > 0)] = LONG
     words = np.isnan(np.fmax(*readings(cells))) & ~blank
     kinds[words] = WORD
@@ -181,7 +183,7 @@ def draft(
         positive = _lacks_zero(center, spread)
     for at, name in enumerate(names[place] for place in places):
         entry = entries[name]
-        unknown = sorted({*missing[at], *[0.0] * int(positive[at])}) * (not (short or given[name]))
+        unknown = sorted({*missing[at], *[0] * int(positive[at])}) * (not (short or given[name]))
         doubt = f"Does {' or '.join(f'{code:g}' for code in unknown)} mean unknown?"
         entries[name] = replace(
             entry,

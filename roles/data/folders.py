@@ -3,9 +3,9 @@
 import hashlib
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 
-from fedjury.roles.data.mapping import mapping_file
 from fedjury.roles.data.problems import DataError, Problem
 
 _STRAY = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "$recycle.bin", "__pycache__"}
@@ -35,10 +35,10 @@ def files_under(path: Path, above: frozenset[Path] = frozenset()) -> Iterator[Pa
             yield from files_under(entry, inside)
 
 
-def stamp(path: Path) -> bytes:
-    """Changes whenever a file at or under the path is written, added or removed."""
+def stamp(*paths: Path) -> bytes:
+    """Changes whenever a file at or under the paths is written, added or removed."""
     hasher = hashlib.sha256()
-    for file in (*files_under(path), mapping_file(path)):
+    for file in chain.from_iterable(map(files_under, paths)):
         try:
             status = file.stat()
         except OSError:

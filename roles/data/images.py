@@ -75,7 +75,8 @@ def _classes(folder: Path, test: bool | None, wanted: Wanted) -> Iterator[Pictur
             inside = defaultdict(set)
             for file in files:
                 inside[file.parent.name].add(_stem(file))
-            pairs = combinations(inside, 2) if len(inside) < 9 else ()
+            # Numbered folders are patients or visits.
+            pairs = combinations([name for name in inside if not re.search(r"\d", name)][:9], 2)
             mirrored.append({(a, b) for a, b in pairs if inside[a] == inside[b]})
         elif wanted is is_image and is_image(entry):
             yield Problem(str(entry), "it is in no class's folder; move it into one")

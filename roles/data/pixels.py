@@ -69,7 +69,9 @@ def form(picture: Picture) -> Form:
     pixels = scan.pixels
     coloured = pixels.ndim == 4 and bool((pixels[..., :2] != pixels[..., 1:]).any())
     bits = next(n for n in (8, 10, 12, 14, 16) if pixels.max() < 2**n or n == 16) if deep else 0
-    depth = "signed" if deep and pixels.min() < 0 else str(bits)
+    depth = (
+        "signed" if (deep and pixels.min() < 0) or scan.window == scans.HOUNSFIELD else str(bits)
+    )
     return Form(
         "{} {}".format(*pixels.shape[1:3]), (3 if coloured else 1) * (len(pixels) == 1), depth
     )

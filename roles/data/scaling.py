@@ -34,9 +34,9 @@ def codes(values: Array) -> list[float]:
     gap = np.maximum(plain[0] - distinct, distinct - plain[-1])
     far = usual & (gap > span * (2 if len(plain) > 4 else 10))
     if len(rest) > 4:
-        far |= usual & (distinct < -1) & (plain[0] >= 0)
+        far |= usual & (distinct < 0) & (plain[0] >= 0) & (gap > 1)
         far |= np.maximum(rest[0] - distinct, distinct - rest[-1]) > 5 * np.ptp(rest)
-    return [float(f"{code:.7g}") for code in distinct[far]]
+    return [int(code) if code % 1 == 0 else float(f"{code:.7g}") for code in distinct[far]]
 
 
 def exact(values: Array, trim: bool = True) -> Scaling:

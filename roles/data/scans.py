@@ -117,6 +117,11 @@ def read_dicom(paths: Sequence[Path]) -> Scan:
         if None in (places := {place for place, _ in slices}) or len(places) < len(slices):
             raise ValueError("its frames or files are not slices, each at a place of its own")
         slices.sort(key=lambda one: one[0] or 0)
+        # Evenly, also where the slices vary in thickness or one is lacking.
+        at = np.array([place for place, _ in slices], float)
+        count = round(min(np.ptp(at) / np.diff(at).min(), 4 * len(at))) + 1
+        nearest = np.rint(np.interp(np.linspace(at[0], at[-1], count), at, np.arange(len(at))))
+        slices = [slices[int(place)] for place in nearest]
     pixels = np.stack([plane for _, plane in slices])
     if axes and float(axes[0]) < -0.7:
         pixels = pixels[:, :, ::-1]  # Stored from the patient's left to right.
@@ -128,6 +133,8 @@ def read_dicom(paths: Sequence[Path]) -> Scan:
     elif middle is not None and width and not window:
         middle, width = (float(np.ravel(np.array(value, float))[0]) for value in (middle, width))
         window = (middle - width / 2, middle + width / 2 - (width > 2))
+    elif data.BitsStored <= 8 and "RescaleSlope" not in data:
+        window = window or (0, 2**data.BitsStored - 1)
     inverted = data.PhotometricInterpretation == "MONOCHROME1"
     return Scan(pixels, window, _hash(paths), inverted, spacing and tuple(map(float, spacing)))
 

@@ -68,8 +68,10 @@ def predict(
 def _cell(value: str | float) -> str:
     if not isinstance(value, str):
         return f"{value:.6g}"
+    # Control characters are spelled out, since a terminal that shows the file would obey them.
+    value = "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in value)
     # A spreadsheet would run such a cell as a formula.
-    formula = value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))
+    formula = value.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{value}" if formula and not _NUMBER.fullmatch(value) else value
 
 

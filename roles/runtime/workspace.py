@@ -29,8 +29,10 @@ from fedjury.roles.storage.local import LocalTensors
 from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads import catalogue
-from fedjury.roles.workloads.classifier import completion
+from fedjury.roles.workloads.classifier import completion, reading
 from fedjury.roles.workloads.classifier.workload import Classifier
+
+KEPT_DATASETS = 4
 
 
 def seed_from(*parts: object) -> int:
@@ -63,7 +65,6 @@ class LoadedWorkload:
     spec: WorkloadSpec
     workload: Workload
     network: Network
-    stamps: list[bytes]
     data: Dataset
     min_patients: int
     versions: dict[bool, DataVersion] = field(default_factory=dict)
@@ -122,6 +123,7 @@ class Workspace:
         if config.threads:
             torch.set_num_threads(config.threads)
         self._loaded: LoadedWorkload | None = None
+        self._decoded: dict[object, tuple[bytes, Dataset]] = {}
 
     def path(self, alias: str) -> Path:
         if alias not in self.config.data:
@@ -185,11 +187,20 @@ class Workspace:
         return [own, *additions.added(Path(self.config.state), spec, own)]
 
     def read(self, workload: Workload, *paths: Path) -> Dataset:
+        """Jobs that read alike share what was decoded, until a file changes."""
         settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
-        examples = additions.merged(workload.read, paths) if more else workload.read(first)
-        fractions = settings.test_fraction, settings.final_fraction
-        return gather(examples, first, scratch, *fractions, getattr(settings, "lookalikes", False))
+        plain = type(workload) is Classifier
+        key = type(workload), repr(reading.terms(settings, first) if plain else settings), paths
+        now = stamp(*paths, *(reading.listed_files(settings, first) if plain else ()))
+        then, data = self._decoded.pop(key, (b"", None))
+        if data is None or then != now:
+            self._decoded = dict(list(self._decoded.items())[1 - KEPT_DATASETS :])
+            examples = additions.merged(workload.read, paths) if more else workload.read(first)
+            split = settings.test_fraction, settings.final_fraction
+            data = gather(examples, first, scratch, *split, getattr(settings, "lookalikes", False))
+        self._decoded[key] = now, data
+        return data
 
     def load(self, spec: WorkloadSpec, refresh: bool = False) -> LoadedWorkload:
         """With `refresh`, the data is read again if its files have changed."""
@@ -198,17 +209,13 @@ class Workspace:
             loaded = None
         if loaded and not refresh:
             return loaded
-        paths = self.paths(spec)
-        stamps = [stamp(path) for path in paths]
-        if loaded and loaded.stamps == stamps:
+        workload = loaded.workload if loaded else self.workload(spec)
+        data = self.read(workload, *self.paths(spec))
+        if loaded and loaded.data is data:
             return loaded
-        # Let go of the old data before the new is read.
         self._loaded = loaded = None
-        workload = self.workload(spec)
-        network, data = self.network(workload), self.read(workload, *paths)
-        self._loaded = LoadedWorkload(
-            spec, workload, network, stamps, data, self.config.min_patients
-        )
+        network = self.network(workload)
+        self._loaded = LoadedWorkload(spec, workload, network, data, self.config.min_patients)
         return self._loaded
 
     def network(self, workload: Workload, seed: int = 0) -> Network:

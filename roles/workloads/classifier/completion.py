@@ -155,7 +155,7 @@ def _with_dictionary(
     }
     names |= {column_key(name): name for name in (*settings.categories, *settings.dictionary)}
     entries: dict[str, Entry | None] = {
-        name: given.get(key) or (Entry() if settings.columns else columns.by_name(name))
+        name: given.get(key) or (Entry() if settings.columns else columns.by_name(name, found))
         for key, name in names.items()
         if key not in taken
     }

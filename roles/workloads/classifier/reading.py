@@ -25,6 +25,7 @@ from fedjury.roles.data.features import (
 )
 from fedjury.roles.data.folders import entries, files_under
 from fedjury.roles.data.labels import UNSTATED, column_key, is_unstated, label_key
+from fedjury.roles.data.mapping import mapping_file
 from fedjury.roles.data.pixels import Decoder
 from fedjury.roles.data.problems import DataError, Problem, quoted, reading
 from fedjury.roles.data.table import Block, Row, Table
@@ -180,6 +181,27 @@ def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Pictur
     return images.identified(found, settings.slices != 1, settings.patient is not False)
 
 
+def listed_files(settings: ClassifierSettings, path: Path) -> Iterator[Path]:
+    """Those beyond the path itself on which its examples depend."""
+    if (settings.image or settings.columns) and (listing := table_at(path, settings.label)):
+        yield mapping_file(listing)
+        finder = images.Finder(listing.parent)
+        for block in Table(listing, [settings.image]).blocks() if settings.image else ():
+            yield from (
+                file for cell in block.text(settings.image) for file in finder.matches(cell)
+            )
+
+
+def terms(settings: ClassifierSettings, path: Path) -> list[object]:
+    """The settings that decide what is read and refused, and how it is split."""
+    is_files = not (settings.columns or is_arrays(path))
+    names = ["test_fraction", "final_fraction", "classes", "label", "patient", "image", "columns"]
+    names += ["categories", "dictionary", "lookalikes", "words", "bits", "window", "slices"]
+    # Image files are on one scale, whatever a job makes of it afterwards.
+    names += ["spacing", "shape", *(("center", "spread") if not is_files else ())]
+    return [getattr(settings, name) for name in names]
+
+
 def decoder(settings: ClassifierSettings) -> Decoder:
     s = settings
     return Decoder(s.shape, s.bits, s.window, s.slices > 1, s.spacing)
@@ -265,7 +287,7 @@ def notes(settings: ClassifierSettings, path: Path, x: Array) -> Iterator[str]:
         low, high = np.fmin.reduce(x), np.fmax.reduce(x)
         for name, entry in settings.dictionary.items():
             at = features.starts.get(name)
-            surprise = header.has(name) and entry != by_name(name)
+            surprise = header.has(name) and entry != by_name(name, header.columns)
             if entry.note and (surprise if at is None else np.isnan(x[:, at]).any()):
                 yield f"{name}: {entry.note} If not as you want it, see `fedjury draft`."
         for name, at in features.starts.items():
