@@ -22,7 +22,7 @@ def disclosure(
         return
     yield from _what_is_read(job)
     yield "Examples stay at this site. What leaves it:"
-    yield from (f"  - {line}" for line in _what_leaves(job, member, policy))
+    yield from (f"  - {line}" for line in _what_leaves(job, member, policy, terms.submits))
     yield "An auditor sees all that too, if a majority of the job's sites admit one."
     yield from _guarantee(job, policy, terms)
     if size and job.privacy == "private" and member in job.members("trainer"):
@@ -50,23 +50,29 @@ def _what_is_read(job: Job) -> Iterator[str]:
         inputs = f"the images named in the column {image}" if image else inputs
         yield f"The model predicts the column {label} from {inputs}."
     else:
-        yield "It reads every image or array of the data, and its class."
+        yield "It reads every image, text or array of the data, and its class."
     if patient := settings.get("patient"):
         yield f"A patient is all the examples with one value in the column {patient}."
     else:
+        but = ", except that DICOM files go by their patient id" * (patient is None)
         yield (
-            "It names no patient column, so each example counts as a patient. "
-            "A person with several examples is protected less."
+            f"It names no patient column, so each example counts as a patient{but}. "
+            "A person who counts as several is protected less."
         )
 
 
-def _what_leaves(job: Job, member: str, policy: Policy) -> Iterator[str]:
+def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterator[str]:
     sites = listed((p.member for p in job.roster if p.member != member), MOST_SITES) or "nobody"
     readers = dict.fromkeys((*job.members("witness"), *job.members("tester")))
     peers = listed((name for name in readers if name != member), MOST_SITES) or "nobody"
     private, least = job.privacy == "private", policy.min_patients
     exact = f"over at least {least} patients at a time"
     trains, tests = (member in job.members(role) for role in ("trainer", "tester"))
+    if submits:
+        how = ", with noise" * private
+        yield f"To {sites}: the job's settings. What its file leaves open comes from the data{how}."
+    if not (trains or tests):
+        return
     if trains:
         yield {
             "private": f"To {peers}: its change to the model in each round, with noise.",

@@ -57,6 +57,7 @@ class Terms(Value, frozen=True, omit_defaults=False):
     """What one job means for this site."""
 
     uses_data: bool
+    submits: bool
     epsilon: float | None
     """Of this site's part; None if the job gives no guarantee."""
     balance: Balance | None
@@ -107,7 +108,8 @@ class Account:
     def terms(self, job: Job) -> Terms:
         entry, beyond = self.registry.jobs.get(job.id), self._is_beyond_policy(job)
         if not self._uses_data(job, entry):
-            return Terms(False, 0.0, None, "", beyond)
+            return Terms(False, False, 0.0, None, "", beyond)
+        submits = self._submits(entry)
         own, refusal = self._charge(job, entry), self._breach(job)
         others = [other for other in self.registry.jobs.values() if other is not entry]
         if entry and entry.started_at:
@@ -115,14 +117,16 @@ class Account:
         try:
             charges = [*self._charges(others), own]
         except FedjuryError as error:
-            return Terms(True, own.epsilon, None, refusal or str(error) * bool(own.cost), beyond)
+            return Terms(
+                True, submits, own.epsilon, None, refusal or str(error) * bool(own.cost), beyond
+            )
         balance, limit = self._balance(charges, own.data), self.policy.epsilon
         if own.cost and self._cost(charges, own.data) > cost_of(limit) * (1 + ROUNDING):
             refusal = refusal or (
                 f"the job would bring this site's total to ε = {balance.epsilon:.3g}, past its "
                 f"`policy.epsilon` of {limit:g}"
             )
-        return Terms(True, own.epsilon, balance, refusal, beyond)
+        return Terms(True, submits, own.epsilon, balance, refusal, beyond)
 
     def check(self, job: Job) -> None:
         """Raise FedjuryError unless the job may use this site's data."""
@@ -142,14 +146,19 @@ class Account:
         settings, column = job.workload.settings, self.policy.patient_column
         if job.privacy not in self.policy.privacy:
             return f'this site\'s `policy.privacy` does not accept jobs that are "{job.privacy}"'
-        if column and settings.get("label") and settings.get("patient") != column:
+        chooses = settings.get("label") or "patient" in settings
+        if column and chooses and settings.get("patient") != column:
             return f"the job's `patient` is not this site's `policy.patient_column`, {column!r}"
         return ""
 
     def _uses_data(self, job: Job, entry: JobEntry | None) -> bool:
         """A submitter's data completes the job's settings, whatever its roles."""
         works = self.member in (*job.members("trainer"), *job.members("tester"))
-        return works or entry is None or entry.submitter == self.member
+        return works or self._submits(entry)
+
+    def _submits(self, entry: JobEntry | None) -> bool:
+        """A job that is not on the ledger is this site's draft."""
+        return entry is None or entry.submitter == self.member
 
     def _spends_before(self, other: JobEntry, started: JobEntry) -> bool:
         if other.started_at:
@@ -175,7 +184,7 @@ class Account:
     def _charge(self, job: Job, entry: JobEntry | None) -> Charge:
         member = self.member
         cost = budget.charged(job, entry, member) if entry else budget.site_cost(job, member)
-        cost += job.settings_cost * (entry is None or entry.submitter == member)
+        cost += job.settings_cost * self._submits(entry)
         epsilon = epsilon_of(cost) if job.privacy == "private" else None
         state = entry.state if entry else "drafted"
         return Charge(job.id, job.name, job.workload.data, state, job.privacy, cost, epsilon)

@@ -35,7 +35,9 @@ class PrivateLearner(Learner):
     ) -> None:
         self._gate, self._cost = gate, cost
         self._workload, self._network, self._data, self._labels = workload, network, data, labels
-        self.size = rough(data.count_patients(data.train))
+        # Not a count of those who train: by moving the split, jobs could ask who is among them.
+        share = 1 - workload.settings.test_fraction - workload.settings.final_fraction
+        self.size = max(1, round(share * rough(len(np.unique(data.patients)))))
         # Asked of the classes and not of the site's labels, so that no patient weighs on another.
         chances = workload.sampling(np.arange(len(workload.classes))) if workload.classes else None
         self._weights = None if chances is None else chances / chances.max()

@@ -134,6 +134,15 @@ async def test_a_cancelled_job_costs_the_rounds_that_began(five_sites):
         assert not statement(federation, "site-0").guaranteed
 
 
+async def test_a_submitter_pays_for_settings_from_its_data_even_if_no_round_runs(five_sites):
+    async with in_memory(pair(five_sites, Policy(), consents=False)) as federation:
+        job = await federation.submit(rounds=1, settings={"classes": 10})
+        await cancel(federation, job)
+        [charge] = statement(federation, "site-0").charges
+        assert charge.cost == job.settings_cost > 0
+        assert not statement(federation).charges
+
+
 async def test_a_retraining_is_charged_like_any_job(five_sites):
     async with in_memory(pair(five_sites, Policy(epsilon=7))) as federation:
         jobs = Jobs(federation.nodes["site-0"])
