@@ -13,7 +13,6 @@ from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job, Participant, Privacy, Role, Rule, Rules, WorkloadSpec
-from fedjury.protocol.judging.recruit import allow_for_withholding
 from fedjury.protocol.ledger import Profile
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, cost_of
 from fedjury.protocol.rules import Kind, newest
@@ -116,6 +115,9 @@ class Draft(Value, frozen=True, kw_only=True):
         return Rule(name, version, params)
 
     def job(self, roster: tuple[Participant, ...], prepared: Prepared, nonce: bytes) -> Job:
+        # Not at the top: it imports numpy, which most commands do without.
+        from fedjury.protocol.judging.recruit import allow_for_withholding
+
         return Job(
             format=2,
             name=self.name,

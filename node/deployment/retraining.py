@@ -11,6 +11,7 @@ from fedjury.node.store.database import Store
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job, Rules
+from fedjury.protocol.judging.recruit import allow_for_withholding
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.rules import Kind, newest
@@ -50,7 +51,7 @@ def _renewed(job: Job) -> Job:
     """Under today's versions of its rules. Raises FedjuryError."""
     rules = {kind: getattr(job.rules, kind) for kind in get_args(Kind)}
     renewed = {kind: newest(kind, rule.name, rule.params) for kind, rule in rules.items()}
-    return replace(job, format=2, rules=Rules(**renewed))
+    return replace(job, format=2, rules=allow_for_withholding(Rules(**renewed), job.roster))
 
 
 def under_way(store: Store, registry: Registry, name: str) -> JobEntry | None:

@@ -81,8 +81,8 @@ def test_a_site_submits_approves_and_cancels_with_its_daemon_stopped(north, fedj
     config.write_text(
         config.read_text().replace("[data]", f"[data]\nmain = '{five_sites[0].data}'")
     )
-    (folder / "job.toml").write_text('name = "a\\u001b[2J"\nrounds = 2')
-    said = fedjury("submit", folder, folder / "job.toml")
+    (folder / "job.toml").write_text('name = "a\\u001b[2J"\nrounds = 2\nprivacy = "open"')
+    said = fedjury("submit", folder, folder / "job.toml", "--beyond-policy")
     assert "With fewer than three testers" in said and str(five_sites[0].data) in said
     assert "\x1b" not in said + fedjury("status", folder)
     assert fedjury("approve", folder, "--show", "--json")["job"]["rounds"] == 2
