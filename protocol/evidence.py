@@ -17,6 +17,8 @@ class Candidate(Value, frozen=True):
     """As the trainer claims."""
     step: float | None = None
     """Euclidean distance of its parameters from the committed model's; the same bits everywhere."""
+    members: tuple[Name, ...] = ()
+    """In a summed job, where `trainer` names a group: the sites whose updates make up its sum."""
 
 
 TaskKind = Literal["base", "global", "loo", "with", "solo", "subset", "probe"]

@@ -7,8 +7,10 @@ from msgspec import Meta
 from fedjury.protocol.codec import Count, Digest, Name, Value, digest
 
 MAX_PARTICIPANTS = 2000
+MAX_COLLUDERS = 9
+"""More would take groups too large for a secure sum."""
 
-Privacy = Literal["private", "open"]
+Privacy = Literal["private", "summed", "open"]
 Role = Literal["trainer", "tester", "aggregator", "witness"]
 
 
@@ -96,6 +98,8 @@ class Job(Value, frozen=True, kw_only=True):
     """Of all that one site releases in a private job; `privacy.accounting` turns it into ε."""
     settings_cost: Annotated[float, Meta(ge=0, le=1000)] = 0.0
     """The part of it that the submitter spent on filling in the settings from its data."""
+    colluders: Annotated[int, Meta(ge=0, le=MAX_COLLUDERS)] = 0
+    """How many sites together can learn no single update of a summed job. It sizes the groups."""
 
     @property
     def id(self) -> bytes:

@@ -16,6 +16,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.evidence import NoisyReport, Tally
 from fedjury.protocol.job import MAX_PARTICIPANTS, Role
 from fedjury.protocol.ledger import Domain, Stage
+from fedjury.protocol.privacy.secure_sum import Shares
 from fedjury.protocol.work import DataVersion, Epoch, Inspection
 
 MAX_MESSAGE_BYTES = 512 * 1024
@@ -37,6 +38,8 @@ class Update(Value, frozen=True, tag="update"):
     """It hides the update in its commitment, and is the trainer's part of the round's seed."""
     cost: Cost = 0.0
     """In privacy, of this release."""
+    shares: Shares | None = None
+    """In a summed job. There `model` is masked, so the message goes out at once."""
 
 
 class UpdateCommitment(Value, frozen=True, tag="update commitment"):
@@ -62,6 +65,30 @@ class Withdrawal(Value, frozen=True, tag="withdrawal"):
     """From a restored home: it has lost the update that it committed to, so nobody need wait."""
 
 
+class Unmasking(Value, frozen=True, tag="unmasking"):
+    """A member's shares of the masks that are left in its group's sum."""
+
+    shares: bytes
+
+
+class MaskSeeds(Value, frozen=True, tag="mask seeds"):
+    """The seeds that those shares give. Anyone can check them against the group's updates."""
+
+    group: Name
+    seeds: bytes
+
+
+class GroupSum(Value, frozen=True):
+    """The mean of a group's updates, which is tested and averaged as one."""
+
+    group: Name
+    seeds: bytes
+    model: Digest
+    model_bytes: Count
+    """0 if there is no sum, because a masked update is malformed."""
+    inspection: Inspection
+
+
 class AssignedUpdate(Value, frozen=True):
     trainer: Name
     message_id: Digest = field(name="letter")
@@ -75,6 +102,8 @@ class Assignment(Value, frozen=True, tag="assignment"):
     updates: Annotated[tuple[AssignedUpdate, ...], Meta(max_length=MAX_PARTICIPANTS)] = field(
         name="offers"
     )
+    sums: Annotated[tuple[GroupSum, ...], Meta(max_length=MAX_PARTICIPANTS)] = ()
+    """In a summed job, whose `updates` are the masked ones of these groups."""
 
     @property
     def id(self) -> bytes:
@@ -125,6 +154,8 @@ Message = (
     | UpdateCommitment
     | CommitmentList
     | Withdrawal
+    | Unmasking
+    | MaskSeeds
     | Assignment
     | Report
     | Commitment
@@ -139,6 +170,8 @@ AUTHOR_ROLE: dict[type, Role] = {
     UpdateCommitment: "trainer",
     CommitmentList: "witness",
     Withdrawal: "trainer",
+    Unmasking: "trainer",
+    MaskSeeds: "witness",
     Assignment: "aggregator",
     Report: "tester",
     Commitment: "tester",
@@ -167,6 +200,8 @@ class Source(Value, frozen=True):
     data: DataVersion
     weight: Count
     """0 if it was refused or held out."""
+    group: str = ""
+    """In a summed job. The model and the weight are then those of this group's sum."""
 
 
 class Record(Value, frozen=True):
@@ -182,6 +217,11 @@ class Record(Value, frozen=True):
     """How many of those witnesses must keep each update: so many that one of them is honest."""
     seed: bytes = b""
     """Of the round's draws. The next round's takes it in."""
+
+    @property
+    def candidates(self) -> dict[str, Source]:
+        """By trainer or, in a summed job, by group."""
+        return {source.group or trainer: source for trainer, source in self.sources.items()}
 
     def keepers_of(self, trainer: str) -> tuple[str, ...]:
         """Not the trainer itself, if that can be helped."""
@@ -270,6 +310,8 @@ _read_small = lru_cache(maxsize=1024)(_read)
 
 def commitment_to(signed: SignedMessage[Message]) -> bytes:
     """A message's id covers its author, round and salt. Hashed again, it cannot be asked for."""
+    if isinstance(signed.message, Update) and signed.message.shares:
+        return signed.id  # A masked update is no secret, and its group must be able to ask for it.
     return digest("commitment", signed.id)
 
 
@@ -284,6 +326,10 @@ def slot(message: Message) -> tuple[object, ...]:
             return ("commitment list",)
         case Withdrawal():
             return ("withdrawal",)
+        case Unmasking():
+            return ("unmasking",)
+        case MaskSeeds(group):
+            return ("mask seeds", group)
         case Assignment(updates):
             return ("assignment", len(updates))
         case Report(assignment):

@@ -5,7 +5,7 @@ from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
 from fedjury.protocol.privacy.accounting import epsilon_of
-from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort
+from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, update_groups
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.registry.rules import MAX_SEALED
 from fedjury.protocol.rules import resolve
@@ -48,6 +48,8 @@ def check_job(job: Job) -> None:
         raise PermanentError("the job has no trainer; give a site that role")
     if not job.members("aggregator"):
         raise PermanentError("the job has no aggregator; give that role to a site that listens")
+    if job.privacy == "summed":
+        _check_groups(job)
     if job.testing and not job.members("tester"):
         raise PermanentError("the job has no tester; give a site that role, or set testing = false")
     if job.testing and not job.workload.metrics:
@@ -87,9 +89,25 @@ def _check_privacy(job: Job) -> None:
         )
 
 
+def _check_groups(job: Job) -> None:
+    groups = update_groups(job)
+    if len(groups[0].members) < groups[0].least:
+        remedy = "lower `colluders`" if groups[0].least > SMALLEST_COHORT else "choose another mode"
+        raise PermanentError(
+            f"a sum over fewer than {groups[0].least} trainers would give away their updates; "
+            f"add trainers, or {remedy}"
+        )
+    if taken := {group.name for group in groups} & {site.member for site in job.roster}:
+        raise PermanentError(f"a summed job cannot have a site that is named {min(taken)!r}")
+
+
 def _largest_record(job: Job) -> int:
     """A bound on a close or a record, with a third of the updates refused at full length."""
-    beside_name = {"trainer": 190 + 4 * MAX_REFUSAL // 3, "tester": 40, "witness": 4}
+    beside_name = {
+        "trainer": (300 if job.privacy == "summed" else 190) + 4 * MAX_REFUSAL // 3,
+        "tester": 40,
+        "witness": 4,
+    }
     return 1024 + sum(
         len(participant.member.encode()) + beside_name[role]
         for participant in job.roster
@@ -125,6 +143,11 @@ def tolerance(job: Job, host: str) -> str:
         return (
             f"{pace} Updates are bounded, and those that harm the other sites go unused. "
             "Private reports are too noisy to accuse anyone, so a liar is not caught."
+        )
+    if job.privacy == "summed":
+        return (
+            f"{pace} A group's sum needs {update_groups(job)[0].least} of its sites. "
+            "A harmful sum goes unused, but nobody can tell which of them spoilt it."
         )
     if testers < 3:
         return f"{pace} With fewer than three testers, no report can be scored."

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from fedjury.protocol.aggregation.averaging import Averager, check_layout, distance
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Rule
+from fedjury.protocol.privacy import masked_models
+from fedjury.protocol.privacy.secure_sum import Masks
 from fedjury.protocol.rules import resolve
 from fedjury.protocol.tensors import Model
 from fedjury.protocol.work import Inspection
@@ -25,6 +27,22 @@ def inspect(models: ModelStore, base: bytes, update: bytes) -> Inspection:
 def update_bytes(models: ModelStore, base: bytes) -> int:
     """The size of every well-formed update to this model."""
     return models.open(base).layout.of_update(base).file_bytes
+
+
+def mask(models: ModelStore, base: bytes, update: bytes, weight: int, masks: Masks) -> bytes:
+    """Store an update as it enters a secure sum, and return that hash. Raises InvalidError."""
+    return models.put(
+        masked_models.mask_update(models.open(base), models.open(update), weight, masks)
+    )
+
+
+def open_sum(
+    models: ModelStore, base: bytes, masked: Sequence[bytes], weight: int, masks: Masks
+) -> bytes:
+    """Store the mean of a group's masked updates, and return its hash. Raises InvalidError."""
+    committed, contributions = models.open(base), [models.open(model) for model in masked]
+    layout = committed.layout.of_update(base)
+    return models.put(masked_models.open_sum(committed, layout, contributions, weight, masks))
 
 
 def _average(

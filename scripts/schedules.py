@@ -47,6 +47,7 @@ def main() -> None:
     recoveries = [run.recovery_seconds for run in runs] or [0]
     print(f"{len(runs)} of {options.count} schedules kept every promise")
     print(f"aggregators: {dict(Counter(run.cheat for run in runs))}")
+    print(f"updates in committed models: {sum(run.updates for run in runs)}")
     print(f"faults that struck a running job: {sum(run.faults for run in runs)}")
     print(
         f"virtual seconds from the last fault to the job's end: "

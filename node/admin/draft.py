@@ -13,8 +13,20 @@ from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job, Participant, Privacy, Role, Rule, Rules, WorkloadSpec
+from fedjury.protocol.job import (
+    MAX_COLLUDERS,
+    Job,
+    Participant,
+    Privacy,
+    Role,
+    Rule,
+    Rules,
+    WorkloadSpec,
+)
+from fedjury.protocol.judging.recruit import allow_for_withholding
 from fedjury.protocol.ledger import Profile
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, cost_of
+from fedjury.protocol.privacy.secure_sum import default_colluders
 from fedjury.protocol.rules import Kind, newest
 from fedjury.protocol.work import Prepared
 
@@ -61,6 +73,8 @@ class Draft(Value, frozen=True, kw_only=True):
     privacy: Privacy = "private"
     epsilon: Annotated[float, Meta(ge=MIN_EPSILON, le=MAX_EPSILON)] | None = None
     """For all that one site releases in a private job."""
+    colluders: Annotated[int, Meta(ge=0, le=MAX_COLLUDERS)] | None = None
+    """That a summed job's groups withstand. By default, under a third of the trainers."""
 
     @property
     def is_private(self) -> bool:
@@ -114,6 +128,14 @@ class Draft(Value, frozen=True, kw_only=True):
             raise FedjuryError(f"the {kind} rule's version must be a whole number")
         return Rule(name, version, params)
 
+    def _colluders(self, roster: tuple[Participant, ...]) -> int:
+        if self.privacy != "summed":
+            if self.colluders is not None:
+                raise FedjuryError('`colluders` is for jobs with privacy = "summed"; leave it out')
+            return 0
+        trainers = sum("trainer" in participant.roles for participant in roster)
+        return default_colluders(trainers) if self.colluders is None else self.colluders
+
     def job(self, roster: tuple[Participant, ...], prepared: Prepared, nonce: bytes) -> Job:
         # Not at the top: it imports numpy, which most commands do without.
         from fedjury.protocol.judging.recruit import allow_for_withholding
@@ -138,6 +160,7 @@ class Draft(Value, frozen=True, kw_only=True):
             privacy=self.privacy,
             privacy_cost=self.privacy_cost,
             settings_cost=prepared.settings_cost,
+            colluders=self._colluders(roster),
         )
 
 

@@ -1,39 +1,77 @@
-"""The confusion matrix that a site shows, against the masked shares on the ledger."""
+"""The confusion matrix that a site shows, against the secure sum on the ledger."""
 
 from contextlib import suppress
+
+import numpy as np
 
 from fedjury.node.audit.verified_store import Reference, VerifiedStore
 from fedjury.protocol.codec import encode
 from fedjury.protocol.crypto.sealing import AssociatedData, unseal
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Job
-from fedjury.protocol.privacy import secure_sum
-from fedjury.protocol.privacy.secure_sum import Topic
+from fedjury.protocol.privacy import pooled_counts, secure_sum
+from fedjury.protocol.privacy.pooled_counts import FIGURES
+from fedjury.protocol.tensors import Array
 from fedjury.roles.workloads.classifier import summary
+
+RETIRED_TOPIC = 2
+"""In a job of format 1, each site's one post, whose masks cancel in the sum of all."""
 
 
 async def check_figures(verified: VerifiedStore, job: Job) -> None:
-    """Only the sum can be checked. Whether a share is true, nobody but its site can tell."""
-    session, job_entry = verified.session, verified.job_entry
-    stored, round = session.untrusted.figures(job_entry.id), job_entry.committed_rounds
+    """Only the sum can be checked. Whether a site's counts are true, nobody else can tell."""
+    session, job_entry, classes = verified.session, verified.job_entry, job.workload.classes
+    stored = session.untrusted.figures(job_entry.id)
     if stored is None:
         return
-    domain, shares = session.registry.domain, {}
-    for member in secure_sum.cohort(job):
-        sealed = job_entry.posts.get((member, Topic.FIGURES))
-        if sealed is None and session.running:
-            return  # The daemon has finished the sum since the ledger was read.
-        key = await verified.key(sealed, round, member) if sealed else None
-        if not (sealed and key) or session.chain.damaged:
-            verified.skip(None, f"the final figures, for want of {member}'s share")
+    add_up = _retired_totals if job.is_retired else _totals
+    with suppress(InvalidError):  # Counts that spoil the sum give no figures at all.
+        totals, whole = await add_up(verified, job, summary.length(len(classes)))
+        if totals and encode(summary.figures(np.sum(totals, 0).tolist(), classes)) == stored:
             return
-        place = AssociatedData(domain, job_entry.id, int(Topic.FIGURES), member, "post")
-        shares[member] = (key, place, sealed)
-    classes = job.workload.classes
-    with suppress(InvalidError):  # Shares that spoil the sum give no figures at all.
-        opened = {m: unseal(key, place, bytes, x) for m, (key, place, x) in shares.items()}
-        pooled = secure_sum.total(opened, summary.length(len(classes)), job.privacy == "private")
-        if encode(summary.figures(pooled, classes)) == stored:
+        if not whole or session.chain.damaged:
+            if not session.running:  # Else it may have finished the sum since the ledger was read.
+                verified.skip(None, "the final figures, for want of some sites' shares")
             return
     detail = "the stored ones are not what the shares on the ledger add up to"
-    verified.flag("altered", Reference("final figures", b"", round, ""), detail)
+    verified.flag(
+        "altered", Reference("final figures", b"", job_entry.committed_rounds, ""), detail
+    )
+
+
+async def _totals(verified: VerifiedStore, job: Job, length: int) -> tuple[list[Array], bool]:
+    """Of each group that opens, and whether all do."""
+    totals, groups = [], secure_sum.count_groups(job)
+    for group in groups:
+        contributed = pooled_counts.contributions(verified.job_entry, group, FIGURES, length)
+        unmaskings = await _unseal(verified, group.members, FIGURES.unmasking, needed=False)
+        total = pooled_counts.total(group, contributed or {}, unmaskings.items())
+        totals += [] if total is None else [total]
+    return totals, len(totals) == len(groups)
+
+
+async def _retired_totals(verified: VerifiedStore, job: Job, _: int) -> tuple[list[Array], bool]:
+    sites = secure_sum.cohort(job)
+    shares = await _unseal(verified, sites, RETIRED_TOPIC, needed=True)
+    if len(shares) < len(sites):
+        return [], False
+    try:
+        return [pooled_counts.wrapping_sum(shares.values())], True
+    except ValueError:
+        raise InvalidError("the shares differ in length") from None
+
+
+async def _unseal(
+    verified: VerifiedStore, sites: tuple[str, ...], topic: int, needed: bool
+) -> dict[str, bytes]:
+    """The posts that open."""
+    job_entry, opened = verified.job_entry, {}
+    for site in sites:
+        sealed = job_entry.posts.get((site, topic))
+        if sealed and (key := await verified.key(sealed, job_entry.committed_rounds, site, needed)):
+            place = AssociatedData(
+                verified.session.registry.domain, job_entry.id, topic, site, "post"
+            )
+            with suppress(InvalidError):
+                opened[site] = unseal(key, place, bytes, sealed)
+    return opened

@@ -71,6 +71,7 @@ async def _origins(session: AuditSession, job_entry: JobEntry) -> list[Origin]:
         Origin(job_entry, job, round, source.model, None, trainer)
         for round, record in records
         for trainer, source in record.sources.items()
+        if not source.group
     )
     return list({origin.model: origin for origin in reversed(origins)}.values())
 

@@ -25,7 +25,8 @@ class Models:
         """The base is in the scratch folder if it could be had; afterwards only the model is."""
         record = round.record or round.claimed
         if round.record:
-            await self._rebuild(round, round.record, await self._inspect(round, round.record))
+            inspect = self._inspect_sums if round.context.groups else self._inspect
+            await self._rebuild(round, round.record, await inspect(round, round.record))
         else:
             self._verified.skip(round.number, "the updates and the global model")
             if round.claimed:
@@ -38,7 +39,11 @@ class Models:
         by_trainer = round.assigned
         for trainer, source in record.sources.items():
             assigned, update = by_trainer.get(trainer), round.updates.get(trainer)
-            if update and base and (refused := validate.screen_update(round.context, update)):
+            if (
+                update
+                and base
+                and (refused := validate.screen_update(round.context, trainer, update))
+            ):
                 self._compare(round, assigned, refused)
                 continue
             # Nobody fetches, and so nobody keeps, an update that is refused on its message alone.
@@ -62,6 +67,30 @@ class Models:
                 self._verified.skip(round.number, f"the inspection of {trainer}'s update")
         return sound
 
+    async def _inspect_sums(self, round: Round, record: Record) -> set[str]:
+        """Likewise for groups. Masked updates are not kept, so each sum is the witnesses' word."""
+        scratch, base, sound = self._session.scratch, round.base, set()
+        sums = {total.group: total for total in round.close.assignment.sums} if round.close else {}
+        for group, source in record.candidates.items():
+            claimed = sums.get(group)
+            if not (claimed.model_bytes if claimed else source.weight):
+                continue
+            reference = Reference(
+                "update", source.model, round.number, group, record.keepers_of(group)
+            )
+            here = await self._verified.model(reference, claimed.model_bytes if claimed else None)
+            self.updates += here
+            if here and base and scratch.has(base):
+                found = await asyncio.to_thread(aggregator.inspect, scratch, base, source.model)
+                if not found.refusal:
+                    sound.add(group)
+                try:
+                    if claimed:
+                        validate.check_sum(claimed, replace(claimed, inspection=found))
+                except InvalidError as error:
+                    blame(self._verified, round.closed, "close", str(error))
+        return sound
+
     def _compare(self, round: Round, assigned: AssignedUpdate | None, found: Inspection) -> None:
         try:
             if assigned:
@@ -72,7 +101,7 @@ class Models:
     async def _rebuild(self, round: Round, record: Record, sound: set[str]) -> None:
         scratch, job, base = self._session.scratch, round.context.job, round.base
         sources = [(t, record.sources[t]) for t in job.members("trainer") if t in record.sources]
-        parts = {trainer: (s.model, s.weight) for trainer, s in sources if s.weight}
+        parts = {s.group or trainer: (s.model, s.weight) for trainer, s in sources if s.weight}
         rebuild = None
         if base and scratch.has(base) and parts.keys() <= sound:
             recipe = (scratch, job.rules.average, base, list(parts.values()))

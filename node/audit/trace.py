@@ -207,7 +207,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
     solos = {task.subject: n for n, task in enumerate(round.tasks) if task.kind == "solo"}
     pooled = {m: x for m, x in verdict.task_quality.items() if len(x) == len(round.tasks)}
     alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
-    total = sum(source.weight for source in record.sources.values())
+    total = sum(source.weight for source in record.candidates.values())
     by_trainer = round.assigned
     for trainer in job.members("trainer"):
         if (source := record.sources.get(trainer)) is None:
@@ -233,7 +233,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
             alone=alone.get(trainer, {}),
             others_alone=medians,
             tester_results=() if solo is None else _tester_results(round, solo),
-            keepers=record.keepers_of(trainer),
+            keepers=record.keepers_of(source.group or trainer),
             provenance=_transaction(entry) if entry else None,
         )
 

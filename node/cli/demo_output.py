@@ -114,12 +114,13 @@ def _show_exclusions(history: JobHistory) -> None:
 def _site(plan: Plan, history: JobHistory, name: str) -> tuple[object, ...]:
     verdicts = [round.verdict for round in history.rounds]
     points = [100 * v.contributions[name].value for v in verdicts if name in v.contributions]
+    sources = [round.record.sources.get(name) for round in history.rounds]
     if history.final_test:
         verdicts.append(history.final_test.verdict)
     return (
         name,
         next((kind[:-1] for kind, names in plan.planted.items() if name in names), "honest"),
         f"{fmean(points):+.2f}" if points else "-",
-        f"{sum(bool(v.weights.get(name)) for v in verdicts)} of {len(history.rounds)}",
+        f"{sum(bool(source and source.weight) for source in sources)} of {len(history.rounds)}",
         sum(verdict.credits.get(name, 0) for verdict in verdicts),
     )

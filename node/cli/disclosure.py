@@ -8,6 +8,7 @@ from fedjury.node.store.account import Terms
 from fedjury.protocol.job import Job
 from fedjury.protocol.privacy.accounting import DELTA
 from fedjury.protocol.privacy.budget import patients_needed
+from fedjury.protocol.privacy.secure_sum import update_groups
 from fedjury.protocol.work import DataChecked
 
 MOST_SITES = 50
@@ -74,10 +75,11 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
     if not (trains or tests):
         return
     if trains:
+        group = next(group for group in update_groups(job) if member in group.members)
         yield {
             "private": f"To {peers}: its change to the model in each round, with noise.",
-            "summed": f"To {peers}: its change to the model in each round, only within the sum "
-            "over its group of sites.",
+            "summed": f"To {peers}: its change to the model in each round, only within a sum "
+            f"over at least {group.least} of {listed(group.members, MOST_SITES)}.",
             "open": f"To {peers}: its exact change to the model in each round.",
         }[job.privacy]
         yield f"To {sites}: the model that all the sites' changes make."

@@ -119,7 +119,7 @@ class Timeline:
             record.model,
             self.job_entry.quorum_certificates[number, "record"],
             updates_used=sum(map(bool, verdict.weights.values())),
-            updates=len(record.sources),
+            updates=len(record.candidates),
             reports_used=len(record.reports.keys() - verdict.excluded_testers.keys()),
             reports=len(record.reports),
             base_quality=verdict.quality,
@@ -134,12 +134,12 @@ class Timeline:
         self.reputation |= verdict.reputation
 
     def _note_trainers(self, number: int, outcome: Outcome) -> None:
-        verdict = outcome.verdict
+        verdict, sources = outcome.verdict, outcome.record.sources
         for name, activity in self.trainers.items():
             score = verdict.contributions.get(name)
             if name in verdict.held_out_trainers:
                 activity.note(number, "out", verdict.held_out_trainers[name], score)
-            elif verdict.weights.get(name):
+            elif name in sources and sources[name].weight:
                 activity.note(number, "counted", verdict.capped_trainers.get(name, ""), score)
             else:
                 activity.note(number, "idle", "", score)

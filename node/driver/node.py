@@ -125,7 +125,16 @@ class Node:
             name, job_entry, registry, ledger, fetcher, store, clock, diagnostics, changed
         )
         secure_sums = SecureSums(
-            name, job_entry, registry, ledger, fetcher, store, compute, clock, diagnostics, changed
+            self.keyring,
+            job_entry,
+            registry,
+            ledger,
+            fetcher,
+            store,
+            compute,
+            clock,
+            diagnostics,
+            changed,
         )
         new_round = partial(
             self.round_driver,

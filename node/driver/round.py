@@ -10,11 +10,12 @@ from functools import partial
 
 from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.fetcher import Fetcher
+from fedjury.node.driver.masking import Masking
 from fedjury.node.driver.provenance import ProvenanceLog
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
-from fedjury.node.store.database import Fault, Outcome, Store
+from fedjury.node.store.database import Fault, ModelKind, Outcome, Store
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import Deliver
 from fedjury.protocol.codec import digest
@@ -38,7 +39,7 @@ from fedjury.protocol.round.record_phase import as_report_ids
 from fedjury.protocol.round.state import LocalMember, RoundState, Sender
 from fedjury.protocol.round.step import step
 from fedjury.protocol.round.timeouts import Tick
-from fedjury.protocol.work import Evaluate, Evaluated, Train, Trained
+from fedjury.protocol.work import Evaluate, Evaluated, Inspection, Train, Trained
 from fedjury.roles.adversary import Adversary, HookContext, ReportContext
 
 _DOING: dict[type, str] = {
@@ -50,6 +51,8 @@ _DOING: dict[type, str] = {
     actions.EnterProvenance: "record the update on the ledger",
     actions.RevealUpdate: "reveal the update",
     actions.InspectUpdate: "inspect an update",
+    actions.UnmaskSum: "unmask the sum",
+    actions.OpenSum: "add up a group's updates",
     actions.RunTests: "test",
     actions.JudgeReports: "judge the reports",
     actions.BuildModel: "build the global model",
@@ -78,6 +81,7 @@ class RoundDriver:
         context, self._name = self.context, self.keyring.name
         self._job = context.job_entry.id
         self._turn = HookContext(self._name, context.round)
+        self._masking = Masking(context, self.keyring, self.compute, self.diagnostics)
         self._wake = asyncio.Event()
         self._outcome: Outcome | None = None
         self._built: dict[ReportIds, bytes] = {}
@@ -164,9 +168,15 @@ class RoundDriver:
                 await self.save()
                 self.provenance.add(self.context.round, update.message, commitments)
             case actions.RevealUpdate(update):
-                await self._reveal(update)
+                await self._hold(update.model, "update")
             case actions.InspectUpdate(signed):
                 await self._inspect(signed)
+            case actions.UnmaskSum(dealt):
+                self._sign_once(self._masking.unmask(dealt))
+            case actions.OpenSum(group):
+                found = await self._masking.open(action)
+                await self._hold(found.model, "update")
+                self.state.sums[group] = found
             case actions.RunTests(assignment):
                 await self._test(assignment)
             case actions.JudgeReports(reports):
@@ -218,7 +228,7 @@ class RoundDriver:
     def _size(self, model: bytes) -> int:
         return self.compute.models.path(model).stat().st_size
 
-    async def _fetch_update(self, trainer: str, update: Update) -> None:
+    async def _fetch_update(self, trainer: str, update: Update | results.Offer) -> None:
         round = self.context.round
         await self.fetcher.model(update.model, update.model_bytes, "update", round, trainer)
 
@@ -242,7 +252,7 @@ class RoundDriver:
         )
         trained = await self.compute.ask(request, Trained)
         size = self._size(trained.model)
-        await self.clock.offload(self.store.hold, self._job, trained.model, "draft", context.round)
+        await self._hold(trained.model, "draft")
         update = Update(
             base,
             trained.model,
@@ -253,21 +263,25 @@ class RoundDriver:
             self._salt(),
             context.update_cost,
         )
+        if context.groups:
+            update = await self._masking.mask(update)
+            await self._hold(update.model, "update")
         self._sign_once(self.adversary.announcement(self._turn, update))
 
-    async def _reveal(self, update: Update) -> None:
-        round = self.context.round
-        await self.clock.offload(self.store.hold, self._job, update.model, "update", round)
+    async def _hold(self, model: bytes, kind: ModelKind) -> None:
+        await self.clock.offload(self.store.hold, self._job, model, kind, self.context.round)
 
     async def _inspect(self, signed: SignedMessage[Message]) -> None:
         update = signed.message
         assert isinstance(update, Update)
-        if not (found := validate.screen_update(self.context, update)):
+        if not (found := validate.screen_update(self.context, signed.author, update)):
             await self._fetch_update(signed.author, update)
             if self._size(update.model) != update.model_bytes:
                 # Only a site that had the file already can get here; others could not fetch it.
                 raise PeerError(f"{signed.author} announced its update with a false size")
-            found = await self.compute.inspect(self.context.start.base, update.model)
+            found = Inspection()  # Of a masked update, only its group's sum can be inspected.
+            if not self.context.groups:
+                found = await self.compute.inspect(self.context.start.base, update.model)
         self.state.inspections[signed.id] = found
 
     async def _test(self, assignment: Assignment) -> None:
@@ -309,13 +323,12 @@ class RoundDriver:
         context, state = self.context, self.state
         assert state.close
         judgement = state.judgements[reports]
-        updates = validate.check_assignment(context, state.close.assignment, state.messages)
-        for trainer, update in updates.items():
-            if judgement.verdict.weights.get(trainer):
-                await self._fetch_update(trainer, update)
+        for name, offer in results.offers(context, state.close.assignment, state.messages).items():
+            if judgement.verdict.weights.get(name):
+                await self._fetch_update(name, offer)
         rule = context.job.rules.average
         model = await self.compute.aggregate(rule, context.start.base, judgement.parts)
-        await self.clock.offload(self.store.hold, self._job, model, "draft", context.round)
+        await self._hold(model, "draft")
         self._built[reports] = model
         record = results.record(
             context, state.close, dict(reports), state.messages, judgement, model, self._size(model)
@@ -346,7 +359,7 @@ class RoundDriver:
         kept = set(finish.evidence)
         if update := state.own_update():
             kept.add(update.id)
-            await self._reveal(update.message)
+            await self._hold(update.message.model, "update")
             self.provenance.add(round, update.message)
         async with self._saving:
             spent = state.messages.keys() - kept

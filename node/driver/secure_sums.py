@@ -1,34 +1,51 @@
-"""A job's two secure sums: class counts before its first round, and figures after its last."""
+"""A job's two sums of counts: class counts before its first round, and figures after its last."""
 
 import os
+from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
+from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
-from fedjury.node.runtime.diagnostics import QUIET_SECONDS, Diagnostics, PeerError
+from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Item, Outcome, Store
 from fedjury.node.store.history import final_figures
-from fedjury.protocol.codec import digest
+from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.crypto.sealing import AssociatedData, exchange_key, key_needed, seal, unseal
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Ledger, Post
-from fedjury.protocol.privacy import secure_sum
+from fedjury.protocol.privacy import pooled_counts, secure_sum
 from fedjury.protocol.privacy.budget import Budget
-from fedjury.protocol.privacy.secure_sum import Topic
+from fedjury.protocol.privacy.pooled_counts import MaskedCounts, Topics
+from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, Group, Party
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.round.timeouts import SLOWEST
+from fedjury.protocol.tensors import Array
 from fedjury.protocol.work import CountClasses, Counted, Summarise
 from fedjury.roles.workloads.classifier import summary
 
-_SHARES: dict[Topic, Item] = {Topic.CLASS_COUNTS: "counts share", Topic.FIGURES: "figures share"}
+
+@dataclass(frozen=True)
+class Sum:
+    topics: Topics
+    request: CountClasses | Summarise
+    length: int
+    began_at: int
+    """The position on the ledger whose keys it uses."""
+    hiding: Collection[str]
+    """The sites that are known to add more than zeros, and so hide the others."""
 
 
 @dataclass(eq=False)
 class SecureSums:
-    name: str
+    keyring: Keyring
     job_entry: JobEntry
     registry: Registry
     ledger: Ledger
@@ -41,25 +58,26 @@ class SecureSums:
 
     async def pool_class_counts(self, job: Job) -> None:
         """Return when the first round can start."""
-        job_id = self.job_entry.id
-        if not job.workload.wants_class_counts:
-            return
-        if self.store.item(job_id, "class counts", tuple[int, ...]) is None:
-            length = len(job.workload.classes)
-            request = CountClasses(job_id, job.workload, Budget.of(job).class_counts)
-            counts = await self._pool(job, Topic.CLASS_COUNTS, request, length) or (1,) * length
+        job_entry, length = self.job_entry, len(job.workload.classes)
+        known = self.store.item(job_entry.id, "class counts", tuple[int, ...])
+        if job.workload.wants_class_counts and known is None:
+            request = CountClasses(job_entry.id, job.workload, Budget.of(job).class_counts)
+            sites = secure_sum.cohort(job)
+            wanted = Sum(pooled_counts.CLASS_COUNTS, request, length, job_entry.started_at, sites)
+            counts = await self._pool(job, wanted) or (1,) * length
             await self._save("class counts", tuple(max(0, count) for count in counts))
 
     async def pool_figures(self, job: Job, last: Outcome) -> None:
-        job_id, classes = self.job_entry.id, job.workload.classes
+        job_id, classes, reporters = self.job_entry.id, job.workload.classes, last.record.reports
         length = summary.length(len(classes))
-        # Sites with too few examples add zeros, which would leave the others exposed.
-        enough = len(last.record.reports) >= secure_sum.SMALLEST_COHORT
-        possible = job.figures and classes and enough and length <= secure_sum.MAX_VALUES
+        enough = len(reporters) >= SMALLEST_COHORT
+        possible = job.figures and classes and enough and length <= pooled_counts.MAX_VALUES
         if not possible or final_figures(self.store, job_id):
             return
         request = Summarise(job_id, job.workload, last.record.model, Budget.of(job).figures)
-        if pooled := await self._pool(job, Topic.FIGURES, request, length):
+        ended_at = self.job_entry.opened_at(last.round + 1)
+        wanted = Sum(pooled_counts.FIGURES, request, length, ended_at, reporters)
+        if pooled := await self._pool(job, wanted):
             await self._save("figures", summary.figures(pooled, classes))
 
     async def _save(self, item: Item, value: object) -> None:
@@ -70,98 +88,109 @@ class SecureSums:
         await self.diagnostics.retry(f"save the job's {item}", attempt)
         self.changed.notify()
 
-    async def _pool(
-        self, job: Job, topic: Topic, request: CountClasses | Summarise, length: int
-    ) -> tuple[int, ...] | None:
-        """None if a member has spoilt the sum, in which case no site waits for it."""
-        cohort = secure_sum.cohort(job)
-        what = topic.name.lower().replace("_", " ")
-        try:
-            secret = await self._mask_secret() if self.name in cohort else None
-            keys = await self._gather(cohort, Topic.MASK_KEY)
-            secure_sum.check_keys(keys)
-            if secret and (self.name, topic) not in self.job_entry.posts:
-                await self._share(secret, keys, topic, request)
-            return secure_sum.total(
-                await self._gather(cohort, topic), length, job.privacy == "private"
-            )
-        except InvalidError as error:
-            self.diagnostics.log.warning("job %s goes without pooled %s: %s", job.name, what, error)
-            return None
-
-    async def _mask_secret(self) -> bytes:
-        """This site's own, once its public half is on the ledger."""
-        job_id = self.job_entry.id
-        if self.store.item(job_id, "mask secret", bytes) is None:
-            await self._save("mask secret", os.urandom(32))
-        secret = self.store.item(job_id, "mask secret", bytes)
-        assert secret
-        await self._post(Topic.MASK_KEY, exchange_key(secret))
-        return secret
-
-    async def _share(
-        self, secret: bytes, keys: dict[str, bytes], topic: Topic, request: CountClasses | Summarise
-    ) -> None:
-        job_id = self.job_entry.id
-        # Kept until the ledger has it: two shares under one mask would give away their difference.
-        share = self.store.item(job_id, _SHARES[topic], bytes)
-        if share is None:
-            count = partial(self.compute.ask, request, Counted)
-            values = (await self.diagnostics.retry("count for a secure sum", count)).values
-            sum_id = digest("sum", job_id, int(topic))
-            share = await self.clock.offload(
-                secure_sum.mask, values, self.name, secret, keys, sum_id
-            )
-            await self._save(_SHARES[topic], share)
-        await self._post(topic, share)
-
-    async def _post(self, topic: Topic, value: bytes) -> None:
-        async def attempt() -> None:
-            if (self.name, topic) not in self.job_entry.posts:
-                sealed = seal(
-                    await self.fetcher.own_key(), self._associated_data(self.name, topic), value
-                )
-                await self.ledger.send(Post(self.job_entry.id, int(topic), sealed))
-
-        await self.diagnostics.retry("post a share of a secure sum", attempt)
-
-    async def _gather(self, cohort: tuple[str, ...], topic: Topic) -> dict[str, bytes]:
-        """Every post of the cohort on a topic. Raises InvalidError."""
-        posts = self.job_entry.posts
-
-        def missing() -> list[str]:
-            return [member for member in cohort if (member, topic) not in posts]
-
-        def removed() -> list[str]:
-            return [member for member in missing() if not self.registry.is_member(member)]
-
-        async def wait() -> None:
+    async def _pool(self, job: Job, wanted: Sum) -> tuple[int, ...] | None:
+        """The total of the groups that open. No wait is endless, so no site can stall the job."""
+        name, groups, began = self.keyring.name, secure_sum.count_groups(job), self.clock.now()
+        party = self._party(groups, wanted)
+        if party and (name, wanted.topics.counts) not in self.job_entry.posts:
+            await self._contribute(party, wanted)
+        patience = max(4 * job.grace, SLOWEST * (self.clock.now() - began))
+        totals, missing = [], list(secure_sum.cohort(job))
+        for group in sorted(groups, key=lambda group: name not in group.members):
+            own = party if name in group.members else None
             try:
-                async with self.clock.timeout(QUIET_SECONDS):
-                    await self.changed.until(lambda: not missing() or removed())
-            except TimeoutError:
-                raise PeerError(f"it needs every site, and lacks {listed(missing())}") from None
+                contributed = await self._contributions(group, own, wanted, patience)
+                totals.append(await self._open(group, own, wanted.topics, contributed, patience))
+                missing = [site for site in missing if site not in contributed]
+            except InvalidError as error:
+                self.diagnostics.log.warning(
+                    "job %s: no %s from %s: %s", job.name, wanted.topics.name, group.name, error
+                )
+        if totals and missing:
+            self.diagnostics.log.warning(
+                "job %s: the pooled %s leave out %s", job.name, wanted.topics.name, listed(missing)
+            )
+        return tuple(np.sum(totals, axis=0).tolist()) if totals else None
 
-        await self.diagnostics.retry("finish a secure sum", wait)
-        if gone := removed():
-            raise InvalidError(f"{listed(gone)} was removed before it posted its share")
-        opened = {}
-        for member in cohort:
-            sealed = posts[member, topic]
-            fetch = partial(self._key, member, sealed)
-            key = await self.diagnostics.retry(f"fetch {member}'s key", fetch)
-            if key is None:
-                raise InvalidError(f"{member} was removed before it handed over its key")
-            opened[member] = unseal(key, self._associated_data(member, topic), bytes, sealed)
-        return opened
+    def _party(self, groups: tuple[Group, ...], wanted: Sum) -> Party | None:
+        """None also if this site has replaced its keys since the sum began."""
+        name, secret = self.keyring.name, self.keyring.identity.exchange
+        for group in (group for group in groups if name in group.members):
+            keys = secure_sum.exchange_keys(self.registry, group, wanted.began_at)
+            if keys[name] == exchange_key(secret):
+                sum_id = digest("sum", self.job_entry.id, wanted.topics.counts)
+                return Party(group, name, secret, keys, sum_id)
+        return None
 
-    async def _key(self, member: str, sealed: bytes) -> bytes | None:
-        try:
-            return await self.fetcher.key(key_needed(sealed), member)
-        except PeerError:
-            if self.registry.is_member(member):
-                raise
-            return None
+    async def _contribute(self, party: Party, wanted: Sum) -> None:
+        # Saved before it leaves: counting again after a crash would be a second release.
+        item: Item = "figures share" if wanted.topics == pooled_counts.FIGURES else "counts share"
+        post = self.store.item(self.job_entry.id, item, MaskedCounts)
+        if post is None:
+            count = partial(self.compute.ask, wanted.request, Counted)
+            values = (await self.diagnostics.retry("count for a secure sum", count)).values
+            shares, masks = await self.clock.offload(party.deal, os.urandom(32))
+            hidden = secure_sum.masked(np.array(values, pooled_counts.COUNT), masks)
+            await self._save(item, post := MaskedCounts(hidden.tobytes(), shares))
+        await self._post(wanted.topics.counts, encode(post))
 
-    def _associated_data(self, member: str, topic: Topic) -> AssociatedData:
-        return AssociatedData(self.registry.domain, self.job_entry.id, int(topic), member, "post")
+    async def _contributions(
+        self, group: Group, party: Party | None, wanted: Sum, patience: float
+    ) -> dict[str, MaskedCounts]:
+        """Raises InvalidError."""
+        topics = wanted.topics
+        fixed = partial(pooled_counts.contributions, self.job_entry, group, topics, wanted.length)
+        if not await self._within(patience, lambda: fixed() is not None) and party:
+            await self._post(topics.waited, b"")
+        await self._within(patience, lambda: fixed() is not None)
+        contributed = fixed() or {}
+        hiding = sum(site in wanted.hiding for site in contributed)
+        if len(contributed) < group.least or hiding < SMALLEST_COHORT:
+            raise InvalidError("too few of its sites have contributed to hide each other's")
+        return contributed
+
+    async def _open(
+        self,
+        group: Group,
+        party: Party | None,
+        topics: Topics,
+        contributed: dict[str, MaskedCounts],
+        patience: float,
+    ) -> Array:
+        """Raises InvalidError."""
+        topic, posts = topics.unmasking, self.job_entry.posts
+        if party:
+            key = await self.diagnostics.retry("save a key", self.fetcher.own_key)
+            shares = party.unmask(pooled_counts.dealt(contributed))
+            await self._post(topic, seal(key, self._associated_data(party.name, topic), shares))
+        unmaskings: dict[str, bytes] = {}
+        deadline = self.clock.now() + patience
+        while True:
+            posted = [site for site in group.members if (site, topic) in posts]
+            for site in (site for site in posted if site not in unmaskings):
+                with suppress(PeerError, InvalidError):
+                    key = await self.fetcher.key(key_needed(posts[site, topic]), site)
+                    place = self._associated_data(site, topic)
+                    unmaskings[site] = unseal(key, place, bytes, posts[site, topic])
+            if (total := pooled_counts.total(group, contributed, unmaskings.items())) is not None:
+                return total
+            if self.clock.now() > deadline:
+                raise InvalidError("too few of its sites have sent true shares to unmask it")
+            await self.clock.wait(self.changed.next, 1)
+
+    async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
+        with suppress(TimeoutError):
+            async with self.clock.timeout(seconds):
+                await self.changed.until(condition)
+        return condition()
+
+    async def _post(self, topic: int, body: bytes) -> None:
+        async def attempt() -> None:
+            if (self.keyring.name, topic) not in self.job_entry.posts:
+                await self.clock.offload(self.store.flush)  # The key that it may be sealed with.
+                await self.ledger.send(Post(self.job_entry.id, topic, body))
+
+        await self.diagnostics.retry("post its part of a secure sum", attempt)
+
+    def _associated_data(self, member: str, topic: int) -> AssociatedData:
+        return AssociatedData(self.registry.domain, self.job_entry.id, topic, member, "post")

@@ -1,5 +1,6 @@
 """Seeded schedules of faults, and the promises that must hold through every one."""
 
+import copy
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,8 @@ from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.store.history import JobHistory
 from fedjury.node.transport.wire import Ask, Deliver, read_frame
 from fedjury.protocol.job import Job, Privacy
-from fedjury.protocol.messages import Report, Update, read
+from fedjury.protocol.messages import Message, Report, Unmasking, Update, read
+from fedjury.roles.adversary import Adversary, HookContext, Tensors
 from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
 
 FAULTS = ("noise", "partition", "heal", "restart", "stop", "restart all", "back up", "restore")
@@ -33,6 +35,31 @@ class Run:
     faults: int
     """Of those that struck before the job had ended."""
     recovery_seconds: float
+    updates: int
+    """That the committed models were made from."""
+
+
+class FalseShares(Adversary):
+    def message(self, context: HookContext, peer: str, message: Message) -> Message:
+        return Unmasking(message.shares[::-1]) if isinstance(message, Unmasking) else message
+
+
+Trained = dict[tuple[str, int], Tensors]
+"""By site and round."""
+
+
+def recording(site: Site, trained: Trained) -> Site:
+    """The same site, but it notes each update as it is before any masking."""
+
+    class Recording(type(site.adversary)):  # type: ignore[misc]
+        def update(self, context: HookContext, base: Tensors, tensors: Tensors) -> Tensors:
+            published: Tensors = super().update(context, base, tensors)
+            trained[context.member, context.round] = copy.deepcopy(published)
+            return published
+
+    adversary = copy.copy(site.adversary)
+    adversary.__class__ = Recording
+    return replace(site, adversary=adversary)
 
 
 class Releases:
@@ -63,13 +90,13 @@ async def run_schedule(
     """Run a job through one schedule. Raises BrokenPromiseError, or TimeoutError if it sticks."""
     chance = random.Random(seed)
     cheat, victim, shy = chance.sample(range(len(sites)), 3)
-    adversary = chance.choice(
-        [Tamperer(), Equivocator(), Censor(victim=f"site-{victim}"), Staller()]
-    )
+    cheats = [Tamperer(), Equivocator(), Censor(victim=f"site-{victim}"), Staller()]
+    adversary = chance.choice(cheats + [FalseShares()] * (privacy == "summed"))
     sites = list(sites)
     sites[cheat] = replace(sites[cheat], adversary=adversary)
     sites[shy] = replace(sites[shy], listens=shy == 0 or chance.random() < 0.7)
-    async with in_memory(sites, seed=seed) as federation:
+    trained: Trained = {}
+    async with in_memory([recording(site, trained) for site in sites], seed=seed) as federation:
         federation.work_seconds = lambda site, request: chance.uniform(0, 2)
         releases = Releases(federation)
         job = await federation.submit(
@@ -83,7 +110,10 @@ async def run_schedule(
         await federation.finish(job, honest, RECOVERY_SECONDS)
         _check(federation, job, honest, restored)
         releases.check()
-        return Run(type(adversary).__name__, faults, federation.clock.now() - healed)
+        history = federation.history(honest[0], job)
+        _check_models(federation, honest[0], history, trained)
+        used = sum(bool(s.weight) for r in history.rounds for s in r.record.sources.values())
+        return Run(type(adversary).__name__, faults, federation.clock.now() - healed, used)
 
 
 async def _strike(
@@ -133,10 +163,11 @@ def _check(federation: MemoryFederation, job: Job, honest: list[str], restored: 
         forgot = fault.member in restored and "two conflicting" in fault.reason
         if fault.member in honest and not forgot:
             raise BrokenPromiseError(f"honest {fault.member} is accused: {fault.reason}")
-    _check_models(federation, honest[0], histories[0])
 
 
-def _check_models(federation: MemoryFederation, site: str, history: JobHistory) -> None:
+def _check_models(
+    federation: MemoryFederation, site: str, history: JobHistory, trained: Trained
+) -> None:
     """Average the signed updates again, with none of the product's arithmetic."""
     node = federation.nodes[site]
     stores = [node.compute.models for node in federation.nodes.values()]
@@ -149,17 +180,25 @@ def _check_models(federation: MemoryFederation, site: str, history: JobHistory) 
         envelopes = node.store.messages(history.job.id, round.round)
         messages = [read(node.registry.domain, envelope) for envelope in envelopes]
         signed = {
-            (m.author, m.message.model)
+            m.author: m.message
             for m in messages
             if isinstance(m.message, Update)
             and m.message.base == base
             and m.signer == node.registry.members[m.author].profile.address
+            and m.author in round.record.sources
+            and (m.message.shares or m.message.model == round.record.sources[m.author].model)
         }
         used = {name: source for name, source in round.record.sources.items() if source.weight}
-        if not {(name, source.model) for name, source in used.items()} <= signed:
+        if not used.keys() <= signed.keys():
             raise BrokenPromiseError(f"round {round.round} uses an update that nobody signed")
-        parts = [tensors(source.model) for source in used.values()] or [tensors(base)]
-        weights = [source.weight for source in used.values()] or [1]
+        parts, weights = ([], []) if used else ([tensors(base)], [1.0])
+        for name, source in used.items():
+            mates = [
+                m for m in used if m == name or (source.group and used[m].group == source.group)
+            ]
+            parts.append(trained[name, round.round] if source.group else tensors(source.model))
+            share = signed[name].examples / sum(signed[mate].examples for mate in mates)
+            weights.append(source.weight * share)
         for name, values in tensors(round.record.model).items():
             expected = np.average([part[name] for part in parts], axis=0, weights=weights)
             if not np.allclose(values, expected, rtol=1e-6, atol=1e-7):

@@ -52,7 +52,6 @@ An update is a spare as well once its round is over, if this node need not keep 
 
 
 Item = Literal[
-    "mask secret",
     "counts share",
     "class counts",
     "figures share",

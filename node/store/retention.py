@@ -71,7 +71,7 @@ class Retention:
     def _sort(self, job: bytes, round: int, record: Record | None) -> None:
         kept, assigned = self._own_updates(job, round), set[bytes]()
         if record:
-            for trainer, source in record.sources.items():
+            for trainer, source in record.candidates.items():
                 (kept if self._member in record.keepers_of(trainer) else assigned).add(source.model)
         for model in self._store.held(job, round, "draft"):
             self._release(job, model, round, "draft")

@@ -11,6 +11,7 @@ the facts alone, a node that reloads its saved messages after a crash carries on
     update_phase  train, commit to the update, enter the commitments; ends in the cut-off
     cutoff        which updates count, by the ledger's order of those entries
     close_phase   reveal, assign and test the updates, commit to the reports; ends in the close
+    summed_phase  the same in a summed job, which first unmasks each group's sum
     record_phase  reveal the reports, judge, average; ends in the record
     phase         what they share: propose, endorse, submit with a quorum
     timeouts      how long to wait, and for whom

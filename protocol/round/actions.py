@@ -11,6 +11,7 @@ from fedjury.protocol.messages import (
     SignedMessage,
     Update,
 )
+from fedjury.protocol.privacy.secure_sum import Dealt
 from fedjury.protocol.round.context import RoundStart
 from fedjury.protocol.round.results import Judgement
 
@@ -73,6 +74,22 @@ class InspectUpdate:
 
 
 @dataclass(frozen=True)
+class UnmaskSum:
+    """Sign the Unmasking for these contributors to this site's group."""
+
+    dealt: Dealt = field(compare=False)
+
+
+@dataclass(frozen=True)
+class OpenSum:
+    """Add up a group's masked updates, and add the GroupSum to the state."""
+
+    group: str
+    seeds: bytes
+    updates: tuple[SignedMessage[Update], ...] = field(compare=False)
+
+
+@dataclass(frozen=True)
 class RunTests:
     """Run an assignment's tasks, and sign the Report."""
 
@@ -129,6 +146,8 @@ Action = (
     | EnterProvenance
     | RevealUpdate
     | InspectUpdate
+    | UnmaskSum
+    | OpenSum
     | RunTests
     | JudgeReports
     | BuildModel

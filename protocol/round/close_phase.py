@@ -1,6 +1,6 @@
 """A round from its cut-off to its close: reveal, assign, test and commit to the results."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import (
@@ -8,6 +8,7 @@ from fedjury.protocol.messages import (
     Assignment,
     Close,
     Commitment,
+    GroupSum,
     Message,
     Proposal,
     Report,
@@ -17,7 +18,7 @@ from fedjury.protocol.messages import (
     commitment_to,
 )
 from fedjury.protocol.round import validate
-from fedjury.protocol.round.actions import Action, InspectUpdate, RunTests
+from fedjury.protocol.round.actions import Action, RunTests
 from fedjury.protocol.round.cutoff import majority
 from fedjury.protocol.round.phase import Phase
 from fedjury.protocol.round.state import Pending, RoundState
@@ -86,17 +87,11 @@ class ClosePhase(Phase):
         validate.check_assignment(self.context, assignment, state.messages)
         complete = True
         for assigned in assignment.updates:
-            if (yield from self._inspect(state.messages[assigned.message_id])):
+            if (yield from self.inspect(state.messages[assigned.message_id])):
                 validate.check_inspection(assigned, state.inspections[assigned.message_id])
             else:
                 complete = False
         return complete
-
-    def _inspect(self, signed: SignedMessage[Message]) -> Pending[bool]:
-        if signed.id in self.state.inspections:
-            return True
-        yield InspectUpdate(signed)
-        return False
 
     def _witness(self, assignments: dict[str, Assignment]) -> Iterator[Action]:
         state, aggregators = self.state, self.context.aggregators
@@ -109,9 +104,8 @@ class ClosePhase(Phase):
         waits = {}
         for author, assignment in assignments.items():
             omitted = self.omitted(self._updates, (a.trainer for a in assignment.updates))
-            yield from self.forward(
-                (self._inspected[trainer] for trainer in sorted(omitted)), author
-            )
+            omitted &= self._inspected.keys()
+            yield from self.forward(self._to_forward(sorted(omitted)), author)
             if not omitted:
                 waits[author] = self._await_commitments(assignment)
 
@@ -160,13 +154,20 @@ class ClosePhase(Phase):
         """An update is in once its model is here: a mere announcement can be a stall."""
         state = self.state
         for trainer in self._counted:
-            if (signed := state.counted(trainer)) and (yield from self._inspect(signed)):
+            if (signed := state.counted(trainer)) and (yield from self.inspect(signed)):
                 self._inspected[trainer] = signed
         expected = [t for t in state.present(self._counted) if t not in state.all(Withdrawal)]
         # Whichever minority of the trainers is down, the others suffice.
         trainers = state.present(self.context.trainers)
         enough = len(expected) - (len(trainers) - majority(trainers))
         self._updates.review(self.tick, expected, self._inspected, enough, self.timeouts.for_work)
+
+    def _to_forward(self, trainers: Iterable[str]) -> Iterator[SignedMessage[Message]]:
+        """What an aggregator needs to assign these trainers' updates."""
+        return (self._inspected[trainer] for trainer in trainers)
+
+    def _sums(self) -> tuple[GroupSum, ...]:
+        return ()
 
     def _commitments(self, assignment: Assignment) -> Mapping[str, SignedMessage[Message]]:
         name, testers = assignment.id, self.context.testers(assignment)
@@ -188,7 +189,9 @@ class ClosePhase(Phase):
             for trainer, signed in self._inspected.items()
         )
         earlier = (signed.message for signed in state.own(Assignment))
-        assignment = max((*earlier, Assignment(updates)), key=lambda a: len(a.updates))
+        assignment = max(
+            (*earlier, Assignment(updates, self._sums())), key=lambda a: len(a.updates)
+        )
         yield from state.publish(
             assignment, (*self.context.testers(assignment), *self.context.job_entry.witnesses)
         )

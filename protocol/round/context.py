@@ -5,6 +5,7 @@ from fedjury.protocol.evidence import Standing
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Assignment
 from fedjury.protocol.privacy.budget import Budget
+from fedjury.protocol.privacy.secure_sum import update_groups
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.cutoff import Cutoff, find_cutoff
 from fedjury.protocol.rules import Recruiter, resolve
@@ -49,6 +50,8 @@ class RoundContext:
         self.report_cost = budget.final_report if self.last else budget.report
         """In privacy, for each site's release of this round."""
         self.trainers = () if self.last else job.members("trainer")
+        self.groups = update_groups(job) if job.privacy == "summed" and self.trainers else ()
+        self.group_of = {member: group for group in self.groups for member in group.members}
         aggregators = job.members("aggregator")
         turn = (start.round - 1) % len(aggregators)
         self.aggregators = aggregators[turn:] + aggregators[:turn]
@@ -69,7 +72,9 @@ class RoundContext:
         """Nobody knows it before the cut-off, and afterwards a cheat can only withhold its part."""
         if self.job.is_retired:
             return self.id
-        return digest("seed", self.id, self.start.seed, [a.salt for a in assignment.updates])
+        # Masked updates show their salts too early, but not the seeds of their masks.
+        parts = [s.seeds for s in assignment.sums] or [a.salt for a in assignment.updates]
+        return digest("seed", self.id, self.start.seed, parts)
 
     def testers(self, assignment: Assignment) -> tuple[str, ...]:
         seed = self.seed(assignment)

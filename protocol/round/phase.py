@@ -7,8 +7,8 @@ from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Settle, Stage
 from fedjury.protocol.messages import Close, Endorsement, Message, Proposal, Record, SignedMessage
-from fedjury.protocol.round.actions import Action, Submit
-from fedjury.protocol.round.state import Progress, RoundState
+from fedjury.protocol.round.actions import Action, InspectUpdate, Submit
+from fedjury.protocol.round.state import Pending, Progress, RoundState
 from fedjury.protocol.round.timeouts import QuorumWait, Tick, Timeouts
 
 
@@ -40,6 +40,13 @@ class Phase:
         able = [aggregator for aggregator in self.state.present(queue) if aggregator not in out]
         aggregator = (*able, *queue, self.context.aggregators[0])[0]
         self.state.progress = Progress(phase, aggregator, tuple(waiting_for) or (aggregator,))
+
+    def inspect(self, signed: SignedMessage[Message]) -> Pending[bool]:
+        """Whether the update's model is here and has been inspected."""
+        if signed.id in self.state.inspections:
+            return True
+        yield InspectUpdate(signed)
+        return False
 
     def latest_proposals(self) -> list[SignedMessage[Proposal]]:
         revisions = (

@@ -9,10 +9,14 @@ from dataclasses import dataclass
 
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
-from fedjury.protocol.messages import Assignment, Close, Messages, Record, Report, Source
+from fedjury.protocol.job import Job
+from fedjury.protocol.messages import Assignment, Close, Messages, Record, Report, Source, Update
 from fedjury.protocol.round import validate
 from fedjury.protocol.round.context import RoundContext, RoundStart
 from fedjury.protocol.rules import Judge, Planner, resolve
+from fedjury.protocol.work import Inspection
+
+MAX_WEIGHT = 2**32
 
 
 @dataclass(frozen=True)
@@ -29,24 +33,58 @@ class Judgement:
         return digest("verdict", self.verdict, self.standing)
 
 
+@dataclass(frozen=True)
+class Offer:
+    """What is tested and averaged as one: a trainer's update or, in a summed job, a group's sum."""
+
+    model: bytes
+    model_bytes: int
+    examples: int
+    inspection: Inspection
+    members: tuple[str, ...] = ()
+
+
+def weight_in_sum(job: Job, trainer: str, update: Update) -> int:
+    """The judge cannot cap a weight within a sum, so an approved size applies here."""
+    approved = next(p.train_size for p in job.roster if p.member == trainer)
+    return min(update.examples, approved or MAX_WEIGHT)
+
+
+def offers(context: RoundContext, assignment: Assignment, messages: Messages) -> dict[str, Offer]:
+    """By trainer or group, in member order."""
+    updates, found = validate.check_assignment(context, assignment, messages), {}
+    for assigned in () if context.groups else assignment.updates:
+        update = updates[assigned.trainer]
+        found[assigned.trainer] = Offer(
+            update.model, update.model_bytes, update.examples, assigned.inspection
+        )
+    contributors = validate.contributors(context, updates)
+    for total in assignment.sums:
+        members = tuple(m for m in contributors if context.group_of[m].name == total.group)
+        weight = sum(weight_in_sum(context.job, member, updates[member]) for member in members)
+        found[total.group] = Offer(
+            total.model, total.model_bytes, weight, total.inspection, members
+        )
+    return found
+
+
 def candidates(
     context: RoundContext, assignment: Assignment, messages: Messages
 ) -> tuple[Candidate, ...]:
-    """The assigned updates that were not refused."""
-    updates = validate.check_assignment(context, assignment, messages)
+    """The offers that were not refused."""
     return tuple(
-        Candidate(assigned.trainer, updates[assigned.trainer].examples, assigned.inspection.step)
-        for assigned in assignment.updates
-        if not assigned.inspection.refusal
+        Candidate(name, offer.examples, offer.inspection.step, offer.members)
+        for name, offer in offers(context, assignment, messages).items()
+        if not offer.inspection.refusal
     )
 
 
 def candidate_models(
     context: RoundContext, assignment: Assignment, messages: Messages
 ) -> dict[str, bytes]:
-    """The hash of each candidate's model, by trainer."""
-    updates = validate.check_assignment(context, assignment, messages)
-    return {c.trainer: updates[c.trainer].model for c in candidates(context, assignment, messages)}
+    """The hash of each candidate's model, by trainer or group."""
+    offered = offers(context, assignment, messages).items()
+    return {name: offer.model for name, offer in offered if not offer.inspection.refusal}
 
 
 def tasks(context: RoundContext, assignment: Assignment, messages: Messages) -> tuple[Task, ...]:
@@ -70,7 +108,8 @@ def evidence(
         tester: validate.check_report(context, messages[name], committed.get(tester), len(planned))
         for tester, name in reports.items()
     }
-    job, workload, assigned = context.job, context.job.workload, close.assignment.updates
+    job, workload = context.job, context.job.workload
+    offered = offers(context, close.assignment, messages).items()
     retested = job.rules.average.name == "mean" and not workload.settings.get("local")
     private = job.privacy == "private"
     in_order = [(tester, revealed[tester]) for tester in committed if tester in revealed]
@@ -83,7 +122,7 @@ def evidence(
         cross_entropy=workload.name == "classifier" and not workload.settings.get("balance"),
         data={t: r.data for t, r in revealed.items()} if retested and not context.last else {},
         candidates=candidates(context, close.assignment, messages),
-        refused={a.trainer: a.inspection.refusal for a in assigned if a.inspection.refusal},
+        refused={name: x.inspection.refusal for name, x in offered if x.inspection.refusal},
         tasks=planned,
         reports={} if private else {tester: report.tallies for tester, report in in_order},
         noisy={tester: report.noisy for tester, report in in_order if private and report.noisy},
@@ -118,8 +157,14 @@ def record(
     """`model` is the average of the judgement's parts."""
     updates = validate.check_assignment(context, close.assignment, messages)
     sources = {
-        trainer: Source(update.model, update.data, judgement.verdict.weights.get(trainer, 0))
-        for trainer, update in updates.items()
+        trainer: Source(
+            offer.model,
+            updates[trainer].data,
+            judgement.verdict.weights.get(name, 0),
+            name if offer.members else "",
+        )
+        for name, offer in offers(context, close.assignment, messages).items()
+        for trainer in offer.members or (name,)
     }
     # Those who signed the close have inspected every update, so they hold it.
     signers = context.job_entry.quorum_certificates[context.round, "close"].signers
@@ -136,7 +181,9 @@ def record(
 def next_start(
     context: RoundContext, close: Close, record: Record, judgement: Judgement
 ) -> RoundStart:
-    absent = {trainer for trainer in context.trainers if trainer not in record.sources}
+    # A member is not to blame if its group sits the round out.
+    present = context.cutoff.commitments if context.groups and context.cutoff else record.sources
+    absent = {trainer for trainer in context.trainers if trainer not in present}
     absent |= set(context.testers(close.assignment)) - close.commitments.keys()
     best, stale = context.start.best_loss, context.start.stale_rounds
     if loss := judgement.verdict.quality.get("loss"):

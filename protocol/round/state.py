@@ -12,6 +12,7 @@ from fedjury.protocol.ledger import Stage, endorsement_digest
 from fedjury.protocol.messages import (
     Close,
     Commitment,
+    GroupSum,
     M,
     Message,
     Proposal,
@@ -82,6 +83,8 @@ class RoundState:
         self.began = now
         self.messages: dict[bytes, SignedMessage[Message]] = {}
         self.inspections: dict[bytes, Inspection] = {}
+        self.sums: dict[str, GroupSum] = {}
+        """By group, as this node has added them up."""
         self.judgements: dict[ReportIds, Judgement] = {}
         self.records: dict[ReportIds, Record] = {}
         self.faults: dict[str, actions.Accuse] = {}

@@ -18,6 +18,7 @@ from fedjury.protocol.round.actions import (
 from fedjury.protocol.round.close_phase import ClosePhase
 from fedjury.protocol.round.record_phase import RecordPhase, as_report_ids
 from fedjury.protocol.round.state import Pending, Progress, RoundState
+from fedjury.protocol.round.summed_phase import SummedPhase
 from fedjury.protocol.round.timeouts import Tick
 from fedjury.protocol.round.update_phase import UpdatePhase
 
@@ -48,7 +49,8 @@ def _actions(state: RoundState, tick: Tick) -> Iterator[Action]:
         yield RevealUpdate(update.message)
         yield EnterProvenance(update)
     if closed is None:
-        yield from (ClosePhase if cutoff else UpdatePhase)(state, tick).actions()
+        closing = SummedPhase if state.context.groups else ClosePhase
+        yield from (closing if cutoff else UpdatePhase)(state, tick).actions()
         return
     state.progress = Progress("catching up", (recorded or closed).entry.author)
     close = yield from _close(state, closed)

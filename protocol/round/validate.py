@@ -15,6 +15,7 @@ from fedjury.protocol.messages import (
     Assignment,
     Close,
     Commitment,
+    GroupSum,
     M,
     Message,
     Messages,
@@ -24,6 +25,7 @@ from fedjury.protocol.messages import (
     Update,
     commitment_to,
 )
+from fedjury.protocol.privacy import secure_sum
 from fedjury.protocol.round.context import RoundContext
 from fedjury.protocol.work import Inspection
 
@@ -42,7 +44,7 @@ def check_message(context: RoundContext, signed: SignedMessage[Message]) -> None
         raise InvalidError(f"the message is not signed by {signed.author}")
 
 
-def screen_update(context: RoundContext, update: Update) -> Inspection | None:
+def screen_update(context: RoundContext, trainer: str, update: Update) -> Inspection | None:
     """Refuse an update on its message alone, or return None if its model is worth fetching.
 
     `roles.aggregator.inspect` then checks the model's tensors.
@@ -53,10 +55,27 @@ def screen_update(context: RoundContext, update: Update) -> Inspection | None:
         return Inspection.refused("it misstates its cost in privacy")
     if update.examples == 0:
         return Inspection.refused("it was trained on no examples")
-    if update.model_bytes > 2 * context.job.model_bytes + 2**20:
+    group = context.group_of.get(trainer)
+    if group and not (update.shares and update.shares.fit(group)):
+        return Inspection.refused("it is not masked for its group")
+    if update.model_bytes > (8 if group else 2) * context.job.model_bytes + 2**20:
         size = update.model_bytes
         return Inspection.refused(f"at {size} bytes it is far larger than the job's model")
     return None
+
+
+def contributors(context: RoundContext, updates: Mapping[str, Update]) -> secure_sum.Dealt:
+    """Return the shares of those masked updates that pass the screen. The others drop out."""
+    return {
+        trainer: update.shares
+        for trainer, update in updates.items()
+        if update.shares and not screen_update(context, trainer, update)
+    }
+
+
+def check_sum(claimed: GroupSum, found: GroupSum) -> None:
+    if encode(claimed) != encode(found):
+        raise InvalidError(f"it misreports the sum of {claimed.group}")
 
 
 def check_inspection(assigned: AssignedUpdate, found: Inspection) -> None:
@@ -84,7 +103,24 @@ def check_assignment(
             raise InvalidError(f"{assigned.trainer} did not commit to that update by the cut-off")
         if assigned.salt != updates[assigned.trainer].salt:
             raise InvalidError(f"it misreports the salt of {assigned.trainer}'s update")
+    _check_groups(context, assignment, updates)
     return updates
+
+
+def _check_groups(
+    context: RoundContext, assignment: Assignment, updates: dict[str, Update]
+) -> None:
+    """Each sum is over all of its group that the cut-off names, and has the seeds that open it."""
+    groups = [group for group in context.groups if updates.keys() & set(group.members)]
+    if [claimed.group for claimed in assignment.sums] != [group.name for group in groups]:
+        raise InvalidError("the sums are not one for each group that has updates, in order")
+    for claimed, group in zip(assignment.sums, groups, strict=True):
+        named = counted(context).keys() & set(group.members)
+        if not named <= updates.keys():
+            raise InvalidError(f"it leaves one of {group.name} out of its sum")
+        dealt = contributors(context, {member: updates[member] for member in named})
+        if not secure_sum.opens(group, dealt, claimed.seeds):
+            raise InvalidError(f"its seeds do not open the sum of {group.name}")
 
 
 def counted(context: RoundContext) -> dict[str, bytes]:

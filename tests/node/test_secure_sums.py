@@ -4,14 +4,14 @@ import struct
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from fedjury.node.driver.secure_sums import SecureSums
 from fedjury.node.harness import in_memory
-from fedjury.protocol.codec import encode
-from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, unseal
+from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Post, Remove, Vote
-from fedjury.protocol.privacy.secure_sum import Topic
+from fedjury.protocol.ledger import Post
+from fedjury.protocol.privacy.pooled_counts import CLASS_COUNTS, FIGURES, MaskedCounts
 from fedjury.protocol.work import CountClasses, Counted, Evaluate, Train
 from tests.node.sites import QUICK
 
@@ -29,15 +29,9 @@ async def test_trainers_get_the_pooled_counts_and_no_message_lists_a_sites_own(f
             (await node.compute.ask(CountClasses(job.id, job.workload), Counted)).values
             for node in federation.nodes.values()
         ]
-        keys = federation.nodes["site-0"].store.keys(job.id)
-        posts = [entry for entry in federation.chain.entries if isinstance(entry.event, Post)]
-        for entry in posts:
-            post = entry.event
-            place = AssociatedData(
-                federation.chain.domain, job.id, post.topic, entry.author, "post"
-            )
-            traffic.append(unseal(keys[key_needed(post.sealed)], place, bytes, post.sealed))
-    assert len(posts) == 3 * 3
+        posts = [entry.event for entry in federation.chain.entries if isinstance(entry.event, Post)]
+        traffic += (post.sealed for post in posts)
+    assert len(posts) == 3 * 4
     pooled = tuple(np.sum(own, axis=0).tolist())
     assert [r.class_counts for r in requests if isinstance(r, Train)] == [pooled] * 3
     tests = [encode(request) for request in requests if isinstance(request, Evaluate)]
@@ -73,45 +67,64 @@ async def test_two_sites_pool_nothing(five_sites):
     assert history.final_figures is None
 
 
-async def test_a_sum_says_whom_it_lacks_and_ends_when_that_site_returns(five_sites):
-    async with in_memory(five_sites[:3]) as federation:
-        federation.work_seconds = lambda site, request: isinstance(request, CountClasses)
-        job = await federation.submit(rounds=1, privacy="open", settings=BALANCED)
-        await federation.until(lambda: len(federation.history("site-0", job).job_entry.posts) == 3)
-        await federation.stop("site-2")
-        await federation.clock.sleep(30)
-        assert any("lacks site-2" in text for text in federation.status("site-0").troubles)
-        await federation.start("site-2")
-        await federation.finish(job)
-        stores = [node.store for node in federation.nodes.values()]
-        [counts] = {store.item(job.id, "class counts", tuple[int, ...]) for store in stores}
-    assert 500 < sum(counts) < 1500
-
-
-@pytest.mark.parametrize("spoilt", [Topic.MASK_KEY, Topic.CLASS_COUNTS])
-@pytest.mark.parametrize("key_withheld", [False, True])
-async def test_a_spoilt_sum_gives_equal_weights(five_sites, monkeypatch, spoilt, key_withheld):
+async def pooled_with(sites, monkeypatch, cheats):
+    """The class counts that site-0 trains with and the sites' own, if some posts are replaced."""
     post, requests = SecureSums._post, []
 
-    async def cheat(self, topic, value):
-        if (self.name, topic) != ("site-3", spoilt):
-            await post(self, topic, value)
-        elif key_withheld:
-            await self.ledger.send(Post(self.job_entry.id, int(topic), b"?" * 304))
-        else:
-            await post(self, topic, b"?")
+    async def cheat(self, topic, body):
+        if (body := cheats.get((self.keyring.name, topic), lambda x: x)(body)) is not None:
+            await post(self, topic, body)
 
     monkeypatch.setattr(SecureSums, "_post", cheat)
-    roles = {
-        f"site-{n}": {"roles": ["trainer", "tester"] if n else ["aggregator"]} for n in range(4)
-    }
-    async with in_memory(five_sites[:4]) as federation:
-        federation.work_seconds = lambda site, request: requests.append(request) or 0
-        job = await federation.submit(
-            rounds=1, privacy="open", settings=BALANCED, sites=roles, figures=False
-        )
-        await federation.clock.sleep(1)
-        for voter in federation.names[:3] if key_withheld else ():
-            await federation.nodes[voter].ledger.send(Vote(Remove("site-3")))
-        await federation.finish(job, federation.names[:3], seconds=30)
-    assert {r.class_counts for r in requests if isinstance(r, Train)} == {(1,) * 10}
+    async with in_memory(sites) as federation:
+        federation.work_seconds = lambda site, request: requests.append((site, request)) or 0
+        job = await federation.submit(rounds=1, privacy="open", settings=BALANCED, grace=1)
+        history = await federation.conclude(job)
+        assert federation.clock.now() < 30
+        request = CountClasses(job.id, job.workload)
+        own = [(await x.compute.ask(request, Counted)).values for x in federation.nodes.values()]
+    [counts] = {r.class_counts for site, r in requests if isinstance(r, Train) and site == "site-0"}
+    return counts, np.array(own), history
+
+
+def withheld(body):
+    return None
+
+
+@pytest.mark.parametrize(
+    ("topic", "change", "contributors"),
+    [
+        (CLASS_COUNTS.counts, withheld, 3),
+        (CLASS_COUNTS.counts, lambda body: b"?", 3),
+        (CLASS_COUNTS.unmasking, withheld, 4),
+        (CLASS_COUNTS.unmasking, lambda body: b"?" * 304, 4),
+    ],
+)
+async def test_a_site_that_withholds_its_part_or_sends_junk_is_done_without(
+    five_sites, monkeypatch, topic, change, contributors
+):
+    counts, own, _ = await pooled_with(five_sites[:4], monkeypatch, {("site-3", topic): change})
+    assert list(counts) == own[:contributors].sum(0).tolist()
+
+
+async def test_a_sum_that_would_expose_a_site_is_not_opened(five_sites, monkeypatch):
+    cheats = {("site-2", CLASS_COUNTS.counts): withheld}
+    counts, _, history = await pooled_with(five_sites[:3], monkeypatch, cheats)
+    assert counts == (1,) * 10
+    assert CLASS_COUNTS.unmasking not in {topic for _, topic in history.job_entry.posts}
+
+
+async def test_a_spoilt_sum_gives_equal_weights(five_sites, monkeypatch):
+    def spoil(body):
+        return encode(replace(decode(MaskedCounts, body), values=bytes(40)))
+
+    cheats = {("site-3", CLASS_COUNTS.counts): spoil}
+    assert (await pooled_with(five_sites[:4], monkeypatch, cheats))[0] == (1,) * 10
+
+
+async def test_the_figures_go_without_a_site_that_withholds_its_own(five_sites, monkeypatch):
+    whole = (await pooled_with(five_sites[:4], monkeypatch, {}))[2].final_figures
+    cheats = {("site-3", FIGURES.counts): withheld}
+    part = (await pooled_with(five_sites[:4], monkeypatch, cheats))[2].final_figures
+    lacking = np.array(whole.confusion) - part.confusion
+    assert lacking.min() == 0 < lacking.sum() < np.sum(part.confusion)
