@@ -12,7 +12,6 @@ from fedjury.node.config.tomlfile import read_toml, validated
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import Job, Participant, Privacy, Role, Rule, Rules, WorkloadSpec
 from fedjury.protocol.job import (
     MAX_COLLUDERS,
     Job,
@@ -138,7 +137,6 @@ class Draft(Value, frozen=True, kw_only=True):
 
     def job(self, roster: tuple[Participant, ...], prepared: Prepared, nonce: bytes) -> Job:
         # Not at the top: it imports numpy, which most commands do without.
-        from fedjury.protocol.judging.recruit import allow_for_withholding
 
         return Job(
             format=2,

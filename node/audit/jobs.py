@@ -124,7 +124,7 @@ async def audit_job(
         updates=models.updates,
         messages=messages,
         provenance=len(provenance.opened),
-        released=releases.by_site(),
+        released=releases.by_site(job, job_entry) if job else {},
         model=model,
         block=block,
         block_hash=session.chain.hashes.get(block),

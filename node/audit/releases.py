@@ -5,8 +5,12 @@ from collections.abc import Iterator
 
 from fedjury.node.audit.rounds import Round
 from fedjury.protocol.codec import Value
+from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Commitment, Message, Report
 from fedjury.protocol.privacy.accounting import epsilon_of
+from fedjury.protocol.privacy.budget import Budget
+from fedjury.protocol.privacy.pooled_counts import CLASS_COUNTS, FIGURES
+from fedjury.protocol.registry import JobEntry
 
 
 class Released(Value, frozen=True):
@@ -38,11 +42,17 @@ class Releases:
         for tester, signed in _reports(round):
             self._reports.setdefault(tester, []).append(max(context.report_cost, signed))
 
-    def by_site(self) -> dict[str, Released]:
-        totals = {}
-        for site in sorted({*self._updates, *self._reports}):
+    def by_site(self, job: Job, job_entry: JobEntry) -> dict[str, Released]:
+        """With what the job itself and the sums on the ledger have cost."""
+        totals, budget, posts = {}, Budget.of(job), job_entry.posts
+        for site in job_entry.roles if job.privacy == "private" else ():
             updates, reports = self._updates.get(site, []), self._reports.get(site, [])
-            cost = math.fsum(updates + reports)
+            trained_on = math.fsum(updates) + budget.class_counts * (
+                (site, CLASS_COUNTS.counts) in posts
+            )
+            held_out = budget.figures * ((site, FIGURES.counts) in posts)
+            settings = job.settings_cost * (site == job_entry.submitter)
+            cost = max(trained_on, held_out) + math.fsum(reports) + settings
             totals[site] = Released(len(updates), len(reports), cost, epsilon_of(cost))
         return totals
 

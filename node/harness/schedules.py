@@ -74,7 +74,9 @@ class Releases:
         frame = read_frame(data)
         if isinstance(frame, Ask) and isinstance(frame.request, Deliver):
             signed = read(self._domain, frame.request.envelope)
-            if isinstance(signed.message, Update | Report):
+            # Of two masked updates, only the one that the cut-off names is ever unmasked.
+            exposed = isinstance(signed.message, Update) and not signed.message.shares
+            if exposed or isinstance(signed.message, Report):
                 charge = (signed.author, signed.envelope.round, type(signed.message).__name__)
                 self._sent.setdefault(charge, set()).add(signed.id)
 

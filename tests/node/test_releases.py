@@ -13,6 +13,7 @@ from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.transport.wire import GetChunk, GetMessages
 from fedjury.protocol.codec import encode
 from fedjury.protocol.messages import Assignment, Proposal, Report, Update, UpdateCommitment
+from fedjury.protocol.privacy.budget import site_cost
 from fedjury.protocol.round.state import RoundState
 from fedjury.protocol.work import Evaluate, Train
 from fedjury.roles.adversary import Adversary
@@ -118,11 +119,13 @@ async def test_the_audit_adds_up_each_sites_releases(tmp_path, capsys):
     roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["trainer"]}}
     async with over_sockets(digit_sites(tmp_path / "data", 3), folder=tmp_path) as federation:
         draft = PRIVATE | {"rounds": 2, "epsilon": 3, "grace": 30}
-        await run_to_the_end(federation, **draft, sites=roles)
+        history = await run_to_the_end(federation, **draft, sites=roles)
     result = await audit(tmp_path / "site-0", OFFLINE, data=False)
     assert result.passed
     both, trainer = (result.jobs[0].released[site] for site in ("site-1", "site-2"))
     assert (both.updates, both.reports, trainer.updates, trainer.reports) == (2, 3, 2, 0)
-    assert trainer.epsilon < both.epsilon == pytest.approx(3, abs=1e-4)
+    job = history.job
+    assert trainer.cost == pytest.approx(site_cost(job, "site-2"))
+    assert trainer.epsilon < both.epsilon <= result.jobs[0].released["site-0"].epsilon
     show_audit(result)
-    assert "site-1 spent ε = 3 at δ = 1e-05 (updates: 2, reports: 3)" in capsys.readouterr().out
+    assert "site-0 spent ε = 3 at δ = 1e-05 (updates: 2, reports: 3)" in capsys.readouterr().out

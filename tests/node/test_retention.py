@@ -47,7 +47,7 @@ class Site:
         sources = {word: Source(name(word), DATA, 1) for word in keepers}
         for word in keepers:
             self.hold(word, "update", round)
-        record = SimpleNamespace(sources=sources, keepers_of=lambda trainer: (keepers[trainer],))
+        record = SimpleNamespace(candidates=sources, keepers_of=lambda trainer: (keepers[trainer],))
         following = RoundStart(round + 1, bytes(32), 5, Standing())
         outcome = Outcome(record, Verdict(round=round, weights={}), following)
         self.retention.spare_bytes = spares * LEAST_BYTES
