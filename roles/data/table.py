@@ -30,6 +30,9 @@ HEADER_WITHIN = 50
 MAX_LINE = 4 << 20
 BLOCK = 1 << 18
 """Cells."""
+KEPT = 128 << 20
+"""Bytes. A large table is kept as cells up to this size, since drafting reads it thrice."""
+_last: dict[object, list[pl.DataFrame]] = {}
 
 _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?")
 _FIGURE = re.compile(r"[-+(]?[\d.,' ]*(e[-+]?\d+)?[)%]?")
@@ -285,36 +288,53 @@ class Table:
             yield from scan.select(*named, lines, cells=0).collect_batches(chunk_size=step)
             return
         records = self._records()
-        while part := list(itertools.islice(records, step)):
-            numbers, rows = zip(*part, strict=True)
-            ragged = np.zeros(len(rows), int)
-            for place in np.flatnonzero(np.fromiter(map(len, rows), int) != width).tolist():
-                row = rows[place]
-                if "".join(row[width:] if len(row) > width else row).strip(" `\t"):
-                    ragged[place] = len(row)
-                blank = len(row) < width and not ragged[place]
-                row[:] = ([] if blank else row[:width]) + [""] * width
-                del row[width:]
-            columns = {str(place): cells for place, cells in enumerate(zip(*rows, strict=True))}
-            yield pl.DataFrame(columns | {"line": numbers, "cells": ragged})
+        while True:
+            # One flat list, since the garbage collector would walk a list for each row many times.
+            flat, numbers, ragged = list[str](), list[int](), np.zeros(step, np.int32)
+            for number, row in itertools.islice(records, step):
+                if len(row) != width:
+                    odd = "".join(row[width:] or row).strip(" `\t")
+                    ragged[len(numbers)] = len(row) * bool(odd)
+                    row = ((row if odd or len(row) > width else []) + [""] * width)[:width]
+                flat += row
+                numbers.append(number)
+            if not numbers:
+                return
+            columns = {str(at): pl.Series(flat[at::width], dtype=pl.String) for at in range(width)}
+            yield pl.DataFrame(columns | {"line": numbers, "cells": ragged[: len(numbers)]})
 
-    def blocks(self) -> Iterator[Block]:
-        """Without blank rows and repeated headers. Raises DataError, also if there are no rows."""
-        cells, empty = [pl.nth(place) for place in range(len(self._header))], True
+    def _tidy_frames(self) -> Iterator[pl.DataFrame]:
+        status = self.path.stat()
+        key = (self.path, status.st_size, status.st_ctime_ns, self._mapping.encoding, *self._header)
+        if key in _last:
+            yield from _last[key]
+            return
+        _last.clear()
+        cells, kept, size = [pl.nth(place) for place in range(len(self._header))], [], 0
         # Files that were joined end to end leave their byte-order marks inside.
         tidy = [cell.str.strip_chars().str.strip_chars_start("\ufeff") for cell in cells]
         header = pl.all_horizontal(c == name for c, name in zip(cells, self._header, strict=True))
         filled = pl.any_horizontal(cell != "" for cell in cells) | (pl.col("cells") > 0)
+        for frame in self._frames():
+            frame = frame.with_columns(tidy).filter(filled & ~header)
+            size += 16 * frame.height * frame.width + int(frame.estimated_size()) // 2
+            kept = [*kept, frame] if size < KEPT else []
+            yield frame
+        if size > KEPT // 64 and kept:
+            _last[key] = kept
+
+    def blocks(self) -> Iterator[Block]:
+        """Without blank rows and repeated headers. Raises DataError, also if there are no rows."""
+        empty, width = True, len(self._header)
         with reading(self.path, "export it again"):
-            for frame in self._frames():
-                if len(frame := frame.with_columns(tidy).filter(filled & ~header)):
-                    empty, counts = False, frame["cells"]
-                    faults = {
-                        row: f"it has {counts[row]} cells but the header has {len(cells)}; remove "
-                        f"the line, or put quotes around values that hold {self._part!r}"
-                        for row in (counts > 0).arg_true()
-                    }
-                    yield Block(self, frame, faults)
+            for frame in filter(len, self._tidy_frames()):
+                empty, counts = False, frame["cells"]
+                faults = {
+                    row: f"it has {counts[row]} cells but the header has {width}; remove the "
+                    f"line, or put quotes around values that hold {self._part!r}"
+                    for row in (counts > 0).arg_true()
+                }
+                yield Block(self, frame, faults)
         if empty:
             raise self._error("it has a header but no rows; export it again")
 

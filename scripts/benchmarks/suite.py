@@ -8,7 +8,7 @@ from importlib.metadata import version
 
 import psutil
 
-from fedjury.scripts.benchmarks import commands, ledger, rounds, scaling, tester, verdict
+from fedjury.scripts.benchmarks import commands, ledger, rounds, scaling, table, tester, verdict
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.results import Measure, Row, markdown, take
 from fedjury.scripts.benchmarks.runs import COLUMNS
@@ -27,6 +27,7 @@ GROUPS: dict[str, Callable[[BenchContext], Iterator[Measure]]] = {
     "scale-rounds": scaling.rounds,
     "scale-examples": scaling.examples,
     "commands": commands.commands,
+    "table": table.table,
     "huge": rounds.huge,
 }
 

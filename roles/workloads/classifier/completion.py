@@ -111,19 +111,16 @@ def _sample(
     settings: ClassifierSettings, table: Table, census: Census
 ) -> tuple[ClassifierSettings, Block, Array]:
     """The settings with their classes, and a sample of the rows, with a number for each patient."""
-    blocks, labels, names, kept = reading.data_blocks(settings, table), [], [], 0
-    held: list[Block] | None = []
-    for block in blocks:
+    labels, names = [], []
+    for block in reading.data_blocks(settings, table):
         labels.append(block.text(settings.label).cast(pl.Categorical))
         names.append(reading.patients(settings, block).hash().to_numpy())
-        kept += int(block.cells.estimated_size())
-        held = [*held, block] if held is not None and kept < 8 * SAMPLE else None
     patients = np.concatenate(names)
     patients = patients if settings.patient_column else np.arange(len(patients))
     settings = _with_classes(settings, census, pl.concat(labels).cast(pl.String), patients)
     rows = census.chosen(patients, min(20_000, max(500, SAMPLE // len(table.columns))))
     parts, start = [], 0
-    for block in held or reading.data_blocks(settings, table):
+    for block in reading.data_blocks(settings, table):
         parts.append(block.cells[rows[(rows >= start) & (rows < start + len(block))] - start])
         start += len(block)
     cells = pl.concat(parts)
