@@ -1,6 +1,7 @@
 """Drafting the entries that a job's dictionary lacks. An entry's `note` says what is in doubt."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
@@ -79,7 +80,8 @@ def _spellings(named: Mapping[str, float]) -> tuple[str, ...]:
     """In an order that tells no counts. Only words that differ in case are taken for one."""
     values = {}
     for value in sorted(sorted(named, key=named.__getitem__, reverse=True)[:MAX_CATEGORIES]):
-        values[label_key(value) if value.isalpha() and len(value) > 2 else value] = value
+        plain = " ".join(unicodedata.normalize("NFKC", value).split())
+        values[label_key(plain) if re.search(r"[^\W\d]{3}", plain) else plain] = value
     return tuple(
         sorted(values.values(), key=lambda v: (len(v) * v.isdecimal() or 99, v.casefold()))
     )

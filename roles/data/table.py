@@ -38,6 +38,12 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?")
 _FIGURE = re.compile(r"[-+(]?[\d.,' ]*(e[-+]?\d+)?[)%]?")
 
 
+def _written(value: object) -> str:
+    """A typed cell as text. A fourth decimal keeps 1.234 from looking like thousands."""
+    text = "" if value is None else str(value)
+    return text + "0" * (isinstance(value, float) and text[-4:-3] == ".")
+
+
 class Block:
     """Consecutive rows. Reading a column adds what is wrong in it to `faults`, by row."""
 
@@ -201,7 +207,7 @@ class Table:
                 sheet.reset_dimensions()  # Some programs write wrong ones.
                 if self._mapping.sheet in ("", sheet.title):
                     rows = sheet.iter_rows(values_only=True)
-                    yield sheet.title, (["" if c is None else str(c) for c in r] for r in rows)
+                    yield sheet.title, (list(map(_written, r)) for r in rows)
 
     def _starts(self) -> Iterator[tuple[str, int, list[str]]]:
         """Whatever might be the header: its separator or sheet, its last line and its cells."""
@@ -278,12 +284,11 @@ class Table:
         step = max(64, BLOCK // width)
         if self._suffix == ".parquet":
             scan = pl.scan_parquet(self.path.absolute(), glob=False)
-            flat = [name for name, kind in scan.collect_schema().items() if not kind.is_nested()]
-            texts = [
-                pl.col(n).cast(pl.String) if n in flat else pl.lit("")
-                for n in scan.collect_schema()
-            ]
-            named = [text.fill_null("").alias(str(place)) for place, text in enumerate(texts)]
+            named = []
+            for place, kind in enumerate(scan.collect_schema().dtypes()):
+                text = pl.lit("") if kind.is_nested() else pl.nth(place).cast(pl.String)
+                text = text.str.replace(r"\.\d{3}$", "${0}0") if kind.is_numeric() else text
+                named.append(text.fill_null("").alias(str(place)))
             lines = pl.int_range(1, pl.len() + 1).alias("line")
             yield from scan.select(*named, lines, cells=0).collect_batches(chunk_size=step)
             return
@@ -380,8 +385,6 @@ class Table:
 
     def decimal_mark(self, column: str, written: str) -> str:
         """For a value such as "1,234" that holds the mark `written`; empty if none can tell."""
-        if self._suffix in TYPED and written == ".":
-            return "."
         if self._mapping.decimal or self._suffix in TYPED:
             return self._mapping.decimal
         habits = self._habits[self.index(column)]

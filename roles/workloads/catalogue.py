@@ -1,7 +1,9 @@
 """From the name in a job to the workload that this site has set up under it."""
 
 import inspect
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -41,6 +43,12 @@ def find(workloads: Mapping[str, str], name: str) -> tuple[type[Workload], bytes
     )
 
 
+def _fits(kind: type[Workload], settings: Mapping[str, Any]) -> bool:
+    with suppress(msgspec.ValidationError):
+        return bool(msgspec.convert(settings, kind.Settings))
+    return False
+
+
 def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
     """Raises PermanentError."""
     if unknown := sorted(set(settings) - set(kind.Settings.__struct_fields__)):
@@ -49,7 +57,12 @@ def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
     try:
         typed = msgspec.convert(settings, kind.Settings)
     except msgspec.ValidationError as error:
-        raise PermanentError(f"mend the workload's settings: {error}") from None
+        text = str(error)
+        if table := re.search(r"`\$\.(\w+)\[\.\.\.\]", text):  # msgspec does not say which key.
+            own = settings[table[1]]
+            key = next(k for k in own if not _fits(kind, {table[1]: {k: own[k]}}))
+            text = text.replace("[...]", f"[{key!r}]", 1)
+        raise PermanentError(f"mend the workload's settings: {text}") from None
     if typed.test_fraction + typed.final_fraction > 1:
         raise PermanentError("test_fraction and final_fraction add up to more than 1; lower them")
     return kind(typed)

@@ -355,3 +355,19 @@ def test_jobs_that_read_alike_decode_once_until_a_file_changes(tmp_path, monkeyp
 
 def test_a_class_name_cannot_drive_the_terminal_that_shows_the_predictions():
     assert as_csv([{"p(\x1b[2J)": "a\x9b\u202eb"}]) == '"p(\\x1b[2J)"\n"a\\x9b\\u202eb"\n'
+
+
+def test_a_spreadsheets_numbers_are_numbers_but_its_text_may_be_ambiguous(tmp_path):
+    settings = drafted(tmp_path, [1.5, 2.5] * 9)
+    for write in (as_xlsx, as_parquet):
+        rows = {"x": [5] * COUNT, "label": ["a"] * COUNT}
+        found = read(settings, write(tmp_path / "b", rows | {"c": [1.234] * COUNT}))
+        assert found[0].x[0] == np.float32(1.234)
+        with pytest.raises(FedjuryError, match=r"may mean 1\.234 or 1234"):
+            read(settings, write(tmp_path / "b", rows | {"c": ["1.234"] * COUNT}))
+
+
+@pytest.mark.parametrize("entry", [{"type": "Number"}, {"range": [5, 1]}, {"units": "mg"}])
+def test_a_mistake_in_the_dictionary_names_its_column(tmp_path, entry):
+    spec = WorkloadSpec("classifier", "data", {"dictionary": {"a": {}, "age": entry}})
+    assert "dictionary['age']" in check(config_for(tmp_path, tmp_path), spec).problems[0]
