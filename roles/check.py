@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjury.protocol.codec import Value
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.data.census import Census
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
 from fedjury.roles.learner import Round
@@ -40,6 +41,8 @@ class Checked(Value, frozen=True, omit_defaults=False):
     step_seconds: float = 0.0
     train_patients: int = 0
     test_patients: int = 0
+    unsubmittable: str = ""
+    """Why this site could run the drafted job, but not submit it."""
 
 
 def _notes(
@@ -73,8 +76,18 @@ def _notes(
     return tuple(notes)
 
 
-def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private: bool) -> Checked:
-    spec = spec if spec.fingerprint else workspace.complete(spec, private, trial=True)
+def _why_not_submitted(workspace: Workspace, draft: WorkloadSpec, cost: float) -> str:
+    """Fill in a private job's settings as `submit` would. Nothing leaves, so nothing is charged."""
+    try:
+        workspace.complete(draft, private=True, census=Census(workspace.gate, cost))
+    except PermanentError as error:
+        return str(error)
+    return ""
+
+
+def _run(workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: float) -> Checked:
+    private, drafted = bool(cost), not given.fingerprint
+    spec = workspace.complete(given, private, trial=True) if drafted else given
     workload = workspace.workload(spec)
     data = workspace.read(workload, *workspace.paths(spec))
     if not private:
@@ -102,6 +115,7 @@ def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private
             *_notes(workload, data, counts, 0 if private else workspace.config.min_patients),
         ),
         workload=spec,
+        unsubmittable=_why_not_submitted(workspace, given, cost) if private and drafted else "",
         train_examples=len(data.train),
         test_examples=len(data.test),
         final_examples=len(data.final),
@@ -116,11 +130,11 @@ def _run(workspace: Workspace, spec: WorkloadSpec, weights: Path | None, private
 
 
 def check(
-    config: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None, private: bool = False
+    config: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None, privacy_cost: float = 0.0
 ) -> Checked:
     """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
     try:
-        return _run(Workspace(config), spec, weights, private)
+        return _run(Workspace(config), spec, weights, privacy_cost)
     except DataError as error:
         cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
         return Checked(tuple(map(str, error.problems)), cut)

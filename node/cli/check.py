@@ -39,7 +39,7 @@ def check(
         spec, weights = source.workload, None
     from fedjury.roles import check as checking  # Imports torch: slow.
 
-    found = checking.check(home.worker_setup(), spec, weights, source.privacy == "private")
+    found = checking.check(home.worker_setup(), spec, weights, source.privacy_cost)
     with open_account(home) as account:
         if isinstance(source, Draft):
             source = _as_job(home, source, found.workload or spec, account.registry)
@@ -66,6 +66,8 @@ def check(
         say(line)
     if refusal := verdict(terms):
         say(refusal)
+    elif found.unsubmittable:
+        say(f"This site could run the job, but not submit it: {found.unsubmittable}.")
     elif job_file:
         say(
             "This site could submit the job. What the file leaves open comes from the submitter's "

@@ -58,6 +58,9 @@ async def test_approve_and_check_say_what_a_job_reads_sends_and_costs(homes, sai
         assert "of its budget of 10." in shown
         assert "patients are few for that noise" in shown
     assert "patients are enough" in await said(check, homes["a"])
+    (tmp_path / "job.toml").write_text('rounds = 1\nsettings = { label = "ill", patient = "mrn" }')
+    drafted = await said(check, homes["b"], job_file=tmp_path / "job.toml")
+    assert "but not submit it: this site has too few patients" in drafted
     assert not (await said(privacy, homes["b"], as_json=True))["charges"]
 
     await said(approve, homes["b"], yes=True)
