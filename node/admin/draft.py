@@ -22,7 +22,6 @@ from fedjury.protocol.job import (
     Rules,
     WorkloadSpec,
 )
-from fedjury.protocol.judging.recruit import allow_for_withholding
 from fedjury.protocol.ledger import Profile
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, cost_of
 from fedjury.protocol.privacy.secure_sum import default_colluders
@@ -137,6 +136,7 @@ class Draft(Value, frozen=True, kw_only=True):
 
     def job(self, roster: tuple[Participant, ...], prepared: Prepared, nonce: bytes) -> Job:
         # Not at the top: it imports numpy, which most commands do without.
+        from fedjury.protocol.judging.recruit import allow_for_withholding
 
         return Job(
             format=2,

@@ -18,8 +18,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import TYPE_CHECKING
 
-import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 
 from fedjury.protocol.codec import Value, digest
@@ -27,7 +27,9 @@ from fedjury.protocol.crypto.sealing import shared_key
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import MAX_COLLUDERS, Job
 from fedjury.protocol.registry import Registry
-from fedjury.protocol.tensors import Array
+
+if TYPE_CHECKING:
+    from fedjury.protocol.tensors import Array
 
 SMALLEST_COHORT = 3
 """Of two sites, each would learn the other's values by subtracting its own."""
@@ -222,8 +224,10 @@ def cancelling(group: Group, contributors: Collection[str], seeds: bytes) -> Mas
     ]
 
 
-def masked(values: Array, masks: Masks, part: int = 0) -> Array:
+def masked(values: "Array", masks: Masks, part: int = 0) -> "Array":
     """Little-endian integers, which wrap. Each `part` of a long vector has masks of its own."""
+    import numpy as np  # Most commands name groups and shares, and start sooner without.
+
     values, zeros = values.copy(), bytes(values.nbytes)
     for seed, sign in masks:
         stream = Cipher(algorithms.AES(seed), modes.CTR((part << 64).to_bytes(16))).encryptor()
