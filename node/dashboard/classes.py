@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedjury.protocol.privacy.pooled_counts import Figures
+from fedjury.protocol.privacy.figures import Figures
 
 MOST_IN_MATRIX = 16
 

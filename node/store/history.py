@@ -12,7 +12,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Estimate, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Record
-from fedjury.protocol.privacy.pooled_counts import Figures
+from fedjury.protocol.privacy.figures import Figures
 from fedjury.protocol.registry import JobEntry, QuorumCertificate, Registry
 
 

@@ -45,18 +45,6 @@ class MaskedCounts(Value, frozen=True, array_like=True):
     shares: Shares
 
 
-class Figures(Value, frozen=True, omit_defaults=False):
-    """How a classifier's final model does on the contributing sites' test examples."""
-
-    classes: tuple[str, ...]
-    confusion: tuple[tuple[int, ...], ...]
-    """By true class, then by predicted class."""
-    recall: tuple[float | None, ...]
-    balanced_accuracy: float | None
-    auc: tuple[float | None, ...]
-    mean_auc: float | None
-
-
 def contributions(
     job_entry: JobEntry, group: Group, topics: Topics, length: int
 ) -> dict[str, MaskedCounts] | None:

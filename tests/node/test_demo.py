@@ -42,7 +42,11 @@ def test_an_interrupted_demo_leaves_no_process_behind(tmp_path, how, status):
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [(["--liars", "3", "--poisoners", "2"], "raise --nodes"), (["--out", "."], "not an empty")],
+    [
+        (["--liars", "3", "--poisoners", "2"], "raise --nodes"),
+        (["--privacy", "open", "--epsilon", "2"], "adds no noise"),
+        (["--out", "."], "not an empty"),
+    ],
 )
 def test_a_mistake_gets_one_sentence_and_nothing_is_lost(tmp_path, options, cause):
     (tmp_path / "thesis.txt").write_text("years of work")
@@ -50,3 +54,10 @@ def test_a_mistake_gets_one_sentence_and_nothing_is_lost(tmp_path, options, caus
     assert (run.returncode, run.stdout, run.stderr.count("\n")) == (1, "", 1)
     assert cause in run.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_the_demo_is_private_unless_it_is_told_otherwise(tmp_path):
+    options = ["--nodes", "2", "--rounds", "2", "--epsilon", "8", "--json", "--out", tmp_path]
+    result = json.loads(subprocess.run([*DEMO, *options], capture_output=True, check=True).stdout)
+    assert (result["privacy"], result["epsilon"]) == ("private", 8)
+    assert result["holdout_accuracy"] > 0.8

@@ -10,7 +10,7 @@ from msgspec.structs import astuple
 
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.privacy.pooled_counts import Figures
+from fedjury.protocol.privacy.figures import Figures
 from fedjury.protocol.tensors import Array
 
 BINS = 64

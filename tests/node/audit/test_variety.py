@@ -15,7 +15,7 @@ from fedjury.node.store.history import final_figures
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Remove
-from fedjury.protocol.privacy.pooled_counts import Figures
+from fedjury.protocol.privacy.figures import Figures
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.deployment.export import export
 from tests.node.audit.runs import OFFLINE, SETTINGS, named, run_to_the_end, sql, with_adversary

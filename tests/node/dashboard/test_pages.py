@@ -15,7 +15,7 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Metric
 from fedjury.protocol.messages import Envelope
-from fedjury.protocol.privacy.pooled_counts import Figures
+from fedjury.protocol.privacy.figures import Figures
 from tests.node.dashboard.made_up import ACCURACY, around
 
 VIEWS = ("overview", "sites", "quality", "lineage", "ledger")

@@ -1,0 +1,15 @@
+"""What the pooled final counts come to. Reading it needs no numpy."""
+
+from fedjury.protocol.codec import Value
+
+
+class Figures(Value, frozen=True, omit_defaults=False):
+    """How a classifier's final model does on the contributing sites' test examples."""
+
+    classes: tuple[str, ...]
+    confusion: tuple[tuple[int, ...], ...]
+    """By true class, then by predicted class."""
+    recall: tuple[float | None, ...]
+    balanced_accuracy: float | None
+    auc: tuple[float | None, ...]
+    mean_auc: float | None
