@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 
 from fedjury.protocol.codec import encode
-from fedjury.protocol.judging.arithmetic import Flags, Floats, Indices, median, uniforms
+from fedjury.protocol.judging.arithmetic import Floats, Indices, uniforms
 
 GRADES = 3
 
@@ -35,18 +35,6 @@ def correlated_agreement(signals: Indices, rewarded: Indices) -> Floats:
     own = np.array([np.bincount(row, minlength=len(rewarded)) for row in signals])
     every = (own * (payoff.sum(axis=0) - own @ rewarded.T)).sum(axis=1)
     return np.asarray((same / tasks - (every - same) / (tasks * (tasks - 1))) / (testers - 1))
-
-
-def rank_agreement(values: Floats) -> Floats:
-    """About 2/3 where all rank the tasks alike, and 0 for a report that ignores the models."""
-    return correlated_agreement(grades(values), np.eye(GRADES, dtype=np.intp))
-
-
-def agreement_shortfall(values: Floats, peers: Flags) -> Floats:
-    """0 for the peers' usual agreement, 1 for none, and 2 for its opposite."""
-    scores = rank_agreement(values)
-    usual = float(median(scores[peers]))
-    return np.maximum(usual - scores, 0) / max(usual, 0.3)
 
 
 def banded(buckets: int, band: int) -> Indices:

@@ -7,6 +7,7 @@ the order in which `sum` adds. So the rules take these from here.
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import count
 from typing import TypeVar
 
@@ -21,7 +22,6 @@ Indices = NDArray[np.intp]
 T = TypeVar("T")
 
 Z_95 = 1.959963984540054
-MAD_TO_SD = 1.4826
 
 
 def total(values: Floats, axis: int = 0) -> Floats:
@@ -35,52 +35,11 @@ def mean(values: Floats, axis: int = 0) -> Floats:
     return total(values, axis) / max(values.shape[axis], 1)
 
 
-def quantile(values: Floats, share: float, axis: int = 0) -> Floats:
-    """Interpolate between order statistics. There must be at least one."""
-    ordered = np.sort(values, axis=axis)
-    place = share * (values.shape[axis] - 1)
-    below = np.take(ordered, math.floor(place), axis=axis)
-    above = np.take(ordered, math.ceil(place), axis=axis)
+def median(values: Floats) -> Floats:
+    """Of each column. There must be at least one row."""
+    ordered = np.sort(values, axis=0)
     # Adding zero turns -0.0, which sorts either side of 0.0, into 0.0.
-    return np.asarray(below + (above - below) * (place - math.floor(place)) + 0.0)
-
-
-def median(values: Floats, axis: int = 0) -> Floats:
-    return quantile(values, 0.5, axis)
-
-
-def typical(values: Floats) -> Floats:
-    """A little above the median: a third who report zeros cannot pull it far below the rest's."""
-    place = max(len(values) // 2, 3 * (len(values) - 1) // 5)
-    return np.asarray(np.sort(values, axis=0)[place] + 0.0)
-
-
-def unforged(values: Floats) -> Floats:
-    """The largest value that less than a third of the testers cannot have made up."""
-    return np.asarray(
-        np.sort(values, axis=0)[max(len(values) - 1 - max(len(values) - 1, 3) // 3, 0)] + 0.0
-    )
-
-
-def magnitude(values: Floats, spared: float = 0.0) -> Floats:
-    """Each row's root mean square, without the `spared` share of its largest entries."""
-    kept = values.shape[1] - int(values.shape[1] * spared)
-    return np.sqrt(mean(np.sort(values * values, axis=1)[:, :kept], axis=1))
-
-
-def centred(values: Floats) -> Floats:
-    """Each row less its median."""
-    return values - median(values, axis=1)[:, None]
-
-
-def log(values: Floats) -> Floats:
-    """The natural logarithm of positive numbers, to about 1e-12."""
-    fraction, exponent = np.frexp(values)
-    ratio = (fraction - 1) / (fraction + 1)
-    series = np.zeros_like(ratio)
-    for odd in range(23, 0, -2):
-        series = series * ratio * ratio + 1 / odd
-    return np.asarray(2 * ratio * series + exponent * 0.6931471805599453)
+    return np.asarray((ordered[(len(values) - 1) // 2] + ordered[len(values) // 2]) / 2 + 0.0)
 
 
 def normal_below(z: float) -> float:
@@ -95,6 +54,16 @@ def normal_below(z: float) -> float:
         term *= z * z / (2 * k + 1)
         power *= z * z / (2 * k)
     return 0.5 + integral / growth / math.sqrt(2 * math.pi)
+
+
+@lru_cache
+def normal_quantile(chance: float) -> float:
+    """The z at which `normal_below` reaches a chance of a half or more."""
+    low, high = 0.0, 8.0
+    for _ in range(30):
+        middle = (low + high) / 2
+        low, high = (middle, high) if normal_below(middle) < chance else (low, middle)
+    return high
 
 
 def student_95(freedom: float) -> float:

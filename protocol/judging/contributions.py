@@ -1,48 +1,29 @@
-"""What each update adds to the model, and the credit that sites earn."""
+"""What each update adds to the model."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from fedjury.protocol.evidence import Estimate
-from fedjury.protocol.judging.arithmetic import (
-    MAD_TO_SD,
-    Floats,
-    magnitude,
-    mean,
-    median,
-    student_95,
-    total,
-    typical,
-)
-from fedjury.protocol.judging.pooling import half_widths
-from fedjury.protocol.judging.sheet import Sheet, compare
-
-FENCE = 4.0
-"""A tester's word on one trainer counts up to this many usual effects from the median."""
-WAGE = 100
-"""What a tester, and a trainer on average, earns in a round."""
+from fedjury.protocol.judging.arithmetic import Z_95, Floats, mean, student_95, total
+from fedjury.protocol.judging.sheet import Sheet
 
 
-def _pooled(
-    sheet: Sheet, metric: int, trust: Floats, gains: Floats, fenced: bool
-) -> tuple[Floats, Floats]:
-    """Pool gains, which are by tester and trainer. Returns the values and their 95% errors."""
-    weights = sheet.sizes * trust
-    shares = (weights / total(weights))[:, None]
-    one_example = sheet.top(metric) / sheet.sizes
-    if fenced and len(gains) >= 3:
-        centre = median(gains)
-        usual = np.maximum(MAD_TO_SD * median(np.abs(gains - centre)), typical(magnitude(gains)))
-        fence = FENCE * np.maximum(usual, one_example[:, None])
-        gains = np.clip(gains, centre - fence, centre + fence)
-    values = total(shares * gains) + 0.0
+def _pooled(sheet: Sheet, metric: int, shares: Floats, gains: Floats) -> tuple[Floats, Floats]:
+    """Pool gains, which are by tester and trainer. The 95% errors are from how the testers differ."""
+    weights = shares[:, None]
+    values = total(weights * gains) + 0.0
     if len(gains) < 2:
-        return values, np.full(len(values), 2 * sheet.top(metric) / math.sqrt(sheet.sizes[0]))
-    # Testers that all saw no difference have not shown that there is none.
-    least = 1 / sheet.metrics[metric].scale / float(total(sheet.sizes))
-    return values, np.maximum(half_widths(gains, shares), least)
+        return values, np.full(len(values), 2 * sheet.top(metric) / math.sqrt(sheet.examples[0, 0]))
+    departures = weights * (gains - values)
+    variance = total(departures * departures / np.maximum(1 - weights, 1e-9))
+    return values, np.maximum(student_95(len(gains) - 1) * np.sqrt(variance), _least(sheet, metric))
+
+
+def _least(sheet: Sheet, metric: int) -> float:
+    """Patients who all saw no difference have not shown that there is none: the rule of three."""
+    return 3 / sheet.evidence.metrics[metric].scale / float(total(sheet.examples[:, 0]))
 
 
 def _estimates(trainers: Sequence[str], values: Floats, errors: Floats) -> dict[str, Estimate]:
@@ -52,32 +33,36 @@ def _estimates(trainers: Sequence[str], values: Floats, errors: Floats) -> dict[
     }
 
 
-def leave_one_out(
-    sheet: Sheet, metric: int, trust: Floats, fenced: bool = True
-) -> dict[str, Estimate]:
-    """How much better the average is with each update than without."""
-    comparison = compare(sheet)
-    if not comparison.trainers:
+def leave_one_out(sheet: Sheet, metric: int, shares: Floats) -> dict[str, Estimate]:
+    """How much better the average is with each update than without. `shares` are the testers'."""
+    comparisons, merits = sheet.comparisons(), sheet.merits(metric)
+    if not comparisons:
         return {}
-    gains = comparison.gains(sheet.merits(metric))
-    return _estimates(comparison.trainers, *_pooled(sheet, metric, trust, gains, fenced))
+    columns, signs = (list(side) for side in zip(*comparisons.values(), strict=True))
+    gains = (merits[:, columns] - merits[:, [sheet.first("global") or 0]]) * signs
+    values, errors = _pooled(sheet, metric, shares, gains)
+    tallies = [sheet.tallies(column) for column in columns]
+    if all(tally.spreads for column in tallies for tally in column):
+        spreads = np.array([[t.spreads[metric] for t in column] for column in tallies], np.float64)
+        each = shares[:, None] / sheet.examples[:, columns] / sheet.evidence.metrics[metric].scale
+        errors = np.maximum(Z_95 * np.sqrt(total(each * each * spreads.T)), _least(sheet, metric))
+    return _estimates(list(comparisons), values, errors)
 
 
-def shapley(sheet: Sheet, metric: int, trust: Floats) -> dict[str, Estimate]:
+def shapley(sheet: Sheet, metric: int, shares: Floats) -> dict[str, Estimate]:
     """Each trainer's mean gain over all sizes of coalition, from the coalitions that were tested.
 
     Every pair of tested coalitions that differ in one trainer is used, not only neighbours in one
     sampled order. By symmetry that is unbiased, and it is exact once all have been tested.
     """
     columns = {
-        frozenset(sheet.tasks[column].weights): column
+        frozenset(sheet.evidence.tasks[column].weights): column
         for column in sheet.columns("base", "global", "loo", "solo", "subset")
     }
     average = sheet.first("global")
-    trainers = sorted(sheet.tasks[average].weights) if average is not None else []
+    trainers = sorted(sheet.evidence.tasks[average].weights) if average is not None else []
     merits = sheet.merits(metric)
-    weights = sheet.sizes * trust
-    consensus = total(merits * (weights / total(weights))[:, None])
+    consensus = total(merits * shares[:, None])
     gains, sampling = [], []
     for trainer in trainers:
         strata: list[list[tuple[int, int]]] = [[] for _ in trainers]
@@ -92,7 +77,7 @@ def shapley(sheet: Sheet, metric: int, trust: Floats) -> dict[str, Estimate]:
         sampling.append(_sampling_error([consensus[a] - consensus[b] for a, b in sides]))
     if not trainers:
         return {}
-    values, errors = _pooled(sheet, metric, trust, np.array(gains).T, fenced=True)
+    values, errors = _pooled(sheet, metric, shares, np.array(gains).T)
     return _estimates(trainers, values, np.sqrt(errors * errors + np.square(sampling)))
 
 
@@ -109,26 +94,3 @@ def _sampling_error(strata: Sequence[Floats]) -> float:
         # The sizes come from the same orders, so their errors are added as if they never cancel.
         error += math.sqrt(spread / len(gains) * untested)
     return student_95(max(freedom, len(strata) - 1)) * error / len(strata)
-
-
-def training_credits(weights: Mapping[str, int], gains: Mapping[str, Estimate]) -> dict[str, int]:
-    """Half by examples and half by measured gain, which alone is too noisy to be fair."""
-    useful = {name: max(gains[name].value, 0.0) if name in gains else 0.0 for name in weights}
-    examples, gain = sum(weights.values()), math.fsum(useful.values())
-    credits = {}
-    for name, weight in weights.items():
-        by_gain = useful[name] / gain if gain else weight / examples
-        credits[name] = round(WAGE * len(weights) * (weight / examples + by_gain) / 2)
-    return credits
-
-
-def testing_credits(
-    reputations: Mapping[str, float], agreement: Mapping[str, float]
-) -> dict[str, int]:
-    """Half for reporting and half for agreement, which unusual data lowers; times reputation."""
-    usual = float(median(np.array([0.0] if not agreement else list(agreement.values()))))
-    credits = {}
-    for name, reputation in reputations.items():
-        agreed = min(max(agreement[name] / usual, 0.0), 1.0) if usual > 0 else 1.0
-        credits[name] = round(WAGE * reputation * (1 + agreed) / 2)
-    return credits

@@ -1,194 +1,135 @@
-"""The default judge. docs/judging.md explains it.
-
-It weighs the testers first, and then, on the word of those who remain, the updates and the model.
-"""
+"""The default judge: bound, choose, accuse and measure. docs/judging.md explains it."""
 
 from collections import Counter
-from operator import attrgetter
+from typing import Annotated
 
-import numpy as np
+from msgspec import Meta
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import Name, Value
 from fedjury.protocol.evidence import Evidence, Standing, Verdict
-from fedjury.protocol.judging import contributions, pooling, reputation
-from fedjury.protocol.judging.agreement import rank_agreement
-from fedjury.protocol.judging.arithmetic import Floats, median
-from fedjury.protocol.judging.caps import MEDIAN_MULTIPLE, cap_notices, update_weights
-from fedjury.protocol.judging.contradictions import results_for
-from fedjury.protocol.judging.harm import PROBATION, Hearing
-from fedjury.protocol.judging.lessons import lessons
-from fedjury.protocol.judging.memory import Memory, label, recall
-from fedjury.protocol.judging.plan import Multiple, next_probe_noise, strides, unchanged
-from fedjury.protocol.judging.reputation import Finding
-from fedjury.protocol.judging.sheet import Sheet, compare, tabulate
-from fedjury.protocol.judging.signs import signs, swings
+from fedjury.protocol.judging import accuse, choose
+from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, bounded_weights, tolerated
+from fedjury.protocol.judging.measure import measured
+from fedjury.protocol.judging.memory import Memory, recall
+from fedjury.protocol.judging.plan import Multiple
+from fedjury.protocol.judging.sheet import Sheet
 from fedjury.protocol.rules import register
 
-LEAST_JURY = 3
-UNCHANGED = "it returned the model unchanged"
-UNTESTED = "no tester in good standing reported on its update"
+WAGE = 100
+"""For a report, and for an update that is used. Nothing that a site can claim raises it."""
+WRONG_LABELS = "its updates move the other sites' patients away from their true classes"
+NO_WEIGHT = "its step is too short or too long to count"
+HARMFUL = "the other sites' patients did better without it"
+RUINOUS = "the last model did much better than the round's average"
 
 
-@register("judge", "jury")
+@register("judge", "jury", 2)
 class Jury(Value, frozen=True):
     cap: Multiple = MEDIAN_MULTIPLE
     """A size that the job does not approve counts up to this multiple of the median."""
     vouched: tuple[Name, ...] = ()
     """Trainers whose data no other site can test, and whom the members take on trust."""
+    risk: Annotated[float, Meta(ge=1e-6, le=0.5)] = 0.01
+    """The most chance that any honest site is ever accused in the job."""
 
     def judge(self, standing: Standing, evidence: Evidence) -> tuple[Standing, Verdict]:
-        weights = update_weights(evidence.candidates, evidence.roster, self.cap)
+        sheet, memory = Sheet.of(evidence), recall(standing)
+        risk = self.risk / (accuse.TESTS * max(len(evidence.roster), len(sheet.testers), 1))
+        verdict = Verdict(round=evidence.round, weights={})
+        memory, verdict = _judge_testers(memory, verdict, standing, sheet, 1 / risk)
+        memory, verdict = self._judge_updates(memory, verdict, standing, sheet, risk)
+        held_out = verdict.held_out_trainers
+        verdict = replace(verdict, held_out_trainers=held_out | evidence.refused)
+        verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
+        return Standing(verdict.excluded_testers, held_out, memory.pack()), verdict
+
+    def _judge_updates(
+        self, memory: Memory, verdict: Verdict, standing: Standing, sheet: Sheet, risk: float
+    ) -> tuple[Memory, Verdict]:
+        evidence, costs = sheet.evidence, sheet.evidence.costs
+        sheet = sheet.without(verdict.excluded_testers)
+        dishonest = tolerated(evidence.roster, "tester", len(sheet.testers))
+        tried = [c for c in evidence.candidates if c.trainer not in self.vouched]
+        hearing = choose.hear(sheet, tried)
+        window = max(choose.WINDOW, evidence.rounds // 2 if costs else 0)
+        running = choose.remember(memory.testimony, hearing, window)
+
+        held_out, noise = dict(standing.held_out_trainers), costs.noise("lesson") if costs else 0
+        unheard = {*held_out, *verdict.excluded_testers}
+        for candidate in tried:
+            if (name := candidate.trainer) in hearing and not candidate.members:
+                pooled, accused = choose.pool(running[name], unheard, dishonest), name in held_out
+                if accuse.teaches_wrong_labels(pooled, noise, risk / evidence.rounds, accused):
+                    held_out[name] = WRONG_LABELS
+                elif accused:
+                    del held_out[name]
+
+        weights = bounded_weights(evidence.candidates, evidence.roster, self.cap)
+        hearing = {name: h for name, h in hearing.items() if weights[name] and name not in held_out}
+        doubted = {*memory.unused, *held_out, *verdict.excluded_testers}
+        noise = costs.noise("harm") if costs else 0
+        harms = choose.harmful(running, hearing, doubted, dishonest, noise)
+        unused = {name: NO_WEIGHT for name, weight in weights.items() if not weight}
+        unused |= dict.fromkeys(harms, HARMFUL)
+        mended = sum(max(harm, 0) for name, harm in harms.items() if name not in memory.unused)
+        if choose.is_ruinous(sheet, mended, dishonest, noise):
+            unused = dict.fromkeys(weights, RUINOUS) | unused
+        unused = {name: reason for name, reason in unused.items() if name not in held_out}
         claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
-        verdict = Verdict(
-            round=evidence.round,
-            weights=weights,
-            held_out_trainers=evidence.refused,
-            capped_trainers=cap_notices(claims, weights),
-        )
-        if not evidence.tasks or not evidence.metrics:
-            return standing, verdict
-
-        sheet = tabulate(evidence, self.cap)
-        memory, excluded = _weigh_testers(recall(standing), sheet, evidence)
-        reputations = {name: memory.reputations.get(name, 1.0) for name in sheet.testers}
-        verdict = replace(verdict, excluded_testers=excluded, reputation=reputations)
-        trusted = sheet.without(excluded)
-        held = standing.held_out_trainers
-        passed_over = dict.fromkeys(unchanged(evidence.candidates), UNCHANGED)
-        if trusted.testers:
-            # A site that is the only tester cannot hear its own case.
-            lone_tester = trusted.testers if len(trusted.testers) == 1 else ()
-            comparison = compare(trusted, but={*lone_tester, *passed_over})
-            lengths = strides(evidence.candidates, weights)
-            taught = lessons(trusted, comparison, evidence.classes)
-            hearing = Hearing(trusted, comparison, lengths, memory.swing, taught)
-            memory, held = self._weigh_trainers(memory, held, hearing)
-        else:
-            passed_over = dict.fromkeys(weights, UNTESTED)
-        out = passed_over | held | evidence.refused
-        verdict = replace(
+        weights = {n: w for n, w in weights.items() if n not in unused and n not in held_out}
+        absent = (name for name in memory.unused if name not in claims)
+        return replace(memory, testimony=running, unused=(*absent, *harms)), replace(
             verdict,
-            weights={name: weight for name, weight in weights.items() if name not in out},
-            held_out_trainers=dict(sorted(out.items())),
+            weights=weights,
+            held_out_trainers=held_out,
+            unused_updates=unused,
+            capped_trainers={
+                name: f"it counts as {weight:,} of its {claims[name]:,} examples, "
+                "so that it pulls no harder than the others can answer"
+                for name, weight in weights.items()
+                if weight < claims[name]
+            },
         )
-        if trusted.testers:
-            verdict = _measured(verdict, sheet, trusted)
-            pooled = verdict.task_quality[sheet.metrics[0].name]
-            memory = replace(
-                memory,
-                consensus=dict(zip(map(label, sheet.tasks), pooled, strict=True)),
-                probe_noise=next_probe_noise(memory.probe_noise, sheet.tasks, pooled),
-            )
-        memory = replace(memory, results=results_for(sheet, verdict.weights, evidence.data))
-        return Standing(excluded, dict(sorted(held.items())), memory.pack()), verdict
-
-    def _weigh_trainers(
-        self, memory: Memory, held: dict[str, str], hearing: Hearing
-    ) -> tuple[Memory, dict[str, str]]:
-        """Return the new memory, and who is held out and why."""
-        trainers = hearing.comparison.trainers
-        if not trainers:
-            return memory, held
-        if not memory.consensus:
-            sole_holders, credible = tuple(hearing.sole_holders()), tuple(hearing.credible())
-            memory = replace(memory, sole_holders=sole_holders, credible=credible)
-        findings = reputation.strongest(trainers, hearing.signs(not memory.consensus, held))
-        # A site's word that its data is unusual counts only if the others have borne it out.
-        unusual = {*memory.sole_holders, *set(memory.credible).intersection(hearing.underserved())}
-        if unusual:
-            lenient = reputation.strongest(trainers, hearing.lenient_signs(memory.sole_holders))
-            for name in unusual.intersection(trainers):
-                findings[name] = min(findings[name], lenient[name], key=attrgetter("strength"))
-        findings = {
-            name: Finding(finding.strength * (PROBATION if name in held else 1), finding.reason)
-            for name, finding in findings.items()
-            if name not in self.vouched
-        }
-        harm, held = reputation.weigh(memory.harm, held, findings)
-        return replace(memory, harm=harm), held
 
 
-def _weigh_testers(
-    memory: Memory, sheet: Sheet, evidence: Evidence
-) -> tuple[Memory, dict[str, str]]:
-    """Return the new memory, and who is excluded and why."""
-    findings = {}
-    peers = np.array([name not in memory.liars for name in sheet.testers], dtype=bool)
-    if peers.any():
-        # A few probes may happen to lean alike, so a large swing is remembered for a while.
-        swing = max(float(median(swings(sheet)[peers])), 0.8 * memory.swing)
-        memory = replace(memory, swing=swing)
-    if len(sheet.testers) >= LEAST_JURY:
-        if peers.sum() < LEAST_JURY:
-            peers[:] = True
-        # Most peers are honest, so a sign that most of them show says nothing about this workload.
-        telling = [
-            (reason, strengths * (median(strengths[peers]) <= 1))
-            for reason, strengths in signs(sheet, peers, memory, evidence)
-        ]
-        findings = reputation.strongest(sheet.testers, telling)
-    suspicions, liars = reputation.weigh(memory.suspicions, memory.liars, findings)
-    silences = reputation.count_silences(memory.silences, sheet.testers, evidence.withheld)
-    silent = [name for name, count in silences.items() if count >= reputation.SILENCES_OUT]
-    excluded = dict(sorted((dict.fromkeys(silent, reputation.SILENT) | liars).items()))
-    # Honest sites are often a little suspect, and that must not tilt the pooled figures.
-    reputations = {name: min(2 - 2 * s / reputation.OUT, 1.0) for name, s in suspicions.items()}
-    return replace(
+def _judge_testers(
+    memory: Memory, verdict: Verdict, standing: Standing, sheet: Sheet, threshold: float
+) -> tuple[Memory, Verdict]:
+    """A tester is excluded when its odds reach the threshold, and returns when they are even."""
+    costs, firsts = sheet.evidence.costs, dict(zip(sheet.testers, sheet.tallies(0), strict=True))
+    odds, excluded, scores = dict(memory.odds), dict(standing.excluded_testers), {}
+    if found := accuse.agreement(sheet, costs.noise("probe") if costs else 0):
+        scores = dict(zip(sheet.testers, found.scores.tolist(), strict=True))
+        for row, name in enumerate(sheet.testers):
+            odds[name] = accuse.raise_odds(odds.get(name, (0, 0, 0)), found, row, 10 * threshold)
+            worst, reason = max(zip(odds[name][1:], accuse.REASONS, strict=True))
+            if worst >= threshold:
+                excluded[name] = reason
+            elif worst < 1:
+                excluded.pop(name, None)
+    memory = replace(
         memory,
-        sizes=memory.sizes | sheet.sizes_by_name(),
-        reputations=reputations | dict.fromkeys(excluded, 0.0),
-        suspicions=suspicions,
-        liars=liars,
-        silences=silences,
-    ), excluded
-
-
-def _measured(verdict: Verdict, sheet: Sheet, trusted: Sheet) -> Verdict:
-    """Add the figures: quality, agreement, contributions and credits."""
-    trust = np.array([verdict.reputation[name] for name in trusted.testers])
-    names = [metric.name for metric in sheet.metrics]
-    pools = [pooling.fenced_pool(trusted, number, trust) for number in range(len(names))]
-    model = sheet.first("base", "global") or 0
-    gains = {name: contributions.leave_one_out(trusted, n, trust) for n, name in enumerate(names)}
-    shapley = {name: contributions.shapley(trusted, n, trust) for n, name in enumerate(names)}
-    agreement = {}
-    if len(sheet.testers) >= LEAST_JURY and len(sheet.tasks) >= 2:
-        agreement = dict(zip(sheet.testers, rank_agreement(sheet.values(0)).tolist(), strict=True))
-    credits = Counter(contributions.training_credits(verdict.weights, gains[names[sheet.finest]]))
-    credits.update(contributions.testing_credits(verdict.reputation, agreement))
-    return replace(
+        odds=odds,
+        sizes=memory.sizes | {name: tally.examples for name, tally in firsts.items()},
+        class_counts=memory.class_counts | {n: t.classes for n, t in firsts.items() if t.classes},
+    )
+    return memory, replace(
         verdict,
-        quality={
-            name: pooling.estimate(trusted, number, pools[number], model)
-            for number, name in enumerate(names)
+        excluded_testers=excluded,
+        agreement=scores,
+        reputation={
+            name: 0.0 if name in excluded else 1 - max(odds.get(name, (0, 0, 0))[1:]) / threshold
+            for name in sheet.testers
         },
-        site_quality=pooling.own_figures(sheet, model),
-        task_quality={
-            name: tuple(pool.values.tolist()) for name, pool in zip(names, pools, strict=True)
-        },
-        agreement=agreement,
-        contributions=gains[names[0]],
-        leave_one_out={name: values for name, values in gains.items() if values},
-        shapley={name: values for name, values in shapley.items() if values},
-        credits=dict(sorted(credits.items())),
-        capped_testers=_capped(trusted, pools[0].counted[:, model], model),
+        class_counts=memory.class_counts,
     )
 
 
-def _capped(sheet: Sheet, counted: Floats, model: int) -> dict[str, str]:
-    """Tell each tester whose size, or whose figure for the model, did not count in full."""
-    notices = cap_notices(
-        dict(zip(sheet.testers, map(int, sheet.claimed.max(axis=1)), strict=True)),
-        sheet.sizes_by_name(),
-    )
-    for name, reported, taken in zip(
-        sheet.testers, sheet.values(0)[:, model], counted, strict=True
-    ):
-        if abs(reported - taken) > 1e-3:
-            notice = (
-                f"its {sheet.metrics[0].name} of {reported:.3f} lies so far from the others' "
-                f"that it counts as {taken:.3f}"
-            )
-            notices[name] = f"{notice}; {notices[name]}" if name in notices else notice
-    return notices
+def _credits(verdict: Verdict, sheet: Sheet) -> dict[str, int]:
+    credits = Counter(dict.fromkeys(sheet.testers, WAGE))
+    for candidate in sheet.evidence.candidates:
+        wage = WAGE * (candidate.trainer in verdict.weights)
+        credits.update(dict.fromkeys(candidate.members or (candidate.trainer,), wage))
+    accused = {*verdict.excluded_testers, *verdict.held_out_trainers}
+    return {name: 0 if name in accused else credit for name, credit in sorted(credits.items())}

@@ -4,35 +4,35 @@ from typing import Literal
 
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.evidence import Standing, Task
+from fedjury.protocol.evidence import Standing
+
+
+class Testimony(Value, frozen=True, array_like=True):
+    """One tester's word on one trainer: running means over the rounds of sums over its patients."""
+
+    rounds: int = 0
+    patients: float = 0.0
+    harm: float = 0.0
+    """How much better they do without the trainer's update than with it."""
+    lesson: float = 0.0
+    """How far the update alone moves them towards their true classes."""
+    noise: float = 0.0
+    """The variance of the privacy noise in these means, as a share of one round's."""
 
 
 class Memory(Value, frozen=True):
-    format: Literal[1]
+    format: Literal[2]
     sizes: dict[str, int] = {}
-    """Each tester's examples, as last counted."""
+    """Each tester's examples, as last reported."""
     reputations: dict[str, float] = {}
-    """A tester that is not here has 1."""
-    suspicions: dict[str, float] = {}
-    """The evidence of lying against each tester."""
-    liars: dict[str, str] = {}
-    """The testers that are out for it, and why."""
-    silences: dict[str, float] = {}
-    """Reports committed and not revealed, less what has been forgiven since."""
-    harm: dict[str, float] = {}
-    """The evidence against each trainer."""
-    sole_holders: tuple[str, ...] = ()
-    """Trainers that, in the first round, proved to share no class with any other site."""
-    credible: tuple[str, ...] = ()
-    """Trainers whose first update the other sites found sound."""
-    probe_noise: float = 1.0
-    """About the noise that takes away half of what the model has learnt."""
-    swing: float = 0.0
-    """How far a guessing model's accuracy has lately swung at a typical site."""
-    consensus: dict[str, float] = {}
-    """The last pooled results in the first metric, by `label`."""
-    results: dict[str, tuple[bytes, tuple[float, ...]]] = {}
-    """By tester: its data's mark, and its means for the average that the last verdict chose."""
+    """Under the published rules. A tester that is not here has 1."""
+    testimony: dict[str, dict[str, Testimony]] = {}
+    """By trainer and tester."""
+    unused: tuple[str, ...] = ()
+    """The trainers whose last update the tests did not favour."""
+    odds: dict[str, tuple[int, float, float]] = {}
+    """By tester: the rounds in which it was scored, and the two odds that it lies."""
+    class_counts: dict[str, tuple[int, ...]] = {}
 
     def pack(self) -> bytes:
         return encode(self)
@@ -43,9 +43,4 @@ def recall(standing: Standing) -> Memory:
     try:
         return decode(Memory, standing.memory)
     except InvalidError:
-        return Memory(format=1)
-
-
-def label(task: Task) -> str:
-    """What a task is called from one round to the next."""
-    return f"{task.kind} {task.subject}"
+        return Memory(format=2)

@@ -14,14 +14,13 @@ from msgspec.structs import replace
 from fedjury.protocol.codec import Count, Value
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
 from fedjury.protocol.job import Participant
-from fedjury.protocol.judging import pooling
 from fedjury.protocol.judging.agreement import banded, learned, sampled_agreement
 from fedjury.protocol.judging.arithmetic import uniforms
-from fedjury.protocol.judging.contributions import leave_one_out
+from fedjury.protocol.judging.measure import measured
 from fedjury.protocol.judging.memory import recall
 from fedjury.protocol.judging.plan import without
 from fedjury.protocol.judging.recruit import Risk, Several, draw, learnt_sizes, testers_needed
-from fedjury.protocol.judging.sheet import Sheet, tabulate
+from fedjury.protocol.judging.sheet import Sheet
 from fedjury.protocol.rules import register
 
 
@@ -70,18 +69,18 @@ class PublishedPlanner(Value, frozen=True):
         return (Task("global", weights=weights), *others)
 
 
-@register("judge", "none")
+@register("judge", "none", 2)
 class NoJudge(Value, frozen=True):
     """Pool every report and average every update."""
 
     def judge(self, standing: Standing, evidence: Evidence) -> tuple[Standing, Verdict]:
-        sheet = tabulate(evidence, cap=None)
+        sheet = Sheet.of(evidence)
         memory = recall(standing)
-        memory = replace(memory, sizes=memory.sizes | sheet.sizes_by_name())
+        memory = replace(memory, sizes=memory.sizes | _sizes(sheet))
         return Standing(memory=memory.pack()), _pooled(evidence, sheet, {})
 
 
-@register("judge", "published")
+@register("judge", "published", 2)
 class PublishedJudge(Value, frozen=True):
     """Correlated Agreement on bucketed accuracies; a total under the threshold is left out."""
 
@@ -93,20 +92,20 @@ class PublishedJudge(Value, frozen=True):
     threshold: float = 2.5
 
     def judge(self, standing: Standing, evidence: Evidence) -> tuple[Standing, Verdict]:
-        sheet = tabulate(evidence, cap=None)
+        sheet = Sheet.of(evidence)
         totals = self._totals(sheet, evidence.seed)
         excluded = {
             name: f"its agreement totals {total:.2f}, under the threshold of {self.threshold:g}"
             for name, total in totals.items()
             if total < self.threshold
         }
-        scores = {name: total / len(sheet.tasks) for name, total in totals.items()}
+        scores = {name: total / len(sheet.evidence.tasks) for name, total in totals.items()}
         # The paper leaves open how a score becomes a chance and a reward. Both are linear here.
         reputations = {name: (1 + score) / 2 for name, score in scores.items()}
         memory = recall(standing)
         memory = replace(
             memory,
-            sizes=memory.sizes | sheet.sizes_by_name(),
+            sizes=memory.sizes | _sizes(sheet),
             reputations=memory.reputations | reputations,
         )
         verdict = replace(
@@ -121,11 +120,11 @@ class PublishedJudge(Value, frozen=True):
         return Standing(excluded, memory=memory.pack()), verdict
 
     def _totals(self, sheet: Sheet, seed: bytes) -> dict[str, float]:
-        if len(sheet.testers) < 2 or len(sheet.tasks) < 3 or not sheet.metrics:
+        if len(sheet.testers) < 2 or len(sheet.evidence.tasks) < 3:
             return {}
         # One division of two integers, so that a share on a bucket's edge falls in that bucket.
-        places = sheet.sums[0] * self.buckets / (sheet.claimed * sheet.metrics[0].ceiling)
-        signals = np.minimum(places, self.buckets - 1).astype(np.intp)
+        places = sheet.sums[0] * self.buckets / (sheet.examples * sheet.evidence.metrics[0].ceiling)
+        signals = np.clip(places, 0, self.buckets - 1).astype(np.intp)
         rewarded = banded(self.buckets, self.band)
         if self.delta == "learned":
             rewarded = learned(signals, self.buckets)
@@ -134,7 +133,6 @@ class PublishedJudge(Value, frozen=True):
 
 
 def _pooled(evidence: Evidence, sheet: Sheet, excluded: dict[str, str]) -> Verdict:
-    """With no `base` task, `quality` is that of the round's new average."""
     untested = bool(evidence.tasks) and not sheet.testers
     verdict = Verdict(
         round=evidence.round,
@@ -142,23 +140,8 @@ def _pooled(evidence: Evidence, sheet: Sheet, excluded: dict[str, str]) -> Verdi
         excluded_testers=excluded,
         held_out_trainers=evidence.refused,
     )
-    if not sheet.testers:
-        return verdict
-    model = sheet.first("base", "global") or 0
-    verdict = replace(verdict, site_quality=pooling.own_figures(sheet, model))
-    kept = sheet.without(excluded)
-    if not kept.testers or not kept.metrics:
-        return verdict
-    quality, task_quality, gains = {}, {}, {}
-    for number, metric in enumerate(kept.metrics):
-        pool = pooling.plain_pool(kept, number)
-        quality[metric.name] = pooling.estimate(kept, number, pool, model)
-        task_quality[metric.name] = tuple(pool.values.tolist())
-        gains[metric.name] = leave_one_out(kept, number, np.ones(len(kept.testers)), fenced=False)
-    return replace(
-        verdict,
-        quality=quality,
-        task_quality=task_quality,
-        contributions=gains[kept.metrics[0].name],
-        leave_one_out={name: values for name, values in gains.items() if values},
-    )
+    return measured(verdict, sheet)
+
+
+def _sizes(sheet: Sheet) -> dict[str, int]:
+    return {name: sheet.evidence.reports[name][0].examples for name in sheet.testers}

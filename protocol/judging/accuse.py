@@ -1,0 +1,102 @@
+"""Accuse: two sequential tests, which together wrong an honest site in at most `risk` of all jobs.
+
+Any cheat's data could be some honest population's, so that rate holds under these assumptions:
+
+- Labels mean the same at every site. Training on an honest site's patients does not, on average,
+  move other sites' patients away from their true classes by more than `MARGIN`.
+- Models behave alike on all honest data. Of the faint probes that barely move its peers' results,
+  at most a tenth move an honest tester's far. Of the strong ones that spoil its peers' results, at
+  most 60% leave an honest tester's unspoilt.
+
+Each round's probes are drawn afresh, so they are independent trials however often a site's patients
+have been tested.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedjury.protocol.judging.agreement import correlated_agreement, grades
+from fedjury.protocol.judging.arithmetic import Flags, Floats, median, normal_quantile
+from fedjury.protocol.judging.choose import Pooled
+from fedjury.protocol.judging.sheet import Sheet
+
+LEAST_JURY = 3
+TESTS = 3
+"""Of each site, among which the risk is divided: one of its updates and two of its reports."""
+MARGIN = 0.3
+HONEST_RATES, LYING_RATES = (0.1, 0.6), (0.6, 0.95)
+"""Of disagreement on faint and on strong probes. The second pair sets only how soon a lie shows."""
+REASONS = (
+    "its results move far under noise that barely moves the other testers'",
+    "its results stay good under noise that spoils the other testers'",
+)
+
+
+def teaches_wrong_labels(pooled: Pooled, noise: float, risk: float, accused: bool) -> bool:
+    """A one-sided test at this `risk`. An accusation stands until the updates do no more such harm."""
+    if accused or not pooled.patients:
+        return accused and (pooled.lesson < 0 or not pooled.patients)
+    spread = noise * pooled.noise
+    # A patient's lesson is taken to vary as a fair coin's result does.
+    error = math.sqrt(spread * spread + 0.25 / pooled.patients)
+    return pooled.lesson + normal_quantile(1 - risk) * error < -MARGIN
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How the testers agree on which models differ from the round's average."""
+
+    scores: Floats
+    """Correlated Agreement: about 2/3 where all agree, and 0 for a report that ignores the models."""
+    trials: tuple[Flags, Flags]
+    """By tester and task, for the faint and for the strong probes."""
+    disagreements: tuple[Flags, Flags]
+
+
+def agreement(sheet: Sheet, noise: float) -> Agreement | None:
+    """The signal is how far a probe moves a tester's result: unlike its direction or its level, that
+    is much the same on any mix of classes. `noise` is the deviation of that in one sum.
+    """
+    average, probes = sheet.first("global"), sheet.columns("probe")
+    # The averages with and without one update are faint probes too, if they are measured exactly.
+    faint = probes[: len(probes) // 2] + ([] if noise else sheet.columns("loo", "with"))
+    strong = probes[len(probes) - len(probes) // 3 :]
+    if average is None or len(sheet.testers) < LEAST_JURY or len({*faint, *probes}) < 3:
+        return None
+    merits, examples = sheet.merits(0) / sheet.top(0), sheet.examples
+    falls = merits[:, [average]] - merits
+    moves = np.abs(falls)
+    sampling = np.maximum(1 / examples - 1 / examples[:, [average]], 0) / 4
+    error = np.sqrt(np.square(noise / examples) + sampling)
+    floor = 2 * (error + 1 / (examples * sheet.evidence.metrics[0].ceiling))
+
+    largest = moves[:, faint + probes].max(axis=1, keepdims=True)
+    moved_alone = moves > np.maximum(np.maximum(floor, largest / 4), 3 * median(moves))
+    spoils = median(falls) > 2 * floor
+    unspoilt = (falls < median(falls) / 8 + floor) & (merits > median(merits) + floor)
+    signals = grades(moves[:, probes if len(probes) >= 3 else faint + probes])
+    return Agreement(
+        correlated_agreement(signals, np.eye(3, dtype=np.intp)),
+        (np.ones_like(moved_alone[:, faint]), spoils[:, strong]),
+        (moved_alone[:, faint], (spoils & unspoilt)[:, strong]),
+    )
+
+
+def raise_odds(
+    earlier: tuple[int, float, float], found: Agreement, row: int, most: float
+) -> tuple[int, float, float]:
+    """Multiply a tester's odds by the round's likelihood ratios.
+
+    Lying may begin in its nth round with a prior of 1 / n(n + 1), and these sum to 1. So by Ville's
+    inequality an honest tester's odds ever reach x with a chance of at most 1 / x.
+    """
+    rounds, odds = earlier[0] + 1, []
+    for test, (honest, lying) in enumerate(zip(HONEST_RATES, LYING_RATES, strict=True)):
+        own = earlier[1 + test] + 1 / (rounds * (rounds + 1))
+        # Agreements first, so that the ceiling cannot swallow them.
+        for disagrees in np.sort(found.disagreements[test][row][found.trials[test][row]]).tolist():
+            own = min(own * (lying / honest if disagrees else (1 - lying) / (1 - honest)), most)
+        odds.append(own)
+    return rounds, odds[0], odds[1]

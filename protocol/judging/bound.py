@@ -1,0 +1,53 @@
+"""Bound: no update pulls harder, and no report counts for more, than an honest one shows.
+
+If at most f sites are dishonest, then among any f + 1 one is honest. So the (f + 1)th largest of
+their values is a limit that the dishonest cannot raise.
+"""
+
+from collections.abc import Iterable, Sequence
+from statistics import median_low
+
+from fedjury.protocol.evidence import Candidate
+from fedjury.protocol.job import Participant, Role
+
+MEDIAN_MULTIPLE = 3
+NEGLIGIBLE = 0.02
+"""An update this much shorter than the median one would only dilute the others."""
+
+
+def tolerated(roster: Sequence[Participant], role: Role, present: int) -> int:
+    """How many of those present may be dishonest: under a third of the role, but one of three."""
+    members = sum(role in participant.roles for participant in roster) or present
+    return min(max(members - 1, 3) // 3 if members >= 3 else 0, present // 2)
+
+
+def honest_limit(values: Iterable[float], dishonest: int) -> float:
+    """The largest value that the dishonest alone cannot have given."""
+    ordered = sorted(values)
+    return ordered[max(len(ordered) - 1 - dishonest, 0)] if ordered else 0.0
+
+
+def bounded_weights(
+    candidates: Sequence[Candidate], roster: Sequence[Participant], multiple: int = MEDIAN_MULTIPLE
+) -> dict[str, int]:
+    """By trainer, in member order: its claimed size, less whatever would make it pull too hard.
+
+    An update's pull on the average is its weight times the length of its step.
+    """
+    train_sizes = {participant.member: participant.train_size for participant in roster}
+    approved = {c.trainer: train_sizes.get(c.trainer, 0) for c in candidates}
+    sizes = {c.trainer: min(c.examples, approved[c.trainer] or c.examples) for c in candidates}
+    most = multiple * median_low([size for size in sizes.values() if size] or [0])
+    sizes = {name: size if approved[name] else min(size, most) for name, size in sizes.items()}
+    steps = {c.trainer: min(c.step, 1e100) for c in candidates if c.step is not None}
+    dishonest = tolerated(roster, "trainer", len(candidates))
+    pull = honest_limit((sizes[name] * step for name, step in steps.items()), dishonest)
+    longest, usual = honest_limit(steps.values(), dishonest), median_low(steps.values() or [0])
+    for name, step in steps.items():
+        # The members have agreed that this site is so large, so only its step needs a limit.
+        allowed = max(pull, sizes[name] * longest) if approved[name] else pull
+        if step < NEGLIGIBLE * usual:
+            sizes[name] = 0
+        elif sizes[name] * step > allowed:
+            sizes[name] = round(allowed / step)
+    return sizes
