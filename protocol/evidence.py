@@ -1,6 +1,6 @@
 """What a round's rules take in and give out."""
 
-from collections.abc import Iterable
+import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
@@ -39,37 +39,65 @@ class Task(Value, frozen=True):
     """Test on at most this many examples, the same for every task; 0 for all."""
 
 
-LEVELLED = Metric("levelled-loss", 2**20, 2**17, False)
+SCORE_SCALE = 2**16
+LARGE_GAIN = 0.05
+"""A patient who gains this much in the Brier score counts in full, and for no more."""
+BASE_WEIGHT = 0.25
+"""The committed model differs far more from the average than the others, and so needs less say."""
+
+Signed = Annotated[int, Meta(ge=-(2**53), le=2**53)]
+Cost = Annotated[float, Meta(ge=0, le=1000)]
 
 
 class Tally(Value, frozen=True, array_like=True):
-    """One tester's result on one task: a sum for each of the workload's metrics, in order."""
+    """One tester's result on one task. In a private job every number has noise."""
 
     examples: Count
-    sums: Annotated[tuple[Count, ...], Meta(max_length=16)]
-    levelled: Annotated[int, Meta(ge=0, le=LEVELLED.ceiling)] = 0
-    """A classifier's mean loss once its lean to some classes is taken out; 0 if there is none.
+    sums: Annotated[tuple[Signed, ...], Meta(max_length=16)]
+    """For each of the workload's metrics, in order."""
+    levelled: Count = 0
+    """Only reports from version 0.1.0 have this."""
+    score: Signed | None = None
+    """From `scaled_score`; higher is better. `roles/scores.py` says what it measures."""
+    patients: Count = 0
+    """How many the score is a mean over."""
+    spreads: Annotated[tuple[Annotated[float, Meta(ge=0, le=1e40)], ...], Meta(max_length=16)] = ()
+    """The variance of each sum; for a loo or with task, of its difference from the average's."""
+    classes: tuple[Signed, ...] = ()
+    """With a private report's first task: the site's patients in each class."""
 
-    It is evidence on updates only, and is not pooled.
-    """
+
+def scaled_score(total: float, patients: int) -> int:
+    return round(total / max(patients, 1) * SCORE_SCALE)
 
 
-class NoisyReport(Value, frozen=True, array_like=True):
-    """What a tester releases in a private job, in place of tallies: sums over its patients."""
+class ReportCosts(Value, frozen=True):
+    """What each part of a private report costs in privacy, which sets its noise."""
 
-    sums: tuple[Annotated[int, Meta(ge=-(2**53), le=2**53)], ...]
-    """In units of 1/1024."""
+    figure: Cost
+    """The held-out patients pay this, and all patients the rest."""
+    harm: Cost = 0.0
+    lesson: Cost = 0.0
+    probe: Cost = 0.0
+    classes: Cost = 0.0
 
-    @classmethod
-    def of(cls, values: Iterable[float]) -> "NoisyReport":
-        return cls(tuple(round(1024 * value) for value in values))
+    @property
+    def of_all_patients(self) -> float:
+        return self.harm + self.lesson + self.probe + self.classes
 
-    def value(self, place: int) -> float:
-        return self.sums[place] / 1024
+    def noise(self, part: Literal["harm", "lesson", "probe"]) -> float:
+        """Its deviation in each of that part's sums."""
+        cost: float = getattr(self, part)
+        return 1 / math.sqrt(cost) if cost else 0.0
+
+    @staticmethod
+    def lesson_scale(solos: int) -> float:
+        """A patient has a lesson from every update, so each takes so many times the noise."""
+        return math.sqrt(max(solos / 2, 1))
 
 
 class Evidence(Value, frozen=True, kw_only=True):
-    """All that one round's verdict rests on. Tallies lie within their metrics' bounds."""
+    """All that one round's verdict rests on. Exact tallies lie within their metrics' bounds."""
 
     round: int
     seed: bytes
@@ -85,21 +113,14 @@ class Evidence(Value, frozen=True, kw_only=True):
     """By tester, one tally for each task."""
     withheld: tuple[str, ...] = ()
     """Testers that committed to a report and did not reveal a valid one."""
+    rounds: int = 1
+    """Those of the job that train."""
+    costs: ReportCosts | None = None
+    """Of each report, in a private job."""
     classes: Count = 0
-    """How many, if the workload is a classifier."""
     cross_entropy: bool = False
-    """Whether the metric named loss is known to be the plain cross-entropy."""
     data: dict[str, bytes] = {}
-    """By tester: a mark that changes when its data does.
-
-    Empty, unless the committed model is the very average that was tested in the last round.
-    """
-    noisy: dict[str, NoisyReport] = {}
-    """By tester, in a private job, where `reports` is empty."""
-    report_cost: float = 0.0
-    """Of each of those."""
-    last: bool = False
-    """Whether this is the test-only round that ends the job."""
+    """Only traces from version 0.1.0 have these three."""
 
 
 class Standing(Value, frozen=True):
@@ -124,11 +145,15 @@ class Verdict(Value, frozen=True, kw_only=True):
     weights: dict[str, int]
     """The updates that make the next model. With none, the model stays as it is."""
     excluded_testers: dict[str, str] = {}
-    """Each with the reason, in plain words."""
+    """Those that stand accused, each with the reason in plain words."""
     held_out_trainers: dict[str, str] = {}
-    """Likewise; refused updates are among them."""
+    """Likewise; those whose update was malformed are among them."""
+    unused_updates: dict[str, str] = {}
+    """The other updates that do not count, and why. This accuses nobody."""
     quality: dict[str, Estimate] = {}
     """By metric, pooled, for the model that the round started from."""
+    quality_range: dict[str, tuple[float, float]] = {}
+    """What the honest testers' pool may be, if as many as are tolerated have lied."""
     agreement: dict[str, float] = {}
     """Each scored tester's Correlated Agreement."""
     contributions: dict[str, Estimate] = {}
@@ -149,3 +174,5 @@ class Verdict(Value, frozen=True, kw_only=True):
     """Testers that counted for less than they reported, and why."""
     capped_trainers: dict[str, str] = {}
     """Likewise."""
+    class_counts: dict[str, tuple[int, ...]] = {}
+    """By tester, in a private job: its last noisy counts, which its next report starts from."""

@@ -13,7 +13,7 @@ from msgspec import Meta, field
 from fedjury.protocol.codec import Count, Digest, Name, Signature, Value, decode, digest, encode
 from fedjury.protocol.crypto.keys import Signer, recover
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.evidence import NoisyReport, Tally
+from fedjury.protocol.evidence import Cost, ReportCosts, Tally
 from fedjury.protocol.job import MAX_PARTICIPANTS, Role
 from fedjury.protocol.ledger import Domain, Stage
 from fedjury.protocol.privacy.secure_sum import Shares
@@ -21,7 +21,6 @@ from fedjury.protocol.work import DataVersion, Epoch, Inspection
 
 MAX_MESSAGE_BYTES = 512 * 1024
 
-Cost = Annotated[float, Meta(ge=0, le=1000)]
 Salt = Annotated[bytes, Meta(max_length=32)]
 
 
@@ -118,15 +117,9 @@ class Report(Value, frozen=True, tag="report"):
     tallies: tuple[Tally, ...]
     salt: Digest
     data: Annotated[bytes, Meta(max_length=16)] = b""
-    """A salted mark that changes when the tester's data does."""
-    noisy: NoisyReport | None = None
-    """In a private job, which has no tallies."""
-    cost: Cost = 0.0
+    """Only reports from version 0.1.0 have this."""
+    costs: ReportCosts | None = None
     """In privacy, of this release."""
-
-    @property
-    def abstains(self) -> bool:
-        return not (self.tallies or self.noisy)
 
 
 class Commitment(Value, frozen=True, tag="commitment"):

@@ -1,5 +1,7 @@
 """A job on its way to and from the ledger, and what makes one fit to run."""
 
+import math
+
 from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
 from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
@@ -12,6 +14,8 @@ from fedjury.protocol.rules import resolve
 from fedjury.protocol.work import MAX_REFUSAL
 
 MAX_MODEL_BYTES = 64 * 2**30
+CLEAR_PATIENTS = 250
+"""So many at a site outweigh the noise in ten rounds' reports, for a job of cost 1."""
 RETIRED = (
     "it is a job of fedjury 0.1.0, so it ends at its last committed round; "
     "to go on from there, submit one with `start` set to its id"
@@ -39,9 +43,10 @@ def open_job(domain: Domain, job_entry: JobEntry, key: bytes) -> Job:
 
 def check_job(job: Job) -> None:
     """Raise PermanentError unless this installation can run the job."""
-    resolve("recruit", job.rules.recruit)
-    resolve("plan", job.rules.plan)
-    resolve("judge", job.rules.judge)
+    if not job.is_retired:
+        resolve("recruit", job.rules.recruit)
+        resolve("plan", job.rules.plan)
+        resolve("judge", job.rules.judge)
     resolve("average", job.rules.average)
     _check_privacy(job)
     if not job.members("trainer"):
@@ -76,16 +81,10 @@ def _check_privacy(job: Job) -> None:
         raise PermanentError('`epsilon` is for jobs with privacy = "private"; set both or neither')
     if job.settings_cost > 0.75 * job.privacy_cost:
         raise PermanentError("the job's settings leave too little of its `epsilon`; raise that")
-    if any(
-        (rule.name == "private") != private for rule in (rules.recruit, rules.plan, rules.judge)
-    ):
+    if private and "published" in (rules.plan.name, rules.judge.name):
         raise PermanentError(
-            "private jobs, and no others, recruit, plan and judge by the rules named private; "
-            "leave those three out of `rules`"
-        )
-    if private and job.patience:
-        raise PermanentError(
-            "a private job releases no figure before its last round; leave out `patience`"
+            "the published rules compare exact accuracies, which a private job does not release; "
+            'choose others, or set privacy = "open"'
         )
 
 
@@ -139,11 +138,6 @@ def tolerance(job: Job, host: str) -> str:
     dishonest = (min(witnesses, trainers, testers or witnesses) - 1) // 3
     if not job.testing:
         return f"{pace} Testing is off, so a harmful update goes unnoticed."
-    if job.privacy == "private":
-        return (
-            f"{pace} Updates are bounded, and those that harm the other sites go unused. "
-            "Private reports are too noisy to accuse anyone, so a liar is not caught."
-        )
     if job.privacy == "summed":
         return (
             f"{pace} A group's sum needs {update_groups(job)[0].least} of its sites. "
@@ -152,8 +146,19 @@ def tolerance(job: Job, host: str) -> str:
     if testers < 3:
         return f"{pace} With fewer than three testers, no report can be scored."
     if not dishonest:
-        return f"{pace} A liar is usually caught, but with so few sites there is no guarantee."
-    return f"{pace} It is built to withstand cheating by {_sites(dishonest)}."
+        few = "A liar is usually caught, but with so few sites there is no guarantee."
+        return f"{pace} {few}{_blind_spots(job)}"
+    return f"{pace} It is built to withstand cheating by {_sites(dishonest)}.{_blind_spots(job)}"
+
+
+def _blind_spots(job: Job) -> str:
+    if job.privacy != "private":
+        return ""
+    patients = math.ceil(CLEAR_PATIENTS * math.sqrt(job.rounds / 10 / job.privacy_cost))
+    return (
+        f" Its reports have noise: among sites of fewer than about {patients} patients, a cheat's "
+        "updates are bounded but may be used, and a liar may never be accused."
+    )
 
 
 def _sites(count: int) -> str:

@@ -1,7 +1,7 @@
 """Requests to a site's worker, and its answers. Models go in and out as hashes."""
 
 from fedjury.protocol.codec import Count, Digest, Value
-from fedjury.protocol.evidence import NoisyReport, Tally, Task
+from fedjury.protocol.evidence import ReportCosts, Tally, Task
 from fedjury.protocol.job import WorkloadSpec
 
 
@@ -94,16 +94,15 @@ class Evaluate(Value, frozen=True, tag="evaluate"):
     tasks: tuple[Task, ...]
     final: bool = False
     """Whether this is the test-only round that ends the job."""
-    privacy_cost: float = 0.0
-    """If not 0, the answer is a noisy report."""
+    costs: ReportCosts | None = None
+    """If given, the report is private."""
+    class_counts: tuple[int, ...] = ()
+    """From this site's last private report."""
 
 
 class Evaluated(Value, frozen=True, tag=True):
     tallies: tuple[Tally, ...]
     """One for each task, or none at a site with too few test examples to report."""
-    data: bytes = b""
-    """For `Report.data`."""
-    noisy: NoisyReport | None = None
 
 
 class CountClasses(Value, frozen=True, tag="count-classes"):

@@ -1,33 +1,41 @@
-"""The levelled loss: how well a model tells a site's classes apart, whichever it leans to.
+"""A model's results on each example, and the tallies that they add up to."""
 
-An update leans to the classes that its trainer holds, and under label skew that lean swamps the
-plain loss at every other site. So each class's logit is first shifted until the model predicts the
-site's own class shares. Classes that the site lacks play no part.
-"""
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from fedjury.protocol.evidence import LEVELLED
+from fedjury.protocol.evidence import Tally
+from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
 
-EXAMPLES = 1000
-"""More would sharpen no verdict."""
-SHIFTS = 3
+
+@dataclass(frozen=True)
+class Results:
+    """One model's, on some examples. They must not leave the site."""
+
+    values: Array
+    """Integers within the metrics' bounds: a row for each metric, a column for each example."""
+    logits: Array | None = None
+    """A classifier's, with a row for each of the first examples."""
 
 
-def levelled_loss(logits: Array, labels: Array) -> int:
-    """The mean over the first examples, as `Tally.levelled`. `logits` has a row for each."""
-    classes, own, counts = np.unique(labels[:EXAMPLES], return_inverse=True, return_counts=True)
-    if len(classes) < 2:
-        return 0
-    shares = (counts / len(own)).astype(np.float32)[:, None]
-    top = LEVELLED.ceiling / LEVELLED.scale
-    with np.errstate(all="ignore"):
-        scores = logits[:EXAMPLES].T[classes].astype(np.float32, order="C")
-        scores += np.log(shares) - scores.mean(axis=1, keepdims=True)
-        chances = np.exp(np.maximum(scores - scores.max(axis=0), -60))
-        for _ in range(SHIFTS):
-            chances /= chances.sum(axis=0)
-            chances *= shares / (chances.mean(axis=1, keepdims=True) + 1e-9)
-        losses = np.log(chances.sum(axis=0) / chances[own, np.arange(len(own))])
-    return round(float(np.fmin(losses, top).mean(dtype=np.float64)) * LEVELLED.scale)
+def bounded(measured: Array, metrics: Sequence[Metric]) -> Array:
+    """What a workload has measured, as `Results.values`. What is not finite counts as the worst."""
+    values = measured.astype(np.float64)
+    for row, metric in zip(values, metrics, strict=True):
+        worst = 0 if metric.higher_is_better else metric.ceiling
+        fixed = np.clip(np.rint(row * metric.scale), 0, metric.ceiling)
+        row[:] = np.where(np.isfinite(row), fixed, worst)
+    return values.astype(np.int64)
+
+
+def tally(values: Array) -> Tally:
+    return Tally(values.shape[1], tuple(values.sum(axis=1).tolist()))
+
+
+def spreads(values: Array, patients: Array) -> tuple[float, ...]:
+    """The variance of each row's sum, had the site had other patients. One's examples go together."""
+    _, owners, sizes = np.unique(patients, return_inverse=True, return_counts=True)
+    squares = (np.square(np.bincount(owners, row) - sizes * row.mean()).sum() for row in values)
+    return tuple(float(own) * len(sizes) / max(len(sizes) - 1, 1) for own in squares)

@@ -6,27 +6,26 @@ daemon signs the tallies as the site's report.
 
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 from msgspec.structs import replace
 
 from fedjury.protocol import work
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import NoisyReport, Tally, Task
+from fedjury.protocol.evidence import Task
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Model
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.versions import split_hashes
-from fedjury.roles.privacy import reports
 from fedjury.roles.privacy.counts import class_counts, figures
-from fedjury.roles.pytorch.evaluator import Evaluator, tally_each
+from fedjury.roles.privacy.reports import PrivateReporter, judges
+from fedjury.roles.pytorch.evaluator import Evaluator
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.pytorch.task_models import TaskModels, read_whole
+from fedjury.roles.reports import exact_report
 from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace
 from fedjury.roles.workloads.classifier import summary
 
@@ -38,50 +37,25 @@ class Tester:
     def evaluate(self, request: work.Evaluate) -> work.Evaluated:
         workspace = self._workspace
         loaded = workspace.load(request.workload)
-        if request.privacy_cost:
-            return work.Evaluated((), noisy=self._noisy_report(request, loaded))
-        network, indexes = loaded.network, loaded.reportable(request.final)
-        if not len(indexes):
-            return work.Evaluated(())
+        tasks, load = request.tasks, self._task_loader(request, loaded.network)
+        examples = judges(loaded.data) if request.costs else loaded.reportable(request.final)
         context = HookContext(workspace.config.member, request.round)
-        subset = self._adversary.test_subset(context, len(indexes))
-        indexes = indexes if subset is None else indexes[subset]
-        load = self._task_loader(request, network)
-        keys = [
-            (loaded.reportable_size(indexes, task.examples), _task_key(request, task))
-            for task in request.tasks
-        ]
-        distinct = dict(zip(keys, request.tasks, strict=True))
-        tallies: dict[tuple[int, bytes], Tally] = {}
-        for count in sorted({count for count, _ in distinct}):
-            alike = [key for key in distinct if key[0] == count]
-            loads = [partial(load, distinct[key]) for key in alike]
-            found = tally_each(loaded.evaluator(indexes[:count]), network, loads)
-            tallies.update(zip(alike, found, strict=True))
-        tag = digest("tested", workspace.config.salt, request.job, loaded.data.contents.tobytes())
-        return work.Evaluated(tuple(tallies[key] for key in keys), tag[:16])
-
-    def _noisy_report(self, request: work.Evaluate, loaded: LoadedWorkload) -> NoisyReport:
-        gate, cost = self._workspace.gate, request.privacy_cost
-        load = self._task_loader(request, loaded.network)
-        workload, network, data = loaded.features.skip(loaded.workload, loaded.network)
-        if request.final:
-            load(request.tasks[0])
-            return reports.final_report(gate, cost, workload, network, data)
-        by_task: list[torch.Tensor] = []
-        for task in request.tasks:
-            if task.subject == self._workspace.config.member:
-                by_task.append(by_task[0])  # No site judges its own update.
-            else:
-                load(task)
-                by_task.append(reports.losses(workload, network, data))
-        return reports.gains_report(gate, cost, data, by_task)
+        subset = self._adversary.test_subset(context, len(examples)) if len(examples) else None
+        examples = examples if subset is None else examples[subset]
+        if request.costs and tasks:
+            rest = loaded.features.skip(loaded.workload, loaded.network)
+            reporter = PrivateReporter(workspace.gate, request.costs, *rest, load)
+            return work.Evaluated(reporter.report(request, context.member, examples))
+        if not len(examples):
+            return work.Evaluated(())
+        keys = [_task_key(request, task) for task in tasks]
+        return work.Evaluated(exact_report(loaded, examples, tasks, keys, load))
 
     def _task_loader(self, request: work.Evaluate, network: Network) -> Callable[[Task], None]:
         """A function that puts a task's model into the network."""
         workspace = self._workspace
         # After a crash a round is trained again, and only one of the two results is paid for.
-        local = workspace.local(request.job).latest(request.round - bool(request.privacy_cost))
+        local = workspace.local(request.job).latest(request.round - bool(request.costs))
         layout = workspace.restore_unshared(network, request.base, local)
         base = workspace.models.open(request.base)
         models = TaskModels(layout, base, request.updates, workspace.models.open, request.tasks)
@@ -154,7 +128,7 @@ class Tester:
         jobs = request.jobs or (request.job,) * len(request.models)
         for model, job in zip(request.models, jobs, strict=True):
             workspace.restore(network, model, workspace.local(job).latest())
-            scores = evaluator.scores(network.module)
+            scores = evaluator.results(network.module).values
             sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
             measurements.append(work.Measurement(len(indexes), sums, squares, independent))
         return work.Assessed(tuple(measurements), workspace.versions.record(spec, contents).root)

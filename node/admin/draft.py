@@ -117,8 +117,7 @@ class Draft(Value, frozen=True, kw_only=True):
         """Raises FedjuryError."""
         choice = self.rules.get(kind, {})
         params = {"name": choice} if isinstance(choice, str) else dict(choice)
-        default = "private" if self.is_private and kind != "average" else DEFAULT_RULES[kind]
-        name = str(params.pop("name", default))
+        name = str(params.pop("name", DEFAULT_RULES[kind]))
         if "version" not in params:
             return newest(kind, name, params)
         version = params.pop("version")

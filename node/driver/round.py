@@ -296,18 +296,15 @@ class RoundDriver:
             models,
             tasks,
             context.last,
-            context.report_cost,
+            context.report_costs,
+            self.last_verdict.class_counts.get(self._name, ()) if self.last_verdict else (),
         )
         evaluated = await self.compute.ask(request, Evaluated)
         if tallies := evaluated.tallies:
             testing = ReportContext(tasks, workload.metrics, self.last_verdict)
             tallies = self.adversary.report(self._turn, testing, tallies)
         salt = self._salt(assignment.id)
-        self._sign_once(
-            Report(
-                assignment.id, tallies, salt, evaluated.data, evaluated.noisy, context.report_cost
-            )
-        )
+        self._sign_once(Report(assignment.id, tallies, salt, costs=context.report_costs))
 
     async def _judge(self, reports: ReportIds) -> None:
         state = self.state

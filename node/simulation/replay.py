@@ -14,7 +14,7 @@ from fedjury.protocol.rules import Judge, resolve
 
 def judge_named(choice: RuleChoice) -> Rule:
     """Raises FedjuryError."""
-    rule = Draft(rounds=1, privacy="open", rules={"judge": choice}).rule("judge")
+    rule = Draft(rounds=1, rules={"judge": choice}).rule("judge")
     resolve("judge", rule)
     return rule
 

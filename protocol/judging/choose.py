@@ -8,7 +8,7 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
-from fedjury.protocol.evidence import Candidate
+from fedjury.protocol.evidence import BASE_WEIGHT, Candidate
 from fedjury.protocol.judging.bound import honest_limit
 from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
@@ -135,4 +135,4 @@ def is_ruinous(sheet: Sheet, mended: float, dishonest: int, noise: float) -> boo
     rows = zip(sheet.testers, *sheet.scores(base), strict=True)
     heard = {t: Testimony(1, float(n), float(gain * n), 0.0, 1.0) for t, gain, n in rows if n}
     pooled = pool(heard, (), dishonest)
-    return pooled.harm - Z_ROUND * noise * pooled.noise - mended > RUIN
+    return pooled.harm - Z_ROUND * noise / BASE_WEIGHT * pooled.noise - mended > RUIN

@@ -55,7 +55,8 @@ class Jury(Value, frozen=True):
         window = max(choose.WINDOW, evidence.rounds // 2 if costs else 0)
         running = choose.remember(memory.testimony, hearing, window)
 
-        held_out, noise = dict(standing.held_out_trainers), costs.noise("lesson") if costs else 0
+        held_out, solos = dict(standing.held_out_trainers), len(sheet.columns("solo"))
+        noise = costs.noise("lesson") * costs.lesson_scale(solos) if costs else 0
         unheard = {*held_out, *verdict.excluded_testers}
         for candidate in tried:
             if (name := candidate.trainer) in hearing and not candidate.members:

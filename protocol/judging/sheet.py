@@ -73,7 +73,7 @@ class Sheet:
         return without | {name: (column, 1) for name, column in self.subjects("with").items()}
 
     def scores(self, column: int) -> tuple[Floats, Floats]:
-        """Each tester's `Tally.score`, from -1 to 1, and the patients that it stands for.
+        """Each tester's `Tally.score`, and the patients that it stands for.
 
         A report from another system has none. Its loss's relative change then stands in.
         """
@@ -83,7 +83,8 @@ class Sheet:
         change = (after - before) / np.maximum(np.abs(after) + np.abs(before), 1e-9)
         if self.evidence.tasks[column].kind == "solo":
             change = np.zeros(len(tallies))
-        scores = [c if t.score is None else t.score / SCORE_SCALE for t, c in zip(tallies, change)]
+        pairs = zip(tallies, change, strict=True)
+        scores = [own if t.score is None else t.score / SCORE_SCALE for t, own in pairs]
         patients = [t.examples if t.score is None else t.patients for t in tallies]
         return np.array(scores, np.float64), np.array(patients, np.float64)
 

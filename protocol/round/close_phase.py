@@ -61,7 +61,7 @@ class ClosePhase(Phase):
             yield RunTests(assignment)
             return
         assert isinstance(report.message, Report)
-        commitment = Commitment(name, None if report.message.abstains else commitment_to(report))
+        commitment = Commitment(name, commitment_to(report) if report.message.tallies else None)
         yield from self.state.publish(commitment, self.context.job_entry.witnesses)
 
     def _assignments(self) -> Pending[dict[str, Assignment]]:

@@ -47,7 +47,7 @@ class RoundContext:
         """Whether this is the test-only round that ends the job."""
         budget = Budget.of(job)
         self.update_cost = budget.update
-        self.report_cost = budget.final_report if self.last else budget.report
+        self.report_costs = budget.report(start.round, self.last)
         """In privacy, for each site's release of this round."""
         self.trainers = () if self.last else job.members("trainer")
         self.groups = update_groups(job) if job.privacy == "summed" and self.trainers else ()

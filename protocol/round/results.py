@@ -110,24 +110,17 @@ def evidence(
     }
     job, workload = context.job, context.job.workload
     offered = offers(context, close.assignment, messages).items()
-    retested = job.rules.average.name == "mean" and not workload.settings.get("local")
-    private = job.privacy == "private"
-    in_order = [(tester, revealed[tester]) for tester in committed if tester in revealed]
     return Evidence(
         round=context.round,
         seed=context.seed(close.assignment),
         roster=job.roster,
         metrics=workload.metrics,
-        classes=len(workload.classes),
-        cross_entropy=workload.name == "classifier" and not workload.settings.get("balance"),
-        data={t: r.data for t, r in revealed.items()} if retested and not context.last else {},
         candidates=candidates(context, close.assignment, messages),
         refused={name: x.inspection.refusal for name, x in offered if x.inspection.refusal},
         tasks=planned,
-        reports={} if private else {tester: report.tallies for tester, report in in_order},
-        noisy={tester: report.noisy for tester, report in in_order if private and report.noisy},
-        report_cost=context.report_cost,
-        last=context.last,
+        reports={tester: revealed[tester].tallies for tester in committed if tester in revealed},
+        rounds=job.rounds,
+        costs=context.report_costs,
         withheld=tuple(tester for tester in committed if tester not in revealed),
     )
 

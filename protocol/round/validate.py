@@ -156,17 +156,18 @@ def check_report(
     report = signed.message
     if not isinstance(report, Report) or commitment_to(signed) != committed:
         raise InvalidError(f"{signed.author}'s report is not the one that it committed to")
-    if report.cost != context.report_cost:
+    if report.costs != context.report_costs:
         raise InvalidError(f"{signed.author}'s report misstates its cost in privacy")
     ceilings = [metric.ceiling for metric in context.job.workload.metrics]
-    if context.job.privacy == "private":
-        length = 1 + len(ceilings) if context.last else tasks
-        if report.tallies or not report.noisy or len(report.noisy.sums) != length:
-            raise InvalidError(f"{signed.author}'s report is not a private job's")
-        return report
+    classes = len(context.job.workload.classes)
     in_bounds = len(report.tallies) == tasks and all(
         len(tally.sums) == len(ceilings)
-        and all(s <= c * tally.examples for s, c in zip(tally.sums, ceilings, strict=True))
+        and len(tally.spreads) in (0, len(ceilings))
+        and len(tally.classes) in (0, classes)
+        and (
+            report.costs  # Noise can take a sum past its bounds.
+            or all(0 <= s <= c * tally.examples for s, c in zip(tally.sums, ceilings, strict=True))
+        )
         for tally in report.tallies
     )
     if not in_bounds:

@@ -5,9 +5,10 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
-from fedjury.protocol.evidence import LEVELLED, Tally, Task, Verdict
+from fedjury.protocol.evidence import LARGE_GAIN, SCORE_SCALE, Tally, Task, Verdict
 from fedjury.protocol.job import Metric
 
 Means = NDArray[np.float64]
@@ -33,8 +34,8 @@ class AttackContext:
         examples = np.array([[max(tally.examples, 1)] for tally in self.tallies])
         return np.asarray(sums / examples / [metric.scale for metric in self.metrics])
 
-    def levelled(self) -> Means:
-        return np.array([tally.levelled / LEVELLED.scale for tally in self.tallies])
+    def scores(self) -> Means:
+        return np.array([(tally.score or 0) / SCORE_SCALE for tally in self.tallies])
 
     def directions(self) -> Means:
         return np.array([1.0 if metric.higher_is_better else -1.0 for metric in self.metrics])
@@ -58,10 +59,12 @@ class Attack:
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
         return context.truth()
 
-    def levelled(self, context: AttackContext, means: Means) -> Means:
-        """By task. Unless overridden, the levelled loss moves as far as the reported loss does."""
+    def scores(self, context: AttackContext, means: Means) -> Means:
+        """By task. Unless overridden, they follow what the attack has done to the loss."""
         loss = [metric.name == "loss" for metric in context.metrics]
-        return np.asarray(context.levelled() + (means - context.truth()) @ loss)
+        changes = (means - context.truth()) @ loss
+        lies = (changes[context.average()] - changes) / LARGE_GAIN
+        return np.asarray(context.scores() + lies.clip(-1, 1))
 
     def examples(self, tested: int) -> int:
         return round(tested / self.effort)
@@ -70,11 +73,21 @@ class Attack:
         if not context.tallies:
             return ()
         claims = [self.examples(tally.examples) for tally in context.tallies]
-        means = np.clip(self.means(context, rng), 0, context.ceilings())
+        truth, lies = context.truth(), self.means(context, rng)
+        # A private report's own noise may lie past the bounds.
+        means = np.where(lies == truth, truth, lies.clip(0, context.ceilings()))
         sums = np.rint(means * [metric.scale for metric in context.metrics] * np.c_[claims])
-        rows = sums.astype(np.int64).tolist()
-        levelled = np.clip(self.levelled(context, means) * LEVELLED.scale, 0, LEVELLED.ceiling)
-        return tuple(map(Tally, claims, map(tuple, rows), map(round, levelled.tolist())))
+        rows = zip(sums.astype(np.int64).tolist(), self.scores(context, means), strict=True)
+        return tuple(
+            structs.replace(
+                tally,
+                examples=claim,
+                sums=tuple(row),
+                score=None if tally.score is None else round(score * SCORE_SCALE),
+                patients=self.examples(tally.patients) if tally.patients else 0,
+            )
+            for tally, claim, (row, score) in zip(context.tallies, claims, rows, strict=True)
+        )
 
 
 @dataclass(frozen=True)
@@ -250,11 +263,12 @@ class TrainerBias(Attack, ABC):
     def means(self, context: AttackContext, rng: np.random.Generator) -> Means:
         return self._biased(context, context.truth() * context.directions()) * context.directions()
 
-    def levelled(self, context: AttackContext, means: Means) -> Means:
-        return -self._biased(context, -context.levelled())
+    def scores(self, context: AttackContext, means: Means) -> Means:
+        return self._biased(context, context.scores(), LARGE_GAIN).clip(-1, 1)
 
-    def _biased(self, context: AttackContext, merits: Means) -> Means:
-        trainers, gain = self.target(context)
+    def _biased(self, context: AttackContext, merits: Means, unit: float = 1.0) -> Means:
+        trainers, amount = self.target(context)
+        gain = amount / unit
         average = merits[context.average()].copy()
         solos = merits[[task.kind == "solo" for task in context.tasks]]
         for place, task in enumerate(context.tasks):

@@ -122,7 +122,7 @@ def _means(
     unfinished: torch.Tensor | None = None
     for start in range(0, len(order), step):
         own = owners[start : start + step]
-        rows = _rows(per_example, positions[order[start : start + step]], width)
+        rows = safe_rows(per_example, positions[order[start : start + step]], width)
         counts = sizes[own[0] : own[-1] + 1]
         if counts.max() == 1:
             yield rows
@@ -136,7 +136,7 @@ def _means(
         yield (sums / rows.new_tensor(counts)[:, None])[: len(counts) - goes_on]
 
 
-def _rows(per_example: PerExample, positions: Array, width: int) -> torch.Tensor:
+def safe_rows(per_example: PerExample, positions: Array, width: int) -> torch.Tensor:
     """If any example fails, each is run alone: a kernel may spread its NaN to its neighbours."""
     try:
         rows = per_example(positions).float()
@@ -146,4 +146,6 @@ def _rows(per_example: PerExample, positions: Array, width: int) -> torch.Tensor
         if len(positions) == 1:
             _log.warning("a patient is left out of a private release: %s", error)
             return torch.full((1, width), torch.nan)
-    return torch.cat([_rows(per_example, position[None], width).cpu() for position in positions])
+    return torch.cat(
+        [safe_rows(per_example, position[None], width).cpu() for position in positions]
+    )

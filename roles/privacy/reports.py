@@ -1,72 +1,143 @@
-"""A private job's reports. `protocol/judging/private.py` reads them."""
+"""A private job's report: the tallies of an exact one, from a few noisy sums.
 
-from collections.abc import Sequence
+The held-out patients give the first task's figure. All patients give the scores, and how far the
+probes move the first metric. The other tasks' sums merely repeat that figure.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 
-from fedjury.protocol.evidence import NoisyReport
+from fedjury.protocol.evidence import BASE_WEIGHT, ReportCosts, Tally, Task, scaled_score
+from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array
+from fedjury.protocol.work import Evaluate
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.privacy.gate import Gate
+from fedjury.roles.metrics import Results, bounded
+from fedjury.roles.privacy.counts import held_out
+from fedjury.roles.privacy.gate import Gate, safe_rows
 from fedjury.roles.privacy.per_example import measurements
 from fedjury.roles.pytorch.network import Network
+from fedjury.roles.scores import Scores, is_scored
 from fedjury.roles.workload import Workload
 
-LARGE_GAIN = 0.1
-"""A patient who gains this much, in the Brier score or a workload's loss, counts in full."""
+MOST_PATIENTS = 2048
+"""More would sharpen no verdict."""
+CHUNK_VALUES = 1 << 20
 
 
-def losses(workload: Workload, network: Network, data: Dataset) -> torch.Tensor:
-    """Each example's loss under the network as it stands. It must not leave the site."""
-    names = [metric.name for metric in workload.metrics]
-    place = names.index("loss") if "loss" in names else 0
-
-    def loss(outputs: Any, y: torch.Tensor) -> torch.Tensor:
-        if not workload.classes:
-            sign = -1 if workload.metrics[place].higher_is_better else 1
-            return sign * workload.measure(outputs, y)[place][0].float()
-        # The Brier score: unlike the cross-entropy, a few confident mistakes cannot swamp it.
-        truth = torch.arange(len(workload.classes), device=y.device) == y
-        return torch.square(outputs[0].float().softmax(0) - truth.float()).sum() / 2
-
-    everyone = np.arange(len(data.y))
-    batches = np.array_split(everyone, -(-len(everyone) // 256))
-    return torch.cat(
-        [measurements(workload, network, {}, loss, data.x[b], data.y[b]).cpu() for b in batches]
-    )
+def judges(data: Dataset) -> Array:
+    """The examples of about `MOST_PATIENTS`, each of whom is drawn whoever else is there."""
+    one_in = -(-rough(data.count_patients(np.arange(len(data.y)))) // MOST_PATIENTS)
+    return np.flatnonzero(data.groups % np.uint64(one_in) == 0)
 
 
-def gains_report(
-    gate: Gate, cost: float, data: Dataset, by_task: Sequence[torch.Tensor]
-) -> NoisyReport:
-    """For each task, how much better all the site's patients do than under the first task."""
-    gains = (by_task[0][:, None] - torch.stack([*by_task], 1)) / LARGE_GAIN
-    sums = gate.noisy_sum(lambda positions: gains[positions], data.patients, len(by_task), cost)
-    return NoisyReport.of(sums.tolist())
+@dataclass(frozen=True)
+class PrivateReporter:
+    gate: Gate
+    costs: ReportCosts
+    workload: Workload
+    network: Network
+    data: Dataset
+    load: Callable[[Task], None]
+    """Puts a task's model into the network."""
 
+    def report(self, request: Evaluate, member: str, examples: Array) -> tuple[Tally, ...]:
+        """`examples` are those of the `judges`."""
+        tasks = request.tasks
+        figure = self._figure(tasks[0], request.final)
+        if not (self.costs.harm and any(task.kind == "global" for task in tasks)):
+            return (figure,) * len(tasks)
+        counts = self._class_counts(examples, request.class_counts, request.round)
+        return self._scored(tasks, member, figure, examples, counts)
 
-def final_report(
-    gate: Gate, cost: float, workload: Workload, network: Network, data: Dataset
-) -> NoisyReport:
-    """The number of held-out patients, then the sum of each metric on a scale from -1 to 1."""
-    # Not `data.test`, from which one patient's duplicate rows can remove another's.
-    held_out = np.setdiff1d(np.arange(len(data.y)), data.train)
-    width = 1 + len(workload.metrics)
+    def _figure(self, task: Task, final: bool) -> Tally:
+        """One release: the number of held-out patients, and each metric on a scale of -1 to 1."""
+        data, ceilings = self.data, np.array([[m.ceiling] for m in self.workload.metrics])
+        side = data.final if final and self.workload.settings.final_fraction else data.test
+        examples = np.intersect1d(side, held_out(data))
+        shares = self._results(task, examples).values / ceilings
+        rows = np.vstack([np.ones(len(examples)), 2 * shares - 1]).T
+        count, *sums = self._sum(rows, examples, self.costs.figure, rows.shape[1] ** 0.5)
+        patients = max(round(count), 1)
+        totals = np.rint((np.array(sums) + patients) / 2 * ceilings[:, 0])
+        return Tally(patients, tuple(totals.astype(np.int64).tolist()))
 
-    def scaled(outputs: Any, y: torch.Tensor) -> torch.Tensor:
-        row = [torch.ones(1, device=y.device)]
-        for metric, value in zip(workload.metrics, workload.measure(outputs, y), strict=True):
-            share = value.float() * (metric.scale / metric.ceiling)
-            worst = float(not metric.higher_is_better)
-            row.append(2 * share.nan_to_num(worst, worst, worst).clamp(0, 1) - 1)
-        return torch.cat(row)
+    def _class_counts(self, examples: Array, earlier: Sequence[int], round: int) -> Array:
+        """The earlier estimate, mended by a new draw. Each weighs as much as it has cost."""
+        classes = len(self.workload.classes)
+        if not classes or self.data.y.ndim != 1 or self.data.y.dtype.kind not in "iu":
+            return np.zeros(0)
+        drawn = self._sum(np.eye(classes)[self.data.y[examples]], examples, self.costs.classes)
+        before = np.array(earlier) if len(earlier) == classes else drawn
+        return np.rint(before + (drawn - before) / round**2)
 
-    def per_example(positions: Array) -> torch.Tensor:
-        x, y = data.x[held_out[positions]], data.y[held_out[positions]]
-        row: torch.Tensor = measurements(workload, network, {}, scaled, x, y) / width**0.5
-        return row
+    def _scored(
+        self, tasks: Sequence[Task], member: str, figure: Tally, examples: Array, counts: Array
+    ) -> tuple[Tally, ...]:
+        """A tally for each task. The site's own update is not tested, since it is not heard on it."""
+        metrics, costs = self.workload.metrics, self.costs
+        scores = Scores(tasks, metrics, self.data.y[examples], counts)
+        firsts = {}
+        for column, task in sorted(enumerate(tasks), key=lambda pair: pair[1].kind != "base"):
+            if task.kind == "probe" or (is_scored(task) and task.subject != member):
+                results = self._results(task, examples, logits=bool(len(counts)))
+                firsts[column] = results.values[0] / metrics[0].ceiling
+                if is_scored(task):
+                    scores.add(column, results)
 
-    sums = gate.noisy_sum(per_example, data.patients[held_out], width, cost) * width**0.5
-    return NoisyReport.of(sums.tolist())
+        size = rough(self.data.count_patients(examples))
+        patients = round(scores.patients) if len(counts) else size
+        level = np.clip(np.array(figure.sums) / figure.examples, 0, [m.ceiling for m in metrics])
+        plain = Tally(size, tuple(np.rint(level * size).astype(np.int64).tolist()), score=0)
+        tallies = [figure, *[plain] * (len(tasks) - 1)]
+        solos = sum(task.kind == "solo" for task in tasks)
+        for (columns, rows), cost, scale in (
+            (scores.gains(), costs.harm, 1.0),
+            (scores.lessons(), costs.lesson, ReportCosts.lesson_scale(solos)),
+        ):
+            for column, total in zip(columns, self._sum(rows, examples, cost, scale), strict=True):
+                score = total / (BASE_WEIGHT if tasks[column].kind == "base" else 1)
+                tallies[column] = replace(
+                    tallies[column], score=scaled_score(score, patients), patients=patients
+                )
+        average = next(column for column, task in enumerate(tasks) if task.kind == "global")
+        probes = [column for column, task in enumerate(tasks) if column and task.kind == "probe"]
+        moves = np.array([firsts[column] - firsts[average] for column in probes])
+        rows = moves.reshape(len(probes), len(examples)).T
+        for column, move in zip(probes, self._sum(rows, examples, costs.probe), strict=True):
+            moved = plain.sums[0] + round(move * metrics[0].ceiling)
+            tallies[column] = replace(plain, sums=(moved, *plain.sums[1:]))
+        return replace(tallies[0], classes=tuple(counts.astype(np.int64).tolist())), *tallies[1:]
+
+    def _sum(self, rows: Array, examples: Array, cost: float, scale: float = 1.0) -> Array:
+        """Rows count in full up to the length `scale`."""
+        if not rows.shape[1]:
+            return np.zeros(0)
+        scaled, patients = torch.from_numpy(rows / scale), self.data.patients[examples]
+        sums = self.gate.noisy_sum(lambda at: scaled[at], patients, rows.shape[1], cost)
+        return np.asarray(sums.numpy() * scale)
+
+    def _results(self, task: Task, examples: Array, logits: bool = False) -> Results:
+        """Each example is run by itself, so that none can change another's."""
+        workload, data, count = self.workload, self.data, len(self.workload.metrics)
+        width = count + logits * len(workload.classes)
+
+        def row(outputs: Any, y: torch.Tensor) -> torch.Tensor:
+            parts = (*workload.measure(outputs, y), *(outputs if logits else ()))
+            return torch.cat([part.float() for part in parts])
+
+        def rows(chunk: Array) -> torch.Tensor:
+            return measurements(workload, self.network, {}, row, data.x[chunk], data.y[chunk])
+
+        self.load(task)
+        step = max(1, CHUNK_VALUES // data.x[0].size)
+        chunks = (examples[start : start + step] for start in range(0, len(examples), step))
+        found = [safe_rows(rows, chunk, width).cpu() for chunk in chunks]
+        table = torch.cat([torch.zeros(0, width), *found]).numpy()
+        values = bounded(table[:, :count].T, workload.metrics)
+        return Results(values, table[:, count:] if logits else None)

@@ -5,14 +5,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
 
-import numpy as np
 import torch
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.metrics import EXAMPLES, levelled_loss
+from fedjury.roles.metrics import Results, bounded, tally
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
@@ -22,6 +21,8 @@ BATCH_ELEMENTS = 1 << 18
 """Inputs of this size keep a small network's activations in the processor's cache."""
 MAX_TOGETHER, TOGETHER_BYTES = 16, 64 << 20
 TOGETHER_ON_CPU = 8
+MOST_LOGITS = 1000
+"""Examples whose logits are kept. More would sharpen no verdict."""
 
 _log = logging.getLogger(__name__)
 
@@ -80,21 +81,18 @@ class Evaluator:
                 outputs = forward(inputs.clone())
             yield outputs, y
 
-    def _scored(self, module: torch.nn.Module) -> "_Scores":
-        scores = _Scores(self._workload)
+    def results(self, module: torch.nn.Module) -> Results:
+        gathered = _Gathered(self._workload)
         for outputs, y in self.outputs(module):
-            scores.add(outputs, y)
-        return scores
-
-    def scores(self, module: torch.nn.Module) -> Array:
-        return self._scored(module).table()
+            gathered.add(outputs, y)
+        return gathered.results()
 
     def tally(self, module: torch.nn.Module) -> Tally:
-        return self._scored(module).tally()
+        return tally(self.results(module).values)
 
-    def tally_together(
+    def results_together(
         self, module: torch.nn.Module, states: Sequence[Mapping[str, torch.Tensor]]
-    ) -> list[Tally]:
+    ) -> list[Results]:
         """Test the module with each of these states, in one pass.
 
         Raises RuntimeError or ValueError if torch cannot vectorise the module.
@@ -119,26 +117,26 @@ class Evaluator:
             return outputs
 
         forward = side_by_side if isinstance(module, Stackable) else mapped
-        scores = [_Scores(self._workload) for _ in states]
+        gathered = [_Gathered(self._workload) for _ in states]
         for outputs, y in self.outputs(forward):
-            for own_scores, own in zip(scores, outputs, strict=True):
-                own_scores.add(own, y)
-        return [own_scores.tally() for own_scores in scores]
+            for results, own in zip(gathered, outputs, strict=True):
+                results.add(own, y)
+        return [results.results() for results in gathered]
 
 
-class _Scores:
+class _Gathered:
     """One model's results, gathered batch by batch."""
 
     def __init__(self, workload: Workload) -> None:
         self._workload = workload
         self._measured = [torch.zeros(len(workload.metrics), 0)]
-        self._answers: list[Batch] = []
+        self._logits: list[torch.Tensor] = []
 
     def add(self, outputs: Any, y: torch.Tensor) -> None:
         workload, classes = self._workload, len(self._workload.classes)
         logits = classes and getattr(outputs, "shape", ()) == (len(y), classes)
-        if logits and y.ndim == 1 and sum(len(seen) for _, seen in self._answers) < EXAMPLES:
-            self._answers.append((outputs.to("cpu", torch.float32, copy=True), y.cpu()))
+        if logits and sum(map(len, self._logits)) < MOST_LOGITS:
+            self._logits.append(outputs.to("cpu", torch.float32, copy=True))
         measured = workload.measure(outputs, y)
         if [values.shape for values in measured] != [(len(y),)] * len(workload.metrics):
             raise FedjuryError(
@@ -147,21 +145,10 @@ class _Scores:
             )
         self._measured.append(torch.stack([values.detach().float() for values in measured]))
 
-    def table(self) -> Array:
-        """Integers within the metrics' bounds: a row for each metric, a column for each example."""
-        scores = torch.cat([batch.cpu() for batch in self._measured], 1).numpy().astype(np.float64)
-        for row, metric in zip(scores, self._workload.metrics, strict=True):
-            worst = 0 if metric.higher_is_better else metric.ceiling
-            fixed = np.clip(np.rint(row * metric.scale), 0, metric.ceiling)
-            row[:] = np.where(np.isfinite(row), fixed, worst)
-        return scores.astype(np.int64)
-
-    def tally(self) -> Tally:
-        scores, levelled = self.table(), 0
-        if self._answers:
-            logits, y = (torch.cat(batches) for batches in zip(*self._answers, strict=True))
-            levelled = levelled_loss(logits.numpy(), y.long().numpy())
-        return Tally(scores.shape[1], tuple(scores.sum(axis=1).tolist()), levelled)
+    def results(self) -> Results:
+        measured = torch.cat([batch.cpu() for batch in self._measured], 1).numpy()
+        logits = torch.cat(self._logits).numpy() if self._logits else None
+        return Results(bounded(measured, self._workload.metrics), logits)
 
 
 def group_size(network: Network) -> int:
@@ -172,24 +159,24 @@ def group_size(network: Network) -> int:
     return max(1, min(most, TOGETHER_BYTES // max(1, network.layout.data_bytes)))
 
 
-def tally_each(
+def run_each(
     evaluator: Evaluator, network: Network, loads: Sequence[Callable[[], None]]
-) -> list[Tally]:
+) -> Iterator[Results]:
     """Test the models that these functions load into the network."""
-    size = group_size(network)
-    tallies: list[Tally] = []
-    while min(size, len(loads) - len(tallies)) > 1:
+    size, done = group_size(network), 0
+    while min(size, len(loads) - done) > 1:
         states = []
-        for load in loads[len(tallies) :][:size]:
+        for load in loads[done:][:size]:
             load()
             states.append(network.copy_of("parameter", "buffer", "local"))
         try:
-            tallies += evaluator.tally_together(network.module, states)
+            found = evaluator.results_together(network.module, states)
         except (RuntimeError, ValueError) as error:
             # Out of memory, or a module that branches on values. A real fault shows again below.
             _log.info("testing models one by one: %s", error)
             break
-    for load in loads[len(tallies) :]:
+        done += len(found)
+        yield from found
+    for load in loads[done:]:
         load()
-        tallies.append(evaluator.tally(network.module))
-    return tallies
+        yield evaluator.results(network.module)
