@@ -210,10 +210,7 @@ def _evidence(
         roster=(),
         metrics=(ACCURACY, LOSS) if losses else (ACCURACY,),
         candidates=tuple(Candidate(name, 1) for name in trainers),
-        # A probe's true noise is unknown. Without any it would be taken for a copy of the average.
-        tasks=tuple(
-            Task(cast(TaskKind, kind), name, noise=float(kind == "probe")) for kind, name in keys
-        ),
+        tasks=tuple(Task(cast(TaskKind, kind), name) for kind, name in keys),
         reports={tester: tuple(tallies(tester)) for tester in reports},
     )
     return evidence, notes

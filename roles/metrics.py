@@ -35,7 +35,7 @@ def tally(values: Array) -> Tally:
 
 
 def spreads(values: Array, patients: Array) -> tuple[float, ...]:
-    """The variance of each row's sum, had the site had other patients. One's examples go together."""
+    """The variance of each row's sum, over draws of patients with all their examples."""
     _, owners, sizes = np.unique(patients, return_inverse=True, return_counts=True)
     squares = (np.square(np.bincount(owners, row) - sizes * row.mean()).sum() for row in values)
     return tuple(float(own) * len(sizes) / max(len(sizes) - 1, 1) for own in squares)

@@ -63,7 +63,7 @@ class Scores:
                 )
             return
         logits, own = results.logits[:count], (np.arange(count), self._labels)
-        sound = np.isfinite(logits).all(axis=1)
+        sound = np.asarray(np.isfinite(logits).all(axis=1))
         logits = np.where(sound[:, None], logits, 0).astype(np.float64)
         if kind == "base":
             self._base = log_softmax(logits, axis=1)

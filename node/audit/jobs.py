@@ -103,7 +103,7 @@ async def audit_job(
             await models.check(round)
             provenance.check(round)
             releases.add(round)
-            verdicts += round.recomputed
+            verdicts += round.checked and not job.is_retired
             messages += len(round.messages)
             model = round.record.model if round.record else None
         for (trainer, number), opened in provenance.opened.items():

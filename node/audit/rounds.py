@@ -8,7 +8,7 @@ next starts from what that record pins. A signer is called false only on evidenc
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
@@ -18,14 +18,16 @@ from fedjury.node.audit.verified_store import Reference, VerifiedStore
 from fedjury.node.store.database import Outcome
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import InvalidError
-from fedjury.protocol.evidence import Standing, Task, Verdict
+from fedjury.protocol.evidence import Standing, Task, TaskKind, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import (
     AssignedUpdate,
     Assignment,
     Close,
     Message,
+    Messages,
     Record,
+    Report,
     SignedMessage,
     Update,
 )
@@ -55,7 +57,8 @@ class Round:
     """Those assigned, as their trainers signed them."""
     tasks: tuple[Task, ...] = ()
     verdict: Verdict | None = None
-    recomputed: bool = False
+    checked: bool = False
+    """Whether the verdict follows from the reports, or in a retired job is the one signed for."""
 
     @property
     def number(self) -> int:
@@ -119,10 +122,31 @@ async def read_job(verified: VerifiedStore) -> Job | None:
     return job
 
 
+def _retired_tasks(
+    context: RoundContext, close: Close, record: Record, messages: Messages
+) -> tuple[Task, ...]:
+    """Check the reports, and name the tasks that come before any subsets and probes."""
+    committed = validate.check_close(context, close, messages)
+    validate.check_authors(record.reports, messages, Report)
+    for tester, name in record.reports.items():
+        count = len(cast(Report, messages[name].message).tallies)
+        validate.check_report(context, messages[name], committed.get(tester), count)
+    trainers = [c.trainer for c in results.candidates(context, close.assignment, messages)]
+    if context.job.rules.plan.name != "jury" or not (trainers and record.reports):
+        return ()
+    kinds: tuple[TaskKind, ...] = ("loo", "solo")
+    return Task("base"), Task("global"), *(Task(k, name) for k in kinds for name in trainers)
+
+
 class Rounds:
     def __init__(self, verified: VerifiedStore, job: Job) -> None:
         """Raises FedjuryError if the job's rules are not installed."""
         check_job(job)
+        if job.is_retired:
+            verified.session.findings.notes.append(
+                f"The verdicts of job {job.name} rest on its witnesses' signatures, since its "
+                "rules are retired. fedjury 0.1.0 recomputes them."
+            )
         self._job_entry = verified.job_entry
         self._job = job
         self._verified = verified
@@ -156,11 +180,11 @@ class Rounds:
 
         stored = session.untrusted.outcome(job_entry.id, number)
         outcome = decoded(Outcome, stored)
-        judgement = await asyncio.to_thread(self._judge, round)
-        round.recomputed = judgement is not None
-        if judgement is None and outcome and round.record:
-            kept = Judgement(outcome.next_start.standing, outcome.verdict, ())
-            judgement = kept if kept.id == round.record.verdict else None
+        kept = Judgement(outcome.next_start.standing, outcome.verdict, ()) if outcome else None
+        kept = kept if kept and round.record and kept.id == round.record.verdict else None
+        judgement = await asyncio.to_thread(self._judge, round, kept)
+        round.checked = judgement is not None
+        judgement = judgement or kept
         if round.record is None and outcome:
             round.claimed = outcome.record
         self._advance(round, judgement)
@@ -193,23 +217,31 @@ class Rounds:
             if signed and signed.author == trainer and isinstance(signed.message, Update):
                 round.updates[trainer] = signed.message
 
-    def _judge(self, round: Round) -> Judgement | None:
-        """The round's own verdict, if it can be recomputed and is the one that was recorded."""
+    def _judge(self, round: Round, kept: Judgement | None) -> Judgement | None:
+        """The round's own verdict, if it can be recomputed and is the one that was recorded.
+
+        A retired job's rules are gone, so the `kept` verdict stands in for that.
+        """
         context, close, record, messages = round.context, round.close, round.record, round.messages
         if not (self._standing_known and close and messages.keys() >= set(close.message_ids)):
             self._verified.skip(round.number, "the recruitment and the verdict")
             return None
         try:
             validate.check_close(context, close, messages)
-            round.tasks = results.tasks(context, close.assignment, messages)
+            if not self._job.is_retired:
+                round.tasks = results.tasks(context, close.assignment, messages)
         except InvalidError as error:
             blame(self._verified, round.closed, "close", str(error))
             return None
-        if not (record and messages.keys() >= set(record.reports.values())):
+        whole = record and messages.keys() >= set(record.reports.values())
+        if not (record and whole) or (self._job.is_retired and not kept):
             self._verified.skip(round.number, "the verdict")
             return None
         try:
-            judgement = results.judge(context, close, record.reports, messages)
+            if kept and self._job.is_retired:
+                judgement, round.tasks = kept, _retired_tasks(context, close, record, messages)
+            else:
+                judgement = results.judge(context, close, record.reports, messages)
         except InvalidError as error:
             blame(self._verified, round.committed, "record", str(error))
             return None

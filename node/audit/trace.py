@@ -56,6 +56,7 @@ class UpdateTrace(Value, frozen=True, kw_only=True, omit_defaults=False):
     weight: int
     share: float
     held_out: str | None
+    unused: str | None
     examples: int | None
     data: DataVersion
     epochs: tuple[EpochTrace, ...]
@@ -205,7 +206,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
     if record is None:
         return
     solos = {task.subject: n for n, task in enumerate(round.tasks) if task.kind == "solo"}
-    pooled = {m: x for m, x in verdict.task_quality.items() if len(x) == len(round.tasks)}
+    pooled = {m: x for m, x in verdict.task_quality.items() if len(x) >= len(round.tasks)}
     alone = {t: {m: values[n] for m, values in pooled.items()} for t, n in solos.items()}
     total = sum(source.weight for source in record.candidates.values())
     by_trainer = round.assigned
@@ -216,7 +217,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
         epochs = update.epochs if update else ()
         others = [metrics for other, metrics in alone.items() if other != trainer]
         medians = {m: statistics.median(x[m] for x in others) for m in pooled} if others else {}
-        solo = solos.get(trainer) if trainer == member else None
+        solo = solos.get(trainer) if trainer == member and pooled else None
         entry = round.context.job_entry.provenance.get((trainer, round.number))
         yield UpdateTrace(
             round=round.number,
@@ -226,6 +227,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
             weight=source.weight,
             share=source.weight / total if total else 0.0,
             held_out=verdict.held_out_trainers.get(trainer),
+            unused=verdict.unused_updates.get(trainer),
             examples=update.examples if update else None,
             data=source.data,
             epochs=tuple(EpochTrace(e.model, _metrics(job, e.tally)) for e in epochs),
@@ -239,7 +241,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
 
 
 def _tester_results(round: Round, task: int) -> tuple[TesterResult, ...]:
-    if not (round.recomputed and round.record):
+    if not (round.checked and round.record):
         return ()
     results, excluded = [], _verdict(round).excluded_testers
     for tester, name in round.record.reports.items():

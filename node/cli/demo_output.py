@@ -40,6 +40,7 @@ def _round(round: RoundHistory) -> dict[str, Any]:
         "model": round.record.model,
         "excluded_testers": sorted(verdict.excluded_testers),
         "held_out_trainers": sorted(verdict.held_out_trainers),
+        "unused_updates": verdict.unused_updates,
         "reasons": {"testers": verdict.excluded_testers, "trainers": verdict.held_out_trainers},
         "contributions": {name: c.value for name, c in verdict.contributions.items()},
         "credits": verdict.credits,
@@ -50,7 +51,7 @@ def _round(round: RoundHistory) -> dict[str, Any]:
 
 def show(plan: Plan, result: Result) -> None:
     history = result.history
-    header = ("round", "aggregator", "accuracy", "95% interval", "excluded", "held out")
+    header = ("round", "aggregator", "accuracy", "95% interval", "excluded", "held out", "unused")
     show_table("Rounds, as the sites measured them", header, map(_row, history.rounds))
     _show_exclusions(history)
     show_table(
@@ -86,6 +87,7 @@ def _row(round: RoundHistory) -> tuple[object, ...]:
         f"{accuracy.low:.1%} to {accuracy.high:.1%}" if accuracy else "-",
         listed(round.verdict.excluded_testers) or "-",
         listed(round.verdict.held_out_trainers) or "-",
+        listed(round.verdict.unused_updates) or "-",
     )
 
 
@@ -105,7 +107,7 @@ def _show_exclusions(history: JobHistory) -> None:
                 firsts.setdefault((name, what), (round.round, reason))
     if firsts:
         rows = ((*who, *why) for who, why in firsts.items())
-        show_table("Who was left out, and why", ("site", "what", "first in round", "why"), rows)
+        show_table("Who was accused, and why", ("site", "what", "first in round", "why"), rows)
     else:
         say("No report was excluded and no update was held out.")
         say()

@@ -38,9 +38,11 @@ def _document(scored: ScoredRound) -> dict[str, Any]:
         "accuracy": accuracy.value if accuracy else None,
         "excluded_testers": list(verdict.excluded_testers),
         "held_out_trainers": list(verdict.held_out_trainers),
+        "unused_updates": verdict.unused_updates,
         "contributions": {name: gain.value for name, gain in verdict.contributions.items()},
         "reasons": {"testers": verdict.excluded_testers, "trainers": verdict.held_out_trainers},
         "quality": verdict.quality,
+        "quality_range": verdict.quality_range,
         "site_quality": verdict.site_quality,
         "leave_one_out": verdict.leave_one_out,
         "agreement": verdict.agreement,
@@ -61,13 +63,13 @@ def _interval(figure: Estimate | None, form: str, scale: float = 1) -> str:
 def _show_rounds(verdicts: list[Verdict]) -> None:
     show_table(
         "The global model, with 95% intervals",
-        ["round", "accuracy", "excluded testers", "held-out trainers"],
+        ["round", "accuracy", "excluded testers", "unused updates"],
         (
             [
                 verdict.round,
                 _interval(verdict.quality.get("accuracy"), ".1%"),
                 listed(verdict.excluded_testers),
-                listed(verdict.held_out_trainers),
+                listed([*verdict.held_out_trainers, *verdict.unused_updates]),
             ]
             for verdict in verdicts
         ),
@@ -92,6 +94,7 @@ def _show_sites(verdict: Verdict) -> None:
         ),
     )
     held = {name: f"held out: {reason}" for name, reason in verdict.held_out_trainers.items()}
+    held |= {name: f"unused: {reason}" for name, reason in verdict.unused_updates.items()}
     if verdict.contributions:
         show_table(
             f"Trainers in round {verdict.round}",

@@ -79,7 +79,9 @@ def replay(
     load_rules(plugins or ())
     rules = [judge_named(_choice(text)) for text in judges or ()]
     trace = read_trace(file / "trace" if file.is_dir() else file)
-    results = Results.of(trace, rules or [trace.header.job.rules.judge], with_recorded=False)
+    job = trace.header.job
+    recorded = job.is_retired and not rules  # Its own judge is gone.
+    results = Results.of(trace, rules or [job.rules.judge] * (not recorded), with_recorded=recorded)
     if out:
         out.mkdir(parents=True, exist_ok=True)
         results.save(out)

@@ -142,7 +142,7 @@ class Timeline:
             elif name in sources and sources[name].weight:
                 activity.note(number, "counted", verdict.capped_trainers.get(name, ""), score)
             else:
-                activity.note(number, "idle", "", score)
+                activity.note(number, "idle", verdict.unused_updates.get(name, ""), score)
 
     def _note_testers(self, number: int, outcome: Outcome) -> None:
         verdict, reports = outcome.verdict, outcome.record.reports

@@ -9,7 +9,7 @@ from fedjury.node.simulation.scenario import RuleChoice
 from fedjury.node.simulation.trace import Header, Trace, TracedRound
 from fedjury.protocol.evidence import Standing, Tally, TaskKind
 from fedjury.protocol.job import Rule
-from fedjury.protocol.rules import Judge, resolve
+from fedjury.protocol.rules import Judge, newest, resolve
 
 
 def judge_named(choice: RuleChoice) -> Rule:
@@ -20,7 +20,12 @@ def judge_named(choice: RuleChoice) -> Rule:
 
 
 def replay(trace: Trace, rule: Rule) -> Trace:
-    """The same testers, tasks and models, with that judge's verdicts. Raises FedjuryError."""
+    """The same testers, tasks and models, with that judge's verdicts. Raises FedjuryError.
+
+    If it is a retired job's own judge, today's version of it stands in.
+    """
+    if trace.header.job.is_retired and rule == trace.header.job.rules.judge:
+        rule = newest("judge", rule.name, rule.params)
     judge: Judge = resolve("judge", rule)
     standing, rounds = Standing(), []
     for traced in trace.rounds:

@@ -28,6 +28,7 @@ class RoundSummary(Value, frozen=True, kw_only=True):
     excluded_testers: dict[str, str]
     """Of those who reported, with the reasons."""
     held_out_trainers: dict[str, str]
+    unused_updates: dict[str, str]
     liars: tuple[str, ...]
     """The planted ones that took part in the round, while their attack was on."""
     harmful_trainers: tuple[str, ...]
@@ -48,6 +49,7 @@ class Detection(Value, frozen=True):
     turns: int
     turns_out: int
     turns_capped: int
+    turns_unused: int
 
 
 class Summary(Value, frozen=True, kw_only=True):
@@ -103,6 +105,7 @@ def summarise_round(header: Header, traced: TracedRound) -> RoundSummary:
         holdout=_mean(traced.holdout[:1], metric),
         excluded_testers={n: why for n, why in verdict.excluded_testers.items() if n in testers},
         held_out_trainers=verdict.held_out_trainers,
+        unused_updates=verdict.unused_updates,
         liars=tuple(name for name in testers if name in liars),
         harmful_trainers=tuple(name for name in submitters(traced, "trainer") if name in harmful),
         similarity={name: figures for name, figures in similar.items() if figures},
@@ -123,7 +126,7 @@ def progress_line(header: Header, traced: TracedRound) -> str:
     return (
         f"round {round.round} of {job.rounds + 1}: {figure}"
         f"{len(round.excluded_testers)} of {round.testers} reports excluded, "
-        f"{len(round.held_out_trainers)} updates held out"
+        f"{len(round.held_out_trainers)} updates held out, {len(round.unused_updates)} unused"
     )
 
 
@@ -170,7 +173,8 @@ def _detection(trace: Trace, side: AttackRole, injected: InjectedAttack | None) 
         participant.member for participant in trace.header.job.roster if participant.member in seen
     )
     attack = injected.attack if injected else ""
-    return Detection(attack, side, sites, dict(reversed(out)), len(turns), len(out), capped)
+    unused = sum(side == "trainer" and name in p.verdict.unused_updates for name, p in turns)
+    return Detection(attack, side, sites, dict(reversed(out)), len(turns), len(out), capped, unused)
 
 
 def _mean(tallies: Iterable[Tally | None], metric: Metric) -> float | None:

@@ -100,12 +100,12 @@ def open_account(home: Home) -> Iterator[Account]:
 
 
 def notices(member: str, verdict: Verdict) -> tuple[str, ...]:
-    """What a verdict holds against a member, for its own operator."""
+    """What a verdict says of a member, for its own operator."""
     findings = {
         "report is excluded": verdict.excluded_testers,
         "update is held out": verdict.held_out_trainers,
         "report is capped": verdict.capped_testers,
-        "update is capped": verdict.capped_trainers,
+        "update is unused": verdict.unused_updates,
     }
     return tuple(
         f"round {verdict.round}: this site's {what}: {reasons[member]}"

@@ -26,7 +26,7 @@ LEAST_JURY = 3
 TESTS = 3
 """Of each site, among which the risk is divided: one of its updates and two of its reports."""
 MARGIN = 0.3
-HONEST_RATES, LYING_RATES = (0.1, 0.6), (0.6, 0.95)
+HONEST_RATES, LYING_RATES = (0.1, 0.6), (0.45, 0.95)
 """Of disagreement on faint and on strong probes. The second pair sets only how soon a lie shows."""
 REASONS = (
     "its results move far under noise that barely moves the other testers'",
@@ -35,7 +35,7 @@ REASONS = (
 
 
 def teaches_wrong_labels(pooled: Pooled, noise: float, risk: float, accused: bool) -> bool:
-    """A one-sided test at this `risk`. An accusation stands until the updates do no more such harm."""
+    """A one-sided test at this `risk`. An accusation stands until the lesson is positive."""
     if accused or not pooled.patients:
         return accused and (pooled.lesson < 0 or not pooled.patients)
     spread = noise * pooled.noise
@@ -49,15 +49,17 @@ class Agreement:
     """How the testers agree on which models differ from the round's average."""
 
     scores: Floats
-    """Correlated Agreement: about 2/3 where all agree, and 0 for a report that ignores the models."""
+    """Correlated Agreement: about 2/3 where all agree, and 0 for one that ignores the models."""
     trials: tuple[Flags, Flags]
     """By tester and task, for the faint and for the strong probes."""
     disagreements: tuple[Flags, Flags]
 
 
 def agreement(sheet: Sheet, noise: float) -> Agreement | None:
-    """The signal is how far a probe moves a tester's result: unlike its direction or its level, that
-    is much the same on any mix of classes. `noise` is the deviation of that in one sum.
+    """The signal is how far a probe moves a tester's result.
+
+    Unlike the result's level or direction, that is much the same on any mix of classes. `noise` is
+    the deviation of the privacy noise in one sum.
     """
     average, probes = sheet.first("global"), sheet.columns("probe")
     # The averages with and without one update are faint probes too, if they are measured exactly.
@@ -73,7 +75,7 @@ def agreement(sheet: Sheet, noise: float) -> Agreement | None:
     floor = 2 * (error + 1 / (examples * sheet.evidence.metrics[0].ceiling))
 
     largest = moves[:, faint + probes].max(axis=1, keepdims=True)
-    moved_alone = moves > np.maximum(np.maximum(floor, largest / 4), 3 * median(moves))
+    moved_alone = moves > np.maximum(np.maximum(floor, largest / 6), 3 * median(moves))
     spoils = median(falls) > 2 * floor
     unspoilt = (falls < median(falls) / 8 + floor) & (merits > median(merits) + floor)
     signals = grades(moves[:, probes if len(probes) >= 3 else faint + probes])

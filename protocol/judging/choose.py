@@ -1,6 +1,6 @@
 """Choose: commit the average without the updates that the other sites do better without.
 
-Leaving an update unused accuses nobody and is undone in the next round, so it takes little evidence.
+Leaving an update unused accuses nobody and lasts one round, so it takes little evidence.
 """
 
 import math
@@ -14,7 +14,7 @@ from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
 
 WINDOW = 5
-"""The rounds that a running mean covers. A long private job has more noise in each, and takes half."""
+"""The rounds in a running mean. A long private job, whose rounds are noisier, takes half."""
 Z_RUNNING, Z_ROUND = 1.0, 2.0
 """Noise alone passes these in 16% and in 2% of trials."""
 TOLERANCE = 0.05
@@ -108,7 +108,7 @@ def harmful(
     """The updates to leave unused, at most `dishonest` of them, each with its harm in this round.
 
     They are taken worst first. A site whose update is `doubted`, or taken, is not heard on others'.
-    `noise` is the deviation of that in one report.
+    `noise` is the deviation of the privacy noise in one sum.
     """
     unused: dict[str, float] = {}
     while len(unused) < min(max(dishonest, 1), len(hearing) - 1):
@@ -129,7 +129,7 @@ def harmful(
 
 
 def is_ruinous(sheet: Sheet, mended: float, dishonest: int, noise: float) -> bool:
-    """Whether the last model beats the average by far more than leaving updates out has `mended`."""
+    """Whether the last model beats the average by far, after what unused updates have `mended`."""
     if (base := sheet.first("base")) is None or sheet.first("global") is None:
         return False
     rows = zip(sheet.testers, *sheet.scores(base), strict=True)

@@ -11,7 +11,7 @@ from fedjury.protocol.judging.sheet import Sheet
 
 
 def _pooled(sheet: Sheet, metric: int, shares: Floats, gains: Floats) -> tuple[Floats, Floats]:
-    """Pool gains, which are by tester and trainer. The 95% errors are from how the testers differ."""
+    """Pool gains by tester and trainer, with 95% errors from how the testers differ."""
     weights = shares[:, None]
     values = total(weights * gains) + 0.0
     if len(gains) < 2:

@@ -103,7 +103,8 @@ def _judge_testers(
     if found := accuse.agreement(sheet, costs.noise("probe") if costs else 0):
         scores = dict(zip(sheet.testers, found.scores.tolist(), strict=True))
         for row, name in enumerate(sheet.testers):
-            odds[name] = accuse.raise_odds(odds.get(name, (0, 0, 0)), found, row, 10 * threshold)
+            earlier = odds.get(name, (0, 0, 0))
+            odds[name] = accuse.raise_odds(earlier, found, row, threshold * threshold)
             worst, reason = max(zip(odds[name][1:], accuse.REASONS, strict=True))
             if worst >= threshold:
                 excluded[name] = reason

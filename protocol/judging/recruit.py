@@ -130,13 +130,3 @@ class JuryRecruiter(Value, frozen=True):
             if wanted == 0 and good:
                 break
         return tuple(name for name in pool if name in chosen)
-
-
-@register("recruit", "jury", 1)
-class WholePool(Value, frozen=True):
-    """For auditing jobs of format 1: all whom that rule could have drawn."""
-
-    def recruit(
-        self, standing: Standing, pool: Sequence[str], round: int, seed: bytes
-    ) -> tuple[str, ...]:
-        return tuple(pool)

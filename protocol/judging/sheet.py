@@ -66,7 +66,7 @@ class Sheet:
         return next((column for kind in kinds for column in self.columns(kind)), None)
 
     def comparisons(self) -> dict[str, tuple[int, int]]:
-        """By trainer: the column that differs from the average in its update, and 1 if it adds it."""
+        """By trainer: the column that adds its update to the average (1) or removes it (-1)."""
         if self.first("global") is None:
             return {}
         without = {name: (column, -1) for name, column in self.subjects("loo").items()}

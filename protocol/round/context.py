@@ -87,5 +87,7 @@ class RoundContext:
         pool = [m for m in self.job.members("tester") if members[m].present_at(self.opened_at)]
         if not (self.job.testing and pool):
             return ()
+        if self.job.is_retired:
+            return tuple(pool)  # All whom its rule, which is gone, could have drawn.
         recruiter: Recruiter = resolve("recruit", self.job.rules.recruit)
         return recruiter.recruit(self.start.standing, pool, self.round, seed)

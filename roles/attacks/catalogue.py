@@ -13,6 +13,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.adversary import Adversary, Coalition
 from fedjury.roles.attacks import updates
 from fedjury.roles.attacks.reports import ATTACKS, Attack
+from fedjury.roles.attacks.saboteur import Saboteur
 from fedjury.roles.attacks.sites import LabelFlipper, LyingTester
 from fedjury.roles.plugins import load_class
 
@@ -25,6 +26,7 @@ TRAINER_ATTACKS: dict[str, type[Adversary]] = {
     "update-noise": updates.NoisyTrainer,
     "unchanged": updates.FreeRider,
     "inflated-size": updates.SizeInflater,
+    "saboteur": Saboteur,
 }
 HOOKS: dict[AttackRole, tuple[str, ...]] = {
     "tester": ("test_subset", "report"),

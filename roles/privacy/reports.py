@@ -74,12 +74,12 @@ class PrivateReporter:
             return np.zeros(0)
         drawn = self._sum(np.eye(classes)[self.data.y[examples]], examples, self.costs.classes)
         before = np.array(earlier) if len(earlier) == classes else drawn
-        return np.rint(before + (drawn - before) / round**2)
+        return np.asarray(np.rint(before + (drawn - before) / round**2))
 
     def _scored(
         self, tasks: Sequence[Task], member: str, figure: Tally, examples: Array, counts: Array
     ) -> tuple[Tally, ...]:
-        """A tally for each task. The site's own update is not tested, since it is not heard on it."""
+        """A tally for each task. The site does not test its own update."""
         metrics, costs = self.workload.metrics, self.costs
         scores = Scores(tasks, metrics, self.data.y[examples], counts)
         firsts = {}
