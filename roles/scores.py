@@ -73,7 +73,7 @@ class Scores:
             self._losses[column] = np.where(sound, np.square(errors).sum(axis=1) / 2, 1)
         elif self._base is not None:
             # Correlated Agreement again: with the example's own class, less with another patient's.
-            # An update that only favours some classes scores 0.
+            # So favouring some classes nearly cancels out.
             change = np.tanh(log_softmax(logits, axis=1) - self._base)
             self._lessons[column] = (change[own] - change @ self._mix) * sound
 

@@ -34,14 +34,19 @@ REASONS = (
 )
 
 
-def teaches_wrong_labels(pooled: Pooled, noise: float, risk: float, accused: bool) -> bool:
+def teaches_wrong_labels(pooled: Pooled, sheet: Sheet, risk: float, accused: bool) -> bool:
     """A one-sided test at this `risk`. An accusation stands until the lesson is positive."""
     if accused or not pooled.patients:
         return accused and (pooled.lesson < 0 or not pooled.patients)
-    spread = noise * pooled.noise
     # A patient's lesson is taken to vary as a fair coin's result does.
-    error = math.sqrt(spread * spread + 0.25 / pooled.patients)
-    return pooled.lesson + normal_quantile(1 - risk) * error < -MARGIN
+    variance, evidence = 0.25 / pooled.patients, sheet.evidence
+    if (costs := evidence.costs) and costs.classes:
+        noise = costs.noise("lesson") * costs.lesson_scale(len(sheet.columns("solo")))
+        variance += noise * noise * pooled.noise * pooled.noise
+        # The noise in a tester's class counts is the same in every round, and so never cancels.
+        spent = costs.classes * evidence.round * evidence.round
+        variance += pooled.testers / spent / (pooled.patients * pooled.patients)
+    return pooled.lesson + normal_quantile(1 - risk) * math.sqrt(variance) < -MARGIN
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ class Pooled:
     noise: float = 0.0
     """The deviation of the privacy noise in each, for a release of cost 1."""
     patients: float = 0.0
+    testers: int = 0
 
 
 def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
@@ -99,6 +100,7 @@ def pool(testimony: Mapping[str, Testimony], unheard: Container[str], dishonest:
         -trimmed([-own.lesson for own in heard]),
         math.sqrt(math.fsum(own.noise for own in heard)) / patients,
         patients,
+        len(heard),
     )
 
 

@@ -55,13 +55,12 @@ class Jury(Value, frozen=True):
         window = max(choose.WINDOW, evidence.rounds // 2 if costs else 0)
         running = choose.remember(memory.testimony, hearing, window)
 
-        held_out, solos = dict(standing.held_out_trainers), len(sheet.columns("solo"))
-        noise = costs.noise("lesson") * costs.lesson_scale(solos) if costs else 0
+        held_out = dict(standing.held_out_trainers)
         unheard = {*held_out, *verdict.excluded_testers}
         for candidate in tried:
             if (name := candidate.trainer) in hearing and not candidate.members:
                 pooled, accused = choose.pool(running[name], unheard, dishonest), name in held_out
-                if accuse.teaches_wrong_labels(pooled, noise, risk / evidence.rounds, accused):
+                if accuse.teaches_wrong_labels(pooled, sheet, risk / evidence.rounds, accused):
                     held_out[name] = WRONG_LABELS
                 elif accused:
                     del held_out[name]

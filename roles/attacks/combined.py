@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterator, Sequence
 
 from fedjury.protocol.evidence import Tally
-from fedjury.protocol.messages import Message, Record, SignedMessage
+from fedjury.protocol.messages import Message, Record, SignedMessage, Update
 from fedjury.protocol.tensors import Array
 from fedjury.roles.adversary import Adversary, HookContext, ReportContext, Tensors
 
@@ -38,6 +38,11 @@ class Combined(Adversary):
     def test_subset(self, context: HookContext, examples: int) -> Array | None:
         subsets = (part.test_subset(context, examples) for part in self._active(context))
         return next((subset for subset in subsets if subset is not None), None)
+
+    def announcement(self, context: HookContext, update: Update) -> Update:
+        for part in self._active(context):
+            update = part.announcement(context, update)
+        return update
 
     def report(
         self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]

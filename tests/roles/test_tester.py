@@ -12,7 +12,6 @@ from fedjury.protocol.work import Assess
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.aggregator import aggregate
 from fedjury.roles.data import additions
-from fedjury.roles.metrics import levelled_loss
 from fedjury.roles.pytorch import evaluator, task_models
 from fedjury.roles.worker import Worker
 from tests.roles import awkward
@@ -101,16 +100,8 @@ def test_a_tally_is_what_plain_torch_measures(tmp_path):
     assert sites.quality(0) == (logits.argmax(1).numpy() == y[300:400]).mean()
     assert sites.quality(1) == pytest.approx(loss.item(), abs=2e-4)
     (tally,) = sites.workers[0].handle(sites.testing()).tallies
-    assert tally.levelled == pytest.approx(levelled_loss(logits.numpy(), y[300:400]), abs=20)
-
-
-def test_a_reports_data_tag_changes_with_the_data_and_not_with_a_restart(tmp_path, paths):
-    sites = Sites(tmp_path, paths[:1])
-    mark = sites.workers[0].handle(sites.testing()).data
-    assert Worker(sites.configs[0]).handle(sites.testing()).data == mark
-    paths[1].replace(paths[0])
-    sites.workers[0].handle(sites.training())
-    assert sites.workers[0].handle(sites.testing()).data != mark
+    losses = torch.nn.functional.cross_entropy(logits, torch.tensor(y[300:400]), reduction="none")
+    assert tally.spreads[1] / 1024**2 == pytest.approx(100 * losses.var().item(), rel=1e-3)
 
 
 def test_probes_run_from_harmless_to_ruinous(tmp_path, paths):

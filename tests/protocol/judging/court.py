@@ -2,7 +2,9 @@
 
 import random
 
-from fedjury.protocol.evidence import Candidate, Evidence, Standing, Tally
+from msgspec.structs import replace
+
+from fedjury.protocol.evidence import SCORE_SCALE, Candidate, Evidence, Standing, Tally
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
@@ -21,44 +23,72 @@ def skill(task, poisoners):
     return (0.75 - alone - 0.7 * poison) / (1 + task.noise * task.noise) + 0.1
 
 
-def honest(tester, tasks, poisoners=(), examples=200):
-    """Each example has a difficulty, and a model gets those right that are within its skill."""
+def honest(tester, tasks, poisoners=(), flippers=(), examples=200):
+    """Each example has a difficulty, and a model gets those right that are within its skill.
+
+    Poisoners only do harm. Flippers also teach wrong labels.
+    """
     chance = random.Random(tester)
     difficulties = [chance.random() for _ in range(examples)]
-    report = []
+    harmful, report = {*poisoners, *flippers}, []
     for task in tasks:
-        level = skill(task, poisoners)
+        level = skill(task, harmful)
+        score = level - skill(tasks[min(1, len(tasks) - 1)], harmful)
+        if task.kind == "solo":
+            score = -0.8 if task.subject in flippers else 0.2
         level += random.Random(f"{tester} {task.weights} {task.noise_key}").random() / 100
         right = sum(difficulty < level for difficulty in difficulties)
-        report.append(Tally(examples, (right, int(examples * 3000 * (1 - level)))))
+        sums = (right, int(examples * 3000 * (1 - level)))
+        report.append(Tally(examples, sums, score=round(score * SCORE_SCALE), patients=examples))
     return tuple(report)
 
 
-def noisy(report, seed):
-    chance = random.Random(seed)
-    return tuple(
-        Tally(t.examples, (int(chance.random() * t.examples), *t.sums[1:])) for t in report
-    )
+def guessing(report, tasks):
+    chance = random.Random(tasks[-1].noise_key)
+    return tuple(replace(t, sums=(int(chance.random() * t.examples), t.sums[1])) for t in report)
+
+
+def constant(report, tasks):
+    return tuple(replace(tally, sums=report[0].sums) for tally in report)
+
+
+def slanted(**opinions):
+    """A lie that gives these trainers' updates the best (1) or the worst (-1) of scores."""
+
+    def lie(report, tasks):
+        return tuple(
+            replace(
+                tally,
+                score=opinions[task.subject] * (-1 if task.kind == "loo" else 1) * 10**9,
+                patients=10**6,
+            )
+            if task.subject in opinions
+            else tally
+            for task, tally in zip(tasks, report, strict=True)
+        )
+
+    return lie
 
 
 class Court:
     """Runs rounds under the default rules and keeps the standing."""
 
-    def __init__(self, sites=SITES, judge=None, roster=()):
+    def __init__(self, sites=SITES, judge=None, roster=(), planner=None):
         self.sites, self.judge, self.roster = sites, judge or Jury(), roster
-        self.standing, self.round, self.data = Standing(), 0, {}
+        self.planner = planner or JuryPlanner()
+        self.standing, self.round = Standing(), 0
 
-    def hear(self, poisoners=(), lies=None, absent=(), withheld=(), steps=None, sizes=None):
+    def hear(self, poisoners=(), flippers=(), lies=None, absent=(), steps=None, sizes=None):
         """`lies` maps a tester to a function of (its true report, the tasks)."""
         self.round += 1
         seed = bytes([self.round])
+        present = [name for name in self.sites if name not in absent]
         candidates = tuple(
             Candidate(name, (sizes or {}).get(name, 100), (steps or {}).get(name, 1.0))
-            for name in self.sites
+            for name in present
         )
-        tasks = JuryPlanner().plan(self.standing, candidates, self.roster, seed)
-        present = [name for name in self.sites if name not in (*absent, *withheld)]
-        reports = {name: honest(name, tasks, poisoners) for name in present}
+        tasks = self.planner.plan(self.standing, candidates, self.roster, seed)
+        reports = {name: honest(name, tasks, poisoners, flippers) for name in present}
         reports |= {name: lie(reports[name], tasks) for name, lie in (lies or {}).items()}
         self.evidence = Evidence(
             round=self.round,
@@ -68,8 +98,7 @@ class Court:
             candidates=candidates,
             tasks=tasks,
             reports=reports,
-            withheld=tuple(withheld),
-            data=dict(self.data),
+            rounds=10,
         )
         self.standing, verdict = self.judge.judge(self.standing, self.evidence)
         return verdict

@@ -41,6 +41,7 @@ def test_the_learned_matrix_rewards_pairs_that_are_commoner_than_chance():
 
 def test_ranks_agree_whatever_the_level_and_a_constant_report_earns_nothing():
     rising = np.arange(30.0)
-    scores = agreement.rank_agreement(np.array([rising, rising / 9 + 5, rising**2, rising * 0]))
+    grades = agreement.grades(np.array([rising, rising / 9 + 5, rising**2, rising * 0]))
+    scores = agreement.correlated_agreement(grades, np.eye(3, dtype=int))
     assert scores[0] == scores[1] == scores[2] > 0.4
     assert scores[3] == pytest.approx(0)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import decode, encode
-from fedjury.protocol.evidence import LEVELLED, Candidate, Evidence, Standing, Tally, Verdict
+from fedjury.protocol.evidence import Candidate, Evidence, ReportCosts, Standing, Tally, Verdict
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.memory import recall
@@ -28,7 +28,7 @@ METRICS = (
 )
 
 
-def report(chance, tasks, metrics):
+def report(chance, tasks, metrics, private):
     size, style = chance.choice(SIZES[chance.random() > 0.1 :]), chance.randrange(5)
 
     def tally():
@@ -37,8 +37,10 @@ def report(chance, tasks, metrics):
         sums = [
             (0, top, chance.choice((0, top)), chance.randint(0, top))[min(style, 3)] for top in tops
         ]
-        levelled = chance.choice((0, 1, chance.randint(0, LEVELLED.ceiling), LEVELLED.ceiling))
-        return Tally(examples, tuple(sums), levelled * (style > 0))
+        sums = [chance.choice((own, -own, 2**53)) if private else own for own in sums]
+        score = chance.choice((None, 0, 1, -(2**53), 2**53, chance.randint(-(2**16), 2**16)))
+        spreads = tuple(chance.choice((0, 1e-300, 1, 1e40)) for _ in metrics) * (style % 2)
+        return Tally(examples, tuple(sums), 0, score, chance.choice(SIZES), spreads)
 
     return tuple(tally() for _ in tasks)
 
@@ -53,13 +55,14 @@ def report(chance, tasks, metrics):
 )
 def test_every_verdict_is_finite_encodable_and_blind_to_order(seed, metrics, planner, judge):
     chance, standing = random.Random(seed), Standing()
+    costs = chance.choice((None, ReportCosts(1e-9, 1e-9, 1e-9, 1e-9, 1e-9), ReportCosts(1.0)))
     for round in (1, 2, 3):
         trainers, testers = (sorted(chance.sample("abcdefg", chance.randint(0, 7))) for _ in "ab")
         candidates = tuple(
             Candidate(n, chance.choice(SIZES), chance.choice(STEPS)) for n in trainers
         )
         tasks = planner.plan(standing, candidates, (), b"")
-        reports = {name: report(chance, tasks, metrics) for name in testers}
+        reports = {name: report(chance, tasks, metrics, costs) for name in testers}
         evidence = Evidence(
             round=round,
             seed=b"",
@@ -68,9 +71,7 @@ def test_every_verdict_is_finite_encodable_and_blind_to_order(seed, metrics, pla
             candidates=candidates,
             tasks=tasks,
             reports=reports,
-            classes=(0, 1, 2, 10, 2**53)[seed % 5],
-            cross_entropy=True,
-            data=dict.fromkeys(reports, b""),
+            costs=costs,
         )
         backwards = replace(evidence, reports=dict(reversed(reports.items())))
         outcome = judge.judge(standing, evidence)

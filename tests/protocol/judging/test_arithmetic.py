@@ -7,9 +7,9 @@ from scipy import stats
 from fedjury.protocol.judging import arithmetic
 
 
-def test_the_logarithm_matches_libm():
-    values = np.geomspace(1e-300, 1e300, 1001)
-    assert arithmetic.log(values) == pytest.approx(np.log(values), abs=1e-11)
+@pytest.mark.parametrize("chance", [0.5, 0.975, 1 - 1e-6])
+def test_the_normal_quantile_matches_scipy(chance):
+    assert arithmetic.normal_quantile(chance) == pytest.approx(stats.norm.ppf(chance), abs=1e-6)
 
 
 def test_the_normal_distribution_matches_scipy():
@@ -25,9 +25,3 @@ def test_students_multiple_matches_scipy(freedom):
 def test_a_total_adds_from_first_to_last():
     values = np.array([1e16] + [1.0] * 100 + [-1e16])
     assert (arithmetic.total(values), math.fsum(values)) == (0, 100)
-
-
-def test_under_a_third_cannot_forge_the_upper_value():
-    for count in range(4, 40):
-        liars = (count - 1) // 3
-        assert arithmetic.unforged(np.array([1.0] * (count - liars) + [9.0] * liars)) == 1

@@ -1,185 +1,139 @@
+import math
 from itertools import permutations
 
+import numpy as np
 import pytest
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Candidate, Standing, Tally
 from fedjury.protocol.job import Participant
+from fedjury.protocol.judging import accuse
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.protocol.judging.published import NoJudge, PublishedJudge
-from tests.protocol.judging.court import SITES, Court, honest, noisy, skill
+from tests.protocol.judging.court import SITES, Court, constant, guessing, honest, skill, slanted
 
 
-def noise(report, tasks):
-    return noisy(report, tasks[-6].noise_key)
+def accused(verdict):
+    return [*verdict.excluded_testers, *verdict.held_out_trainers]
 
 
-def about(trainer, correct, loss):
-    """A lie that the trainer's update alone gives this result, and the average follows it."""
-
-    def lie(report, tasks):
-        claims = {"solo": (correct, loss), "with": (correct, loss)}
-        claims["loo"] = (200 - correct, 200 * 8192 - loss)
-        return tuple(
-            Tally(200, claims[task.kind]) if task.subject == trainer else tally
-            for task, tally in zip(tasks, report, strict=True)
-        )
-
-    return lie
-
-
-def test_honest_reports_are_pooled_by_size_and_all_updates_enter():
+def test_among_honest_sites_every_update_enters_and_all_earn_alike():
     court = Court()
-    verdict = court.hear(lies={"s0": lambda _, tasks: honest("s0", tasks, examples=500)})
-    bases = [report[0] for report in court.evidence.reports.values()]
-    accuracy = verdict.quality["accuracy"]
-    assert accuracy.value == pytest.approx(sum(t.sums[0] for t in bases) / 1700)
-    assert (accuracy.high - accuracy.low) / 2 == pytest.approx(1.96 * (0.16 / 1700) ** 0.5, rel=0.1)
-    assert verdict.weights == dict.fromkeys(SITES, 100)
-    assert not verdict.excluded_testers and not verdict.held_out_trainers
+    for _ in range(10):
+        verdict = court.hear()
+        assert verdict.weights == dict.fromkeys(SITES, 100)
+        assert verdict.credits == dict.fromkeys(SITES, 200)
+        assert accused(verdict) == []
 
 
-def test_a_liar_is_told_why_keeps_its_own_figure_and_earns_only_for_training():
-    court = Court()
-    verdict = court.hear(lies={"s2": noise})
-    assert verdict.excluded_testers == {"s2": "its accuracy differs between copies of one model"}
-    assert verdict.site_quality["s2"]["accuracy"] == court.evidence.reports["s2"][0].sums[0] / 200
-    assert verdict.agreement["s2"] < min(verdict.agreement[name] for name in SITES[3:]) / 2
-    assert sum(verdict.credits.values()) == pytest.approx(700 + 600, abs=60)
-    assert "s2" in verdict.weights
-
-
-def test_a_liar_that_mends_its_ways_returns_but_not_at_once():
-    court = Court()
-    court.hear(lies={"s2": noise})
-    out = ["s2" in court.hear().excluded_testers for _ in range(7)]
-    assert out[:2] == [True, True] and out == sorted(out, reverse=True) and not out[-1]
-
-
-def test_being_offline_neither_costs_nor_clears():
-    court = Court()
-    court.hear(lies={"s2": noise})
-    for _ in range(8):
-        verdict = court.hear(absent=["s1", "s2"])
-    assert list(verdict.excluded_testers) == ["s2"]
-    assert court.hear().reputation["s1"] == 1
-
-
-def test_withholding_repeatedly_excludes_a_tester_until_reports_come_again():
-    court = Court()
-    assert [list(court.hear(withheld=["s1"]).excluded_testers) for _ in range(4)] == [
-        [],
-        [],
-        ["s1"],
-        ["s1"],
-    ]
-    assert ["s1" in court.hear().excluded_testers for _ in range(5)] == [True] * 4 + [False]
-
-
-def test_two_testers_are_not_scored_but_still_hold_a_poisoner_out():
-    verdict = Court().hear(poisoners=["s6"], absent=SITES[2:])
-    assert verdict.agreement == {} and list(verdict.held_out_trainers) == ["s6"]
-
-
-def test_no_untested_update_enters_unless_testing_is_off():
-    court = Court()
-    assert court.hear(absent=SITES).weights == {}
-    untested = replace(court.evidence, tasks=())
-    assert Jury().judge(Standing(), untested)[1].weights == dict.fromkeys(SITES, 100)
-
-
-def test_sizes_are_capped_by_the_job_or_the_median_and_the_site_is_told():
-    def vast(report, tasks):
-        return tuple(
-            Tally(10**9, tuple(s * 5 * 10**6 + n for s in t.sums)) for n, t in enumerate(report)
-        )
-
-    roster = (
-        Participant("s1", ("trainer",), train_size=5000),
-        Participant("s2", ("trainer",), train_size=60),
-    )
-    verdict = Court(roster=roster).hear(sizes={"s0": 10**9, "s1": 4000}, lies={"s3": vast})
-    assert [verdict.weights[name] for name in SITES[:4]] == [300, 4000, 60, 100]
-    assert list(verdict.capped_trainers) == ["s0", "s2"]
-    assert verdict.capped_testers["s3"].startswith("20 of its 1,000,000,000 examples count")
-
-
-def test_among_like_sites_no_lie_about_the_published_figure_moves_it_two_points():
-    truth = Court().hear().quality["accuracy"].value
-    for correct in range(0, 201, 10):
-
-        def lie(report, tasks, correct=correct):
-            return (Tally(200, (correct, report[0].sums[1])), *report[1:])
-
-        verdict = Court().hear(lies={"s0": lie})
-        assert verdict.quality["accuracy"].value == pytest.approx(truth, abs=0.02)
-        if correct < 120:
-            assert "so far from the others'" in verdict.capped_testers["s0"]
-
-
-def test_poisoners_never_reach_the_model_and_return_when_they_stop():
+def test_a_harmful_update_goes_unused_without_an_accusation_and_returns_when_it_mends():
     court = Court()
     for _ in range(3):
         verdict = court.hear(poisoners=["s5", "s6"])
-        assert list(verdict.weights) == list(SITES[:5])
-        assert max(verdict.contributions[name].high for name in ("s5", "s6")) < 0
-    assert ["s6" in court.hear().weights for _ in range(6)][::5] == [False, True]
+        assert sorted(verdict.unused_updates) == ["s5", "s6"]
+        assert (list(verdict.weights), accused(verdict)) == (list(SITES[:5]), [])
+        assert verdict.credits["s6"] == 100
+    assert [len(court.hear().weights) for _ in range(20)][-1] == 7
 
 
-def test_a_trainers_own_report_neither_saves_nor_sinks_it():
-    lies = {"s6": about("s6", 200, 0), "s0": about("s0", 0, 200 * 8192)}
-    assert list(Court().hear(poisoners=["s6"], lies=lies).held_out_trainers) == ["s6"]
+def test_an_update_that_turns_harmful_in_the_last_round_is_unused_in_that_round():
+    court = Court()
+    for _ in range(9):
+        court.hear()
+    assert list(court.hear(poisoners=["s3"]).unused_updates) == ["s3"]
 
 
-def test_a_trainer_that_turns_bad_cannot_plead_unusual_data():
-    def plea(report, tasks):
-        return (Tally(200, (20, 200 * 4000)), *about("s6", 200, 0)(report, tasks)[1:])
+def test_a_flipper_is_accused_earns_nothing_and_is_cleared_only_by_better_updates():
+    court = Court()
+    verdict = court.hear(flippers=["s6"])
+    assert (list(verdict.held_out_trainers), verdict.credits["s6"]) == (["s6"], 0)
+    assert "s6" not in verdict.unused_updates
+    assert accused(court.hear(absent=["s6"])) == ["s6"]
+    held = [bool(accused(court.hear())) for _ in range(10)]
+    assert held[0] and not held[-1]
 
+
+def test_a_third_can_neither_frame_an_honest_trainer_nor_shield_their_own():
+    lie = slanted(s0=-1, s1=-1, s2=-1, s3=-1, s4=-1, s5=1, s6=1)
+    framing, shielding = Court(), Court()
+    for _ in range(10):
+        verdict = framing.hear(lies={"s5": lie, "s6": lie})
+        assert (len(verdict.weights), accused(verdict)) == (7, [])
+        verdict = shielding.hear(flippers=["s5", "s6"], lies={"s5": lie, "s6": lie})
+        assert (list(verdict.weights), accused(verdict)) == (list(SITES[:5]), ["s5", "s6"])
+
+
+def test_with_one_of_three_down_neither_of_the_others_can_unseat_the_other():
+    roster = tuple(Participant(name, ("trainer", "tester")) for name in SITES[:3])
+    court = Court(SITES[:3], roster=roster)
+    for _ in range(10):
+        verdict = court.hear(absent=["s2"], steps={"s0": 9.0}, lies={"s1": slanted(s0=-1)})
+        assert (verdict.weights, accused(verdict)) == ({"s0": 11, "s1": 100}, [])
+
+
+def test_the_last_model_stays_if_the_only_sum_ruins_it():
     court = Court()
     court.hear()
-    verdicts = [court.hear(poisoners=["s6"], lies={"s6": plea}) for _ in range(2)]
-    assert list(verdicts[-1].held_out_trainers) == ["s6"]
+    group = (Candidate("group-1", 700, 1.0, SITES),)
+    tasks = JuryPlanner().plan(Standing(), group, (), b"")
+    for poisoned in ((), ("group-1",)):
+        reports = {name: honest(name, tasks, flippers=poisoned) for name in SITES}
+        evidence = replace(court.evidence, candidates=group, tasks=tasks, reports=reports)
+        verdict = Jury().judge(Standing(), evidence)[1]
+        assert (list(verdict.unused_updates), accused(verdict)) == (list(poisoned), [])
+        assert verdict.credits["s0"] == (100 if poisoned else 200)
 
 
-def test_colluders_neither_shield_a_poisoner_nor_frame_an_honest_trainer():
-    shielded, framed = Court(), Court()
-    for _ in range(3):
-        lies = dict.fromkeys(SITES[4:6], about("s6", 200, 0))
-        assert list(shielded.hear(poisoners=["s6"], lies=lies).held_out_trainers) == ["s6"]
-        lies = dict.fromkeys(SITES[4:6], about("s0", 0, 200 * 8192))
-        assert framed.hear(lies=lies).held_out_trainers == {}
+def test_a_vouched_trainer_is_used_whatever_the_testers_say():
+    assert "s6" in Court(judge=Jury(vouched=("s6",))).hear(flippers=["s6"]).weights
 
 
-def test_an_unchanged_model_is_held_out_unless_nothing_trains():
-    assert list(Court().hear(steps={"s1": 0.0}).held_out_trainers) == ["s1"]
-    assert Court().hear(steps=dict.fromkeys(SITES, 0.0)).held_out_trainers == {}
-
-
-def test_a_wild_update_is_kept_out_of_the_average_that_tests_the_others():
+def test_reports_without_scores_are_judged_by_their_loss():
     court = Court()
-    court.hear(steps={"s1": 50.0})
-    holding = [task.kind for task in court.evidence.tasks if "s1" in task.weights]
-    assert holding == ["with", "solo"]
+    court.hear(poisoners=["s6"])
+    reports = {
+        name: tuple(Tally(tally.examples, tally.sums) for tally in report)
+        for name, report in court.evidence.reports.items()
+    }
+    verdict = Jury().judge(Standing(), replace(court.evidence, reports=reports))[1]
+    assert (list(verdict.unused_updates), accused(verdict)) == (["s6"], [])
 
 
-def test_a_vouched_trainer_is_not_held_out():
-    assert Court(judge=Jury(vouched=("s6",))).hear(poisoners=["s6"]).held_out_trainers == {}
-
-
-def test_probes_grow_stronger_for_a_model_that_shrugs_them_off():
-    def sturdy(name):
-        def report(_, tasks):
-            return honest(name, [replace(task, noise=task.noise / 2) for task in tasks])
-
-        return report
-
+@pytest.mark.parametrize("lie", [guessing, constant])
+def test_a_liar_scores_no_agreement_and_is_excluded_until_it_has_long_been_truthful(lie):
     court = Court()
-    for _ in range(8):
-        court.hear(lies={name: sturdy(name) for name in SITES})
-    middle = next(task for task in court.evidence.tasks if task.subject == "probe-1")
-    assert middle.noise == pytest.approx(2, rel=0.15)
+    verdicts = [court.hear(lies={"s2": lie}) for _ in range(6)]
+    assert np.mean([v.agreement["s2"] for v in verdicts]) < 0.15 < 0.3 < verdicts[0].agreement["s1"]
+    last = verdicts[-1]
+    assert (accused(last), last.credits["s2"], last.reputation["s2"]) == (["s2"], 0, 0)
+    others = [own["accuracy"] for name, own in last.site_quality.items() if name != "s2"]
+    assert last.quality["accuracy"].value == pytest.approx(np.mean(others))
+    assert "s2" in last.site_quality
+    assert accused(court.hear(absent=["s2"])) == ["s2"]
+    excluded = [bool(accused(court.hear())) for _ in range(5)]
+    assert excluded[0] and not excluded[-1]
+
+
+def test_two_testers_are_not_scored():
+    court = Court(SITES[:2])
+    assert [accused(court.hear(lies={"s1": guessing})) for _ in range(5)] == [[]] * 5
+
+
+def test_a_tester_that_disagrees_as_often_as_is_assumed_reaches_odds_of_20_in_under_5_percent():
+    chance, reached = np.random.default_rng(0), np.zeros(2)
+    for _ in range(300):
+        odds, highest = (0, 0.0, 0.0), np.zeros(2)
+        for _ in range(40):
+            found = tuple(chance.random((1, 5)) < rate for rate in accuse.HONEST_RATES)
+            trials = (np.ones((1, 5), bool),) * 2
+            odds = accuse.raise_odds(
+                odds, accuse.Agreement(np.zeros(1), trials, found), 0, math.inf
+            )
+            highest = np.maximum(highest, odds[1:])
+        reached += highest >= 20
+    assert reached.sum() > 0 and reached.max() <= 15
 
 
 def test_sampled_shapley_values_converge_on_the_exact_ones():
@@ -214,7 +168,7 @@ def test_sampled_shapley_values_converge_on_the_exact_ones():
 
 def test_with_no_judge_everything_is_believed():
     court = Court(judge=NoJudge())
-    verdict = court.hear(poisoners=["s6"], lies={"s2": noise}, sizes={"s6": 10**9})
+    verdict = court.hear(poisoners=["s6"], lies={"s2": guessing}, sizes={"s6": 10**9})
     assert verdict.weights["s6"] == 10**9 and not verdict.excluded_testers
     correct = sum(report[0].sums[0] for report in court.evidence.reports.values())
     assert verdict.quality["accuracy"].value == pytest.approx(correct / 1400)
@@ -234,13 +188,13 @@ def test_the_published_judge_leaves_out_totals_under_its_threshold():
 @pytest.mark.parametrize(
     ("judge", "expected"),
     [
-        (Jury(), "f191ac833a821a12"),
-        (PublishedJudge(), "69a9476909ba6e18"),
-        (PublishedJudge(delta="learned"), "a4c5eea59646ab00"),
+        (Jury(), "acbc0d1c54892d34"),
+        (PublishedJudge(), "476ed09b394050fe"),
+        (PublishedJudge(delta="learned"), "ff36ccac89f3fefa"),
     ],
 )
 def test_verdicts_have_the_same_bits_on_every_machine(judge, expected):
     """Records hash these. If this fails, the rule has changed and needs a new version."""
     court = Court(judge=judge)
-    verdicts = [court.hear(poisoners=["s6"], lies={"s2": noise}) for _ in range(3)]
+    verdicts = [court.hear(poisoners=["s6"], lies={"s2": guessing}) for _ in range(3)]
     assert digest("golden", verdicts, court.standing).hex()[:16] == expected

@@ -14,7 +14,7 @@ POOL = [f"t{number:03}" for number in range(370)]
 
 
 def knowing(excluded=(), **memory):
-    return Standing(dict.fromkeys(excluded, "why"), memory=Memory(format=1, **memory).pack())
+    return Standing(dict.fromkeys(excluded, "why"), memory=Memory(format=2, **memory).pack())
 
 
 def test_the_papers_inputs_need_190_testers():

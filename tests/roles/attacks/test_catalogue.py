@@ -46,7 +46,10 @@ def test_an_inflated_size_stays_within_what_a_message_holds():
 
 def test_each_attack_needs_its_own_role():
     assert {find(name, {}).sides for name in ATTACKS} == {("tester",)}
-    assert {find(name, {}).sides for name in TRAINER_ATTACKS} == {("trainer",)}
+    assert {find(name, {}).sides for name in TRAINER_ATTACKS.keys() - {"saboteur"}} == {
+        ("trainer",)
+    }
+    assert find("saboteur", {}).sides == ("tester", "trainer")
 
 
 def test_one_lie_can_be_the_parameter_of_another():
