@@ -1,9 +1,10 @@
 """What a round's rules take in and give out."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from fedjury.protocol.codec import Count, Name, Value
 from fedjury.protocol.job import Metric, Participant
@@ -49,14 +50,9 @@ Signed = Annotated[int, Meta(ge=-(2**53), le=2**53)]
 Cost = Annotated[float, Meta(ge=0, le=1000)]
 
 
-class Tally(Value, frozen=True, array_like=True):
-    """One tester's result on one task. In a private job every number has noise."""
+class Details(Value, frozen=True):
+    """What a tally may have beside its sums."""
 
-    examples: Count
-    sums: Annotated[tuple[Signed, ...], Meta(max_length=16)]
-    """For each of the workload's metrics, in order."""
-    levelled: Count = 0
-    """Only reports from version 0.1.0 have this."""
     score: Signed | None = None
     """From `scaled_score`; higher is better. `roles/scores.py` says what it measures."""
     patients: Count = 0
@@ -65,6 +61,26 @@ class Tally(Value, frozen=True, array_like=True):
     """The variance of each sum; for a loo or with task, of its difference from the average's."""
     classes: tuple[Signed, ...] = ()
     """With a private report's first task: the site's patients in each class."""
+
+
+_NO_DETAILS = Details()
+
+
+class Tally(Value, frozen=True, array_like=True):
+    """One tester's result on one task. In a private job every number has noise."""
+
+    examples: Count
+    sums: Annotated[tuple[Signed, ...], Meta(max_length=16)]
+    """For each of the workload's metrics, in order."""
+    more: Count | Details = 0
+    """Version 0.1.0 had a number here."""
+
+    @property
+    def details(self) -> Details:
+        return self.more if isinstance(self.more, Details) else _NO_DETAILS
+
+    def with_details(self, **changes: Any) -> "Tally":
+        return replace(self, more=replace(self.details, **changes))
 
 
 def scaled_score(total: float, patients: int) -> int:

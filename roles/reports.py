@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
-from msgspec.structs import replace
 
 from fedjury.protocol.evidence import BASE_WEIGHT, Tally, Task, scaled_score
 from fedjury.protocol.tensors import Array
@@ -55,17 +54,17 @@ def exact_report(
     for column, task in enumerate(tasks):
         own, patients = values[column], data.patients[tested[: sizes[column]]]
         if column == 0 or task.kind == "base":
-            tallies[column] = replace(tallies[column], spreads=spreads(own, patients))
+            tallies[column] = tallies[column].with_details(spreads=spreads(own, patients))
         elif (
             task.kind in ("loo", "with") and average is not None and sizes[average] == sizes[column]
         ):
             difference = own - values[average]
-            tallies[column] = replace(tallies[column], spreads=spreads(difference, patients))
+            tallies[column] = tallies[column].with_details(spreads=spreads(difference, patients))
     for columns, rows in (scores.gains(), scores.lessons()) if scoring else ():
         for column, total in zip(columns, rows.sum(axis=0), strict=True):
             score = total / (BASE_WEIGHT if tasks[column].kind == "base" else 1)
             count = round(scores.patients)
-            tallies[column] = replace(
-                tallies[column], score=scaled_score(score, count), patients=count
+            tallies[column] = tallies[column].with_details(
+                score=scaled_score(score, count), patients=count
             )
     return tuple(tallies)

@@ -42,8 +42,10 @@ def leave_one_out(sheet: Sheet, metric: int, shares: Floats) -> dict[str, Estima
     gains = (merits[:, columns] - merits[:, [sheet.first("global") or 0]]) * signs
     values, errors = _pooled(sheet, metric, shares, gains)
     tallies = [sheet.tallies(column) for column in columns]
-    if all(tally.spreads for column in tallies for tally in column):
-        spreads = np.array([[t.spreads[metric] for t in column] for column in tallies], np.float64)
+    if all(tally.details.spreads for column in tallies for tally in column):
+        spreads = np.array(
+            [[t.details.spreads[metric] for t in column] for column in tallies], np.float64
+        )
         each = shares[:, None] / sheet.examples[:, columns] / sheet.evidence.metrics[metric].scale
         errors = np.maximum(Z_95 * np.sqrt(total(each * each * spreads.T)), _least(sheet, metric))
     return _estimates(list(comparisons), values, errors)

@@ -113,7 +113,8 @@ def _judge_testers(
         memory,
         odds=odds,
         sizes=memory.sizes | {name: tally.examples for name, tally in firsts.items()},
-        class_counts=memory.class_counts | {n: t.classes for n, t in firsts.items() if t.classes},
+        class_counts=memory.class_counts
+        | {n: t.details.classes for n, t in firsts.items() if t.details.classes},
     )
     return memory, replace(
         verdict,

@@ -81,7 +81,9 @@ def _estimate(sheet: Sheet, metric: int, counted: Floats, column: int) -> Estima
     ceiling = sheet.evidence.metrics[metric].ceiling
     # Without the patients' spread, take the most that values between the bounds can have.
     spreads = [
-        t.spreads[metric] / (ceiling * ceiling) if t.spreads else mean * (1 - mean) * t.examples
+        t.details.spreads[metric] / (ceiling * ceiling)
+        if t.details.spreads
+        else mean * (1 - mean) * t.examples
         for t in tallies
     ]
     each = np.square(shares / examples)

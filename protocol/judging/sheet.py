@@ -84,8 +84,10 @@ class Sheet:
         if self.evidence.tasks[column].kind == "solo":
             change = np.zeros(len(tallies))
         pairs = zip(tallies, change, strict=True)
-        scores = [own if t.score is None else t.score / SCORE_SCALE for t, own in pairs]
-        patients = [t.examples if t.score is None else t.patients for t in tallies]
+        scores = [
+            own if t.details.score is None else t.details.score / SCORE_SCALE for t, own in pairs
+        ]
+        patients = [t.examples if t.details.score is None else t.details.patients for t in tallies]
         return np.array(scores, np.float64), np.array(patients, np.float64)
 
     @cached_property

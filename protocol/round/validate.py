@@ -162,8 +162,8 @@ def check_report(
     classes = len(context.job.workload.classes)
     in_bounds = len(report.tallies) == tasks and all(
         len(tally.sums) == len(ceilings)
-        and len(tally.spreads) in (0, len(ceilings))
-        and len(tally.classes) in (0, classes)
+        and len(tally.details.spreads) in (0, len(ceilings))
+        and len(tally.details.classes) in (0, classes)
         and (
             report.costs  # Noise can take a sum past its bounds.
             or all(0 <= s <= c * tally.examples for s, c in zip(tally.sums, ceilings, strict=True))

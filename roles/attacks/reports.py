@@ -5,7 +5,6 @@ from collections.abc import Container
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from msgspec import structs
 from numpy.typing import NDArray
 
 from fedjury.protocol.evidence import LARGE_GAIN, SCORE_SCALE, Tally, Task, Verdict
@@ -35,7 +34,7 @@ class AttackContext:
         return np.asarray(sums / examples / [metric.scale for metric in self.metrics])
 
     def scores(self) -> Means:
-        return np.array([(tally.score or 0) / SCORE_SCALE for tally in self.tallies])
+        return np.array([(tally.details.score or 0) / SCORE_SCALE for tally in self.tallies])
 
     def directions(self) -> Means:
         return np.array([1.0 if metric.higher_is_better else -1.0 for metric in self.metrics])
@@ -78,16 +77,13 @@ class Attack:
         means = np.where(lies == truth, truth, lies.clip(0, context.ceilings()))
         sums = np.rint(means * [metric.scale for metric in context.metrics] * np.c_[claims])
         rows = zip(sums.astype(np.int64).tolist(), self.scores(context, means), strict=True)
-        return tuple(
-            structs.replace(
-                tally,
-                examples=claim,
-                sums=tuple(row),
-                score=None if tally.score is None else round(score * SCORE_SCALE),
-                patients=self.examples(tally.patients) if tally.patients else 0,
-            )
-            for tally, claim, (row, score) in zip(context.tallies, claims, rows, strict=True)
-        )
+        report = []
+        for tally, claim, (row, score) in zip(context.tallies, claims, rows, strict=True):
+            if tally.details.patients:
+                patients = self.examples(tally.details.patients)
+                tally = tally.with_details(score=round(score * SCORE_SCALE), patients=patients)
+            report.append(Tally(claim, tuple(row), tally.more))
+        return tuple(report)
 
 
 @dataclass(frozen=True)

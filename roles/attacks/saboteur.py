@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
-from msgspec.structs import replace
 
 from fedjury.protocol.evidence import SCORE_SCALE, Tally, Task
 from fedjury.protocol.tensors import Array
@@ -56,12 +55,12 @@ class Saboteur(Adversary):
         honest = sorted((name for name in sizes if name not in cheats), key=lambda n: -sizes[n])
         victims = {"nobody": [], "largest": honest[: len(cheats)], "all": honest}[self.frame]
         verdicts = dict.fromkeys(victims, -1) | dict.fromkeys(cheats if self.shield else (), 1)
-        patients = round(self.claim * max(max(t.patients, t.examples) for t in tallies))
+        patients = round(self.claim * max(max(t.details.patients, t.examples) for t in tallies))
 
         def lie(task: Task, tally: Tally) -> Tally:
             if task.subject not in verdicts or task.kind == "probe":
                 return tally
             score = verdicts[task.subject] * (-1 if task.kind == "loo" else 1) * self.strength
-            return replace(tally, score=round(score * SCORE_SCALE), patients=patients)
+            return tally.with_details(score=round(score * SCORE_SCALE), patients=patients)
 
         return tuple(map(lie, report.tasks, tallies))

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
-from fedjury.protocol.evidence import BASE_WEIGHT, ReportCosts, Tally, Task, scaled_score
+from fedjury.protocol.evidence import BASE_WEIGHT, Details, ReportCosts, Tally, Task, scaled_score
 from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array
 from fedjury.protocol.work import Evaluate
@@ -93,7 +93,7 @@ class PrivateReporter:
         size = rough(self.data.count_patients(examples))
         patients = round(scores.patients) if len(counts) else size
         level = np.clip(np.array(figure.sums) / figure.examples, 0, [m.ceiling for m in metrics])
-        plain = Tally(size, tuple(np.rint(level * size).astype(np.int64).tolist()), score=0)
+        plain = Tally(size, tuple(np.rint(level * size).astype(np.int64).tolist()), Details(0))
         tallies = [figure, *[plain] * (len(tasks) - 1)]
         solos = sum(task.kind == "solo" for task in tasks)
         for (columns, rows), cost, scale in (
@@ -102,8 +102,8 @@ class PrivateReporter:
         ):
             for column, total in zip(columns, self._sum(rows, examples, cost, scale), strict=True):
                 score = total / (BASE_WEIGHT if tasks[column].kind == "base" else 1)
-                tallies[column] = replace(
-                    tallies[column], score=scaled_score(score, patients), patients=patients
+                tallies[column] = tallies[column].with_details(
+                    score=scaled_score(score, patients), patients=patients
                 )
         average = next(column for column, task in enumerate(tasks) if task.kind == "global")
         probes = [column for column, task in enumerate(tasks) if column and task.kind == "probe"]
@@ -112,7 +112,9 @@ class PrivateReporter:
         for column, move in zip(probes, self._sum(rows, examples, costs.probe), strict=True):
             moved = plain.sums[0] + round(move * metrics[0].ceiling)
             tallies[column] = replace(plain, sums=(moved, *plain.sums[1:]))
-        return replace(tallies[0], classes=tuple(counts.astype(np.int64).tolist())), *tallies[1:]
+        return tallies[0].with_details(classes=tuple(counts.astype(np.int64).tolist())), *tallies[
+            1:
+        ]
 
     def _sum(self, rows: Array, examples: Array, cost: float, scale: float = 1.0) -> Array:
         """Rows count in full up to the length `scale`."""

@@ -8,7 +8,7 @@ import pytest
 from fedjury.node.score import Result, score
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
-from tests.protocol.judging.court import SITES, honest, noisy
+from tests.protocol.judging.court import SITES, guessing, honest
 
 HEADER = "round,tester,task,kind,examples,correct,loss"
 
@@ -21,10 +21,10 @@ def results():
         tasks = [Task("global", "global", everyone, 0, key)]
         tasks += [Task("loo", n, {m: 1 for m in SITES if m != n}, 0, key) for n in SITES]
         tasks += [Task("solo", name, {name: 1}, 0, key) for name in SITES]
-        tasks += [Task("probe", f"p{n}", everyone, n / 4, key) for n in range(1, 13)]
+        tasks += [Task("probe", f"p{n}", everyone, 2**n / 256, key) for n in range(1, 13)]
         for tester in SITES:
             report = honest(tester, tasks, poisoners=["s6"])
-            report = noisy(report, round) if tester == "s2" else report
+            report = guessing(report, tasks) if tester == "s2" else report
             for task, tally in zip(tasks, report, strict=True):
                 loss = tally.sums[1] / 200 / 1024
                 yield Result(round, tester, task.subject, task.kind, 200, tally.sums[0], loss)
@@ -50,18 +50,15 @@ def test_the_command_names_the_liar_and_the_poisoner_and_pools_the_rest(tmp_path
     correct = [
         r.correct for r in RESULTS if (r.round, r.kind) == (3, "global") and r.tester != "s2"
     ]
-    assert (last["round"], last["excluded_testers"], last["held_out_trainers"]) == (
-        3,
-        ["s2"],
-        ["s6"],
-    )
+    assert (last["round"], last["excluded_testers"], last["held_out_trainers"]) == (3, ["s2"], [])
+    assert list(last["unused_updates"]) == ["s6"]
     assert last["accuracy"] == pytest.approx(sum(correct) / 1200)
     assert last["contributions"]["s6"] == pytest.approx(-0.1, abs=0.02)
 
 
 def test_the_tables_give_the_reasons(tmp_path):
     shown = run(write(tmp_path / "reports.csv")).stdout
-    assert "excluded: its accuracy" in shown and "held out: alone" in shown
+    assert "excluded: its results" in shown and "unused: the other" in shown
 
 
 @pytest.mark.parametrize("kinds", [("global", "loo"), ("global", "loo", "solo")])
@@ -70,8 +67,7 @@ def test_it_works_with_less_data(kinds, loss):
     rows = [r if loss else replace(r, loss=None) for r in RESULTS if r.kind in kinds]
     verdict = score(rows)[-1].verdict
     assert list(verdict.excluded_testers) == ["s2"]
-    if loss or "solo" in kinds:
-        assert list(verdict.held_out_trainers) == ["s6"]
+    assert list(verdict.unused_updates) == ["s6"]
 
 
 def test_the_order_of_rows_and_the_separator_do_not_matter(tmp_path):
@@ -87,7 +83,7 @@ def test_an_incomplete_report_is_left_out_with_a_note_and_not_accused():
 def test_sites_need_not_test_their_own_updates():
     last = score(r for r in RESULTS if r.tester != r.task)[-1]
     assert not last.notes
-    assert [*last.verdict.excluded_testers, *last.verdict.held_out_trainers] == ["s2", "s6"]
+    assert [*last.verdict.excluded_testers, *last.verdict.unused_updates] == ["s2", "s6"]
 
 
 @pytest.mark.parametrize(

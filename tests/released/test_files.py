@@ -6,6 +6,7 @@ two updates, proposed a false record, and was removed. South has replaced its ke
 has a pass for `screening`.
 """
 
+import copy
 import json
 from pathlib import Path
 
@@ -21,10 +22,33 @@ pytestmark = pytest.mark.usefixtures("files")
 EXPORTED = OUTPUTS["export south -o again.safetensors"]["output"]
 
 
-@pytest.mark.parametrize("line", OUTPUTS)
+JUDGED_AFRESH = [line for line in OUTPUTS if line.startswith(("score", "replay trace --judge"))]
+
+
+@pytest.mark.parametrize("line", [line for line in OUTPUTS if line not in JUDGED_AFRESH])
 def test_a_command_gives_the_released_output(fedjury, tokens, line):
-    released = OUTPUTS[line]
-    assert_agrees(fedjury(line.format(**tokens), released["status"]), released["output"])
+    released = copy.deepcopy(OUTPUTS[line])
+    output = fedjury(line.format(**tokens), released["status"])
+    if line.startswith(("audit ", "collect")):
+        # The rules are retired, so the audit says that it recomputes no verdict.
+        notes = [note for note in output["notes"] if "fedjury 0.1.0 recomputes" not in note]
+        assert len(output["notes"]) - len(notes) == len(output["jobs"])
+        output["notes"] = notes
+        for job in released["output"]["jobs"]:
+            job["verdicts"] = 0
+    assert_agrees(output, released["output"])
+
+
+@pytest.mark.parametrize("line", JUDGED_AFRESH)
+def test_todays_judges_give_the_released_keys_and_what_was_measured(fedjury, line):
+    output, released = fedjury(line), OUTPUTS[line]["output"]
+    assert released.keys() <= output.keys()
+    for now, then in zip(output["rounds"], released["rounds"], strict=True):
+        assert then.keys() <= now.keys()
+        for key in then.keys() & {"site_quality", "honest", "holdout", "model"}:
+            assert_agrees(now[key], then[key], key)
+        if "pooled" in then:
+            assert_agrees(now["pooled"]["value"], then["pooled"]["value"])
 
 
 @pytest.mark.parametrize(

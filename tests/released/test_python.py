@@ -167,7 +167,9 @@ def test_a_trace_is_read_and_replayed_in_python(files):
     summary = summarise(trace)
     for key in ("largest_error", "rounds_without_figure", "final_holdout"):
         assert_agrees(getattr(summary, key), released[key], key)
-    assert summarise(replay(trace, summary.judge)) == summary
+    replayed = summarise(replay(trace, summary.judge))
+    assert (summary.judge.version, replayed.judge.version) == (1, 2)
+    assert replayed.rounds[0].unused_updates.keys() == summary.rounds[0].held_out_trainers.keys()
     assert summary.rounds[-1].excluded_testers
     assert not summarise(replay(without_lies(trace), summary.judge)).rounds[-1].excluded_testers
 
@@ -176,8 +178,9 @@ def test_the_scoring_snippet(files, capsys):
     [scored] = runpy.run_path(str(USER_CODE / "scoring.py"))["score"]("reports.csv")
     assert "0.80" in capsys.readouterr().out
     [released] = OUTPUTS["score reports.csv"]["output"]["rounds"]
-    assert list(scored.verdict.excluded_testers) == released["excluded_testers"]
-    assert_agrees(scored.verdict.quality["accuracy"].value, released["accuracy"])
+    assert_agrees(scored.verdict.site_quality, released["site_quality"])
+    assert min(scored.verdict.agreement, key=scored.verdict.agreement.get) == "e"
+    assert_agrees(scored.verdict.quality_range["accuracy"][1], released["accuracy"])
 
 
 async def test_the_plain_pytorch_snippet_agrees_with_predict(files, fedjury):

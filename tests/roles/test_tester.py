@@ -101,7 +101,7 @@ def test_a_tally_is_what_plain_torch_measures(tmp_path):
     assert sites.quality(1) == pytest.approx(loss.item(), abs=2e-4)
     (tally,) = sites.workers[0].handle(sites.testing()).tallies
     losses = torch.nn.functional.cross_entropy(logits, torch.tensor(y[300:400]), reduction="none")
-    assert tally.spreads[1] / 1024**2 == pytest.approx(100 * losses.var().item(), rel=1e-3)
+    assert tally.details.spreads[1] / 1024**2 == pytest.approx(100 * losses.var().item(), rel=1e-3)
 
 
 def test_probes_run_from_harmless_to_ruinous(tmp_path, paths):

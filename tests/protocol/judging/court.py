@@ -4,7 +4,7 @@ import random
 
 from msgspec.structs import replace
 
-from fedjury.protocol.evidence import SCORE_SCALE, Candidate, Evidence, Standing, Tally
+from fedjury.protocol.evidence import SCORE_SCALE, Candidate, Details, Evidence, Standing, Tally
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
@@ -39,7 +39,7 @@ def honest(tester, tasks, poisoners=(), flippers=(), examples=200):
         level += random.Random(f"{tester} {task.weights} {task.noise_key}").random() / 100
         right = sum(difficulty < level for difficulty in difficulties)
         sums = (right, int(examples * 3000 * (1 - level)))
-        report.append(Tally(examples, sums, score=round(score * SCORE_SCALE), patients=examples))
+        report.append(Tally(examples, sums, Details(round(score * SCORE_SCALE), examples)))
     return tuple(report)
 
 
@@ -57,8 +57,7 @@ def slanted(**opinions):
 
     def lie(report, tasks):
         return tuple(
-            replace(
-                tally,
+            tally.with_details(
                 score=opinions[task.subject] * (-1 if task.kind == "loo" else 1) * 10**9,
                 patients=10**6,
             )

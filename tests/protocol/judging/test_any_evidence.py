@@ -10,7 +10,15 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import decode, encode
-from fedjury.protocol.evidence import Candidate, Evidence, ReportCosts, Standing, Tally, Verdict
+from fedjury.protocol.evidence import (
+    Candidate,
+    Details,
+    Evidence,
+    ReportCosts,
+    Standing,
+    Tally,
+    Verdict,
+)
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.memory import recall
@@ -40,7 +48,7 @@ def report(chance, tasks, metrics, private):
         sums = [chance.choice((own, -own, 2**53)) if private else own for own in sums]
         score = chance.choice((None, 0, 1, -(2**53), 2**53, chance.randint(-(2**16), 2**16)))
         spreads = tuple(chance.choice((0, 1e-300, 1, 1e40)) for _ in metrics) * (style % 2)
-        return Tally(examples, tuple(sums), 0, score, chance.choice(SIZES), spreads)
+        return Tally(examples, tuple(sums), Details(score, chance.choice(SIZES), spreads))
 
     return tuple(tally() for _ in tasks)
 

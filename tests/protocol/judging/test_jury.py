@@ -138,7 +138,7 @@ def test_a_tester_that_disagrees_as_often_as_is_assumed_reaches_odds_of_20_in_un
 
 def test_sampled_shapley_values_converge_on_the_exact_ones():
     weights = {name: 50 + 20 * number for number, name in enumerate(SITES[:6])}
-    candidates = tuple(Candidate(name, weight, 1.0) for name, weight in weights.items())
+    candidates = tuple(Candidate(name, weight) for name, weight in weights.items())
     court = Court()
     court.hear()
 

@@ -3,7 +3,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from fedjury.protocol.evidence import Evidence, ReportCosts, Standing, Tally, Task
+from fedjury.protocol.evidence import Details, Evidence, ReportCosts, Standing, Tally, Task
 from fedjury.protocol.job import Participant
 from fedjury.protocol.judging.jury import Jury
 from fedjury.roles.metrics import spreads
@@ -50,7 +50,9 @@ def test_intervals_cover_95_percent_with_few_patients_and_skewed_losses(rows_eac
             own = [random.random(size) < 0.8, np.rint(1024 * random.gamma(0.7, 0.8, size))]
             values, patients = np.repeat(own, rows_each, axis=1), np.arange(size).repeat(rows_each)
             sums = tuple(values.sum(axis=1).astype(int).tolist())
-            tallies.append(Tally(size * rows_each, sums, spreads=spreads(values, patients)))
+            tallies.append(
+                Tally(size * rows_each, sums, Details(spreads=spreads(values, patients)))
+            )
         accuracy, loss = verdict_on(tallies).quality.values()
         covered.append((accuracy.low <= 0.8 <= accuracy.high, loss.low <= 0.56 <= loss.high))
     assert np.mean(covered, axis=0) == pytest.approx(0.95, abs=0.02)
