@@ -231,7 +231,13 @@ class Rounds:
             if not self._job.is_retired:
                 round.tasks = results.tasks(context, close.assignment, messages)
         except InvalidError as error:
-            blame(self._verified, round.closed, "close", str(error))
+            # The cut-off rests on the entries before the close.
+            if any(
+                block < round.closed.entry.block for block in self._verified.session.chain.damaged
+            ):
+                self._verified.skip(round.number, "the cut-off and the verdict")
+            else:
+                blame(self._verified, round.closed, "close", str(error))
             return None
         whole = record and messages.keys() >= set(record.reports.values())
         if not (record and whole) or (self._job.is_retired and not kept):

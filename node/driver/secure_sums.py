@@ -174,15 +174,20 @@ class SecureSums:
                     unmaskings[site] = unseal(key, place, bytes, posts[site, topic])
             if (total := pooled_counts.total(group, contributed, unmaskings.items())) is not None:
                 return total
-            if self.clock.now() > deadline:
+            if self.ledger.trouble:
+                deadline = self.clock.now() + patience
+            elif self.clock.now() > deadline:
                 raise InvalidError("too few of its sites have sent true shares to unmask it")
             await self.clock.wait(self.changed.next, 1)
 
     async def _within(self, seconds: float, condition: Callable[[], bool]) -> bool:
-        with suppress(TimeoutError):
-            async with self.clock.timeout(seconds):
-                await self.changed.until(condition)
-        return condition()
+        """Time without the ledger does not end a wait: the others may have posted meanwhile."""
+        while True:
+            with suppress(TimeoutError):
+                async with self.clock.timeout(seconds):
+                    await self.changed.until(condition)
+            if condition() or not self.ledger.trouble:
+                return condition()
 
     async def _post(self, topic: int, body: bytes) -> None:
         async def attempt() -> None:

@@ -51,6 +51,8 @@ def find_cutoff(
     """Once there is one, no later entry changes it."""
     opened, entries = job_entry.opened_at(round), job_entry.provenance_order.get(round, {})
     members = [registry.members[trainer] for trainer in trainers]
+    if len(entries) < majority([m.name for m in members if m.removed_at is None]):
+        return None
     removals = (m.removed_at for m in members if m.removed_at and m.removed_at > opened)
     for position in sorted((opened, *entries.values(), *removals)):
         present = [member.name for member in members if member.present_at(position)]

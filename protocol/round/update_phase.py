@@ -34,7 +34,8 @@ class UpdatePhase(Phase):
             yield from state.publish(UpdateCommitment(commitment_to(update)), witnesses)
             if context.groups:
                 yield from state.send(update, witnesses)
-            if (listed := self._to_enter()) is not None:
+            entered = (name, context.round) in context.job_entry.provenance
+            if not entered and (listed := self._to_enter()) is not None:
                 yield EnterProvenance(update, listed)
         elif name in context.trainers:
             state.progress = Progress("training", context.aggregators[0], (name,))

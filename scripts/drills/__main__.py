@@ -11,6 +11,7 @@ DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
     "manual": networks.manual,
     "partition": networks.partition,
     "crashes": crashes.crashes,
+    "releases": crashes.releases,
     "failover": crashes.failover,
     "full-disk": machines.full_disk,
     "clocks": machines.clocks,

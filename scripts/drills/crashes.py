@@ -3,6 +3,7 @@
 import shutil
 import signal
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -63,6 +64,27 @@ def crashes(folder: Path, plan: Sequence[tuple[str, str]] = EVERY_CRASH) -> dict
                 site.start()
         expect(finish(sites, job, rounds) == undisturbed, "the crashes changed a model")
     return {"crashes": len(plan), "rounds": rounds, "model": undisturbed[-1].hex()}
+
+
+def releases(folder: Path, phases: Sequence[str] = failpoints.RELEASE_PHASES) -> dict[str, object]:
+    """Every site of a private job is killed in each phase. Each charge must buy one release."""
+    sites, rounds = make_sites(folder, ["host", "north", "south"]), 2 * len(phases) - 1
+    _add_failpoints(sites, folder)
+    with supervised(sites):
+        for round, phase in zip(range(1, rounds + 1, 2), phases, strict=True):
+            failpoints.arm(folder, round, phase, [site.pid for site in sites], signal.SIGKILL)
+            if round == 1:
+                job = sites[0].submit(rounds=rounds, privacy="private", grace=600).id
+            for site in sites:
+                until(partial(_is_dead, site), f"{site.name} to die in round {round}, {phase}")
+                site.stop()
+            for site in sites:
+                site.start()
+        finish(sites, job, rounds)
+    charges = Counter(path.stem.rsplit(" ", 1)[0] for path in folder.glob("*.sent"))
+    expect(set(charges.values()) == {1}, f"two releases for one charge: {charges.most_common(1)}")
+    expect(len(charges) == len(sites) * (2 * rounds + 1), "a crash cost a site its release")
+    return {"crashes": len(sites) * len(phases), "releases": len(charges)}
 
 
 def _is_dead(site: DrillSite) -> bool:

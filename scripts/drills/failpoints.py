@@ -6,11 +6,22 @@ import time
 from pathlib import Path
 from typing import Any
 
+from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Tally
-from fedjury.protocol.messages import Assignment, Message, Proposal, Report
+from fedjury.protocol.messages import (
+    Assignment,
+    Commitment,
+    Message,
+    Proposal,
+    Report,
+    Update,
+    UpdateCommitment,
+)
 from fedjury.roles.adversary import Adversary, HookContext, ReportContext
 
 PHASES = ("training", "assigning", "testing", "closing", "revealing", "recording")
+RELEASE_PHASES = ("training", "committing", "updating", "reporting", "revealing")
+"""Before, between and after the steps in which an update and a report leave their site."""
 FOLDER = "FEDJURY_DRILL_FAILPOINTS"
 OPTIONS = ("--adversary", f"{__name__}:Failpoints")
 
@@ -50,7 +61,16 @@ class Failpoints(Adversary):
 
     def message(self, turn: HookContext, peer: str, message: Message) -> Message:
         """The message has been saved, and not yet sent."""
+        if isinstance(message, Update | Report):
+            charge = f"{turn.member} {turn.round} {type(message).__name__}"
+            Path(os.environ[FOLDER], f"{charge} {digest('sent', message).hex()}.sent").touch()
         match message:
+            case UpdateCommitment():
+                _fire(turn, "committing")
+            case Update():
+                _fire(turn, "updating")
+            case Commitment():
+                _fire(turn, "reporting")
             case Assignment():
                 _fire(turn, "assigning")
             case Report():

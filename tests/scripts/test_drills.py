@@ -25,5 +25,9 @@ def test_kill_9_changes_no_model(tmp_path):
     assert crashes.crashes(tmp_path, plan)["rounds"] == 3
 
 
+def test_kill_9_gives_no_second_release(tmp_path):
+    assert crashes.releases(tmp_path, ["updating"])["releases"] == 9
+
+
 def test_a_full_disk_is_named_and_loses_nothing(tmp_path, namespaces):
     assert machines.full_disk(tmp_path, victims=("north",))["north"]
