@@ -47,6 +47,8 @@ class WorkloadSpec(Value, frozen=True):
     """Their names, if it is a classifier."""
     wants_class_counts: bool = False
     """Whether its training needs the sites' pooled class counts."""
+    statistics: Count = 0
+    """If not 0, the job trains nothing: its sites only pool so many counts about their data."""
 
 
 class Rule(Value, frozen=True):

@@ -7,6 +7,7 @@ from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
 from fedjury.protocol.privacy.accounting import epsilon_of
+from fedjury.protocol.privacy.pooled_counts import MAX_VALUES
 from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, update_groups
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.registry.rules import MAX_SEALED
@@ -49,6 +50,10 @@ def check_job(job: Job) -> None:
         resolve("judge", job.rules.judge)
     resolve("average", job.rules.average)
     _check_privacy(job)
+    if job.workload.statistics:
+        if len(cohort(job)) < SMALLEST_COHORT or job.workload.statistics > MAX_VALUES:
+            raise PermanentError("statistics are pooled among three or more sites; add sites")
+        return
     if not job.members("trainer"):
         raise PermanentError("the job has no trainer; give a site that role")
     if not job.members("aggregator"):

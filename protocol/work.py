@@ -112,6 +112,8 @@ class CountClasses(Value, frozen=True, tag="count-classes"):
     workload: WorkloadSpec
     privacy_cost: float = 0.0
     """If not 0, patients are counted, with noise."""
+    seat: tuple[int, int] = (0, 1)
+    """For a job's statistics: the site's place among those that count, and their number."""
 
 
 class Summarise(Value, frozen=True, tag="summarise"):

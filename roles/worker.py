@@ -1,6 +1,7 @@
 """A site's worker: it hands each request to the trainer or the tester. It has data but no keys."""
 
 from fedjury.protocol import work
+from fedjury.roles import statistician
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace
@@ -18,6 +19,8 @@ class Worker:
 
     def handle(self, request: work.Request) -> work.Answer:
         """Raises FedjuryError for what an operator can mend."""
+        if request.workload.statistics:
+            return statistician.handle(self.workspace, request)
         match request:
             case work.Prepare():
                 return self.trainer.prepare(request)

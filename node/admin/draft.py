@@ -74,6 +74,9 @@ class Draft(Value, frozen=True, kw_only=True):
     colluders: Annotated[int, Meta(ge=0, le=MAX_COLLUDERS)] | None = None
     """That a summed job's groups withstand. By default, under a third of the trainers."""
 
+    statistics: bool = False
+    """Whether to train nothing, and only pool statistics, as `fedjury stats` does."""
+
     @property
     def is_private(self) -> bool:
         return self.privacy == "private"
@@ -87,7 +90,8 @@ class Draft(Value, frozen=True, kw_only=True):
     def spec(self) -> WorkloadSpec:
         # When tests decide where to stop, the final figure needs examples that steered nothing.
         held_back = {"final_fraction": 0.1} if self.patience else {}
-        return WorkloadSpec(self.workload, self.data, held_back | self.settings)
+        settings = held_back | self.settings
+        return WorkloadSpec(self.workload, self.data, settings, statistics=int(self.statistics))
 
     def roster(self, members: Mapping[str, Profile]) -> tuple[Participant, ...]:
         """In the members' order. Raises FedjuryError."""

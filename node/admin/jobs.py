@@ -72,7 +72,8 @@ class Jobs:
 
         def save() -> None:
             node.store.save_key(job.id, key)
-            node.store.hold(job.id, job.model, "global", 0)
+            if not job.workload.statistics:
+                node.store.hold(job.id, job.model, "global", 0)
             node.store.save_job(job)
             node.account.consent(job, beyond_policy)
 

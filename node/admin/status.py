@@ -92,6 +92,9 @@ def job_status(
     if state == "running" and needs_consent(name, store, job_entry):
         unapproved = (name,)
     cut_short = not job_entry.has_ended or (state == "cancelled" and done)
+    pooled = job and job.workload.statistics and store.item(job.id, "statistics", tuple[int, ...])
+    if pooled:
+        state = "finished"
     status = JobStatus(
         id=job_entry.id,
         job=job,

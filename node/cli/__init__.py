@@ -24,6 +24,7 @@ COMMANDS = {
     "cancel": "Stop a job: at once if this site submitted it, else by a majority of its sites.",
     "draft": "Write a job's file with a dictionary drafted from this site's data.",
     "check": "Read this site's data for a job and train one step, with nobody else involved.",
+    "stats": "Pool the sites' statistics before training, and see this site beside the pool.",
     "privacy": "Show how much of this site's privacy budget is spent, on what, and what is left.",
     "export": "Write the deployed model as safetensors, with classes, pre-processing and origin.",
     "predict": "Give the deployed model's answer for each image or row, as a table.",

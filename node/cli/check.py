@@ -37,6 +37,10 @@ def check(
         spec, weights = _drafted(home, source), Path(source.weights) if source.weights else None
     else:
         spec, weights = source.workload, None
+    if spec.statistics:
+        raise FedjuryError(
+            "that job only pools statistics; see `fedjury approve --show` or `stats`"
+        )
     from fedjury.roles import check as checking  # Imports torch: slow.
 
     found = checking.check(home.worker_setup(), spec, weights, source.privacy_cost)

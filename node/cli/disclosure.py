@@ -26,7 +26,7 @@ def disclosure(
     yield from (f"  - {line}" for line in _what_leaves(job, member, policy, terms.submits))
     yield "An auditor sees all that too, if a majority of the job's sites admit one."
     yield from _guarantee(job, policy, terms)
-    if size and job.privacy == "private" and member in job.members("trainer"):
+    if size and size.parameters and job.privacy == "private" and member in job.members("trainer"):
         yield _enough(job, size)
 
 
@@ -49,7 +49,10 @@ def _what_is_read(job: Job) -> Iterator[str]:
         image, columns = settings.get("image"), settings.get("columns") or ()
         inputs = f"these columns: {listed(map(str, columns), len(columns))}"
         inputs = f"the images named in the column {image}" if image else inputs
-        yield f"The model predicts the column {label} from {inputs}."
+        if job.workload.statistics:
+            yield f"It trains nothing, and only counts the column {label} and {inputs}."
+        else:
+            yield f"The model predicts the column {label} from {inputs}."
     else:
         yield "It reads every image, text or array of the data, and its class."
     if patient := settings.get("patient"):
@@ -73,6 +76,12 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
         how = ", with noise" * private
         yield f"To {sites}: the job's settings. What its file leaves open comes from the data{how}."
     if not (trains or tests):
+        return
+    if job.workload.statistics:
+        how = "with noise" if private else f"if it has at least {least} patients"
+        yield f"To {sites}: a histogram of each column, only within a sum over sites, {how}."
+        common = "a noisy count shows to be common" if private else f"{least} of its patients share"
+        yield f"To {sites}: the names of classes and categories that {common}."
         return
     if trains:
         group = next(group for group in update_groups(job) if member in group.members)

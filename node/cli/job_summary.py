@@ -32,6 +32,8 @@ def show_job(
             for rule in [getattr(rules, kind)]
         ),
     }
+    if workload.statistics:
+        facts |= {"workload": f"{workload.name}, statistics only", "rounds": "", "rules": ""}
     for label, fact in facts.items():
         if fact:
             say(f"  {label:9} {fact}")
@@ -43,7 +45,8 @@ def show_job(
     membership = home.membership()
     for line in disclosure(job, membership.name, home.config().policy, terms, size):
         say(line)
-    say(tolerance(job, membership.host_name))
+    if not workload.statistics:
+        say(tolerance(job, membership.host_name))
     if refusal := verdict(terms):
         say(refusal)
 

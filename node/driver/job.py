@@ -143,6 +143,7 @@ class JobDriver:
             owner.create_task(self.provenance.collect_keys())
             owner.create_task(self.provenance.write_entries(self.rounds_done))
             owner.create_task(self._read_for_account())
+            owner.create_task(self._pool_statistics())
             preparing = owner.create_task(self._prepare())
             await self.changed.until(lambda: self.is_over or self._ready or self.is_orphaned)
             preparing.cancel()
@@ -187,6 +188,8 @@ class JobDriver:
             else:
                 hint = "%s proposes job %s (%s); see it with `fedjury approve`"
                 self.diagnostics.log.info(hint, job_entry.submitter, short, job.name)
+        if job.workload.statistics:
+            return
         await self.changed.until(partial(self.store.has_consent, job_entry.id))
         await retry(f"run job {short}", partial(self._fetch_starting_model, job))
         await self.changed.until(lambda: job_entry.state != "proposed")
@@ -195,6 +198,18 @@ class JobDriver:
         await self.secure_sums.pool_class_counts(job)
         self._ready = True
         self.changed.notify()
+
+    async def _pool_statistics(self) -> None:
+        """Such a job has no rounds, so its sites end it on the ledger by cancelling it."""
+        job_entry, retry = self.job_entry, self.diagnostics.retry
+        await self.changed.until(lambda: self.job)
+        if (job := self.job) and job.workload.statistics:
+            await self.changed.until(
+                lambda: job_entry.started_at and self.store.has_consent(job_entry.id)
+            )
+            await retry(f"run job {job.name}", partial(self._check_policy, job))
+            await self.secure_sums.pool_statistics(job)
+            await retry(f"end job {job.name}", self._vote_to_cancel)
 
     async def _check_policy(self, job: Job) -> None:
         self.account.check(job)

@@ -67,6 +67,15 @@ class SecureSums:
             counts = await self._pool(job, wanted) or (1,) * length
             await self._save("class counts", tuple(max(0, count) for count in counts))
 
+    async def pool_statistics(self, job: Job) -> None:
+        job_entry, sites, name = self.job_entry, secure_sum.cohort(job), self.keyring.name
+        if self.store.item(job_entry.id, "statistics", tuple[int, ...]) is None:
+            seat = sites.index(name) if name in sites else 0, len(sites)
+            request = CountClasses(job_entry.id, job.workload, job.privacy_cost, seat)
+            length, began_at = job.workload.statistics, job_entry.started_at
+            wanted = Sum(pooled_counts.CLASS_COUNTS, request, length, began_at, sites)
+            await self._save("statistics", await self._pool(job, wanted) or ())
+
     async def pool_figures(self, job: Job, last: Outcome) -> None:
         job_id, classes, reporters = self.job_entry.id, job.workload.classes, last.record.reports
         length = summary.length(len(classes))

@@ -56,6 +56,7 @@ Item = Literal[
     "class counts",
     "figures share",
     "figures",
+    "statistics",
     "deployment",
     "watch",
     "beyond policy",

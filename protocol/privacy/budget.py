@@ -31,13 +31,15 @@ class Budget:
 
     @classmethod
     def of(cls, job: Job) -> "Budget":
+        if job.workload.statistics:
+            return cls(job, update=0, class_counts=job.privacy_cost, figures=0)
         rest = (job.privacy_cost - job.settings_cost) * (REST if job.testing else 1)
         counts = COUNTS_SHARE * rest * job.workload.wants_class_counts
         return cls(job, (rest - counts) / job.rounds, counts, BY_CLASS_SHARE * rest * job.figures)
 
     def report(self, round: int, last: bool) -> ReportCosts | None:
         cost, rounds = self.job.privacy_cost - self.job.settings_cost, self.job.rounds
-        if not (cost and self.job.testing):
+        if not (cost and self.job.testing) or self.job.workload.statistics:
             return None
         if last:
             return ReportCosts((1 - PROGRESS_SHARE) * REST * cost - self.figures)

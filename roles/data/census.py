@@ -58,14 +58,18 @@ class Census:
         self.spent += cost
         return cost
 
+    def one_each(self, patients: Array) -> Array:
+        """A row for each patient, at random."""
+        rows = self.random.permutation(len(patients))
+        return np.sort(rows[np.unique(patients[rows], return_index=True)[1]])
+
     def chosen(self, patients: Array, most: int) -> Array:
         """About `most` rows. In a private census, no two of them are one patient's."""
-        rows = self.random.permutation(len(patients))
         if not self.gate:
-            return np.sort(rows[:most])
-        rows = rows[np.unique(patients[rows], return_index=True)[1]]
+            return np.sort(self.random.permutation(len(patients))[:most])
+        rows = self.one_each(patients)
         # Each by a draw of its own: with a fixed number, one patient would displace another.
-        return np.sort(rows[self.random.random(len(rows)) < most / rough(len(rows))])
+        return np.asarray(rows[self.random.random(len(rows)) < most / rough(len(rows))])
 
     def size(self, patients: int) -> float:
         counts, _ = self.counts(np.zeros((patients, 1), int), 1, 0.015, rough(patients) / 50)

@@ -76,7 +76,7 @@ def _kinds(cells: pl.Series, values: Array) -> Array:
     return kinds
 
 
-def _spellings(named: Mapping[str, float]) -> tuple[str, ...]:
+def spellings(named: Mapping[str, float]) -> tuple[str, ...]:
     """In an order that tells no counts. Only words that differ in case are taken for one."""
     values = {}
     for value in sorted(sorted(named, key=named.__getitem__, reverse=True)[:MAX_CATEGORIES]):
@@ -140,7 +140,7 @@ def draft(
     for name, own, named in zip(worded, held, found, strict=True):
         named = {value: count for value, count in named.items() if not is_unstated(value)}
         quantities, codes, words = seen[name][QUANTITY:DATE]
-        values, mostly_words = _spellings(named), 2 * (codes + words) > filled(name)
+        values, mostly_words = spellings(named), 2 * (codes + words) > filled(name)
         stated = [value for value in own if not is_unstated(value)]
         covered = sum(named.values()) / max(1, len(stated) if exact else filled(name) - 2 * least)
         odd = np.isnan(np.fmax(*readings(pl.Series(values, dtype=pl.String)))).any()
@@ -176,13 +176,13 @@ def draft(
                 missing[at] = scaling.codes(column)
                 column[np.isin(column, missing[at])] = np.nan
         fitted = scaling.exact(np.where(x == 0, np.nan, x))
-        positive = _lacks_zero(*fitted) & ((x == 0).mean(0) < 0.5)
+        positive = lacks_zero(*fitted) & ((x == 0).mean(0) < 0.5)
         center, spread = np.where(positive, fitted, scaling.exact(x))
     else:
         for kind, usual in ((SERIAL, 4e4), (LONG, 1e7)):
             counts[:, scaling.bins(np.array(usual))] += [seen[name][kind] for name in names]
         center, spread = scaling.noisy(census, x, size, counts[places], noise)
-        positive = _lacks_zero(center, spread)
+        positive = lacks_zero(center, spread)
     for at, name in enumerate(names[place] for place in places):
         entry = entries[name]
         unknown = sorted({*missing[at], *[0] * int(positive[at])}) * (not (short or given[name]))
@@ -198,6 +198,6 @@ def draft(
     return entries
 
 
-def _lacks_zero(center: Array, spread: Array) -> Array:
+def lacks_zero(center: Array | float, spread: Array | float) -> Array:
     """Whether these are measurements, such as cholesterol, for which 0 can only mean "unknown"."""
     return np.asarray((center > 10) & (center >= 2 * spread))

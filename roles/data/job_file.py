@@ -26,12 +26,12 @@ def _entry(name: str, entry: Mapping[str, Any]) -> Iterator[str]:
         yield '# In which unit, and what is plausible? unit = "..." and range = [least, most]'
 
 
-def job_file(job: Mapping[str, Any], settings: Mapping[str, Any]) -> str:
+def job_file(job: Mapping[str, Any], settings: Mapping[str, Any], head: str = _HEAD) -> str:
     """`job` is the file as it was written, and `settings` are those to add to it."""
     dictionary, own = settings.get("dictionary", {}), job.get("settings", {})
     added = {key: value for key, value in settings.items() if not (dictionary and key in _DERIVED)}
     kept = {key: value for key, value in own.items() if not (dictionary and key in _DERIVED[1:3])}
-    lines = [_HEAD, *_lines({key: value for key, value in job.items() if key != "settings"})]
+    lines = [head, *_lines({key: value for key, value in job.items() if key != "settings"})]
     lines += ["\n[settings]", *_lines(kept | added)]
     for name, entry in dictionary.items():
         lines += _entry(name, entry)

@@ -315,7 +315,8 @@ class Table:
             yield from _last[key]
             return
         _last.clear()
-        cells, kept, size = [pl.nth(place) for place in range(len(self._header))], [], 0
+        cells = [pl.nth(place) for place in range(len(self._header))]
+        kept, size = list[pl.DataFrame](), 0
         # Files that were joined end to end leave their byte-order marks inside.
         tidy = [cell.str.strip_chars().str.strip_chars_start("\ufeff") for cell in cells]
         header = pl.all_horizontal(c == name for c, name in zip(cells, self._header, strict=True))

@@ -63,7 +63,7 @@ def _with_classes(
     if not census.gate:
         found = [label for label in labels.unique()[: 10 * MAX_CLASSES] if not is_unstated(label)]
         return replace(settings, classes=distinct(found))
-    own = labels.gather(census.chosen(patients, 1 << 40))
+    own = labels.gather(census.one_each(patients))
     spelled = own.replace({label: tidy(label) for label in own.unique()}).to_list()
     (named,), _ = census.names([spelled], 0.1, rough(len(own)) / 1000)
     names = {name for name in named if not is_unstated(name)}
@@ -107,25 +107,25 @@ def _image_column(table: Table, settings: ClassifierSettings, in_folder: bool) -
     return ""
 
 
-def _sample(
-    settings: ClassifierSettings, table: Table, census: Census
-) -> tuple[ClassifierSettings, Block, Array]:
-    """The settings with their classes, and a sample of the rows, with a number for each patient."""
+def labels_and_patients(settings: ClassifierSettings, table: Table) -> tuple[pl.Series, Array]:
+    """Each row's label, and a number for its patient."""
     labels, names = [], []
     for block in reading.data_blocks(settings, table):
         labels.append(block.text(settings.label).cast(pl.Categorical))
         names.append(reading.patients(settings, block).hash().to_numpy())
     patients = np.concatenate(names)
-    patients = patients if settings.patient_column else np.arange(len(patients))
-    settings = _with_classes(settings, census, pl.concat(labels).cast(pl.String), patients)
-    rows = census.chosen(patients, min(20_000, max(500, SAMPLE // len(table.columns))))
+    return pl.concat(labels), patients if settings.patient_column else np.arange(len(patients))
+
+
+def some_rows(settings: ClassifierSettings, table: Table, rows: Array) -> tuple[Block, Array]:
+    """Those of these rows that are not ragged, and their numbers."""
     parts, start = [], 0
     for block in reading.data_blocks(settings, table):
         parts.append(block.cells[rows[(rows >= start) & (rows < start + len(block))] - start])
         start += len(block)
     cells = pl.concat(parts)
     whole = (cells["cells"] == 0).to_numpy()
-    return settings, Block(table, cells.filter(whole), {}), patients[rows[whole]]
+    return Block(table, cells.filter(whole), {}), rows[whole]
 
 
 def _with_dictionary(
@@ -166,10 +166,13 @@ def _with_dictionary(
                 f"this site has no data to fill in the {what if blank else '`classes`'} from; "
                 "give that in the job, or pool it with `fedjury stats`"
             )
-        settings, sample, patients = _sample(settings, table, census)
+        labels, patients = labels_and_patients(settings, table)
+        settings = _with_classes(settings, census, labels.cast(pl.String), patients)
+        most = min(20_000, max(500, SAMPLE // len(table.columns)))
+        sample, rows = some_rows(settings, table, census.chosen(patients, most))
         if blank and len(sample):
             entries |= columns.draft(
-                census, sample, patients, blank, census.size(len(sample)), short
+                census, sample, patients[rows], blank, census.size(len(sample)), short
             )
     whole = {name: entry for name, entry in entries.items() if entry}
     used = {name: entry for name, entry in whole.items() if entry.kind != "ignore"}

@@ -106,7 +106,7 @@ def _unknown_class(settings: ClassifierSettings, label: str, remedy: str = "") -
     return f"{text}{'' if remedy else f' ({known})'}; add it to `classes`, or {remedy or 'mend it'}"
 
 
-def _open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str]) -> Table:
+def open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str]) -> Table:
     if not settings.label or not (settings.image or settings.columns):
         raise FedjuryError(
             f"{path} is a table, but the job names no columns; "
@@ -119,7 +119,7 @@ def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterat
     features, classes = feature_map(settings), places(settings.class_names)
     listing = table_at(path, settings.label if labelled else settings.columns[0]) or path
     inputs = list(features.entries)
-    found = _open_table(settings, listing, inputs) if labelled else Table(listing, inputs)
+    found = open_table(settings, listing, inputs) if labelled else Table(listing, inputs)
     check, clean = ranges.TableCheck(settings, found, features), True
     for block in data_blocks(settings, found) if labelled else found.blocks():
         y, groups = np.zeros(len(block), np.int64), pl.repeat("", len(block), eager=True)
@@ -174,7 +174,7 @@ def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Pictur
                 raise row.error(_unstated(settings.label))
             return images.Picture(file, label, patient and label_key(row.text(patient)))
 
-        found = each(picture, _open_table(settings, listing, [settings.image]).rows())
+        found = each(picture, open_table(settings, listing, [settings.image]).rows())
     else:
         _check_needs_no_table(settings, path)
         found = images.class_folders(path, images.is_text if settings.words else images.is_image)
