@@ -43,7 +43,7 @@ class Policy(Value, frozen=True):
 
 
 ANY_JOB = Policy(get_args(Privacy), epsilon=MAX_EPSILON, min_patients=1)
-"""For demos, tests and experiments, where one machine holds all the data."""
+"""For tests and experiments, where one machine holds all the data."""
 
 
 class Config(Value, frozen=True, kw_only=True):

@@ -44,10 +44,10 @@ async def run_demo(plan: Plan, progress: Progress) -> Result:
         partition = partition_digits(folder, plan.nodes, plan.seed, images=True)
     homes = [Home(plan.out / name) for name in plan.names]
     progress("making the sites' homes")
-    threads = max(1, (os.cpu_count() or 1) // plan.nodes)
+    usual = {"threads": max(1, (os.cpu_count() or 1) // plan.nodes), "policy": plan.policy}
     await make_homes(
         {
-            name: (home, {"threads": threads, "data": {"main": os.path.relpath(path, home.folder)}})
+            name: (home, usual | {"data": {"main": os.path.relpath(path, home.folder)}})
             for name, home, path in zip(plan.names, homes, partition.sites, strict=True)
         }
     )

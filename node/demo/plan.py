@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedjury.node.config.settings import Policy
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Privacy
 
@@ -38,6 +39,14 @@ class Plan:
     @property
     def report(self) -> Path:
         return self.out / "report.html"
+
+    @property
+    def policy(self) -> Policy:
+        """The default, but for what the demo's own job needs. Its sites may be tiny."""
+        usual = Policy()
+        if self.privacy != "private":
+            return Policy((*usual.privacy, self.privacy), min_patients=1)
+        return Policy(epsilon=max(usual.epsilon, self.epsilon or 0))
 
     @property
     def names(self) -> list[str]:

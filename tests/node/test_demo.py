@@ -8,6 +8,9 @@ import sys
 import psutil
 import pytest
 
+from fedjury.node.config.home import Home
+from fedjury.node.config.settings import Policy
+
 DEMO = [sys.executable, "-m", "fedjury.node", "demo"]
 
 
@@ -61,3 +64,4 @@ def test_the_demo_is_private_unless_it_is_told_otherwise(tmp_path):
     result = json.loads(subprocess.run([*DEMO, *options], capture_output=True, check=True).stdout)
     assert (result["privacy"], result["epsilon"]) == ("private", 8)
     assert result["holdout_accuracy"] > 0.8
+    assert Home(tmp_path / "site-1").config().policy == Policy()
