@@ -42,6 +42,8 @@ class ReviewJob(Value, frozen=True, tag="review"):
     """Answered with a Review of the job that awaits this site's consent."""
 
     selector: str = ""
+    only_show: bool = False
+    """Then it may be one that has ended."""
 
 
 class ApproveJob(Value, frozen=True, tag="approve"):

@@ -103,9 +103,16 @@ class Jobs:
         spec = WorkloadSpec(draft.workload, draft.data, job.workload.settings | draft.settings)
         return Prepare(spec, draft.seed, start=last.record.model, privacy_cost=draft.privacy_cost)
 
-    async def review(self, selector: str) -> Review:
+    async def review(self, selector: str, only_show: bool = False) -> Review:
         node = self._node
-        await self._ledger.catch_up()
+        try:
+            await self._ledger.catch_up()
+        except FedjuryError:
+            # A job that has ended can be shown while the ledger is out of reach.
+            known = matching(self._own_jobs(), node.store.job, selector)[-1:]
+            if not (only_show and known and known[0].has_ended):
+                raise
+            return await self._review(self._driver(known[0].id))
         waiting = [x for x in self._own_jobs() if needs_consent(node.name, node.store, x)]
         if not matching(waiting, node.store.job, selector):
             for job_entry in waiting:  # A job's name is sealed, like the rest of it.
@@ -117,6 +124,8 @@ class Jobs:
             )
         if not chosen:
             chosen = [select_job(node.registry, node.store, node.name, selector)]
+        if not only_show:
+            self._check_open(chosen[0])
         review = await self._review(self._driver(chosen[0].id))
         job = review.job
         if review.consented or not (job.privacy == "private" and review.terms.uses_data):

@@ -35,8 +35,8 @@ class Operator:
                 return await self.jobs.submit(draft, nonce, beyond_policy)
             case commands.Retrain(job, reason):
                 return await self.jobs.retrain(job, reason)
-            case commands.ReviewJob(selector):
-                return await self.jobs.review(selector)
+            case commands.ReviewJob(selector, only_show):
+                return await self.jobs.review(selector, only_show)
             case commands.ApproveJob(job, beyond_policy):
                 return await self.jobs.approve(job, beyond_policy)
             case commands.CancelJob(selector):

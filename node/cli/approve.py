@@ -23,7 +23,7 @@ def approve(
     beyond_policy: BeyondPolicy = False,
     as_json: AsJson = False,
 ) -> None:
-    review = ask(folder, ReviewJob(job), Review)
+    review = ask(folder, ReviewJob(job, show), Review)
     # A submitter chooses a job's name, and can try until its id starts like another's.
     if beyond_policy and job.strip().lower() != review.id.hex():
         raise FedjuryError("--beyond-policy needs --job with the job's whole id; --show prints it")

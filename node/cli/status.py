@@ -51,13 +51,13 @@ def describe(state: Status, folder: str) -> Iterator[str]:
 def _describe_job(job: JobStatus) -> Iterator[str]:
     name = job.job.name if job.job else "not yet read"
     yield f"Job {job.id.hex()[:12]} ({name}), from {job.submitter}: {_stage(job)}"
-    if job.job:
-        yield f"  Privacy: {mode_of(job.job)}"
     if job.halted:
         yield f"  Halted: {job.halted}"
     if job.aggregator:
         yield f"  Aggregator: {job.aggregator}"
     yield from _some([f"  Waiting for {member}: {why}" for member, why in job.reasons.items()])
+    if job.job:
+        yield f"  Privacy: {mode_of(job.job)}"
     if job.model:
         yield f"  Model: {job.model.hex()}"
     yield from (f"  Note: {notice}" for notice in job.notices)

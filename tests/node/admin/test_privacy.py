@@ -70,7 +70,7 @@ async def test_approve_and_check_say_what_a_job_reads_sends_and_costs(homes, sai
     assert "have spent or reserved ε = 2." in await said(privacy, homes["a"])
 
 
-async def test_an_exception_needs_the_jobs_whole_id(homes, said):
+async def test_an_exception_needs_the_jobs_whole_id(homes, said, impatient):
     await homes.federate("b", policy=Policy())
     job = await homes.submit(name="study")
     shown = await said(approve, homes["b"], show=True)
@@ -83,6 +83,10 @@ async def test_an_exception_needs_the_jobs_whole_id(homes, said):
     await said(approve, homes["b"], job=job.id.hex(), yes=True, beyond_policy=True)
     await homes.finish(job)
     assert "no guarantee remains" in await said(privacy, homes["b"])
+    with pytest.raises(FedjuryError, match="nothing to approve"):
+        await said(approve, homes["b"], yes=True)
+    await homes.stop("a")
+    assert "has made an exception" in await said(approve, homes["b"], show=True)
 
 
 async def test_a_restored_home_knows_what_it_spent_after_the_backup(homes, said, tmp_path):
