@@ -29,7 +29,7 @@ def exact_report(
     average = next((c for c, task in enumerate(tasks) if task.kind == "global"), None)
     scoring = average is not None and len(tasks) > 1
     wanted = min(LEAST_JUDGES, workload.settings.max_test_examples or LEAST_JUDGES) * scoring
-    examples = np.concatenate([tested, data.train[: max(0, wanted - len(tested))]])
+    examples = np.concatenate([tested, loaded.reportable_training(max(0, wanted - len(tested)))])
     labels = data.y[examples[:MOST_LOGITS]]
     classes = len(workload.classes) * (labels.ndim == 1 and labels.dtype.kind in "iu")
     counts = np.bincount(labels, minlength=classes) if classes else np.zeros(0)

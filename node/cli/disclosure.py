@@ -94,7 +94,8 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
         yield f"To {sites}: the model that all the sites' changes make."
     if job.testing and tests:
         how = "with noise" if private else exact
-        yield f"To {sites}: how well each round's models do on its patients, {how}."
+        mix = " and how many are in each class" * bool(private and job.workload.classes)
+        yield f"To {sites}: how well each round's models do on its patients{mix}, {how}."
     if job.privacy == "open" and trains:
         yield f"To {sites}: how well its own model does after each epoch, {exact}."
     counts = ["class counts"] * job.workload.wants_class_counts

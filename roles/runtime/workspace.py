@@ -94,9 +94,17 @@ class LoadedWorkload:
         indexes = self.data.unseen(indexes)
         if len(self.if_enough(indexes)) < settings.min_test_examples:
             return indexes[:0]
+        return self._whole_patients(indexes, settings.max_test_examples)
+
+    def reportable_training(self, most: int) -> Array:
+        """Training examples that may join an exact report's."""
+        indexes = self._whole_patients(self.if_enough(self.data.train), most)
+        return indexes if len(indexes) <= most else indexes[:0]
+
+    def _whole_patients(self, indexes: Array, wanted: int) -> Array:
         _, firsts, owners = np.unique(self.data.patients[indexes], True, True)
         indexes = indexes[np.argsort(firsts[owners], kind="stable")]
-        return indexes[: self.reportable_size(indexes, settings.max_test_examples)]
+        return indexes[: self.reportable_size(indexes, wanted)]
 
     def reportable_size(self, indexes: Array, wanted: int) -> int:
         """How many of these, from the first on, a figure is over if `wanted` are asked; 0 asks all.

@@ -44,6 +44,17 @@ def test_any_two_figures_differ_by_ten_whole_patients_or_by_none(tmp_path):
     assert [t.examples for t in worker.handle(sites.testing(tasks)).tallies] == [30, 30, 141]
 
 
+def test_scores_take_in_training_patients_ten_at_a_time(tmp_path):
+    def scores(most):
+        worker, sites = site(tmp_path, 200, max_test_examples=most)
+        updates = {"a": worker.handle(sites.training()).model}
+        tasks = [Task("base"), Task("global", weights={"a": 1})]
+        base, _ = worker.handle(sites.testing(tasks, updates)).tallies
+        return base.details.score, base.details.patients
+
+    assert scores(150) == scores(151) == scores(179) != scores(180)
+
+
 @pytest.mark.parametrize("test_fraction", [0, 1])
 def test_nine_patients_give_no_update_report_or_count(tmp_path, test_fraction):
     worker, sites = site(tmp_path, LEAST - 1, test_fraction=test_fraction)
