@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tomli_w
 
 from fedjury.node.demo.digits import partition_digits
 from fedjury.node.demo.plan import Plan
@@ -57,6 +58,11 @@ def wisconsin(folder: Path, seed: int, source: Path, one_class: bool = False) ->
         benign, malignant = rest[rest[:, -1] == 1], rest[rest[:, -1] == 0]
         parts = [benign[::2], benign[1::2], malignant]
     *sites, holdout = write_tables(folder, [*data.feature_names, "label"], [*parts, held])
+    if one_class:
+        # Tumours differ so much in size that the sites must confirm that their units are the same.
+        units = {"columns": {str(name): {"factor": 1} for name in data.feature_names}}
+        for path in (*sites, holdout):
+            path.with_suffix(".mapping.toml").write_text(tomli_w.dumps(units), encoding="utf-8")
     return Partition(tuple(sites), holdout, TABLE | {"classes": 2})
 
 

@@ -1,0 +1,34 @@
+"""What the canary audit's daemons load: its workload, and sites that are not as they should be."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fedjury.roles.adversary import Adversary
+from fedjury.roles.privacy.gate import Gate
+from fedjury.roles.workload import Example
+from fedjury.roles.workloads.classifier.workload import Classifier
+
+HEIGHT = 10
+
+
+class Canaries(Classifier):
+    """The built-in classifier, on patients who each have an input of their own and 0 elsewhere."""
+
+    def read(self, path: Path) -> Iterator[Example]:
+        with np.load(path) as data:
+            patients, held_out = data["patients"], bool(data["held_out"])
+        for patient in patients.tolist():
+            x = np.zeros(self.settings.shape, np.uint8)
+            x[patient] = HEIGHT
+            yield Example(x, np.int64(patient % 2), str(patient), test=held_out)
+
+
+class Noiseless(Adversary):
+    """A site whose operator has cut the noise out of its code. The audit must notice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        Gate._normal = lambda self, count: torch.zeros(count).double()  # type: ignore[method-assign]
