@@ -13,7 +13,7 @@ from itertools import accumulate
 from fedjury.roles.learner import Round
 from fedjury.roles.settings import Settings
 
-NOISE = 0.5
+NOISE = 0.85
 """Of each weight in the job's last model, for two classes, in units of 1 / √(layer's inputs)."""
 MAX_RATE, MAX_LOGISTIC_RATE = 2.5, 20.0
 """Of a step, in the same units. Logistic regression's loss curves gently, so it bears more."""
@@ -45,14 +45,15 @@ class Pace:
         logistic = classes and all(tuple(shape[:1]) == (classes,) for shape in shapes)
         fastest = MAX_LOGISTIC_RATE if logistic else MAX_RATE
         unit = settings.private_rate / math.sqrt(fan_in)
-        noise = NOISE * math.sqrt(max(1, classes - 1))
+        noise = NOISE * max(1, classes - 1) ** 0.25
         distance = noise * patients * math.sqrt(cost * round.trainers / round.rounds)
         most = settings.private_steps or max(ROUND_STEPS, JOB_STEPS // round.rounds)
         # By momentum, a gradient goes on moving the model in the steps after its own.
         reaches = [(1 - MOMENTUM**left) / (1 - MOMENTUM) for left in range(1, most + 1)]
         totals = list(accumulate(reaches))
         enough = (n for n, total in enumerate(totals, 1) if total * fastest >= distance)
-        steps = settings.private_steps or next(enough, most)
+        # Any other model's curvature is unknown, and the shorter its steps, the safer.
+        steps = next(enough, most) if logistic and not settings.private_steps else most
         total = totals[steps - 1]
         fallen = (1 - LAST_RATE) * (round.number - 0.5) / round.rounds
         rate = min(fastest, distance / total) * (1 - fallen) / ((1 + LAST_RATE) / 2)

@@ -6,6 +6,7 @@ import csv
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -89,7 +90,7 @@ STUDIES = {
     "heart": Study(heart),
     "demo": Study(lambda folder, seed, _: partition_digits(folder, 5, seed, images=True), 8, 1),
     "wisconsin": Study(wisconsin),
-    "one-class": Study(lambda *arguments: wisconsin(*arguments, one_class=True)),
+    "one-class": Study(partial(wisconsin, one_class=True)),
     "fashion": Study(fashion),
 }
 

@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -24,9 +24,13 @@ from fedjury.node.admin.draft import Draft
 from fedjury.node.config.home import Home
 from fedjury.node.launcher.homes import make_homes
 from fedjury.node.launcher.processes import Daemon, await_job, read_history, running
-from fedjury.node.store.history import JobHistory
+from fedjury.node.store.database import Store
+from fedjury.node.store.history import JobHistory, open_records
+from fedjury.protocol.codec import decode
 from fedjury.protocol.job import Job
-from fedjury.protocol.privacy.accounting import DELTA, epsilon_of
+from fedjury.protocol.messages import Message, Report
+from fedjury.protocol.privacy.accounting import DELTA, MAX_EPSILON, epsilon_of
+from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.tensors import Array
 from fedjury.scripts.privacy import canary_sites
 from fedjury.scripts.privacy.peer import steps
@@ -94,6 +98,27 @@ def from_updates(models: Path, history: JobHistory, held: Array) -> Finding:
     return Finding.of(epsilon_of(history.job.privacy_cost), scores, held)
 
 
+def crafting(canaries: int) -> dict[str, Any]:
+    """A job with a round for each canary. Its ε is the largest, to leave something for each."""
+    sites = {PEER: {"roles": ["trainer", "aggregator"]}, AUDITED: {"roles": ["tester"]}}
+    return draft(canaries, rounds=canaries, epsilon=MAX_EPSILON, sites=sites)
+
+
+def from_reports(store: Store, job: Job, held: Array) -> Finding:
+    """The guess rests on one release, how the site scores the update, and is held to its cost."""
+    scores = []
+    for round in range(1, len(held) + 1):
+        sent = (decode(cast(type[Message], Message), e.body) for e in store.messages(job.id, round))
+        [report] = (message for message in sent if isinstance(message, Report))
+        # The third task is the model without the update; or with it, once it has gone unused.
+        earlier = store.outcomes(job.id)[round - 2] if round > 1 else None
+        sign = 1 if earlier and PEER not in earlier.verdict.weights else -1
+        scores.append(sign * (report.tallies[2].details.score or 0))
+    costs = Budget.of(job).report(1, last=False)
+    assert costs
+    return Finding.of(epsilon_of(costs.harm), np.array(scores, float), held)
+
+
 async def on_daemons(
     folder: Path, paths: Sequence[Path], adversaries: Sequence[str], job: dict[str, Any]
 ) -> tuple[Home, JobHistory]:
@@ -121,15 +146,27 @@ def audit_updates(folder: Path, held: Array, rows: int, adversary: str) -> Findi
     return from_updates(Path(home.worker_setup().models), history, held)
 
 
+def audit_reports(folder: Path, held: Array, rows: int, adversary: str) -> Finding:
+    paths, job = write_sites(folder, held, rows, True), crafting(len(held))
+    home, history = asyncio.run(on_daemons(folder, paths, ("Crafter", adversary), job))
+    with open_records(home) as (store, _):
+        return from_reports(store, history.job, held)
+
+
+AUDITS = {"updates": (audit_updates, 2000), "reports": (audit_reports, 150)}
+"""Each with its number of canaries."""
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--canaries", type=int, default=2000)
+    parser.add_argument("release", choices=AUDITS)
     parser.add_argument("--rows", type=int, default=1, help="of each canary")
     options = parser.parse_args()
-    held = np.random.default_rng().random(options.canaries) < 0.5
+    audit, count = AUDITS[options.release]
+    held = np.random.default_rng().random(count) < 0.5
     for name, adversary in (("as it is", ""), ("without noise", "Noiseless")):
         with tempfile.TemporaryDirectory(prefix="fedjury-") as folder:
-            found = audit_updates(Path(folder), held, options.rows, adversary)
+            found = audit(Path(folder), held, options.rows, adversary)
         print(
             f"{name}: ε is stated as {found.stated:.2f}, shown to be at least {found.bound:.2f}, "
             f"and estimated as {found.estimate:.3g}",

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from fedjury.roles.adversary import Adversary
+from fedjury.roles.adversary import Adversary, HookContext, Tensors
 from fedjury.roles.privacy.gate import Gate
 from fedjury.roles.workload import Example
 from fedjury.roles.workloads.classifier.workload import Classifier
@@ -24,6 +24,15 @@ class Canaries(Classifier):
             x = np.zeros(self.settings.shape, np.uint8)
             x[patient] = HEIGHT
             yield Example(x, np.int64(patient % 2), str(patient), test=held_out)
+
+
+class Crafter(Adversary):
+    """Its update changes the model's answer for one canary alone: in each round, the next."""
+
+    def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
+        canary, weights = context.round - 1, base["head.weight"].copy()
+        weights[canary % 2, canary] += 1
+        return {**base, "head.weight": weights}
 
 
 class Noiseless(Adversary):

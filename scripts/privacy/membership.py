@@ -62,7 +62,8 @@ def picked_out(
             logits = module(x).detach().numpy()
             margins: Array = (logits[:, 1] - logits[:, 0]) * (2 * y - 1)
             # Each class by itself, so that a model's lean to one is no help and no hindrance.
-            return margins - np.where(y, *(margins[y == k].mean() for k in (1, 0)))
+            margins -= np.array([margins[y == k].mean() for k in (0, 1)])[y]
+            return margins
 
         pairs = [(margins(base), margins(new)) for base, new in steps(models, history, victim)]
         gains = [new - base for base, new in pairs]

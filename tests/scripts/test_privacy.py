@@ -4,8 +4,17 @@ import numpy as np
 import pytest
 
 from fedjury.node.harness import Site, in_memory
+from fedjury.roles.adversary import Adversary
 from fedjury.roles.privacy.gate import Gate
-from fedjury.scripts.privacy import accuracy, canaries, membership
+from fedjury.scripts.privacy import accuracy, canaries, canary_sites, membership
+
+
+@pytest.fixture(params=[True, False], ids=["noise", "no noise"])
+def noise(request, monkeypatch):
+    if not request.param:
+        normal = Gate._normal
+        monkeypatch.setattr(Gate, "_normal", lambda gate, count: 0 * normal(gate, count))
+    return request.param
 
 
 def models_of(federation):
@@ -14,7 +23,7 @@ def models_of(federation):
 
 @pytest.mark.parametrize(
     ("study", "mode", "least"),
-    [("one-class", "4", 0.88), ("one-class", "open", 0.9), ("wisconsin", "1", 0.85)],
+    [("one-class", "4", 0.88), ("one-class", "open", 0.9), ("one-class", "summed", 0.9)],
 )
 async def test_the_defaults_learn(study, mode, least):
     short = accuracy.Study(accuracy.STUDIES[study].partition, rounds=3)
@@ -24,7 +33,8 @@ async def test_the_defaults_learn(study, mode, least):
 async def test_a_peer_picks_out_patients_only_in_an_open_job(tmp_path):
     rows = np.column_stack(membership.patients(membership.PATIENTS, 0))
     paths = accuracy.write_tables(tmp_path, [*membership.COLUMNS, "label"], np.split(rows, 2))
-    settings = accuracy.TABLE | {"classes": 2, "center": [0], "spread": [1]}
+    settings = accuracy.TABLE | {"classes": 2, "columns": membership.COLUMNS}
+    settings |= {"shape": [600], "center": [0], "spread": [1]}
     most = {}
     for privacy in ("private", "open"):
         async with in_memory([Site(path) for path in paths]) as federation:
@@ -43,13 +53,7 @@ def test_the_lower_bound_is_that_of_randomised_response():
 
 
 @pytest.mark.parametrize("rows", [1, 20])
-@pytest.mark.parametrize("noise", [True, False])
-async def test_canaries_show_too_large_an_epsilon_only_without_noise(
-    tmp_path, monkeypatch, rows, noise
-):
-    if not noise:
-        normal = Gate._normal
-        monkeypatch.setattr(Gate, "_normal", lambda gate, count: 0 * normal(gate, count))
+async def test_canaries_show_too_large_an_epsilon_only_without_noise(tmp_path, rows, noise):
     held = np.random.default_rng(0).random(600) < 0.5
     paths = canaries.write_sites(tmp_path, held, rows, held_out=False)
     async with in_memory(
@@ -61,3 +65,16 @@ async def test_canaries_show_too_large_an_epsilon_only_without_noise(
         assert 0 < found.bound < found.estimate < found.stated * 1.1
     else:
         assert found.bound > found.stated
+
+
+async def test_a_crafted_update_finds_test_patients_only_without_noise(tmp_path, noise):
+    held = np.random.default_rng(0).random(24) < 0.5
+    paths = canaries.write_sites(tmp_path, held, 20, held_out=True)
+    adversaries = canary_sites.Crafter(), Adversary()
+    sites = [
+        Site(*own, workloads=canaries.WORKLOADS) for own in zip(paths, adversaries, strict=True)
+    ]
+    async with in_memory(sites) as federation:
+        history = await federation.run(**canaries.crafting(len(held)) | {"epsilon": 8})
+        found = canaries.from_reports(federation.nodes["site-0"].store, history.job, held)
+    assert (found.bound < found.stated) == noise
