@@ -39,7 +39,7 @@ PEER, AUDITED = "site-0", "site-1"
 SITES = canary_sites.__name__
 WORKLOADS = {"canaries": f"{SITES}:Canaries"}
 RISK = 0.05
-GUESSED = (0.1, 0.3, 1.0)
+GUESSED = (0.1, 0.4, 0.8)
 """Shares of the canaries, the surest first. Each try takes its part of the risk."""
 
 

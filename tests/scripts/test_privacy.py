@@ -70,7 +70,7 @@ async def test_canaries_show_too_large_an_epsilon_only_without_noise(tmp_path, r
 
 
 async def test_a_crafted_update_finds_test_patients_only_without_noise(tmp_path, noise):
-    held = np.random.default_rng(0).random(16) < 0.5
+    held = np.random.default_rng(0).permutation(20) < 10
     paths = canaries.write_sites(tmp_path, held, 20, held_out=True)
     adversaries = canary_sites.Crafter(), Adversary()
     sites = [
