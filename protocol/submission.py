@@ -6,7 +6,7 @@ from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
 from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
-from fedjury.protocol.privacy.accounting import epsilon_of
+from fedjury.protocol.privacy.accounting import MIN_EPSILON, cost_of, epsilon_of
 from fedjury.protocol.privacy.pooled_counts import MAX_VALUES
 from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, update_groups
 from fedjury.protocol.registry import JobEntry
@@ -84,6 +84,9 @@ def _check_privacy(job: Job) -> None:
     private, rules = job.privacy == "private", job.rules
     if private != (job.privacy_cost > 0):
         raise PermanentError('`epsilon` is for jobs with privacy = "private"; set both or neither')
+    # Else a release's share could round to 0, which means no noise. Half allows for libm.
+    if private and job.privacy_cost < cost_of(MIN_EPSILON) / 2:
+        raise PermanentError(f"a private job's `epsilon` must be at least {MIN_EPSILON:g}")
     if job.settings_cost > 0.75 * job.privacy_cost:
         raise PermanentError("the job's settings leave too little of its `epsilon`; raise that")
     if private and "published" in (rules.plan.name, rules.judge.name):

@@ -23,7 +23,7 @@ from fedjury.protocol.job import (
     WorkloadSpec,
 )
 from fedjury.protocol.ledger import Profile
-from fedjury.protocol.privacy.accounting import MAX_EPSILON, cost_of
+from fedjury.protocol.privacy.accounting import MAX_EPSILON, MIN_EPSILON, cost_of
 from fedjury.protocol.privacy.secure_sum import default_colluders
 from fedjury.protocol.rules import Kind, newest
 from fedjury.protocol.work import Prepared
@@ -35,7 +35,6 @@ DEFAULT_RULES: dict[Kind, str] = {
     "average": "mean",
 }
 DEFAULT_EPSILON = 4.0
-MIN_EPSILON = 0.01
 
 
 class SiteSettings(Value, frozen=True):

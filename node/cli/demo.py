@@ -9,13 +9,13 @@ from typing import Annotated, cast, get_args
 
 import typer
 
-from fedjury.node.admin.draft import DEFAULT_EPSILON, MIN_EPSILON
+from fedjury.node.admin.draft import DEFAULT_EPSILON
 from fedjury.node.cli.options import check_unused
 from fedjury.node.cli.output import AsJson, console, say, show_json
 from fedjury.node.cli.progress import progress_line, run_to_end
 from fedjury.node.demo.plan import Plan
 from fedjury.protocol.job import Privacy
-from fedjury.protocol.privacy.accounting import MAX_EPSILON
+from fedjury.protocol.privacy.accounting import MAX_EPSILON, MIN_EPSILON
 
 # typer 0.18 takes its choices from an enum, and not from a Literal.
 Mode = StrEnum("Mode", get_args(Privacy))  # type: ignore[misc]

@@ -9,7 +9,7 @@ import typer
 from msgspec.structs import replace
 
 from fedjury.node.admin.commands import SubmitJob
-from fedjury.node.admin.draft import MIN_EPSILON, read_draft
+from fedjury.node.admin.draft import read_draft
 from fedjury.node.admin.job_selection import jobs_of, matching, short
 from fedjury.node.cli.models import Force, check_target
 from fedjury.node.cli.options import Folder, job_option
@@ -20,7 +20,7 @@ from fedjury.node.dispatch import ask
 from fedjury.node.store.history import open_records
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
-from fedjury.protocol.privacy.accounting import MAX_EPSILON
+from fedjury.protocol.privacy.accounting import MAX_EPSILON, MIN_EPSILON
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.submission import mode_of
 from fedjury.roles.data.job_file import job_file

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable
 
 DELTA = 1e-5
-MAX_EPSILON = 100.0
+MIN_EPSILON, MAX_EPSILON = 0.01, 100.0
 
 
 def delta(cost: float, epsilon: float) -> float:

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from functools import partial
 
 import msgspec
 import pytest
@@ -165,3 +166,15 @@ async def test_a_policy_that_was_tightened_stops_a_running_job(five_sites):
         await federation.start(STRICT)
         assert "does not accept" in await troubles(federation)
         assert len(asked) == 1
+
+
+async def test_no_cost_is_so_small_that_it_rounds_to_no_noise(five_sites, monkeypatch):
+    """Divided among the rounds, the least float is 0, which is what an open job's updates cost."""
+    async with in_memory(pair(five_sites, Policy())) as federation:
+        asked, drafted = trainings(federation), Draft.job
+        crafted = partial(msgspec.structs.replace, privacy_cost=5e-324)
+        monkeypatch.setattr(Draft, "job", lambda *parts: crafted(drafted(*parts)))
+        monkeypatch.setattr("fedjury.node.admin.jobs.check_job", lambda job: None)
+        await federation.submit(**JOB | {"rounds": 10})
+        assert "`epsilon` must be at least" in await troubles(federation)
+        assert not asked
