@@ -7,8 +7,7 @@ from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
 from fedjury.protocol.privacy.accounting import MIN_EPSILON, cost_of, epsilon_of
-from fedjury.protocol.privacy.pooled_counts import MAX_VALUES
-from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, update_groups
+from fedjury.protocol.privacy.secure_sum import MAX_VALUES, SMALLEST_COHORT, cohort, update_groups
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.registry.rules import MAX_SEALED
 from fedjury.protocol.rules import resolve

@@ -80,7 +80,7 @@ class SecureSums:
         job_id, classes, reporters = self.job_entry.id, job.workload.classes, last.record.reports
         length = summary.length(len(classes))
         enough = len(reporters) >= SMALLEST_COHORT
-        possible = job.figures and classes and enough and length <= pooled_counts.MAX_VALUES
+        possible = job.figures and classes and enough and length <= secure_sum.MAX_VALUES
         if not possible or final_figures(self.store, job_id):
             return
         request = Summarise(job_id, job.workload, last.record.model, Budget.of(job).figures)

@@ -18,8 +18,6 @@ from fedjury.protocol.privacy.secure_sum import Group, Shares
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.tensors import Array
 
-MAX_VALUES = 60_000
-"""As many as fit one entry on the ledger."""
 COUNT = np.dtype("<i4")
 """Counts with noise can be negative."""
 _LARGEST_TOTAL = 2**28

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 SMALLEST_COHORT = 3
 """Of two sites, each would learn the other's values by subtracting its own."""
+MAX_VALUES = 60_000
+"""As many counts as fit one entry on the ledger."""
 LARGEST_GROUP = 24
 """A member's shares grow with the square of its group's size."""
 

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.privacy.pooled_counts import MAX_VALUES
+from fedjury.protocol.privacy.secure_sum import MAX_VALUES
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import columns, scaling
 from fedjury.roles.data.arrays import read_arrays
