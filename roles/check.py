@@ -3,6 +3,7 @@
 import dataclasses
 import time
 import traceback
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -76,6 +77,12 @@ def _notes(
     return tuple(notes)
 
 
+def _unused(draft: WorkloadSpec) -> Iterator[str]:
+    names = ("epochs", "batch_size", "optimizer", "learning_rate", "momentum")
+    if given := [f"`{name}`" for name in names if draft.settings.get(name)]:
+        yield f"A private job sets its own steps and rate, and does not use {', '.join(given)}."
+
+
 def _why_not_submitted(workspace: Workspace, draft: WorkloadSpec, cost: float) -> str:
     """Fill in a private job's settings as `submit` would. Nothing leaves, so nothing is charged."""
     try:
@@ -111,6 +118,7 @@ def _run(workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: 
     counts = {name: int((data.y == index).sum()) for index, name in enumerate(workload.classes)}
     return Checked(
         notes=(
+            *(_unused(given) if private and drafted else ()),
             *workload.notes(workspace.path(spec.data), data.x),
             *_notes(workload, data, counts, 0 if private else workspace.config.min_patients),
         ),

@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import csv
+import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,16 +11,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 import tomli_w
 
 from fedjury.node.demo.digits import partition_digits
 from fedjury.node.demo.plan import Plan
 from fedjury.node.harness import Site, in_memory
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.tensors import Array
 from fedjury.protocol.work import Assess, Assessed
 from fedjury.roles import plugins
 from fedjury.roles.data.partition import Partition
+from fedjury.roles.workloads import catalogue
+from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.scripts import fashion_mnist
 
 TABLE = {"label": "label", "patient": False}
@@ -106,8 +111,13 @@ async def accuracy(study: Study, mode: str, seed: int, source: Path = Path()) ->
         plan = Plan(len(data.sites), study.rounds, study.cheats, study.cheats, seed, folder)
         adversaries = (plugins.adversary(plan.adversary(name)) for name in plan.names)
         async with in_memory(list(map(Site, data.sites, adversaries)), seed=seed) as federation:
-            draft = {"rounds": study.rounds, "seed": seed, "settings": data.settings}
-            history = await federation.run(**draft, **privacy_of(mode))
+            draft = {"rounds": study.rounds, "seed": seed, **privacy_of(mode)}
+            try:
+                history = await federation.run(**draft, settings=data.settings)
+            except PermanentError as refusal:
+                print(f"{mode}, seed {seed}, with drafted settings: {refusal}", file=sys.stderr)
+                drafted = catalogue.configure(Classifier, data.settings).complete(data.sites[0])
+                history = await federation.run(**draft, settings=msgspec.to_builtins(drafted))
             job, holdout = history.job, str(data.holdout)
             request = Assess(job.id, job.workload, (history.model,), holdout)
             [found] = (await federation.nodes["site-0"].compute.ask(request, Assessed)).measurements

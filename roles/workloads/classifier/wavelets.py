@@ -29,31 +29,29 @@ def _morlet() -> torch.Tensor:
     return (window * (waves - (window * waves).sum((1, 2), keepdim=True)))[:, None]
 
 
+def _halved(x: torch.Tensor, times: int) -> torch.Tensor:
+    return functional.avg_pool2d(x, 2**times, ceil_mode=True)
+
+
 class Wavelets(nn.Module):
     def __init__(self, shape: Sequence[int]) -> None:
         super().__init__()
         channels, *sides = shape
-        halvings = max(0, math.ceil(math.log2(max(sides) / MAX_GRID)))
-        self.grid = [math.ceil(side / 2**halvings) for side in sides]
-        self.scales = min(MAX_SCALES, max(1, halvings))
-        self.width = (self.scales * DIRECTIONS + channels) * math.prod(self.grid)
+        self.halvings = max(0, math.ceil(math.log2(max(sides) / MAX_GRID)))
+        self.scales = min(MAX_SCALES, max(1, self.halvings))
+        cells = math.prod(math.ceil(side / 2**self.halvings) for side in sides)
+        self.width = (self.scales * DIRECTIONS + channels) * cells
         self.filters = nn.Parameter(_morlet(), requires_grad=False)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         grey, by_scale = x.mean(1, keepdim=True), []
-        for _ in range(self.scales):
-            padded = functional.pad(grey, [SIZE // 2] * 4, "replicate")
-            by_scale.append(
-                self._pool(torch.hypot(*torch.conv2d(padded, self.filters).chunk(2, 1)))
-            )
-            grey = functional.avg_pool2d(grey, 2, ceil_mode=True)
+        for scale in range(self.scales):
+            waves = torch.conv2d(functional.pad(grey, [SIZE // 2] * 4, "replicate"), self.filters)
+            by_scale.append(_halved(torch.hypot(*waves.chunk(2, 1)), self.halvings - scale))
+            grey = _halved(grey, 1)
         edges = torch.cat(by_scale, 1).sqrt()
         # What all images have in common would use up the length to which a gradient is clipped.
         edges = edges - edges.mean(1, keepdim=True)
         edges = (edges - edges.mean((2, 3), keepdim=True)).flatten(1)
-        return torch.cat(
-            [functional.layer_norm(edges, edges.shape[1:]), self._pool(x).flatten(1)], 1
-        )
-
-    def _pool(self, x: torch.Tensor) -> torch.Tensor:
-        return functional.adaptive_avg_pool2d(x, (self.grid[0], self.grid[1]))
+        colours = _halved(x, self.halvings).flatten(1)
+        return torch.cat([functional.layer_norm(edges, edges.shape[1:]), colours], 1)

@@ -6,13 +6,14 @@ import numpy as np
 import pytest
 
 from fedjury.protocol.errors import PermanentError
+from fedjury.protocol.privacy.accounting import cost_of
 from fedjury.protocol.work import CheckData
 from fedjury.roles.learner import Round
 from fedjury.roles.privacy.gate import Gate
 from fedjury.roles.privacy.pace import Pace
 from fedjury.roles.settings import Settings
 from tests.roles.privacy import workloads
-from tests.roles.sites import JOB, Sites
+from tests.roles.sites import AWKWARD, JOB, Sites, digit_files
 
 COST = 0.05
 
@@ -138,3 +139,16 @@ def test_a_workload_is_told_the_round_in_every_mode(tmp_path, monkeypatch):
     sites.run(rounds=1, trainers=4)
     sites.workers[0].handle(sites.training(privacy_cost=COST, rounds=7, trainers=4))
     assert [(r.number, r.rounds, r.trainers) for r in told] == [(1, 1, 4), (2, 7, 4)]
+
+
+@pytest.mark.parametrize(
+    ("workload", "settings"),
+    [(AWKWARD, {"frozen": ["*running_*"]}), (None, {"hidden": [32]})],
+    ids=["awkward", "mlp"],
+)
+def test_networks_learn_at_the_rate_that_is_chosen_for_them(tmp_path, workload, settings):
+    paths = digit_files(tmp_path, 1, 900)
+    sites = Sites(tmp_path, paths, settings | {"private_steps": 30}, workload)
+    sites.workers[0].workspace.gate = Recording()
+    sites.run(privacy_cost=cost_of(4))
+    assert sites.quality() > 0.6
