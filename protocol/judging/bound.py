@@ -11,8 +11,8 @@ from fedjury.protocol.evidence import Candidate
 from fedjury.protocol.job import Participant, Role
 
 MEDIAN_MULTIPLE = 3
-NEGLIGIBLE = 0.02
-"""An update this much shorter than the median one would only dilute the others."""
+OUTLYING = 25
+"""A step so many times shorter than the median one is idle, and one so much longer has diverged."""
 
 
 def tolerated(roster: Sequence[Participant], role: Role, present: int) -> int:
@@ -46,7 +46,7 @@ def bounded_weights(
     for name, step in steps.items():
         # The members have agreed that this site is so large, so only its step needs a limit.
         allowed = max(pull, sizes[name] * longest) if approved[name] else pull
-        if step < NEGLIGIBLE * usual:
+        if step * OUTLYING < usual:
             sizes[name] = 0
         elif sizes[name] * step > allowed:
             sizes[name] = round(allowed / step)

@@ -6,10 +6,10 @@ Leaving an update unused accuses nobody and lasts one round, so it takes little 
 import math
 from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import median
+from statistics import median, median_low
 
 from fedjury.protocol.evidence import BASE_WEIGHT, Candidate
-from fedjury.protocol.judging.bound import honest_limit
+from fedjury.protocol.judging.bound import OUTLYING, honest_limit
 from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
 
@@ -43,11 +43,14 @@ class Pooled:
 def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
     """This round's testimony. No site is heard on its own update, or on its group's."""
     hearing, comparisons, solos = {}, sheet.comparisons(), sheet.subjects("solo")
+    usual = median_low([candidate.step or 0 for candidate in candidates] or [0])
     for candidate in candidates:
         if (trainer := candidate.trainer) in comparisons:
             column, adds = comparisons[trainer]
             gains, patients = sheet.scores(column)
-            lessons = sheet.scores(solos[trainer])[0] if trainer in solos else 0 * gains
+            # Training that diverges forgets what it knew, whatever the labels.
+            taught = trainer in solos and (candidate.step or 0) <= OUTLYING * usual
+            lessons = sheet.scores(solos[trainer])[0] if taught else 0 * gains
             rows = zip(patients, -adds * gains * patients, lessons * patients, strict=True)
             hearing[trainer] = {
                 tester: Testimony(1, float(count), float(harm), float(lesson), 1.0)

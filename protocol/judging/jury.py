@@ -18,6 +18,8 @@ from fedjury.protocol.rules import register
 
 WAGE = 100
 """For a report, and for an update that is used. Nothing that a site can claim raises it."""
+MISHAPS = ("holds NaN or infinity", "moves by more than", "trained on no examples")
+"""An honest site's update can be refused for these. Any other refusal is proof of a fault."""
 WRONG_LABELS = "its updates move the other sites' patients away from their true classes"
 NO_WEIGHT = "its step is too short or too long to count"
 HARMFUL = "the other sites' patients did better without it"
@@ -39,8 +41,15 @@ class Jury(Value, frozen=True):
         verdict = Verdict(round=evidence.round, weights={})
         memory, verdict = _judge_testers(memory, verdict, standing, sheet, 1 / risk)
         memory, verdict = self._judge_updates(memory, verdict, standing, sheet, risk)
-        held_out = verdict.held_out_trainers
-        verdict = replace(verdict, held_out_trainers=held_out | evidence.refused)
+        held_out, members = verdict.held_out_trainers, {p.member for p in evidence.roster}
+        proofs = {
+            name: reason
+            for name, reason in evidence.refused.items()
+            if name in members and not any(mishap in reason for mishap in MISHAPS)
+        }
+        others = {n: why for n, why in evidence.refused.items() if n not in held_out | proofs}
+        unused = verdict.unused_updates | others
+        verdict = replace(verdict, held_out_trainers=held_out | proofs, unused_updates=unused)
         verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
         return Standing(verdict.excluded_testers, held_out, memory.pack()), verdict
 

@@ -86,6 +86,19 @@ def test_the_last_model_stays_if_the_only_sum_ruins_it():
         assert verdict.credits["s0"] == (100 if poisoned else 200)
 
 
+def test_a_refused_update_accuses_only_if_honest_training_cannot_give_it():
+    court = Court(roster=tuple(Participant(name, ("trainer", "tester")) for name in SITES))
+    court.hear(absent=["s5", "s6"])
+    refused = {"s5": "tensor 'w' holds NaN or infinity", "s6": "it lacks 'w'", "group 1": "any"}
+    verdict = Jury().judge(Standing(), replace(court.evidence, refused=refused))[1]
+    assert (accused(verdict), list(verdict.unused_updates)) == (["s6"], ["s5", "group 1"])
+
+
+def test_an_update_that_diverges_is_no_evidence():
+    verdict = Court().hear(flippers=["s6"], steps={"s6": 30.0})
+    assert accused(verdict) == [] and verdict.weights.get("s6", 0) <= 3
+
+
 def test_a_vouched_trainer_is_used_whatever_the_testers_say():
     assert "s6" in Court(judge=Jury(vouched=("s6",))).hear(flippers=["s6"]).weights
 
