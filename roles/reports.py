@@ -24,18 +24,31 @@ def exact_report(
     keys: Sequence[bytes],
     load: Callable[[Task], None],
 ) -> tuple[Tally, ...]:
-    """Tally each task on the `tested` examples. Tasks with equal keys have equal models."""
+    """Tally each task on the `tested` examples. Tasks with equal keys have equal models.
+
+    A small site adds training examples for the scores and the probes. With none to test on, it uses
+    those for all but the committed model, whose figure is published.
+    """
     data, workload = loaded.data, loaded.workload
     average = next((c for c, task in enumerate(tasks) if task.kind == "global"), None)
     scoring = average is not None and len(tasks) > 1
     wanted = min(LEAST_JUDGES, workload.settings.max_test_examples or LEAST_JUDGES) * scoring
-    examples = np.concatenate([tested, loaded.reportable_training(max(0, wanted - len(tested)))])
+    added = loaded.if_enough(data.train[: max(0, wanted - len(tested))])
+    examples = np.concatenate([tested, added])
+    too_few = len(examples) < workload.settings.min_test_examples or tasks[0].kind != "base"
+    if not len(tested) and too_few:
+        return ()
     labels = data.y[examples[:MOST_LOGITS]]
     classes = len(workload.classes) * (labels.ndim == 1 and labels.dtype.kind in "iu")
     counts = np.bincount(labels, minlength=classes) if classes else np.zeros(0)
     scores = Scores(tasks, workload.metrics, labels, counts)
 
-    sizes = [loaded.reportable_size(tested, task.examples) for task in tasks]
+    def size(task: Task) -> int:
+        if len(added) and task.kind != "base" and (task.kind == "probe" or not len(tested)):
+            return len(examples)
+        return loaded.reportable_size(tested, task.examples) if len(tested) else 0
+
+    sizes = list(map(size, tasks))
     columns_of: dict[int, dict[bytes, list[int]]] = defaultdict(lambda: defaultdict(list))
     for column, task in sorted(enumerate(tasks), key=lambda pair: pair[1].kind != "base"):
         run_on = len(examples) if scoring and is_scored(task) else sizes[column]
@@ -52,7 +65,9 @@ def exact_report(
 
     tallies = [tally(values[column]) for column in range(len(tasks))]
     for column, task in enumerate(tasks):
-        own, patients = values[column], data.patients[tested[: sizes[column]]]
+        own, patients = values[column], data.patients[examples[: sizes[column]]]
+        if not sizes[column]:
+            continue
         if column == 0 or task.kind == "base":
             tallies[column] = tallies[column].with_details(spreads=spreads(own, patients))
         elif (

@@ -37,17 +37,17 @@ class Tester:
     def evaluate(self, request: work.Evaluate) -> work.Evaluated:
         workspace = self._workspace
         loaded = workspace.load(request.workload)
+        if not request.tasks:
+            return work.Evaluated(())
         tasks, load = request.tasks, self._task_loader(request, loaded.network)
         examples = judges(loaded.data) if request.costs else loaded.reportable(request.final)
         context = HookContext(workspace.config.member, request.round)
         subset = self._adversary.test_subset(context, len(examples)) if len(examples) else None
         examples = examples if subset is None else examples[subset]
-        if request.costs and tasks:
+        if request.costs:
             rest = loaded.features.skip(loaded.workload, loaded.network)
             reporter = PrivateReporter(workspace.gate, request.costs, *rest, load)
             return work.Evaluated(reporter.report(request, context.member, examples))
-        if not len(examples):
-            return work.Evaluated(())
         keys = [_task_key(request, task) for task in tasks]
         return work.Evaluated(exact_report(loaded, examples, tasks, keys, load))
 

@@ -72,12 +72,12 @@ def agreement(sheet: Sheet, noise: float) -> Agreement | None:
     strong = probes[len(probes) - len(probes) // 3 :]
     if average is None or len(sheet.testers) < LEAST_JURY or len({*faint, *probes}) < 3:
         return None
-    merits, examples = sheet.merits(0) / sheet.top(0), sheet.examples
-    falls = merits[:, [average]] - merits
+    merits, examples = sheet.merits(0) / sheet.top(0), np.maximum(sheet.examples, 1)
+    # A move is measured on the same examples. If the probes have others, the faintest stands in.
+    alike = examples == examples[:, [average]]
+    falls = np.where(alike, merits[:, [average]], merits[:, probes[:1] or [average]]) - merits
     moves = np.abs(falls)
-    sampling = np.maximum(1 / examples - 1 / examples[:, [average]], 0) / 4
-    error = np.sqrt(np.square(noise / examples) + sampling)
-    floor = 2 * (error + 1 / (examples * sheet.evidence.metrics[0].ceiling))
+    floor = 2 * (noise + 1 / sheet.evidence.metrics[0].ceiling) / examples
 
     largest = moves[:, faint + probes].max(axis=1, keepdims=True)
     moved_alone = moves > np.maximum(np.maximum(floor, largest / 6), 3 * median(moves))

@@ -17,7 +17,7 @@ WINDOW = 5
 """The rounds in a running mean. A long private job, whose rounds are noisier, takes half."""
 Z_RUNNING, Z_ROUND = 1.0, 2.0
 """Noise alone passes these in 16% and in 2% of trials."""
-TOLERANCE = 0.05
+TOLERANCE = 0.04
 """The harm, shared among the updates, that is put down to the sites' differences."""
 PEER_MULTIPLE = 2
 """Where sites differ much, every update harms the others. Only harm beyond the usual counts."""

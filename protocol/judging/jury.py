@@ -121,7 +121,7 @@ def _judge_testers(
     memory = replace(
         memory,
         odds=odds,
-        sizes=memory.sizes | {name: tally.examples for name, tally in firsts.items()},
+        sizes=memory.sizes | {name: t.examples for name, t in firsts.items() if t.examples},
         class_counts=memory.class_counts
         | {n: t.details.classes for n, t in firsts.items() if t.details.classes},
     )

@@ -14,6 +14,7 @@ from fedjury.protocol.judging.sheet import Sheet
 
 def measured(verdict: Verdict, sheet: Sheet) -> Verdict:
     """Add the figures. They are the committed model's, or without that task the new average's."""
+    sheet = sheet.held_out()
     if not sheet.testers:
         return verdict
     evidence, model = sheet.evidence, sheet.first("base", "global") or 0

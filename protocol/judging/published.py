@@ -74,7 +74,7 @@ class NoJudge(Value, frozen=True):
     """Pool every report and average every update."""
 
     def judge(self, standing: Standing, evidence: Evidence) -> tuple[Standing, Verdict]:
-        sheet = Sheet.of(evidence)
+        sheet = Sheet.of(evidence).held_out()
         memory = recall(standing)
         memory = replace(memory, sizes=memory.sizes | _sizes(sheet))
         return Standing(memory=memory.pack()), _pooled(evidence, sheet, {})
@@ -92,7 +92,7 @@ class PublishedJudge(Value, frozen=True):
     threshold: float = 2.5
 
     def judge(self, standing: Standing, evidence: Evidence) -> tuple[Standing, Verdict]:
-        sheet = Sheet.of(evidence)
+        sheet = Sheet.of(evidence).held_out()
         totals = self._totals(sheet, evidence.seed)
         excluded = {
             name: f"its agreement totals {total:.2f}, under the threshold of {self.threshold:g}"
@@ -133,7 +133,7 @@ class PublishedJudge(Value, frozen=True):
 
 
 def _pooled(evidence: Evidence, sheet: Sheet, excluded: dict[str, str]) -> Verdict:
-    untested = bool(evidence.tasks) and not sheet.testers
+    untested = bool(evidence.tasks) and not evidence.reports
     verdict = Verdict(
         round=evidence.round,
         weights={} if untested else _claims(evidence.candidates),

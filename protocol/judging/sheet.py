@@ -18,14 +18,22 @@ class Sheet:
 
     @classmethod
     def of(cls, evidence: Evidence) -> "Sheet":
-        """All the reports, but for those that tested some task on nothing."""
+        """The reports that tested every task on something. The committed model may be left out."""
+        needed = [column for column, task in enumerate(evidence.tasks) if task.kind != "base"] or [
+            0
+        ]
         reports = sorted(evidence.reports.items())
-        whole = (name for name, own in reports if own and all(tally.examples for tally in own))
+        whole = (name for name, own in reports if own and all(own[c].examples for c in needed))
         return cls(evidence, tuple(whole) if evidence.metrics else ())
 
     def without(self, names: Container[str]) -> "Sheet":
         testers = tuple(name for name in self.testers if name not in names)
         return self if testers == self.testers else Sheet(self.evidence, testers)
+
+    def held_out(self) -> "Sheet":
+        """Without the sites that have too few test examples, and so tested on others."""
+        reports = self.evidence.reports
+        return self.without({t for t in self.testers if not all(x.examples for x in reports[t])})
 
     def tallies(self, column: int) -> list[Tally]:
         return [self.evidence.reports[name][column] for name in self.testers]
@@ -44,7 +52,8 @@ class Sheet:
 
     def values(self, metric: int) -> Floats:
         """The reported means, in the metric's own unit."""
-        return np.asarray(self.sums[metric] / self.examples / self.evidence.metrics[metric].scale)
+        scale = self.evidence.metrics[metric].scale
+        return np.asarray(self.sums[metric] / np.maximum(self.examples, 1) / scale)
 
     def merits(self, metric: int) -> Floats:
         """The same with the sign that makes higher better."""

@@ -27,9 +27,13 @@ class CentredClipping(Value, frozen=True):
         centre = np.median(points, axis=0)
         for _ in range(self.iterations):
             distances = np.maximum(np.linalg.norm(points - centre, axis=1), 1e-12)
-            centre += np.minimum(1, np.median(distances) / distances) @ (points - centre) / len(parts)
+            centre += (
+                np.minimum(1, np.median(distances) / distances) @ (points - centre) / len(parts)
+            )
         pieces = np.split(centre, np.cumsum([tensor.size for tensor in layout]))
-        stored = {t.name: tensors.rounded(own, t.dtype) for t, own in zip(layout, pieces, strict=False)}
+        stored = {
+            t.name: tensors.rounded(own, t.dtype) for t, own in zip(layout, pieces, strict=False)
+        }
         return tensors.in_memory(layout, stored)
 
 

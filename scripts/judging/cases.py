@@ -87,7 +87,9 @@ class Runs:
         return self.outcome(case).accuracy - self.outcome(case.reference()).accuracy
 
     def _scenario(self, case: Case, folder: Path) -> Scenario:
-        sites, holdouts = self._sources.split(case.data, case.sites, case.skew, case.trouble, case.seed)
+        sites, holdouts = self._sources.split(
+            case.data, case.sites, case.skew, case.trouble, case.seed
+        )
         honest = case.sites - case.cheats
         holdout = Part(*map(np.concatenate, zip(*holdouts[:honest], strict=True)))
         classes = 1 + max(int(part.y.max(initial=0)) for part in (*sites, holdout))
@@ -117,7 +119,9 @@ class Runs:
             if case.defence == "jury" or name not in ATTACKS
         ]
         if case.trouble == "a site down":
-            attacks = [{"name": f"{baselines.__name__}:Down", "sites": names[-1:], "first_round": 3}]
+            attacks = [
+                {"name": f"{baselines.__name__}:Down", "sites": names[-1:], "first_round": 3}
+            ]
         parts = [str(folder / f"{name}.npz") for name in names]
         data = {"parts": parts, "holdout": str(folder / "holdout.npz")}
         plain = {"seed": case.seed, "data": data, "sites": {"count": len(sites)}}
@@ -150,7 +154,8 @@ def _outcome(trace: Trace) -> Outcome:
             metric.name: [
                 (figure.low, figure.high, tally.sums[number] / tally.examples / metric.scale)
                 for round in trace.rounds
-                if (figure := round.verdict.quality.get(metric.name)) and (tally := round.holdout[0])
+                if (figure := round.verdict.quality.get(metric.name))
+                and (tally := round.holdout[0])
             ]
             for number, metric in enumerate(trace.header.job.workload.metrics)
         },

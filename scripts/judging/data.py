@@ -77,7 +77,9 @@ class Sources:
             from fedjury.node.simulation.examples import completed, read_examples
 
             assert self.cifar
-            images = read_examples(completed({"image_size": 8}, self.cifar / "test"), self.cifar / "test")
+            images = read_examples(
+                completed({"image_size": 8}, self.cifar / "test"), self.cifar / "test"
+            )
             x, y = images.x, images.y
         else:
             x, y = fashion_mnist.read(self.fashion, "train")

@@ -12,7 +12,14 @@ from fedjury.scripts.judging.data import NATURAL
 SITES = {3: 4, 4: 6, 5: 4, 10: 2, 20: 1}
 """Each with its relative chance. A job's cost grows with the square of its sites."""
 SKEWS = (0.1, 0.7, 5.0, 50.0)
-TROUBLES = {"": 8, "a site down": 3, "tiny sites": 3, "sole holder": 3, "diverging": 3, "100 rounds": 1}
+TROUBLES = {
+    "": 8,
+    "a site down": 3,
+    "tiny sites": 3,
+    "sole holder": 3,
+    "diverging": 3,
+    "100 rounds": 1,
+}
 LIES = ("noise", "constant", "random")
 
 
@@ -55,5 +62,7 @@ def attacked(names: Sequence[str], seed: int) -> Iterator[tuple[str, Case]]:
         # Flippers are drawn thrice as often, since their accusation is measured too.
         threat = chance.choice([*THREATS, "flipped labels", "flipped labels"])
         attacks = THREATS[threat]
-        lie: tuple[Attack, ...] = () if attacks[0][0] == "saboteur" else ((chance.choice(LIES), {}),)
+        lie: tuple[Attack, ...] = (
+            () if attacks[0][0] == "saboteur" else ((chance.choice(LIES), {}),)
+        )
         yield threat, replace(case, attacks=attacks + lie)
