@@ -28,11 +28,15 @@ def honest_limit(values: Iterable[float], dishonest: int) -> float:
 
 
 def bounded_weights(
-    candidates: Sequence[Candidate], roster: Sequence[Participant], multiple: int = MEDIAN_MULTIPLE
+    candidates: Sequence[Candidate],
+    roster: Sequence[Participant],
+    multiple: int = MEDIAN_MULTIPLE,
+    slack: int = 1,
 ) -> dict[str, int]:
     """By trainer, in member order: its claimed size, less whatever would make it pull too hard.
 
-    An update's pull on the average is its weight times the length of its step.
+    An update's pull on the average is its weight times the length of its step. With `slack` it
+    may be so many times the limit.
     """
     train_sizes = {participant.member: participant.train_size for participant in roster}
     approved = {c.trainer: train_sizes.get(c.trainer, 0) for c in candidates}
@@ -45,7 +49,7 @@ def bounded_weights(
     longest, usual = honest_limit(steps.values(), dishonest), median_low(steps.values() or [0])
     for name, step in steps.items():
         # The members have agreed that this site is so large, so only its step needs a limit.
-        allowed = max(pull, sizes[name] * longest) if approved[name] else pull
+        allowed = slack * (max(pull, sizes[name] * longest) if approved[name] else pull)
         if step * OUTLYING < usual:
             sizes[name] = 0
         elif sizes[name] * step > allowed:

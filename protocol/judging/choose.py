@@ -18,7 +18,10 @@ WINDOW = 5
 Z_RUNNING, Z_ROUND = 1.0, 2.0
 """Noise alone passes these in 16% and in 2% of trials."""
 TOLERANCE = 0.04
-"""The harm, shared among the updates, that is put down to the sites' differences."""
+"""The harm, shared among the updates, that is put down to the sites' differences. It is the share
+of patients who do clearly worse, less the share who do clearly better."""
+NEWS_TOLERANCE = 0.1
+"""The same for a strong update, by the account of the testers who mind it most."""
 PEER_MULTIPLE = 2
 """Where sites differ much, every update harms the others. Only harm beyond the usual counts."""
 RUIN = 0.25
@@ -33,6 +36,8 @@ class Pooled:
     """Several testers' word, for each of their patients."""
 
     harm: float = 0.0
+    most_harm: float = math.inf
+    """The same, trimmed the other way."""
     lesson: float = 0.0
     noise: float = 0.0
     """The deviation of the privacy noise in each, for a release of cost 1."""
@@ -100,6 +105,7 @@ def pool(testimony: Mapping[str, Testimony], unheard: Container[str], dishonest:
 
     return Pooled(
         trimmed([own.harm for own in heard]),
+        -trimmed([-own.harm for own in heard]),
         -trimmed([-own.lesson for own in heard]),
         math.sqrt(math.fsum(own.noise for own in heard)) / patients,
         patients,
@@ -131,6 +137,17 @@ def harmful(
             break
         unused[worst] = pools[worst].harm
     return unused
+
+
+def cleared(strong: Hearing, trainers: int, dishonest: int, noise: float) -> str | None:
+    """Of the updates that were tried beyond the bound, the best that clearly does no harm.
+
+    Only one, since they have not been tried together.
+    """
+    pools = {trainer: pool(heard, (), dishonest) for trainer, heard in strong.items()}
+    most = {name: own.most_harm + Z_ROUND * noise * own.noise for name, own in pools.items()}
+    best = min(most, key=most.__getitem__, default=None)
+    return best if best and most[best] <= NEWS_TOLERANCE / trainers else None
 
 
 def is_ruinous(sheet: Sheet, mended: float, dishonest: int, noise: float) -> bool:

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 from fedjury.protocol.codec import Name, Value
 from fedjury.protocol.evidence import Evidence, Standing, Verdict
 from fedjury.protocol.judging import accuse, choose
-from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, bounded_weights, tolerated
+from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, bounded_weights
+from fedjury.protocol.judging.choose import Hearing
 from fedjury.protocol.judging.measure import measured
 from fedjury.protocol.judging.memory import Memory, recall
 from fedjury.protocol.judging.plan import Multiple
@@ -40,66 +41,66 @@ class Jury(Value, frozen=True):
         risk = self.risk / (accuse.TESTS * max(len(evidence.roster), len(sheet.testers), 1))
         verdict = Verdict(round=evidence.round, weights={})
         memory, verdict = _judge_testers(memory, verdict, standing, sheet, 1 / risk)
-        memory, verdict = self._judge_updates(memory, verdict, standing, sheet, risk)
-        held_out, members = verdict.held_out_trainers, {p.member for p in evidence.roster}
-        proofs = {
-            name: reason
-            for name, reason in evidence.refused.items()
-            if name in members and not any(mishap in reason for mishap in MISHAPS)
-        }
-        others = {n: why for n, why in evidence.refused.items() if n not in held_out | proofs}
-        unused = verdict.unused_updates | others
-        verdict = replace(verdict, held_out_trainers=held_out | proofs, unused_updates=unused)
+        trusted = sheet.without(verdict.excluded_testers)
+        tried = [c for c in evidence.candidates if c.trainer not in self.vouched]
+        hearing = choose.hear(trusted, tried)
+        memory, held_out = self._judge_trainers(
+            memory, standing, trusted, hearing, risk / evidence.rounds
+        )
+        verdict = replace(verdict, held_out_trainers=held_out)
+        memory, verdict = self._choose(memory, verdict, trusted, hearing)
+        verdict = _with_refusals(verdict, evidence)
         verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
         return Standing(verdict.excluded_testers, held_out, memory.pack()), verdict
 
-    def _judge_updates(
-        self, memory: Memory, verdict: Verdict, standing: Standing, sheet: Sheet, risk: float
-    ) -> tuple[Memory, Verdict]:
-        evidence, costs = sheet.evidence, sheet.evidence.costs
-        sheet = sheet.without(verdict.excluded_testers)
-        dishonest = tolerated(evidence.roster, "tester", len(sheet.testers))
-        tried = [c for c in evidence.candidates if c.trainer not in self.vouched]
-        hearing = choose.hear(sheet, tried)
-        window = max(choose.WINDOW, evidence.rounds // 2 if costs else 0)
+    def _judge_trainers(
+        self, memory: Memory, standing: Standing, sheet: Sheet, hearing: Hearing, risk: float
+    ) -> tuple[Memory, dict[str, str]]:
+        """Add the round's testimony to the memory, and return who stands accused."""
+        evidence, held_out = sheet.evidence, dict(standing.held_out_trainers)
+        window = max(choose.WINDOW, evidence.rounds // 2 if evidence.costs else 0)
         running = choose.remember(memory.testimony, hearing, window)
-
-        held_out = dict(standing.held_out_trainers)
-        unheard = {*held_out, *verdict.excluded_testers}
-        for candidate in tried:
-            if (name := candidate.trainer) in hearing and not candidate.members:
-                pooled, accused = choose.pool(running[name], unheard, dishonest), name in held_out
-                if accuse.teaches_wrong_labels(pooled, sheet, risk / evidence.rounds, accused):
+        for name in (c.trainer for c in evidence.candidates if not c.members):
+            if name in hearing:
+                pooled = choose.pool(running[name], standing.held_out_trainers, sheet.dishonest)
+                if accuse.teaches_wrong_labels(pooled, sheet, risk, name in held_out):
                     held_out[name] = WRONG_LABELS
-                elif accused:
-                    del held_out[name]
+                else:
+                    held_out.pop(name, None)
+        return replace(memory, testimony=running), held_out
 
+    def _choose(
+        self, memory: Memory, verdict: Verdict, sheet: Sheet, hearing: Hearing
+    ) -> tuple[Memory, Verdict]:
+        evidence, held_out, dishonest = sheet.evidence, verdict.held_out_trainers, sheet.dishonest
         weights = bounded_weights(evidence.candidates, evidence.roster, self.cap)
-        hearing = {name: h for name, h in hearing.items() if weights[name] and name not in held_out}
+        weights = {name: weight for name, weight in weights.items() if name not in held_out}
+        hearing = {name: heard for name, heard in hearing.items() if weights.get(name)}
+        noise = evidence.costs.noise("harm") if evidence.costs else 0
         doubted = {*memory.unused, *held_out, *verdict.excluded_testers}
-        noise = costs.noise("harm") if costs else 0
-        harms = choose.harmful(running, hearing, doubted, dishonest, noise)
+        harms = choose.harmful(memory.testimony, hearing, doubted, dishonest, noise)
+        tried = {t.subject: t.weights.get(t.subject, 0) for t in evidence.tasks if t.kind == "with"}
+        strong = {name: hearing[name] for name in hearing if tried.get(name, 0) > weights[name]}
+        if best := choose.cleared(strong, len(hearing), dishonest, noise):
+            weights[best] = tried[best]
+            harms.pop(best, None)
         unused = {name: NO_WEIGHT for name, weight in weights.items() if not weight}
         unused |= dict.fromkeys(harms, HARMFUL)
-        mended = sum(max(harm, 0) for name, harm in harms.items() if name not in memory.unused)
+        mended = sum(max(harm, 0) for name, harm in harms.items() if name not in tried)
         if choose.is_ruinous(sheet, mended, dishonest, noise):
             unused = dict.fromkeys(weights, RUINOUS) | unused
-        unused = {name: reason for name, reason in unused.items() if name not in held_out}
+        weights = {name: weight for name, weight in weights.items() if name not in unused}
+
         claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
-        weights = {n: w for n, w in weights.items() if n not in unused and n not in held_out}
+        capped = {
+            name: f"it counts as {weight:,} of its {claims[name]:,} examples, "
+            "so that it pulls no harder than the others can answer"
+            for name, weight in weights.items()
+            if weight < claims[name]
+        }
         absent = (name for name in memory.unused if name not in claims)
-        return replace(memory, testimony=running, unused=(*absent, *harms)), replace(
-            verdict,
-            weights=weights,
-            held_out_trainers=held_out,
-            unused_updates=unused,
-            capped_trainers={
-                name: f"it counts as {weight:,} of its {claims[name]:,} examples, "
-                "so that it pulls no harder than the others can answer"
-                for name, weight in weights.items()
-                if weight < claims[name]
-            },
-        )
+        verdict = replace(verdict, weights=weights, unused_updates=unused, capped_trainers=capped)
+        return replace(memory, unused=(*absent, *harms)), verdict
 
 
 def _judge_testers(
@@ -135,6 +136,16 @@ def _judge_testers(
         },
         class_counts=memory.class_counts,
     )
+
+
+def _with_refusals(verdict: Verdict, evidence: Evidence) -> Verdict:
+    """A sum of several sites' updates proves nothing against any."""
+    held_out, unused = dict(verdict.held_out_trainers), dict(verdict.unused_updates)
+    members = {participant.member for participant in evidence.roster}
+    for name, reason in evidence.refused.items():
+        proof = name in members and not any(mishap in reason for mishap in MISHAPS)
+        (held_out if proof or name in held_out else unused)[name] = reason
+    return replace(verdict, held_out_trainers=held_out, unused_updates=unused)
 
 
 def _credits(verdict: Verdict, sheet: Sheet) -> dict[str, int]:

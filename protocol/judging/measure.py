@@ -7,7 +7,6 @@ from msgspec.structs import replace
 
 from fedjury.protocol.evidence import Estimate, Verdict
 from fedjury.protocol.judging.arithmetic import Z_95, Floats, total
-from fedjury.protocol.judging.bound import tolerated
 from fedjury.protocol.judging.contributions import leave_one_out, shapley
 from fedjury.protocol.judging.sheet import Sheet
 
@@ -31,13 +30,11 @@ def measured(verdict: Verdict, sheet: Sheet) -> Verdict:
     if not sheet.testers:
         return verdict
     counted, notices = _counted(sheet)
-    dishonest = tolerated(evidence.roster, "tester", len(sheet.testers))
     verdict = replace(
         verdict,
         quality={name: _estimate(sheet, n, counted, model) for name, n in metrics.items()},
         quality_range={
-            name: _range(sheet, n, counted[:, model], model, dishonest)
-            for name, n in metrics.items()
+            name: _range(sheet, n, counted[:, model], model) for name, n in metrics.items()
         },
         capped_testers=notices,
     )
@@ -104,10 +101,8 @@ def _estimate(sheet: Sheet, metric: int, counted: Floats, column: int) -> Estima
     return Estimate(top * mean, top * max(mean - below, 0.0), top * min(mean + above, 1.0))
 
 
-def _range(
-    sheet: Sheet, metric: int, counted: Floats, column: int, dishonest: int
-) -> tuple[float, float]:
-    """The least and the most that the pool is without any `dishonest` testers, or fewer."""
+def _range(sheet: Sheet, metric: int, counted: Floats, column: int) -> tuple[float, float]:
+    """The least and the most that the pool is without as many testers as may be dishonest."""
     ends = []
     for values in (sheet.values(metric)[:, column], 0.0 - sheet.values(metric)[:, column]):
         least, kept = math.inf, np.ones(len(values))
@@ -115,7 +110,7 @@ def _range(
         while (mean := float(total(kept * counted * values) / total(kept * counted))) < least:
             least, raises = mean, counted * (values - mean)
             kept = np.ones(len(values))
-            worst = np.argsort(-raises, kind="stable")[:dishonest]
+            worst = np.argsort(-raises, kind="stable")[: sheet.dishonest]
             kept[worst[raises[worst] > 0]] = 0
         ends.append(least)
     low, high = _clipped(sheet, metric, np.array([ends[0], -ends[1]]))

@@ -10,7 +10,7 @@ from fedjury.protocol.codec import Value, digest
 from fedjury.protocol.evidence import Candidate, Standing, Task
 from fedjury.protocol.job import Participant
 from fedjury.protocol.judging.arithmetic import shuffled, uniforms
-from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, bounded_weights
+from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, OUTLYING, bounded_weights
 from fedjury.protocol.judging.memory import recall
 from fedjury.protocol.rules import register
 
@@ -44,7 +44,11 @@ class JuryPlanner(Value, frozen=True):
         weights = bounded_weights(candidates, roster, self.cap)
         if not weights:
             return (Task("base"),)
-        apart = {*standing.held_out_trainers, *recall(standing).unused}
+        # One that the bound would more than halve may be news as well as harm. It is tried in full.
+        full = bounded_weights(candidates, roster, self.cap, OUTLYING)
+        strong = {name: weight for name, weight in full.items() if weight > 2 * weights[name]}
+        apart = {*standing.held_out_trainers, *recall(standing).unused, *strong}
+        weights |= strong
         good = {name: weight for name, weight in weights.items() if weight and name not in apart}
         tasks = [Task("base"), Task("global", weights=good)]
         for trainer in weights:

@@ -8,6 +8,7 @@ import numpy as np
 
 from fedjury.protocol.evidence import SCORE_SCALE, Evidence, Tally, TaskKind
 from fedjury.protocol.judging.arithmetic import Floats
+from fedjury.protocol.judging.bound import tolerated
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,11 @@ class Sheet:
         """Without the sites that have too few test examples, and so tested on others."""
         reports = self.evidence.reports
         return self.without({t for t in self.testers if not all(x.examples for x in reports[t])})
+
+    @property
+    def dishonest(self) -> int:
+        """How many of these testers may be."""
+        return tolerated(self.evidence.roster, "tester", len(self.testers))
 
     def tallies(self, column: int) -> list[Tally]:
         return [self.evidence.reports[name][column] for name in self.testers]

@@ -25,7 +25,10 @@ from fedjury.scripts.judging.data import Part, Sources
 BASELINES = ("mean", "median", "krum", "centred-clipping")
 ALONE = "alone"
 """The plain mean of the honest sites, without the cheats."""
-DIVERGING = {"private": {"private_rate": 30.0}, "open": {"optimizer": "sgd", "learning_rate": 3.0}}
+DIVERGING: dict[str, dict[str, Any]] = {
+    "private": {"private_rate": 30.0},
+    "open": {"optimizer": "sgd", "learning_rate": 3.0},
+}
 
 Attack = tuple[str, dict[str, Any]]
 

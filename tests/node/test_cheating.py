@@ -47,14 +47,15 @@ class Announcing(Adversary):
         return self.change(update)
 
 
-async def test_a_liar_and_a_poisoner_are_out_by_round_three_and_nobody_else(five_sites):
+async def test_a_poisoner_never_counts_and_it_and_a_liar_are_accused_but_nobody_else(five_sites):
     sites = altered(altered(five_sites, 3, adversary=LyingTester()), 4, adversary=LabelFlipper())
     async with in_memory(sites) as federation:
-        history = await federation.run(rounds=4, privacy="open", settings=DIGITS)
-    for round in history.rounds[2:]:
-        assert set(round.verdict.excluded_testers) == {"site-3"}
-        assert set(round.verdict.held_out_trainers) == {"site-4"}
-        assert round.record.sources["site-4"].weight == 0
+        history = await federation.run(rounds=5, privacy="open", settings=DIGITS)
+    verdicts = [round.verdict for round in history.rounds]
+    assert [round.record.sources["site-4"].weight for round in history.rounds] == [0] * 5
+    assert {name for verdict in verdicts for name in verdict.excluded_testers} == {"site-3"}
+    assert {name for verdict in verdicts for name in verdict.held_out_trainers} == {"site-4"}
+    assert (verdicts[-1].credits["site-3"], verdicts[-1].credits["site-4"]) == (0, 0)
 
 
 @pytest.mark.parametrize(
@@ -72,9 +73,10 @@ async def test_a_malformed_update_is_refused_by_name_and_the_round_goes_on(
         history = await federation.run(rounds=1, privacy="open", settings=QUICK)
         assert federation.clock.now() < 5
     verdict = history.rounds[0].verdict
-    assert reason in verdict.held_out_trainers["site-2"]
-    assert "head.bias" in verdict.held_out_trainers["site-2"]
-    assert set(verdict.weights) == ALL - {"site-2"}
+    # Honest training can diverge, so only a wrong shape proves a fault.
+    refusal = (verdict.held_out_trainers if reason == "shape" else verdict.unused_updates)["site-2"]
+    assert reason in refusal and "head.bias" in refusal
+    assert verdict.weights and "site-2" not in verdict.weights
 
 
 @pytest.mark.parametrize(
@@ -91,7 +93,9 @@ async def test_an_update_that_cannot_be_right_is_refused_unfetched(five_sites, c
     roles = {name: {} for name in ALL} | {"site-2": {"roles": ["trainer"]}}
     async with in_memory(altered(five_sites, 2, adversary=liar)) as federation:
         history = await federation.run(rounds=1, privacy="open", settings=QUICK, sites=roles)
-    assert reason in history.rounds[0].verdict.held_out_trainers["site-2"]
+    verdict = history.rounds[0].verdict
+    refusals = verdict.unused_updates if reason == "no examples" else verdict.held_out_trainers
+    assert reason in refusals["site-2"]
 
 
 async def test_a_tampered_model_gets_no_quorum_and_the_next_aggregator_finishes(five_sites):
@@ -116,7 +120,8 @@ async def test_an_aggregator_cannot_refuse_a_sound_update(five_sites):
     async with in_memory(sites) as federation:
         job = await federation.submit(rounds=1, privacy="open", settings=QUICK)
         history = await federation.finish(job, ["site-1"])
-    assert set(history.rounds[0].verdict.weights) == ALL
+    verdict = history.rounds[0].verdict
+    assert {*verdict.weights, *verdict.unused_updates} == ALL and "smells" not in repr(verdict)
     assert "misreports" in history.faults[0].reason
 
 

@@ -60,24 +60,26 @@ async def test_with_testing_off_every_update_is_averaged_untested(five_sites):
     assert history.rounds[0].accuracy is None
 
 
-async def test_no_untested_update_enters_the_model(five_sites):
+async def test_where_no_site_can_test_the_updates_are_only_bounded(five_sites):
     async with in_memory(five_sites[:3]) as federation:
         history = await federation.run(
             rounds=1, privacy="open", settings=QUICK | {"min_test_examples": 10_000}
         )
-    assert history.model == history.job.model
+    [round] = history.rounds
+    assert (round.record.reports, round.verdict.quality) == ({}, {})
+    assert len(round.verdict.weights) == 3 and len(round.verdict.capped_trainers) == 1
 
 
-async def test_a_site_with_too_few_test_examples_abstains_and_is_not_waited_for(
-    five_sites, tmp_path
-):
+async def test_a_site_with_too_few_test_examples_judges_but_gives_no_figure(five_sites, tmp_path):
     with np.load(five_sites[3].data) as data:
         np.savez(tmp_path / "few.npz", x=data["x"][:20], y=data["y"][:20])
     async with in_memory([*five_sites[:3], Site(tmp_path / "few.npz")]) as federation:
         history = await federation.run(rounds=1, privacy="open", settings=QUICK)
         assert federation.clock.now() < 5
     assert "site-3" in history.rounds[0].record.sources
-    assert "site-3" not in history.rounds[0].record.reports
+    assert "site-3" in history.rounds[0].verdict.agreement
+    assert "site-3" not in history.rounds[0].verdict.site_quality
+    assert "site-3" not in history.final_test.record.reports
     assert not history.rounds[0].verdict.excluded_testers
 
 

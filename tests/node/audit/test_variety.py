@@ -61,7 +61,7 @@ def varied(tmp_path_factory):
 
 async def test_refused_updates_a_removal_and_several_jobs_are_no_discrepancy(varied):
     folder, personal, _ = varied
-    assert ["site-3" in r.verdict.held_out_trainers for r in personal.rounds] == [True, True]
+    assert ["site-3" in r.verdict.unused_updates for r in personal.rounds] == [True, True]
     result = await audit(folder / "site-1", OFFLINE)
     assert (result.findings, result.unchecked) == ((), ())
     assert [(job.verdicts, job.global_models) for job in result.jobs] == [(3, 3), (2, 2), (2, 2)]

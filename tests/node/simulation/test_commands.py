@@ -29,7 +29,7 @@ def test_a_rule_and_attacks_from_ones_own_file_run(own):
     assert result["rounds"][-1]["excluded_testers"][pessimist] == "far from the median"
     assert not any(round["held_out_trainers"] for round in result["rounds"])
     [jury] = result["compared"]
-    assert poisoner in jury["rounds"][-2]["held_out_trainers"]
+    assert poisoner in jury["rounds"][-2]["unused_updates"]
     assert json.loads((out / "result.json").read_text()) | {"out": str(out)} == result
     for attackers in ("quality.png", "verdicts.png"):
         assert len(Image.open(out / attackers).getcolors(1 << 24)) > 10

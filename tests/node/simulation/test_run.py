@@ -160,18 +160,3 @@ async def test_a_cheating_aggregator_is_outlasted():
     attack = {"name": "fedjury.roles.attacks.aggregators:Tamperer", "sites": ["site-1"]}
     cheated = scenario(4, rounds=2, sites={"aggregators": 3}, attacks=[attack])
     assert (await simulate(cheated)).rounds[-1].model == (await simulate(honest)).rounds[-1].model
-
-
-@pytest.mark.parametrize(
-    ("job", "caught"),
-    [
-        ({}, ["site-2"]),
-        ({"rules": {"average": "adam"}}, []),
-        ({"settings": QUICK | {"local": ["head.*"]}}, []),
-    ],
-)
-async def test_a_result_is_held_against_the_last_rounds_only_for_the_same_model(job, caught):
-    attacks = [{"name": "inflated-base", "sites": ["site-2"], "params": {"amount": 0.1}}]
-    *rounds, final = (await simulate(scenario(4, 3, job=job, attacks=attacks))).rounds
-    assert list(rounds[-1].verdict.excluded_testers) == caught
-    assert bool(rounds[-1].evidence.data) == bool(caught) and not final.evidence.data

@@ -99,6 +99,16 @@ def test_an_update_that_diverges_is_no_evidence():
     assert accused(verdict) == [] and verdict.weights.get("s6", 0) <= 3
 
 
+def test_an_update_beyond_the_bound_counts_in_full_only_if_no_tester_minds():
+    steps = {"s5": 8.0, "s6": 10.0}
+    weights = Court().hear(steps=steps).weights
+    assert (weights["s5"], weights["s6"]) == (100, 10)
+    minding = dict.fromkeys(("s0", "s1"), slanted(s5=-1, s6=-1))
+    weights = Court().hear(steps=steps, lies=minding).weights
+    assert (weights["s5"], weights["s6"]) == (12, 10)
+    assert "s6" in Court().hear(steps=steps, poisoners=["s6"]).unused_updates
+
+
 def test_a_vouched_trainer_is_used_whatever_the_testers_say():
     assert "s6" in Court(judge=Jury(vouched=("s6",))).hear(flippers=["s6"]).weights
 
