@@ -18,6 +18,8 @@ from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.state import Progress
 from fedjury.protocol.submission import RETIRED
 
+POOLED = "its statistics are pooled"
+
 # By phase, what is awaited from a peer, and what this site is doing if it is the one.
 _AWAITED = {
     "approval": ("it has not approved", "approve it with `fedjury approve`"),
@@ -93,14 +95,13 @@ def job_status(
         unapproved = (name,)
     cut_short = not job_entry.has_ended or (state == "cancelled" and done)
     pooled = job and job.workload.statistics and store.item(job.id, "statistics", tuple[int, ...])
-    if pooled:
-        state = "finished"
     status = JobStatus(
         id=job_entry.id,
         job=job,
         submitter=job_entry.submitter,
         state=state,
         rounds_done=done,
+        phase=POOLED if pooled else "",
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
         halted=RETIRED if retired and cut_short else _why_stuck(registry, job_entry),

@@ -46,7 +46,7 @@ def approve(
     if as_json:
         show_json(review)
     elif ended:
-        say(f"The job is {review.state}.")
+        say(f"The job is {'over' if review.job.workload.statistics else review.state}.")
     elif review.problem:
         say(f"This site cannot run it yet: {review.problem}")
     elif review.consented and review.terms.allowed:

@@ -67,6 +67,9 @@ def _describe_job(job: JobStatus) -> Iterator[str]:
 def _stage(job: JobStatus) -> str:
     if job.state == "proposed":
         return "proposed"
+    if job.job and job.job.workload.statistics:
+        waits = job.state == "running" and not job.phase
+        return job.phase or ("pooling statistics" if waits else job.state)
     if job.state == "running":
         round, last = job.rounds_done + 1, job.job.rounds if job.job else 0
         stage = "the final test" if 0 < last < round else f"round {round} of {last or '?'}"

@@ -200,7 +200,7 @@ class JobDriver:
         self.changed.notify()
 
     async def _pool_statistics(self) -> None:
-        """Such a job has no rounds, so its sites end it on the ledger by cancelling it."""
+        """Such a job has no rounds, so its submitter ends it on the ledger by cancelling it."""
         job_entry, retry = self.job_entry, self.diagnostics.retry
         await self.changed.until(lambda: self.job)
         if (job := self.job) and job.workload.statistics:
@@ -209,7 +209,8 @@ class JobDriver:
             )
             await retry(f"run job {job.name}", partial(self._check_policy, job))
             await self.secure_sums.pool_statistics(job)
-            await retry(f"end job {job.name}", self._vote_to_cancel)
+            if job_entry.submitter == self.name:
+                await retry(f"end job {job.name}", self._vote_to_cancel)
 
     async def _check_policy(self, job: Job) -> None:
         self.account.check(job)

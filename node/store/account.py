@@ -186,7 +186,8 @@ class Account:
         cost = budget.charged(job, entry, member) if entry else budget.site_cost(job, member)
         cost += job.settings_cost * self._submits(entry)
         epsilon = epsilon_of(cost) if job.privacy == "private" else None
-        state = entry.state if entry else "drafted"
+        state: str = entry.state if entry else "drafted"
+        state = "ended" if job.workload.statistics and state == "cancelled" else state
         return Charge(job.id, job.name, job.workload.data, state, job.privacy, cost, epsilon)
 
     def _overlap(self, alias: str, other: str) -> bool:

@@ -48,12 +48,12 @@ class Bins:
 
 def denoised(counts: Array, noise: float) -> Array:
     """Of neighbouring bins: only the runs that noise cannot explain."""
-    kept, left = np.zeros(len(counts)), counts - 0.7 * noise
+    kept, left = np.zeros(len(counts)), counts - noise
     while noise:
         sums = np.concatenate([[0], np.cumsum(left)])
         end = int((sums - np.minimum.accumulate(sums)).argmax())
         start = int(sums[: end + 1].argmin())
-        if sums[end] - sums[start] <= 7 * noise:
+        if sums[end] - sums[start] <= 4.5 * noise:
             return kept
         kept[start:end], left[start:end] = np.maximum(counts[start:end], 0), -1e12
     return np.maximum(counts, 0)

@@ -105,6 +105,11 @@ class Block:
 
 
 @lru_cache(maxsize=16)
+def _texts(block: Block, column: str) -> list[str]:
+    return block.text(column).to_list()
+
+
+@lru_cache(maxsize=16)
 def _numbers(block: Block, column: str, whole: bool) -> tuple[list[float], dict[int, str]]:
     apart = Block(block.table, block.cells, dict(block.faults))
     values = apart.numbers(column, whole=whole)
@@ -124,7 +129,7 @@ class Row(NamedTuple):
     def text(self, column: str) -> str:
         if self.place in self.block.faults:
             raise self.error(self.block.faults[self.place])
-        return str(self.block.text(column)[self.place])
+        return _texts(self.block, column)[self.place]
 
     def number(self, column: str, whole: bool = False) -> float | None:
         values, faults = _numbers(self.block, column, whole)
@@ -141,6 +146,8 @@ class Table:
 
     def __init__(self, path: Path, required: Sequence[str]) -> None:
         self.path, self._mapping = path, read_mapping(path)
+        self.step = BLOCK
+        """The most rows in a block."""
         self._suffix = path.suffix.lower()
         self._own = {
             column_key(name): Column(own) if isinstance(own, str) else own
@@ -333,7 +340,7 @@ class Table:
         """Without blank rows and repeated headers. Raises DataError, also if there are no rows."""
         empty, width = True, len(self._header)
         with reading(self.path, "export it again"):
-            for frame in filter(len, self._tidy_frames()):
+            for frame in (f for part in self._tidy_frames() for f in part.iter_slices(self.step)):
                 empty, counts = False, frame["cells"]
                 faults = {
                     row: f"it has {counts[row]} cells but the header has {width}; remove the "

@@ -161,7 +161,7 @@ class Workspace:
         guarded = private and not trial
         if type(drafted).complete is Classifier.complete and (census or not guarded):
             path = self.path(spec.data) if spec.data in self.config.data else None
-            completed = completion.complete(drafted.settings, path, census)
+            completed = completion.complete(drafted.settings, path, census).compact()
         else:
             completed = (
                 _without_data(drafted) if guarded else drafted.complete(self.path(spec.data))

@@ -120,6 +120,7 @@ def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterat
     listing = table_at(path, settings.label if labelled else settings.columns[0]) or path
     inputs = list(features.entries)
     found = open_table(settings, listing, inputs) if labelled else Table(listing, inputs)
+    found.step = max(1, ranges.SAMPLE // len(features.names))
     check, clean = ranges.TableCheck(settings, found, features), True
     for block in data_blocks(settings, found) if labelled else found.blocks():
         y, groups = np.zeros(len(block), np.int64), pl.repeat("", len(block), eager=True)

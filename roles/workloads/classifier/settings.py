@@ -4,6 +4,7 @@ import math
 from typing import Annotated, Literal
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from fedjury.protocol.codec import Count
 from fedjury.roles.data.dictionary import Entry
@@ -63,6 +64,14 @@ class ClassifierSettings(Settings, frozen=True):
             raise ValueError("`window` must rise from black to white")
         if len(set(map(column_key, self.dictionary))) < len(self.dictionary):
             raise ValueError("two columns of the `dictionary` have the same name")
+
+    def compact(self) -> "ClassifierSettings":
+        """A job must fit on the ledger, and its `center` and `spread` already hold the scaling."""
+        bare = {
+            name: replace(e, type="", center=None, spread=None) if e.kind == "number" else e
+            for name, e in self.dictionary.items()
+        }
+        return replace(self, dictionary=bare)
 
     def given_entries(self) -> dict[str, Entry]:
         """By `column_key`, from either form."""

@@ -194,6 +194,9 @@ class Pool:
             clean[named] = np.maximum(counts[named], 0)
         else:
             clean[1:end] = denoised(counts[1:end], self.noise)
+            # These are expected, so less evidence will do.
+            usual = [0, self.layout.bin_of(name, "0"), self.layout.bin_of(name, "1")]
+            clean[usual] = np.where(counts[usual] > 3 * self.noise, counts[usual], clean[usual])
         return clean
 
     def _values(self, name: str) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ import pytest
 
 from fedjury.node.admin.commands import SubmitJob
 from fedjury.node.admin.draft import read_draft
+from fedjury.node.admin.status import POOLED
 from fedjury.node.cli.approve import approve
 from fedjury.node.cli.draft import draft
 from fedjury.node.cli.privacy import privacy
@@ -41,7 +42,7 @@ async def test_a_centre_without_data_pools_statistics_and_submits(homes, said, t
 
     await said(stats, homes["a"], file=file, epsilon=3)
     await eventually(
-        lambda: all([job.state for job in homes.status(n).jobs] == ["finished"] for n in "abcd")
+        lambda: all([job.phase for job in homes.status(n).jobs] == [POOLED] for n in "abcd")
     )
     assert "a histogram of each column" in await said(approve, homes["b"], show=True)
     lines = (await said(stats, homes["b"], as_json=True))["lines"]

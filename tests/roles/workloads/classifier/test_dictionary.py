@@ -4,6 +4,7 @@ import datetime
 import re
 import tomllib
 
+import msgspec
 import numpy as np
 import openpyxl
 import polars as pl
@@ -322,17 +323,15 @@ def test_a_text_column_and_a_folder_of_texts_are_learnt(tmp_path):
 def test_a_drafted_job_file_asks_its_doubts_and_gives_the_same_job(tmp_path):
     own = clinic() | {'say "µ"\x1b': [45000 + n % 90 for n in range(COUNT)]}
     path, given = save(tmp_path / "a.csv", **own), {"patient": False}
-    whole = Workspace(config_for(tmp_path, path)).complete(
-        WorkloadSpec("classifier", "data", given)
-    )
-    added = {key: whole.settings[key] for key in ("classes", "dictionary", "center", "label")}
+    whole = msgspec.to_builtins(complete(ClassifierSettings(**given), path))
+    added = {key: whole[key] for key in ("classes", "dictionary", "center", "label")}
     text = job_file({"rounds": 3, "settings": given}, added)
     assert "# Does 0 mean unknown?" in text
     assert "spreadsheet's dates" in text
     again = WorkloadSpec("classifier", "absent", tomllib.loads(text)["settings"])
     settings = Workspace(config_for(tmp_path, path)).complete(again).settings
     assert [settings[key] for key in ("columns", "center", "spread")] == [
-        whole.settings[key] for key in ("columns", "center", "spread")
+        list(whole[key]) for key in ("columns", "center", "spread")
     ]
 
 
