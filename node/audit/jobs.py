@@ -95,9 +95,10 @@ async def audit_job(
     if job := await read_job(verified):
         verified.clear_scratch()
         start = Reference("global model", job.model, 0, job_entry.submitter)
-        await verified.model(start, job.model_bytes)
+        if job_entry.committed_rounds or not job.workload.statistics:
+            await verified.model(start, job.model_bytes)
+            model = job.model
         await provenance.open_all()
-        model = job.model
         async for round in Rounds(verified, job):
             progress(f"job {job.name}: round {round.number} of {job_entry.committed_rounds}")
             await models.check(round)

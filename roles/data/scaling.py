@@ -80,10 +80,10 @@ def magnitudes(counts: Array, noise: float, size: float) -> Array:
     fit = np.exp((fit - fit.max(1, keepdims=True)) / noise**2)
     apart, one = np.abs(places - places[:, None]), -np.log2(SIZES[0]) / 2
     prior = usual = np.exp(-0.5 * np.square((places - one - 1) / 4)) / 20
-    for _ in range(200):
+    for _ in range(100):
         belief = fit * prior
         belief /= belief.sum(1, keepdims=True)
-        prior = belief.sum(0) + usual
+        prior = belief.sum(0) - belief + usual  # From the others: none may confirm its own noise.
     near = belief @ (apart <= 1.25)
     # A column of few values but zero is most likely one of 0 and 1, unless all others are alike.
     sparse = (held[:, 0] < min(6 * noise, size / 2)) & (near.max(1) < 0.999)

@@ -142,6 +142,11 @@ class TableCheck:
             remedy = self._table.advice(column, missing=[*own.missing, *written])
             text = f"{odd[0]:g} in the column {quoted(column)} is far from the job's usual"
             return f"{text} {center:g}; if it means unknown, {remedy}"
+        if not entry.range and least <= middle <= most:
+            far = values[np.abs(values - center) > FAR * spread]
+            if len(far) > max(ENOUGH, len(values) / 10):
+                text = f"many values of {quoted(column)}, such as {far[0]:g}, lie far from the job's"
+                return f"{text} usual {center:g}; mend their unit, or give the job a `range` for it"
         # A site's patients may differ by some spreads, but not also by a multiple.
         ratio = center / middle if middle and own.factor is None else 1
         shifted = abs(middle - center) > 4 * spread and not 0.55 < ratio < 1.8 and ratio > 0
