@@ -38,6 +38,11 @@ class Noise(Protocol):
     def random(self) -> np.random.Generator: ...
 
 
+def fine(size: float) -> float:
+    """Noise that need be no smaller, since sampling moves a count of so many patients as much."""
+    return float(0.75 * size**0.5)
+
+
 def too_few(what: str) -> PermanentError:
     return PermanentError(
         f"this site has too few patients for a private job to learn {what}; write the "

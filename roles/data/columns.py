@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import scaling
-from fedjury.roles.data.census import Census, too_few
+from fedjury.roles.data.census import Census, fine, too_few
 from fedjury.roles.data.dictionary import OTHER, Entry
 from fedjury.roles.data.features import FLAGS
 from fedjury.roles.data.labels import column_key, is_unstated, label_key
@@ -105,7 +105,7 @@ def draft(
     cells = {name: block.text(name, entries[name].missing) for name in names}
     numbers = {name: block.numbers(name, entries[name].missing) for name in names}
     kinds = np.stack([_kinds(cells[name], numbers[name]) for name in names], 1)
-    counts, noise = census.counts(kinds, WIDTH, 0.08, size / 15)
+    counts, noise = census.counts(kinds, WIDTH, 0.08, fine(size))
     sure = noise * np.sqrt(2 * np.log(1000 * len(names)))
     seen = {n: np.where(row > sure, row, 0) for n, row in zip(names, counts, strict=True)}
 
@@ -136,7 +136,7 @@ def draft(
         pl.DataFrame([cells[name].alias("value"), pl.Series(patients)]).unique()["value"].to_list()
         for name in worded
     ]
-    found, least = census.names(held, 0.08, size / 60) if worded else ([], 0)
+    found, least = census.names(held, 0.08, fine(size) / 3) if worded else ([], 0)
     for name, own, named in zip(worded, held, found, strict=True):
         named = {value: count for value, count in named.items() if not is_unstated(value)}
         quantities, codes, words = seen[name][QUANTITY:DATE]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedjury.protocol.tensors import Array
-from fedjury.roles.data.census import Census, too_few
+from fedjury.roles.data.census import Census, fine, too_few
 
 LIMIT = 10.0
 """Scaled values are clipped to this many spreads from the center."""
@@ -108,7 +108,7 @@ def narrowed(census: Census, values: Array, known: Array, start: Scaling, rounds
     for _ in range(rounds):
         angles = np.clip((values - center[:, None]) / spread[:, None], -np.pi, np.pi)
         points = np.nan_to_num(np.stack([np.cos(angles), np.sin(angles)], -1)).mean(2)
-        sums, noise = census.sums(points, 0.15 / max(3, rounds), size / (2 * rounds + 9))
+        sums, noise = census.sums(points, 0.15 / max(3, rounds), 1.3 * fine(size))
         means, error = sums / known[:, None], noise / known
         # James and Stein: what differs among the columns by no more than noise is noise.
         chance = np.mean(error**2) * max(0, len(means) - 3) / len(means)
@@ -146,7 +146,7 @@ def of_arrays(census: Census, x: Array, size: float, vectors: bool) -> Scaling:
         return exact(x) if vectors else exact(x.reshape(-1, 1), trim=False)
     if not vectors or x.shape[1] >= 48:
         one = x[np.arange(len(x)), census.random.integers(x.shape[1], size=len(x))]
-        counts, noise = census.counts(bins(one[:, None]), BINS, 0.03, size / 40)
+        counts, noise = census.counts(bins(one[:, None]), BINS, 0.03, fine(size) / 2)
         # A long vector whose values are all of a size, such as pixels, is best scaled as one.
         alike = np.convolve(counts[0, FIRST_SIZE:], np.ones(4)).max() + counts[0, :FIRST_SIZE].sum()
         if not vectors or alike > 0.85 * size:
@@ -154,11 +154,11 @@ def of_arrays(census: Census, x: Array, size: float, vectors: bool) -> Scaling:
             center, spread = narrowed(census, x[:, None], known, (0 * start, start), 3)
             if vectors:
                 rows = np.nan_to_num(np.clip((x - center) / (1.5 * spread), -1, 1))
-                sums, noise = census.sums(rows, 0.05, size / 15)
+                sums, noise = census.sums(rows, 0.05, fine(size))
                 keep = max(0, 1 - noise**2 / np.mean(np.square(sums)))
                 center = center + 1.5 * spread * keep * sums / size
             return rounded(center, np.broadcast_to(spread, center.shape))
-    return noisy(census, x, size, *census.counts(bins(x), BINS, 0.08, size / 15))
+    return noisy(census, x, size, *census.counts(bins(x), BINS, 0.08, fine(size)))
 
 
 def of_pixels(census: Census, x: Array, size: float) -> Scaling:

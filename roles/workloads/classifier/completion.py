@@ -17,7 +17,7 @@ from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import columns, images, pixels, scaling
-from fedjury.roles.data.census import PAIRS, Census, too_few
+from fedjury.roles.data.census import PAIRS, Census, fine, too_few
 from fedjury.roles.data.dictionary import Entry
 from fedjury.roles.data.examples import MAX_PROBLEMS, Batches
 from fedjury.roles.data.labels import column_key, distinct, is_unstated, tidy
@@ -201,7 +201,7 @@ def _with_form(
 ) -> ClassifierSettings:
     each = [[str(value) for value in column] for column in zip(*forms, strict=True)]
     if census.gate:
-        (common, channels, depths), least = census.names(each, 0.08, size / 60)
+        (common, channels, depths), least = census.names(each, 0.08, fine(size) / 3)
         if not channels:
             raise too_few("what kind its images are")
         sizes = {name for name, n in common.items() if " " in name and n + least / 2 > size}
