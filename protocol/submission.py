@@ -50,8 +50,10 @@ def check_job(job: Job) -> None:
     resolve("average", job.rules.average)
     _check_privacy(job)
     if job.workload.statistics:
-        if len(cohort(job)) < SMALLEST_COHORT or job.workload.statistics > MAX_VALUES:
+        if len(cohort(job)) < SMALLEST_COHORT:
             raise PermanentError("statistics are pooled among three or more sites; add sites")
+        if job.testing or job.workload.statistics > MAX_VALUES:
+            raise PermanentError("a job of statistics tests nothing, and must fit on the ledger")
         return
     if not job.members("trainer"):
         raise PermanentError("the job has no trainer; give a site that role")

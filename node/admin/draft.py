@@ -151,7 +151,7 @@ class Draft(Value, frozen=True, kw_only=True):
             model_bytes=prepared.model_bytes,
             rounds=self.rounds,
             seed=self.seed,
-            testing=self.testing,
+            testing=self.testing and not self.statistics,
             figures=len(roster) <= 64 and not self.is_private
             if self.figures is None
             else self.figures,

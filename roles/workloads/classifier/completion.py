@@ -328,7 +328,7 @@ def _privately(given: ClassifierSettings, path: Path, census: Census) -> Classif
     except (DataError, PermanentError) as error:
         _read_through(complete(given, path), path)  # A fault of the data is named as such.
         if isinstance(error, DataError):
-            raise too_few(f"all that it must ({error.problems[0]})") from None
+            raise too_few(f"all that it must ({error.problems[0].text.split(';')[0]})") from None
         raise
     return settings
 

@@ -145,7 +145,9 @@ class TableCheck:
         if not entry.range and least <= middle <= most:
             far = values[np.abs(values - center) > FAR * spread]
             if len(far) > max(ENOUGH, len(values) / 10):
-                text = f"many values of {quoted(column)}, such as {far[0]:g}, lie far from the job's"
+                text = (
+                    f"many values of {quoted(column)}, such as {far[0]:g}, lie far from the job's"
+                )
                 return f"{text} usual {center:g}; mend their unit, or give the job a `range` for it"
         # A site's patients may differ by some spreads, but not also by a multiple.
         ratio = center / middle if middle and own.factor is None else 1

@@ -1,5 +1,7 @@
 """`fedjury stats` and `draft`, on real homes."""
 
+import subprocess
+
 import numpy as np
 import pytest
 
@@ -9,7 +11,9 @@ from fedjury.node.admin.status import POOLED
 from fedjury.node.cli.approve import approve
 from fedjury.node.cli.draft import draft
 from fedjury.node.cli.privacy import privacy
+from fedjury.node.cli.report import report
 from fedjury.node.cli.stats import stats
+from fedjury.node.launcher.processes import FEDJURY
 from fedjury.protocol.job import Job
 from tests.node.admin.homes import eventually
 from tests.node.admin.test_privacy import said  # noqa: F401
@@ -61,6 +65,10 @@ async def test_a_centre_without_data_pools_statistics_and_submits(homes, said, t
     assert "cholesterol, mean:" not in shown
     spent = [(await said(privacy, homes[name], as_json=True))["epsilon"] for name in "ab"]
     assert spent == pytest.approx([0, 3 * (mode == "private")], abs=0.01)
+
+    await said(report, homes["b"], out=tmp_path / "report.html")
+    assert "job-stats" in (tmp_path / "report.html").read_text("utf-8")
+    subprocess.run([*FEDJURY, "audit", homes["b"].folder, "--offline"], check=True)
 
     (tmp_path / "d.mapping.toml").write_text("[columns]\ncreatinine = { factor = 88.4 }")
     await said(stats, homes["a"], file=file, out=tmp_path / "new.toml")
