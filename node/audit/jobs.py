@@ -104,7 +104,7 @@ async def audit_job(
             await models.check(round)
             provenance.check(round)
             releases.add(round)
-            verdicts += round.checked and not job.is_retired
+            verdicts += round.recomputed
             messages += len(round.messages)
             model = round.record.model if round.record else None
         for (trainer, number), opened in provenance.opened.items():

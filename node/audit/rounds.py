@@ -57,8 +57,7 @@ class Round:
     """Those assigned, as their trainers signed them."""
     tasks: tuple[Task, ...] = ()
     verdict: Verdict | None = None
-    checked: bool = False
-    """Whether the verdict follows from the reports, or in a retired job is the one signed for."""
+    recomputed: bool = False
 
     @property
     def number(self) -> int:
@@ -182,8 +181,8 @@ class Rounds:
         outcome = decoded(Outcome, stored)
         kept = Judgement(outcome.next_start.standing, outcome.verdict, ()) if outcome else None
         kept = kept if kept and round.record and kept.id == round.record.verdict else None
-        judgement = await asyncio.to_thread(self._judge, round, kept)
-        round.checked = judgement is not None
+        judgement = await asyncio.to_thread(self._judge, round)
+        round.recomputed = judgement is not None
         judgement = judgement or kept
         if round.record is None and outcome:
             round.claimed = outcome.record
@@ -217,10 +216,10 @@ class Rounds:
             if signed and signed.author == trainer and isinstance(signed.message, Update):
                 round.updates[trainer] = signed.message
 
-    def _judge(self, round: Round, kept: Judgement | None) -> Judgement | None:
+    def _judge(self, round: Round) -> Judgement | None:
         """The round's own verdict, if it can be recomputed and is the one that was recorded.
 
-        A retired job's rules are gone, so the `kept` verdict stands in for that.
+        A retired job's rules are gone, so all but its verdict is checked, and None returned.
         """
         context, close, record, messages = round.context, round.close, round.record, round.messages
         if not (self._standing_known and close and messages.keys() >= set(close.message_ids)):
@@ -239,13 +238,14 @@ class Rounds:
             else:
                 blame(self._verified, round.closed, "close", str(error))
             return None
-        whole = record and messages.keys() >= set(record.reports.values())
-        if not (record and whole) or (self._job.is_retired and not kept):
+        if not (record and messages.keys() >= set(record.reports.values())):
             self._verified.skip(round.number, "the verdict")
             return None
         try:
-            if kept and self._job.is_retired:
-                judgement, round.tasks = kept, _retired_tasks(context, close, record, messages)
+            if self._job.is_retired:
+                round.tasks = _retired_tasks(context, close, record, messages)
+                weights = {trainer: source.weight for trainer, source in record.sources.items()}
+                judgement = Judgement(Standing(), Verdict(round=round.number, weights=weights), ())
             else:
                 judgement = results.judge(context, close, record.reports, messages)
         except InvalidError as error:
@@ -255,6 +255,8 @@ class Rounds:
         rebuilt = results.record(
             context, close, record.reports, messages, judgement, record.model, record.model_bytes
         )
+        if self._job.is_retired:
+            rebuilt = replace(rebuilt, verdict=record.verdict)
         for artifact, detail in validate.record_faults(record, rebuilt):
             blame(self._verified, round.committed, artifact, detail)
         return judgement if judgement.id == record.verdict else None
@@ -262,7 +264,7 @@ class Rounds:
     def _advance(self, round: Round, judgement: Judgement | None) -> None:
         record = round.record
         self._base = record.model if record else None
-        self._standing_known = judgement is not None
+        self._standing_known = judgement is not None or self._job.is_retired
         self._unbroken &= bool(judgement and round.close)
         if record and judgement:
             round.verdict = judgement.verdict

@@ -241,7 +241,7 @@ def _updates(round: Round, member: str) -> Iterator[UpdateTrace]:
 
 
 def _tester_results(round: Round, task: int) -> tuple[TesterResult, ...]:
-    if not (round.checked and round.record):
+    if not (round.verdict and round.record):
         return ()
     results, excluded = [], _verdict(round).excluded_testers
     for tester, name in round.record.reports.items():

@@ -1,105 +1,86 @@
-"""Measure the judging rules on real data, and print the tables of docs/judging-results.md."""
+"""Measure the jury on the simulator's nodes, and print the tables of docs/judging-results.md."""
 
-import pickle
+import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
-from functools import cache, partial
+from itertools import islice, product
 from pathlib import Path
-from typing import Annotated, TypeVar, cast
+from typing import Annotated
 
-import numpy as np
 import typer
+from msgspec.structs import replace
 
-from fedjury.scripts.judging import corpus, tables
-from fedjury.scripts.judging.federation import Setting
-from fedjury.scripts.judging.network import Perceptron
-from fedjury.scripts.judging.replay import Recording, record
+from fedjury.scripts import fashion_mnist
+from fedjury.scripts.judging import grid, search, tables
+from fedjury.scripts.judging.cases import Case, Runs
+from fedjury.scripts.judging.data import Sources
 
-T = TypeVar("T")
-
-PARTS = ("blatant", "honest", "coverage", "attacks", "less-data", "trainers", "long")
-ROUNDS = {"digits": 20, "two classes": 20, "Fashion-MNIST": 10}
-
-
-def kept(path: Path, compute: Callable[[], T]) -> T:
-    if not path.exists():
-        path.with_suffix(".partial").write_bytes(pickle.dumps(compute()))
-        path.with_suffix(".partial").replace(path)
-    return cast(T, pickle.loads(path.read_bytes()))
+PARTS = ("honest", "attacks", "baselines", "credit", "coverage", "backdoor", "search")
+MODES = ("private", "open")
 
 
-def settings(folder: Path, fashion: Path, cifar: Path | None) -> Iterator[Setting]:
-    yield Setting(
-        "digits", kept(folder / "digits.pickle", corpus.digits), Perceptron(64, 10), 5, 5, 0.2
-    )
-    small = kept(
-        folder / "fashion.pickle", lambda: corpus.reduced(corpus.fashion_mnist(fashion), 48)
-    )
-    yield Setting("Fashion-MNIST", small, Perceptron(48, 10), 10, 2, 0.1)
-    yield Setting("two classes", corpus.two_classes(small, 0, 6), Perceptron(48, 2), 5, 2, 0.1)
-    if cifar:
-        images = kept(folder / "cifar.pickle", lambda: corpus.cifar_100(cifar))
-        yield Setting("CIFAR-100", images, Perceptron(64, 100), 18, 2, 0.2)
+def parts(
+    runs: Runs, names: list[str], seed: int, jobs: int
+) -> dict[str, Callable[[], Iterator[str]]]:
+    named = list(islice(grid.attacked(names, seed + 10**4), jobs))
+    some = [pair for pair in named if 3 < pair[1].sites < 10][: max(jobs // 5, 1)]
 
+    def attacks() -> Iterator[str]:
+        yield from tables.attacks(runs, named)
+        yield from tables.accusations(runs, [case for _, case in named])
 
-def record_lenet(fashion: Path, skew: float, seed: int) -> Recording:
-    from fedjury.scripts.judging.lenet import LeNet
+    def worst() -> Iterator[str]:
+        """Each play is found on some seeds, and measured on others."""
+        rows = []
+        targets = [("heart", 4, 0.0)] * ("heart" in names) + [("digits", 4, 0.7)]
+        for target, mode in product(targets, MODES):
+            cases = [Case(*target, mode, seed + number) for number in range(2 + max(jobs // 25, 1))]
+            play = search.worst_play(runs, cases[:2], max(jobs // 8, 2))
+            tried = [search.played(case, play) for case in cases[2:]]
+            plain = [replace(case, defence="mean") for case in tried]
+            words = ", ".join(f"{name} {value}" for name, value in play.items())
+            rows.append(
+                (f"{target[0]}, {mode}", words, tables.gaps(runs, tried), tables.gaps(runs, plain))
+            )
+        yield from tables.table(("", "the worst play", "jury", "plain mean"), rows)
 
-    images = corpus.fashion_mnist(fashion)
-    images = replace(images, test=images.test[:3000], test_labels=images.test_labels[:3000])
-    return record(Setting("Fashion-MNIST, CNN", images, LeNet(10), 10, 2, 0.05, 0.5), skew, seed, 3)
+    like = [
+        Case("plenty", 4, 1e6, MODES[number % 2], seed + number)
+        for number in range(max(jobs // 4, 2))
+    ]
+    planted = [
+        Case("digits", 5, 5.0, mode, seed + number, attacks=(("scale", {"factor": factor}),))
+        for mode, factor, number in product(MODES, (1, 5), range(max(jobs // 100, 1)))
+    ]
+    return {
+        "honest": lambda: tables.honest(runs, list(islice(grid.honest(names, seed), jobs))),
+        "attacks": attacks,
+        "baselines": lambda: tables.baselines(runs, [case for _, case in some]),
+        "credit": lambda: tables.credit(runs, some),
+        "coverage": lambda: tables.coverage(runs, like),
+        "backdoor": lambda: tables.backdoor(runs, planted),
+        "search": worst,
+    }
 
 
 def main(
-    folder: Annotated[Path, typer.Argument(help="Your own folder for recorded training runs.")],
+    folder: Annotated[Path, typer.Argument(help="For the jobs' outcomes, which are reused.")],
+    heart: Annotated[Path | None, typer.Option(help="The UCI heart hospitals' tables.")] = None,
+    dialysis: Annotated[Path | None, typer.Option(help="SurvSet's Dialysis, as CSV.")] = None,
     cifar: Annotated[Path | None, typer.Option(help="CIFAR-100 as train/ and test/.")] = None,
-    fashion: Path = Path("/usr/share/datasets/fashion-mnist"),
-    seed: Annotated[int, typer.Option(help="The rules were tuned on seeds under 400.")] = 400,
+    fashion: Path = fashion_mnist.FOLDER,
+    seed: Annotated[int, typer.Option(help="The rules were tuned on seeds under 1000.")] = 1000,
+    jobs: Annotated[int, typer.Option(min=1, help="To draw, honest and attacked each.")] = 200,
     part: Annotated[list[str] | None, typer.Option(help=f"Only: {', '.join(PARTS)}.")] = None,
 ) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    every = list(settings(folder, fashion, cifar))
-
-    @cache
-    def recordings(layout: str | None) -> list[Recording]:
-        makers: dict[str, Callable[[], Recording]] = {}
-        for offset, skew in enumerate(tables.SKEWS):
-            for setting in every:
-                rounds = ROUNDS.get(setting.name, 3)
-                makers[f"{setting.name} {offset}"] = partial(
-                    record, setting, skew, seed + offset, rounds
-                )
-            makers[f"lenet {offset}"] = partial(record_lenet, fashion, skew, seed + offset)
-        found = (kept(folder / f"{name} {seed}.pickle", make) for name, make in makers.items())
-        return [recording.laid_out(layout) if layout else recording for recording in found]
-
-    def trainers() -> Iterator[str]:
-        yield from tables.harmful_trainers(every[0], range(seed, seed + 5))
-        yield from tables.harmful_trainers(every[1], range(seed, seed + 2))
-
-    def long() -> Iterator[str]:
-        jobs = [replace(every[0], trainers=count) for count in (3, 5, 10)]
-        yield from tables.long_jobs([*jobs, *every[1:3]], range(seed, seed + 3))
-
-    def rng() -> np.random.Generator:
-        return np.random.default_rng(seed)
-
-    parts: dict[str, Callable[[], Iterator[str]]] = {
-        "blatant": lambda: tables.blatant_liars(recordings("jury"), rng()),
-        "honest": lambda: tables.nobody_lies(recordings("jury"), rng()),
-        "coverage": lambda: tables.coverage(recordings("jury"), rng()),
-        "attacks": lambda: tables.every_attack(recordings("jury"), rng()),
-        "less-data": lambda: tables.other_systems(recordings(None), rng()),
-        "trainers": trainers,
-        "long": long,
-    }
-    if unknown := set(part or ()) - set(parts):
+    if unknown := set(part or ()) - set(PARTS):
         raise typer.BadParameter(f"there is no part {min(unknown)}; choose from {', '.join(PARTS)}")
-    # Plain averaging lets an attack overflow the model, which then counts as wrong throughout.
-    with np.errstate(all="ignore"):
-        for name in part or PARTS:
-            for line in parts[name]():
-                print(line, flush=True)
+    logging.getLogger("fedjury").setLevel(logging.ERROR)
+    sources = Sources(heart, dialysis, fashion, cifar)
+    every = parts(Runs(sources, folder), sources.names, seed, jobs)
+    for name in part or PARTS:
+        print(f"## {name}\n")
+        for line in every[name]():
+            print(line, flush=True)
 
 
 if __name__ == "__main__":

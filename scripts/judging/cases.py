@@ -60,14 +60,19 @@ class Case(Value, frozen=True):
 class Outcome(Value, frozen=True, omit_defaults=False):
     accuracy: float
     """In percent, on the honest sites' hold-out."""
-    accused: list[bool]
-    """By site: whether it ever was."""
+    excluded: list[bool]
+    held_out: list[bool]
+    """By site: whether it ever was, as a tester and as a trainer."""
     unused: list[float]
     """By site: the share of its updates."""
     agreement: list[float | None]
     credit: list[int]
     intervals: dict[str, list[tuple[float, float, float]]]
     """By metric and round: the interval's ends, and the hold-out's figure."""
+
+    @property
+    def accused(self) -> list[bool]:
+        return [any(pair) for pair in zip(self.excluded, self.held_out, strict=True)]
 
 
 class Runs:
@@ -81,7 +86,7 @@ class Runs:
         path = self._folder / f"{digest('case', case).hex()[:16]}.json"
         if not path.exists():
             with tempfile.TemporaryDirectory() as scratch:
-                trace = asyncio.run(simulate(self._scenario(case, Path(scratch))))
+                trace = asyncio.run(simulate(self.scenario(case, Path(scratch))))
             path.write_bytes(msgspec.json.encode((case, _outcome(trace))))
         return msgspec.json.decode(path.read_bytes(), type=tuple[Case, Outcome])[1]
 
@@ -89,7 +94,7 @@ class Runs:
         """In points of accuracy, to the honest sites' plain average."""
         return self.outcome(case).accuracy - self.outcome(case.reference()).accuracy
 
-    def _scenario(self, case: Case, folder: Path) -> Scenario:
+    def scenario(self, case: Case, folder: Path) -> Scenario:
         sites, holdouts = self._sources.split(
             case.data, case.sites, case.skew, case.trouble, case.seed
         )
@@ -145,11 +150,11 @@ def _planted(part: Part) -> Part:
 def _outcome(trace: Trace) -> Outcome:
     names = [participant.member for participant in trace.header.job.roster]
     verdicts = [round.verdict for round in trace.rounds]
-    accused = {n for v in verdicts for n in (*v.excluded_testers, *v.held_out_trainers)}
     scores = [[v.agreement[name] for v in verdicts if name in v.agreement] for name in names]
     return Outcome(
         accuracy=100 * (summarise(trace).final_holdout or 0),
-        accused=[name in accused for name in names],
+        excluded=[any(name in v.excluded_testers for v in verdicts) for name in names],
+        held_out=[any(name in v.held_out_trainers for v in verdicts) for name in names],
         unused=[fmean(name in v.unused_updates for v in verdicts[:-1]) for name in names],
         agreement=[fmean(own) if own else None for own in scores],
         credit=[sum(v.credits.get(name, 0) for v in verdicts) for name in names],

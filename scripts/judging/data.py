@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjury.node.demo.digits import read_digits
+from fedjury.node.simulation.examples import completed, read_examples
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.partition import assign, dirichlet, fit_shares
 from fedjury.scripts import fashion_mnist
@@ -54,7 +55,8 @@ class Sources:
             chosen = [every[place] for place in random.permutation(len(every))[:sites]]
             pairs = [_parted(centre, 1 / 3, random) for centre in chosen]
             return Split([rest for _, rest in pairs], [held for held, _ in pairs])
-        held, rest = _parted(self._pooled(name), 0.2, random)
+        # With "plenty", the hold-out is so large that its figure can stand for the true one.
+        held, rest = _parted(self._pooled(name), 0.96 if name == "plenty" else 0.2, random)
         if name == "rare":
             # The hold-out has as many of each class, so that missing the rare one shows.
             common = np.flatnonzero(held.y == 0)[: held.y.sum()]
@@ -74,8 +76,6 @@ class Sources:
         if name == "digits":
             x, y = read_digits()
         elif name == "cifar":
-            from fedjury.node.simulation.examples import completed, read_examples
-
             assert self.cifar
             images = read_examples(
                 completed({"image_size": 8}, self.cifar / "test"), self.cifar / "test"
@@ -84,7 +84,7 @@ class Sources:
         else:
             x, y = fashion_mnist.read(self.fashion, "train")
             x = x.reshape(-1, 7, 4, 7, 4).mean(axis=(2, 4))
-            rows = np.arange(6000)
+            rows = np.arange(len(y) if name == "plenty" else 6000)
             if name == "rare":
                 y = (y == BAG).astype(int)
                 rows = np.append(np.flatnonzero(y)[:300], np.flatnonzero(y == 0)[:5700])

@@ -98,9 +98,8 @@ async def test_the_status_tells_a_slow_site_from_a_dead_one_and_outlives_the_dae
     await eventually(lambda: "nothing accepts" in homes.job_status("a", job).reasons["c"])
 
     await homes.start("c", adversary=Vandal())
-    await eventually(lambda: homes.job_status("c", job).notices or None, 60)
-    (notice,) = homes.job_status("c", job).notices
-    assert "update is held out" in notice and "NaN" in notice
+    await eventually(lambda: "NaN" in str(homes.job_status("c", job).notices), 60)
+    assert "update is unused" in homes.job_status("c", job).notices[0]
     model = await homes.finish(job)
     await homes.stop("c")
     stopped = await read_status(homes["c"])

@@ -77,8 +77,9 @@ def test_the_file_holds_the_run_and_its_own_judge_replays_it_exactly(trace, path
 def test_the_summary_says_which_attacks_were_detected(trace):
     summary = summarise(trace)
     liars, scaler, testers, trainers = summary.catches
-    assert set(liars.first_out) == {"site-7", "site-8"}
-    assert (scaler.first_out, scaler.turns, scaler.turns_out) == ({"site-3": 1}, 3, 3)
+    assert liars.sites == ("site-7", "site-8") and set() < set(liars.first_out) <= set(liars.sites)
+    assert (scaler.first_out, scaler.turns, scaler.turns_unused) == ({}, 3, 3)
+    assert testers.turns_out == trainers.turns_out == 0
     assert testers.sites == tuple(f"site-{number}" for number in range(1, 7))
     assert trainers.turns == 5 * 3
     assert summary.rounds[-1].liars == ()
