@@ -65,6 +65,8 @@ class Census:
 
     def one_each(self, patients: Array) -> Array:
         """A row for each patient, at random."""
+        if (patients[1:] > patients[:-1]).all():
+            return np.arange(len(patients))
         rows = self.random.permutation(len(patients))
         return np.sort(rows[np.unique(patients[rows], return_index=True)[1]])
 

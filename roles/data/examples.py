@@ -51,7 +51,7 @@ class Batch:
     x: Array
     y: Array
     groups: Sequence[str]
-    identities: Sequence[bytes]
+    identities: Callable[[], Sequence[bytes]]
     faults: dict[int, str]
     where: Callable[[int], str]
 
@@ -60,7 +60,7 @@ class Batch:
             if row in self.faults:
                 yield Problem(self.where(row), self.faults[row])
             else:
-                yield Example(*own, self.where(row), identity=self.identities[row])
+                yield Example(*own, self.where(row), identity=self.identities()[row])
 
 
 @dataclass(frozen=True)
@@ -124,7 +124,7 @@ def group_of(example: Example, input_hash: bytes = b"") -> bytes:
 
 def _hashes(batch: Batch) -> tuple[bytes, bytes, bytes]:
     """The same three hashes for each of a batch's examples, whose labels are classes."""
-    inputs = [sha256(identity).digest() for identity in batch.identities]
+    inputs = [sha256(identity).digest() for identity in batch.identities()]
     tail = cache(lambda y, group: _tail(np.int64(y).tobytes(), group, b""))
     tails = map(tail, batch.y.tolist(), batch.groups)
     contents = [sha256(_HEAD + own + end).digest() for own, end in zip(inputs, tails, strict=True)]

@@ -3,7 +3,8 @@
 import re
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache
 from itertools import pairwise
 
 import msgspec
@@ -71,8 +72,8 @@ class Features:
         self.unlisted: dict[str, Counter[str]] = defaultdict(Counter)
         """By column, the values that have been read as OTHER."""
 
-    def read(self, block: Block) -> tuple[Array, list[bytes]]:
-        """The vectors, and for each, bytes that are equal for duplicates."""
+    def read(self, block: Block) -> tuple[Array, Callable[[], list[bytes]]]:
+        """The vectors, and a way to get bytes for each that are equal for duplicates."""
         x, cells = np.zeros((len(block), len(self.names)), np.float32), {}
         for column, entry in self.entries.items():
             start = self.starts[column]
@@ -95,8 +96,9 @@ class Features:
                 cells[column] = keys(text).set(pl.Series(at < 0), None)
         for place, column in enumerate(self._watched, len(self.names) - len(self._watched)):
             x[:, place] = np.isnan(x[:, self.starts[column]])
-        rows = zip(*(cells[name].to_list() for name in sorted(cells, key=column_key)), strict=True)
-        return x, list(map(msgspec.msgpack.Encoder().encode, rows))
+        ordered = (cells[name].to_list() for name in sorted(cells, key=column_key))
+        encode = msgspec.msgpack.Encoder().encode
+        return x, cache(lambda: list(map(encode, zip(*ordered, strict=True))))
 
     def is_empty(self, x: Array) -> Array:
         single = [self.starts[c] for c, e in self.entries.items() if e.kind in ("number", "flag")]

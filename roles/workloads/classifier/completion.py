@@ -14,7 +14,6 @@ import polars as pl
 from msgspec.structs import replace
 
 from fedjury.protocol.errors import FedjuryError, PermanentError
-from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import columns, images, pixels, scaling
 from fedjury.roles.data.census import PAIRS, Census, fine, too_few
@@ -27,6 +26,8 @@ from fedjury.roles.data.table import Block, Table
 from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.settings import MAX_CLASSES, ClassifierSettings
 
+CLASS_SAMPLE = 1 << 17
+"""Patients. Among so many, noise hides no class of one in five thousand."""
 IMAGE_SAMPLE = 500
 SAMPLE = 1 << 22
 """Values, of a table or of arrays."""
@@ -63,9 +64,9 @@ def _with_classes(
     if not census.gate:
         found = [label for label in labels.unique()[: 10 * MAX_CLASSES] if not is_unstated(label)]
         return replace(settings, classes=distinct(found))
-    own = labels.gather(census.one_each(patients))
+    own = labels.gather(census.chosen(patients, CLASS_SAMPLE))
     spelled = own.replace({label: tidy(label) for label in own.unique()}).to_list()
-    (named,), _ = census.names([spelled], 0.1, rough(len(own)) / 1000)
+    (named,), _ = census.names([spelled], 0.1, 1)
     names = {name for name in named if not is_unstated(name)}
     # A rare class is often known from the common ones: the other of a pair, or a gap in a count.
     for pair, case in itertools.product(PAIRS, (str.lower, str.upper, str.title)):

@@ -146,7 +146,7 @@ def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterat
         texts, none = [problem.text for problem in error.problems], np.zeros(len(error.problems))
         if clean or not labelled:
             raise
-        yield Batch(none, none, texts, (), dict(enumerate(texts)), lambda _: str(listing))
+        yield Batch(none, none, texts, tuple, dict(enumerate(texts)), lambda _: str(listing))
 
 
 def _check_needs_no_table(settings: ClassifierSettings, path: Path, labelled: bool = True) -> None:
