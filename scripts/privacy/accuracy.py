@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import csv
+import logging
 import sys
 import tempfile
 from collections.abc import Callable, Sequence
@@ -134,6 +135,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.study == "heart" and not (options.folder and any(options.folder.glob("*.csv"))):
         parser.error("give the folder that holds the hospitals' tables")
+    logging.disable(logging.WARNING)  # The sites' notices of unused updates.
     study, source = STUDIES[options.study], options.folder or fashion_mnist.FOLDER
     for mode in options.modes:
         seeds = range(options.first_seed, options.first_seed + options.seeds)
