@@ -67,8 +67,8 @@ def agreement(sheet: Sheet, noise: float) -> Agreement | None:
     the deviation of the privacy noise in one sum.
     """
     average, probes = sheet.first("global"), sheet.columns("probe")
-    # The averages with and without one update are faint probes too, if they are measured exactly.
-    faint = probes[: len(probes) // 2] + ([] if noise else sheet.columns("loo", "with"))
+    # Another system may have no probes. Its averages without one update then have to serve.
+    faint = probes[: len(probes) // 2] or ([] if noise else sheet.columns("loo", "with"))
     strong = probes[len(probes) - len(probes) // 3 :]
     if average is None or len(sheet.testers) < LEAST_JURY or len({*faint, *probes}) < 3:
         return None

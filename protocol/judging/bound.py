@@ -45,13 +45,13 @@ def bounded_weights(
     sizes = {name: size if approved[name] else min(size, most) for name, size in sizes.items()}
     steps = {c.trainer: min(c.step, 1e100) for c in candidates if c.step is not None}
     dishonest = tolerated(roster, "trainer", len(candidates))
+    largest = honest_limit(sizes.values(), dishonest)
     pull = honest_limit((sizes[name] * step for name, step in steps.items()), dishonest)
     longest, usual = honest_limit(steps.values(), dishonest), median_low(steps.values() or [0])
     for name, step in steps.items():
-        # The members have agreed that this site is so large, so only its step needs a limit.
-        allowed = slack * (max(pull, sizes[name] * longest) if approved[name] else pull)
-        if step * OUTLYING < usual:
-            sizes[name] = 0
-        elif sizes[name] * step > allowed:
-            sizes[name] = round(allowed / step)
+        # Where the members have agreed that a site is so large, only its step needs a limit.
+        size = sizes[name] if approved[name] else min(sizes[name], round(slack * largest))
+        allowed = slack * (max(pull, size * longest) if approved[name] else pull)
+        sizes[name] = round(allowed / step) if size * step > allowed else size
+        sizes[name] *= step * OUTLYING >= usual
     return sizes

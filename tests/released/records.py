@@ -40,3 +40,11 @@ def assert_agrees(now, released, where="output"):
         assert isinstance(now, str) and now, where
     else:
         assert now == released, where
+
+
+def assert_audit_agrees(now, released):
+    """The released rules are retired, so an audit says that it recomputes no verdict."""
+    notes = [note for note in now["notes"] if "fedjury 0.1.0 recomputes" not in note]
+    assert len(now["notes"]) - len(notes) == len(now["jobs"])
+    jobs = [job | {"verdicts": 0} for job in released["jobs"]]
+    assert_agrees(now | {"notes": notes}, released | {"jobs": jobs})

@@ -12,7 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from threading import Event
 
-from tests.released.records import OUTPUTS, assert_agrees
+from tests.released.records import OUTPUTS, assert_audit_agrees
 
 HOMES = ("north", "south")
 JOB = """
@@ -92,7 +92,7 @@ def test_the_daemons_link_serve_the_auditor_and_train_on(fedjury, tokens, proxy)
 
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
         fedjury(f"collect office collected --pass {tokens['pass']} --proxy {url}")
-        assert_agrees(
+        assert_audit_agrees(
             fedjury(f"audit collected --offline --block {tokens['block']}"),
             OUTPUTS["audit bundle --offline --block {block}"]["output"],
         )

@@ -6,7 +6,6 @@ two updates, proposed a false record, and was removed. South has replaced its ke
 has a pass for `screening`.
 """
 
-import copy
 import json
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.released.records import OUTPUTS, assert_agrees
+from tests.released.records import OUTPUTS, assert_agrees, assert_audit_agrees
 
 pytestmark = pytest.mark.usefixtures("files")
 
@@ -27,16 +26,9 @@ JUDGED_AFRESH = [line for line in OUTPUTS if line.startswith(("score", "replay t
 
 @pytest.mark.parametrize("line", [line for line in OUTPUTS if line not in JUDGED_AFRESH])
 def test_a_command_gives_the_released_output(fedjury, tokens, line):
-    released = copy.deepcopy(OUTPUTS[line])
-    output = fedjury(line.format(**tokens), released["status"])
-    if line.startswith(("audit ", "collect")):
-        # The rules are retired, so the audit says that it recomputes no verdict.
-        notes = [note for note in output["notes"] if "fedjury 0.1.0 recomputes" not in note]
-        assert len(output["notes"]) - len(notes) == len(output["jobs"])
-        output["notes"] = notes
-        for job in released["output"]["jobs"]:
-            job["verdicts"] = 0
-    assert_agrees(output, released["output"])
+    output = fedjury(line.format(**tokens), OUTPUTS[line]["status"])
+    agrees = assert_audit_agrees if line.startswith(("audit ", "collect")) else assert_agrees
+    agrees(output, OUTPUTS[line]["output"])
 
 
 @pytest.mark.parametrize("line", JUDGED_AFRESH)

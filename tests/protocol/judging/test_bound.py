@@ -34,7 +34,7 @@ def test_no_cheat_pulls_harder_than_the_strongest_honest_site():
         strongest = max(size * step for size, step in true)
         for weight, (_, step) in zip(weigh(*false, *true), false, strict=False):
             assert weight * step <= strongest + step / 2
-            assert weight <= 3 * max(size for size, _ in true)
+            assert weight <= max(size for size, _ in true)
 
 
 def test_a_small_sites_long_step_does_not_license_a_large_sites():

@@ -211,7 +211,7 @@ def test_the_published_judge_leaves_out_totals_under_its_threshold():
 @pytest.mark.parametrize(
     ("judge", "expected"),
     [
-        (Jury(), "acbc0d1c54892d34"),
+        (Jury(), "c5734ea2573de521"),
         (PublishedJudge(), "476ed09b394050fe"),
         (PublishedJudge(delta="learned"), "ff36ccac89f3fefa"),
     ],
