@@ -5,7 +5,7 @@ Any cheat's data could be some honest population's, so that rate holds under the
 - Labels mean the same at every site. Training on an honest site's patients does not, on average,
   move other sites' patients away from their true classes by more than `MARGIN`.
 - Models behave alike on all honest data. Of the faint probes that barely move its peers' results,
-  at most a tenth move an honest tester's far. Of the strong ones that spoil its peers' results, at
+  at most 5% move an honest tester's far. Of the strong ones that spoil its peers' results, at
   most 60% leave an honest tester's unspoilt.
 
 Each round's probes are drawn afresh, so they are independent trials however often a site's patients
@@ -26,7 +26,7 @@ LEAST_JURY = 3
 TESTS = 3
 """Of each site, among which the risk is divided: one of its updates and two of its reports."""
 MARGIN = 0.3
-HONEST_RATES, LYING_RATES = (0.1, 0.6), (0.45, 0.95)
+HONEST_RATES, LYING_RATES = (0.05, 0.6), (0.45, 0.95)
 """Of disagreement on faint and on strong probes. The second pair sets only how soon a lie shows."""
 REASONS = (
     "its results move far under noise that barely moves the other testers'",

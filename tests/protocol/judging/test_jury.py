@@ -135,7 +135,7 @@ def test_a_liar_scores_no_agreement_and_is_excluded_until_it_has_long_been_truth
     assert last.quality["accuracy"].value == pytest.approx(np.mean(others))
     assert "s2" in last.site_quality
     assert accused(court.hear(absent=["s2"])) == ["s2"]
-    excluded = [bool(accused(court.hear())) for _ in range(5)]
+    excluded = [bool(accused(court.hear())) for _ in range(10)]
     assert excluded[0] and not excluded[-1]
 
 
@@ -211,7 +211,7 @@ def test_the_published_judge_leaves_out_totals_under_its_threshold():
 @pytest.mark.parametrize(
     ("judge", "expected"),
     [
-        (Jury(), "c5734ea2573de521"),
+        (Jury(), "1c04af80b5b15e5e"),
         (PublishedJudge(), "476ed09b394050fe"),
         (PublishedJudge(delta="learned"), "ff36ccac89f3fefa"),
     ],
