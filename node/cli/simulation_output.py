@@ -30,16 +30,25 @@ def _show_summary(summary: Summary) -> None:
     shown = rounds[:: -(-len(rounds) // MAX_ROUNDS)]
     show_table(
         f"Rounds: {summary.metric} of the model under test, judged by {summary.judge_name}",
-        ("round", "testers", "pooled", "honest testers", "hold-out", "excluded", "held out"),
+        (
+            "round",
+            "testers",
+            "pooled",
+            "honest testers",
+            "hold-out",
+            "excluded",
+            "held out",
+            "unused",
+        ),
         map(_round, (*shown, rounds[-1]) if shown[-1] is not rounds[-1] else shown),
     )
     show_table(
         "Planted against caught. A turn is one site's report or update in one round",
-        ("attack", "role", "sites", "ever out", "median first round", "turns out", "capped"),
+        ("attack", "role", "sites", "accused", "median first round", "turns accused", "unused"),
         (_detection(found) for found in summary.catches if found.attack or found.turns),
     )
     if first := sorted(_false_positives(summary))[:MAX_REASONS]:
-        title = f"Honest sites that were left out: the first {len(first)}"
+        title = f"Honest sites that were accused: the first {len(first)}"
         show_table(title, ("round", "site", "role", "why"), first)
     if summary.final_holdout is not None:
         say(f"Final {summary.metric} on the hold-out: {figure(summary.final_holdout)}")
@@ -78,6 +87,7 @@ def _round(round: RoundSummary) -> tuple[object, ...]:
         figure(round.holdout),
         _names(list(round.excluded_testers)),
         _names(list(round.held_out_trainers)),
+        _names(list(round.unused_updates)),
     )
 
 
@@ -93,7 +103,7 @@ def _detection(detection: Detection) -> tuple[object, ...]:
         len(detection.first_out),
         median_low(detection.first_out.values()) if detection.first_out else "-",
         f"{detection.turns_out} of {detection.turns}",
-        detection.turns_capped,
+        detection.turns_unused,
     )
 
 

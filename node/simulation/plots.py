@@ -14,7 +14,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from fedjury.node.runtime.text import printable
-from fedjury.node.simulation.summary import SIDES, Summary, dishonest_sites, left_out, submitters
+from fedjury.node.simulation.summary import SIDES, Summary, accused, dishonest_sites, submitters
 from fedjury.node.simulation.trace import Trace
 from fedjury.roles.attacks.catalogue import AttackRole
 
@@ -149,7 +149,8 @@ def _outcomes(trace: Trace, side: AttackRole) -> dict[str, list[int]]:
     outcomes = {name: [0] * len(trace.rounds) for name in trace.header.job.members(side)}
     for column, traced in enumerate(trace.rounds):
         cheating = dishonest_sites(trace.header, side, traced.evidence.round)
-        out = left_out(traced, side)
+        unused = traced.verdict.unused_updates if side == "trainer" else ()
+        out = {*accused(traced, side), *unused}
         for name in submitters(traced, side):
             outcomes[name][column] = 1 + 2 * (name in cheating) + (name in out)
     return outcomes

@@ -37,7 +37,7 @@ class RoundSummary(Value, frozen=True, kw_only=True):
 
 
 class Detection(Value, frozen=True):
-    """How often sites were left out. A turn is one site's report or update in one round."""
+    """How often sites were accused. A turn is one site's report or update in one round."""
 
     attack: str
     """Empty for the honest sites."""
@@ -45,7 +45,7 @@ class Detection(Value, frozen=True):
     sites: tuple[str, ...]
     """Those that had a turn."""
     first_out: dict[str, int]
-    """For each that was ever left out, the first such round."""
+    """For each that ever was, the first such round."""
     turns: int
     turns_out: int
     turns_capped: int
@@ -117,7 +117,7 @@ def turns_out(summaries: Iterable[Summary], side: str, planted: bool) -> tuple[i
     """How many of the attackers' turns, or else the honest sites', were left out; of how many."""
     every = (catch for summary in summaries for catch in summary.catches)
     catches = [c for c in every if c.side == side and bool(c.attack) == planted]
-    return sum(c.turns_out for c in catches), sum(c.turns for c in catches)
+    return sum(c.turns_out + c.turns_unused for c in catches), sum(c.turns for c in catches)
 
 
 def progress_line(header: Header, traced: TracedRound) -> str:
@@ -146,7 +146,7 @@ def submitters(traced: TracedRound, side: AttackRole) -> tuple[str, ...]:
     return (*(candidate.trainer for candidate in evidence.candidates), *evidence.refused)
 
 
-def left_out(traced: TracedRound, side: AttackRole) -> Collection[str]:
+def accused(traced: TracedRound, side: AttackRole) -> Collection[str]:
     verdict = traced.verdict
     return verdict.excluded_testers if side == "tester" else verdict.held_out_trainers
 
@@ -161,9 +161,7 @@ def _detection(trace: Trace, side: AttackRole, injected: InjectedAttack | None) 
         for name in submitters(traced, side)
         if (name in injected.sites if injected else name not in dishonest)
     ]
-    out = [
-        (name, traced.evidence.round) for name, traced in turns if name in left_out(traced, side)
-    ]
+    out = [(name, traced.evidence.round) for name, traced in turns if name in accused(traced, side)]
     capped = sum(
         name in (p.verdict.capped_testers if side == "tester" else p.verdict.capped_trainers)
         for name, p in turns

@@ -32,8 +32,14 @@ CHUNK_VALUES = 1 << 20
 
 def judges(data: Dataset) -> Array:
     """The examples of about `MOST_PATIENTS`, each of whom is drawn whoever else is there."""
-    one_in = -(-rough(data.count_patients(np.arange(len(data.y)))) // MOST_PATIENTS)
-    return np.flatnonzero(data.groups % np.uint64(one_in) == 0)
+    return np.flatnonzero(data.groups % np.uint64(_sample(data)[1]) == 0)
+
+
+def _sample(data: Dataset) -> tuple[int, int]:
+    """Its rough size, and one in how many patients it takes. Both follow from a public count."""
+    patients = rough(data.count_patients(np.arange(len(data.y))))
+    one_in = -(-patients // MOST_PATIENTS)
+    return patients // one_in, one_in
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,7 @@ class PrivateReporter:
                 if is_scored(task):
                     scores.add(column, results)
 
-        size = rough(self.data.count_patients(examples))
+        size = _sample(self.data)[0]
         patients = round(scores.patients) if len(counts) else size
         level = np.clip(np.array(figure.sums) / figure.examples, 0, [m.ceiling for m in metrics])
         plain = Tally(size, tuple(np.rint(level * size).astype(np.int64).tolist()), Details(0))

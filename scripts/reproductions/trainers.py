@@ -83,7 +83,7 @@ def show(name: str, outcomes: Outcomes) -> None:
         ),
     )
     show_table(
-        f"{name}: updates that the jury held out",
+        f"{name}: updates that the jury did not use",
         ("threat", "harmful", "honest", f"{runs.SPECIALIST}'s"),
         (
             (
@@ -91,7 +91,9 @@ def show(name: str, outcomes: Outcomes) -> None:
                 held_out(summaries, planted=True),
                 held_out(summaries, planted=False),
                 sum(
-                    runs.SPECIALIST in r.held_out_trainers for s in summaries for r in s.rounds[:-1]
+                    runs.SPECIALIST in r.held_out_trainers | r.unused_updates
+                    for s in summaries
+                    for r in s.rounds[:-1]
                 ),
             )
             for case, summaries in outcomes.items()

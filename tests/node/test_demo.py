@@ -22,8 +22,11 @@ def test_the_demo_learns_the_digits_and_finds_both_attackers(tmp_path):
     assert result["planted"] == {"liars": ["site-3"], "poisoners": ["site-4"]}
     assert result["holdout_accuracy"] >= 0.93
     assert [r["aggregator"] for r in result["rounds"]] == [f"site-{n % 5}" for n in range(8)]
-    for round in result["rounds"][2:]:
-        assert (round["excluded_testers"], round["held_out_trainers"]) == (["site-3"], ["site-4"])
+    assert {name for r in result["rounds"] for name in r["excluded_testers"]} == {"site-3"}
+    assert {name for r in result["rounds"] for name in r["held_out_trainers"]} == {"site-4"}
+    assert all(
+        "site-4" in {*r["held_out_trainers"], *r["unused_updates"]} for r in result["rounds"]
+    )
     for site in range(5):
         model = result["rounds"][-1]["model"]
         assert (tmp_path / f"site-{site}" / "models" / f"{model}.safetensors").is_file()

@@ -123,6 +123,7 @@ async def test_health_follows_the_node_and_gives_reasons_only_with_the_secret(cl
 
     async with over_sockets([Site()]) as federation, serve(federation) as address:
         node = federation.nodes["site-0"]
+        await federation.until(lambda: node.registry.position)
         assert await health(address.origin()) == (200, {"status": "ok"})
         node.diagnostics.trouble("key", "no data")
         assert await health(address) == (200, {"status": "degraded", "reasons": ["no data"]})
