@@ -49,7 +49,9 @@ def picked_out(
     workload = catalogue.for_job({}, history.job.workload)
     module, fraction = workload.model(), workload.settings.test_fraction
     fresh_x, fresh_y = patients(FRESH, seed)
-    fresh_x = fresh_x[:, [COLUMNS.index(name) for name in workload.preprocessing()["features"]]]
+    by_name, no_flag = dict(zip(COLUMNS, fresh_x.T, strict=True)), np.zeros(FRESH)
+    features = workload.preprocessing()["features"]
+    fresh_x = np.column_stack([by_name.get(name, no_flag) for name in features])
     found = defaultdict(list)
     for victim, path in victims.items():
         data = gather(workload.read(path), path, path.parent, fraction)
