@@ -94,6 +94,7 @@ def _why_not_submitted(workspace: Workspace, draft: WorkloadSpec, cost: float) -
 
 def _run(workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: float) -> Checked:
     private, drafted = bool(cost), not given.fingerprint
+    given = workspace.starting_from(weights, given) if drafted else given
     spec = workspace.complete(given, private, trial=True) if drafted else given
     workload = workspace.workload(spec)
     data = workspace.read(workload, *workspace.paths(spec))

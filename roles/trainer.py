@@ -29,14 +29,16 @@ class Trainer:
         """Complete a new job's settings and make its starting model, at the submitter."""
         workspace = self._workspace
         census = Census(workspace.gate, request.privacy_cost) if request.privacy_cost else None
-        spec = workspace.complete(request.workload, bool(census), census=census)
+        weights = Path(request.weights) if request.weights else None
+        draft = workspace.starting_from(weights, request.workload)
+        spec = workspace.complete(draft, bool(census), census=census)
         workload = workspace.workload(spec)
         network = workspace.network(workload, request.seed)
         if request.start:
             # Not the submitter's own local tensors: the starting model goes to every site.
             workspace.restore(network, request.start, None)
-        if request.weights:
-            load_weights(network, Path(request.weights), workload)
+        if weights:
+            load_weights(network, weights, workload)
         network.check_finite()
         model = workspace.models.put(network.view(network.layout))
         return work.Prepared(

@@ -87,7 +87,14 @@ class Workload(ABC):
     def answers(self, outputs: Any) -> dict[str, Sequence[str | float]]:
         """A batch of predictions, as columns of a table."""
         columns = outputs.reshape(len(outputs), -1).T.tolist()
-        return {f"output {number}": column for number, column in enumerate(columns)}
+        named = self._by_class(outputs) if outputs.shape[1:] == (len(self.classes),) else {}
+        return named | {f"output {number}": column for number, column in enumerate(columns)}
+
+    def _by_class(self, logits: torch.Tensor) -> dict[str, Sequence[str | float]]:
+        probabilities = logits.float().softmax(1)
+        best = [self.classes[index] for index in probabilities.argmax(1).tolist()]
+        columns = zip(self.classes, probabilities.T.tolist(), strict=True)
+        return {"prediction": best} | {f"p({name})": column for name, column in columns}
 
     def notes(self, path: Path, x: Array) -> Sequence[str]:
         """What `fedjury check` should tell an operator about how the data was read."""

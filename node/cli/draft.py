@@ -31,13 +31,17 @@ def draft(
     from fedjury.roles.workloads import catalogue
 
     kind, _ = catalogue.find(setup.workloads, given.workload)
-    workload = catalogue.configure(kind, given.spec.settings)
+    workspace = Workspace(setup)
+    spec = workspace.starting_from(Path(given.weights) if given.weights else None, given.spec)
+    workload = catalogue.configure(kind, spec.settings)
     before, after = (
         msgspec.to_builtins(msgspec.structs.asdict(settings))
-        for settings in (workload.settings, workload.complete(Workspace(setup).path(given.data)))
+        for settings in (workload.settings, workload.complete(workspace.path(given.data)))
     )
     added = {key: value for key, value in after.items() if value != before[key]}
-    if dictionary := after.get("dictionary"):
+    # An export's dictionary stays in the export.
+    dictionary = after.get("dictionary") if spec.settings == given.spec.settings else None
+    if dictionary:
         added["dictionary"] = dictionary
     job = read_toml(file) | ({"weights": given.weights} if given.weights else {})
     files.write(out.absolute(), [job_file(job, added).encode()])

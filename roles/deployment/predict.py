@@ -12,6 +12,7 @@ import torch
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.pytorch.network import to_device
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace, existing
 from fedjury.roles.workload import Example, Problem
@@ -39,7 +40,7 @@ def predict(
         columns = {}
         if x := [np.asarray(item.x) for item in batch if isinstance(item, Example)]:
             with torch.no_grad():
-                ready = workload.inputs(torch.from_numpy(np.stack(x)).to(workspace.device))
+                ready = workload.inputs(to_device(np.stack(x), workspace.device))
                 columns = workload.answers(network.module(ready))
         answers = zip(*columns.values(), strict=True)
         for item in batch:

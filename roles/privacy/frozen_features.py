@@ -11,7 +11,7 @@ from torch import nn
 from fedjury.protocol.tensors import Array, Layout
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.privacy.per_example import layers, measurements
-from fedjury.roles.pytorch.network import Network
+from fedjury.roles.pytorch.network import Network, to_device
 from fedjury.roles.storage.models import digest_of
 from fedjury.roles.workload import Workload
 
@@ -46,7 +46,7 @@ class FrozenFeatures:
         if not frozen:
             return 0
         network.set_training()
-        x = workload.inputs(torch.from_numpy(np.zeros_like(self._data.x[:1])).to(network.device))
+        x = workload.inputs(to_device(np.zeros_like(self._data.x[:1]), network.device))
         count, costly = 0, False
         for number, layer in enumerate(layers(network.module).values(), 1):
             tensors = {id(tensor) for tensor in layer.state_dict(keep_vars=True).values()}

@@ -12,7 +12,7 @@ from torch import nn
 
 from fedjury.protocol.tensors import Array
 from fedjury.roles.privacy.gate import Factored
-from fedjury.roles.pytorch.network import Network
+from fedjury.roles.pytorch.network import Network, to_device
 from fedjury.roles.workload import Workload
 
 State = dict[str, torch.Tensor]
@@ -93,7 +93,7 @@ def measurements(
 
 
 def on_device(network: Network, *arrays: Array) -> list[torch.Tensor]:
-    return [torch.from_numpy(array).to(network.device) for array in arrays]
+    return [to_device(array, network.device) for array in arrays]
 
 
 def _only_runs(module: nn.Module, kind: type[nn.Module]) -> bool:

@@ -12,7 +12,7 @@ from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.metrics import Results, bounded, tally
-from fedjury.roles.pytorch.network import Network
+from fedjury.roles.pytorch.network import Network, to_device
 from fedjury.roles.workload import Workload
 
 CACHE_BYTES = 256 << 20
@@ -38,7 +38,7 @@ class Stackable(Protocol):
 
 
 def make_batch(workload: Workload, x: Array, y: Array, device: torch.device) -> Batch:
-    return workload.inputs(torch.from_numpy(x).to(device)), torch.from_numpy(y).to(device)
+    return workload.inputs(to_device(x, device)), to_device(y, device)
 
 
 class Evaluator:

@@ -1,5 +1,6 @@
 """A torch module seen as a model file's tensors."""
 
+import os
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
@@ -34,8 +35,21 @@ def choose_device(name: str = "auto") -> torch.device:
         raise FedjuryError(f'torch cannot use the device {name!r} here; choose "auto"') from None
     if device.type == "cuda":
         # A trainer that restarts should arrive at the same update again.
-        torch.backends.cudnn.deterministic = True
+        _be_deterministic()
     return device
+
+
+def _be_deterministic() -> None:
+    """An operation that has no such kernel still runs, and torch names it in a warning."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.backends.cudnn.deterministic = True
+    torch.set_deterministic_debug_mode("warn")
+
+
+def to_device(values: Array, device: torch.device) -> torch.Tensor:
+    """Apple's GPUs have no float64."""
+    narrow = device.type == "mps" and values.dtype == np.float64
+    return torch.from_numpy(values.astype(np.float32) if narrow else values).to(device)
 
 
 def _stored(values: torch.Tensor) -> Array:
@@ -74,7 +88,9 @@ class Network:
         frozen: Sequence[str] = (),
         local: Sequence[str] = (),
     ) -> None:
-        self.module, self.device = module.to(device), device
+        self.module, self.device = module, device
+        self.ties = _ties(self._state())
+        self.place()
         state = self._state()
         for pattern in (*frozen, *local):
             if not any(fnmatchcase(name, pattern) for name in state):
@@ -93,7 +109,6 @@ class Network:
                 return "frozen"
             return "local" if matches(local) else "parameter" if is_parameter else "buffer"
 
-        self.ties = _ties(state)
         self.layout = Layout(
             Tensor(name, DTYPES[state[name].dtype], tuple(state[name].shape), kind(names))
             for name, names in self.ties.items()
@@ -106,6 +121,14 @@ class Network:
         self._frozen = [name for t in self.of_kind("frozen") for name in self.ties[t.name]]
         for name in self._frozen:
             state[name].requires_grad_(False)
+
+    def place(self) -> None:
+        """Move the module to the device. torch would leave each name of a buffer with a copy."""
+        self.module.to(self.device)
+        state = self._state()
+        for name, tied in self.ties.items():
+            for alias in tied[1:]:
+                state[alias].data = state[name].data
 
     def _state(self) -> dict[str, torch.Tensor]:
         # Asked for each time, because a forward pass may replace a buffer.

@@ -3,6 +3,7 @@
 import json
 import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -30,11 +31,17 @@ def _read(path: Path) -> Mapping[str, torch.Tensor]:
     )
 
 
+def export_metadata(path: Path) -> dict[str, str]:
+    """Empty for any other file. What is wrong with that is for `load_weights` to say."""
+    with suppress(OSError, SafetensorError), safe_open(path, "pt") as file:
+        metadata: dict[str, str] = file.metadata() or {}
+        return metadata if "fedjury_export" in metadata else {}
+    return {}
+
+
 def _check_export(path: Path, workload: Workload) -> None:
     """An export of the right shapes may still be for other classes or columns."""
-    with safe_open(path, "pt") as file:
-        metadata = file.metadata() or {}
-    if "fedjury_export" not in metadata:
+    if not (metadata := export_metadata(path)):
         return
     classes = json.loads(metadata["classes"])
     features = json.loads(metadata["preprocessing"]).get("features")
@@ -42,7 +49,7 @@ def _check_export(path: Path, workload: Workload) -> None:
     if other_classes or features != workload.preprocessing().get("features"):
         raise FedjuryError(
             f"{path} was trained for other classes or columns, or in another order; "
-            "give the job its `classes`, `columns` and `categories`"
+            "leave those out of the job"
         )
 
 
@@ -52,8 +59,7 @@ def load_weights(network: Network, path: Path, workload: Workload) -> None:
     Raises FedjuryError.
     """
     given, state = _read(path), network.module.state_dict()
-    if path.suffix.lower() == ".safetensors":
-        _check_export(path, workload)
+    _check_export(path, workload)
     if extra := [name for name in given if name not in state]:
         raise FedjuryError(
             f"the job's model has no tensor {extra[0]!r}, which {path} holds; "

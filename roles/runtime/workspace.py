@@ -31,6 +31,7 @@ from fedjury.roles.workload import Workload
 from fedjury.roles.workloads import catalogue
 from fedjury.roles.workloads.classifier import completion, reading
 from fedjury.roles.workloads.classifier.workload import Classifier
+from fedjury.roles.workloads.inherited import with_settings_of
 
 KEPT_DATASETS = 4
 
@@ -143,6 +144,10 @@ class Workspace:
         if not path.exists():
             raise FedjuryError(f"the data {alias!r} is not at {path}; mend the path in node.toml")
         return path
+
+    def starting_from(self, weights: Path | None, spec: WorkloadSpec) -> WorkloadSpec:
+        """A draft, with the settings that these weights bring if they are an export."""
+        return with_settings_of(weights, spec, spec.name not in self.config.workloads)
 
     def complete(
         self,

@@ -50,3 +50,7 @@ class BranchingNet(Net):
 class Branching(Awkward):
     def model(self):
         return BranchingNet()
+
+
+class Named(Awkward):
+    classes = tuple("abcdefghij")

@@ -149,10 +149,7 @@ class Classifier(Workload):
         )
 
     def answers(self, outputs: torch.Tensor) -> dict[str, Sequence[str | float]]:
-        probabilities = outputs.float().softmax(1)
-        best = [self.classes[index] for index in probabilities.argmax(1).tolist()]
-        columns = zip(self.classes, probabilities.T.tolist(), strict=True)
-        return {"prediction": best} | {f"p({name})": column for name, column in columns}
+        return self._by_class(outputs)
 
     def preprocessing(self) -> dict[str, Any]:
         settings = self.settings

@@ -10,10 +10,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.work import Prepare
 from fedjury.roles.deployment.export import altered_tensor, export, read_origin
 from fedjury.roles.deployment.predict import as_csv, predict
 from tests.roles import awkward
-from tests.roles.sites import JOB, Sites, digit_files, digits
+from tests.roles.sites import JOB, Sites, digit_files, digits, save_table
 
 
 def exported(sites, out):
@@ -89,3 +91,33 @@ def test_an_export_starts_only_a_job_with_its_classes_in_their_order(tmp_path):
     assert Sites(tmp_path, paths, weights=str(out)).model == sites.model
     with pytest.raises(FedjuryError, match="other classes or columns"):
         Sites(tmp_path, paths, {"classes": list("9876543210")}, weights=str(out))
+
+
+def test_a_job_reads_as_the_export_that_it_starts_from_whoever_submits(tmp_path):
+    random, paths = np.random.default_rng(0), []
+    for site, usual in enumerate((50, 60)):
+        ages, wards = random.normal(usual, 10, 300).round(), random.choice([*"abc"[site:]], 300)
+        rows = [("age", "ward", "label"), *zip(ages, wards, ages > 55, strict=True)]
+        paths.append(save_table(tmp_path / f"{site}.csv", rows))
+    job, out = {"patient": False, "model": "linear"}, tmp_path / "model.safetensors"
+    trained = Sites(tmp_path, paths, job)
+    trained.run(3)
+    exported(trained, out)
+    assert (
+        Sites(tmp_path, paths[::-1], job).spec.settings["center"] != trained.spec.settings["center"]
+    )
+
+    again = Sites(tmp_path, paths[::-1], weights=str(out))
+    assert again.quality(1) == trained.quality(1)
+    private = Prepare(WorkloadSpec("classifier", "data", {}), 0, str(out), privacy_cost=1.0)
+    prepared = again.workers[0].handle(private)
+    assert (prepared.workload.settings, prepared.settings_cost) == (trained.spec.settings, 0)
+
+
+def test_predict_names_the_classes_of_any_workload(tmp_path):
+    paths = digit_files(tmp_path, 1)
+    sites = Sites(tmp_path, paths, workload=f"{awkward.__file__}:Named")
+    for row in predict(sites.configs[0], JOB, sites.spec, sites.model, paths)[:20]:
+        logits = np.array([row[f"output {k}"] for k in range(10)])
+        assert row["prediction"] == sites.spec.classes[logits.argmax()]
+        assert row["p(d)"] == pytest.approx(np.exp(logits[3]) / np.exp(logits).sum(), abs=1e-5)

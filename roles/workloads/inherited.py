@@ -1,0 +1,40 @@
+"""The settings that a job takes from the export that it starts from.
+
+Weights mean something only for inputs that are read and scaled as they were in training.
+"""
+
+import json
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.pytorch.weights import export_metadata
+from fedjury.roles.settings import Settings
+
+SIZES = ("image_size", "channels", "slices")
+INPUTS = (
+    *("columns", "categories", "dictionary", "words", "shape", "center", "spread"),
+    *(*SIZES, "bits", "window", "spacing"),
+)
+"""A built-in workload's. They hold for a job of another built-in workload too."""
+TRAINING = (*Settings.__struct_fields__, "balance", "class_counts")
+
+
+def with_settings_of(weights: Path | None, spec: WorkloadSpec, built_in: bool) -> WorkloadSpec:
+    """Unchanged, unless the weights are an export. A setting of the job stands."""
+    if not (weights and (metadata := export_metadata(weights))):
+        return spec
+    exported, given = json.loads(metadata["workload"]), spec.settings
+    stored = {
+        key: value
+        for key, value in exported["settings"].items()
+        if key not in TRAINING and (exported["name"] == spec.name or (built_in and key in INPUTS))
+    }
+    if not built_in:
+        return replace(spec, settings=stored | given)
+    if any(given.get(key, stored.get(key)) != stored.get(key) for key in SIZES):
+        stored.pop("shape", None)
+    # The job's may be the sketch from which the export's was filled in.
+    whole = {key: stored[key] for key in ("dictionary", "categories") if stored.get(key)}
+    return replace(spec, settings=stored | given | whole)
