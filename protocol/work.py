@@ -142,8 +142,8 @@ class Assess(Value, frozen=True, tag="assess"):
     """Labelled data, all of which is used; by default, the examples this site never trained on."""
     since: tuple[Digest, ...] = ()
     """Roots of data versions whose examples are to be left out."""
-    jobs: tuple[Digest, ...] = ()
-    """Each model's job, if not `job`: a model belongs with its own job's site-local tensors."""
+    trained_on: bool = False
+    """Whether to use those that it trained on too."""
 
 
 class Measurement(Value, frozen=True):
@@ -152,6 +152,9 @@ class Measurement(Value, frozen=True):
     squares: tuple[int, ...]
     independent: float
     """How many unrelated examples these are worth, if one patient's are all alike."""
+    classes: tuple[int, ...] = ()
+    right: tuple[int, ...] = ()
+    """A classifier's examples, and its right answers, by true class."""
 
 
 class Assessed(Value, frozen=True, tag=True):
@@ -159,6 +162,8 @@ class Assessed(Value, frozen=True, tag=True):
     """One for each model."""
     version: Digest
     """The root of all that was read, for a later request's `since`."""
+    class_counts: tuple[int, ...] = ()
+    """Of all that was read."""
 
 
 MAX_REFUSAL = 120

@@ -16,10 +16,11 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.protocol.tensors import Model
+from fedjury.protocol.tensors import Array, Model
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.versions import split_hashes
+from fedjury.roles.deployment.headline import is_classifier
 from fedjury.roles.privacy.counts import class_counts, figures
 from fedjury.roles.privacy.reports import PrivateReporter, judges
 from fedjury.roles.pytorch.evaluator import Evaluator
@@ -108,7 +109,7 @@ class Tester:
         contents = data.contents.tobytes()
         indexes = (
             np.arange(len(data.y))
-            if request.path
+            if request.path or request.trained_on
             else data.unseen(np.concatenate([data.test, data.final]))
         )
         if request.since:
@@ -125,13 +126,20 @@ class Tester:
         network = workspace.network(workload)
         evaluator = Evaluator(workload, data, indexes, workspace.device)
         measurements = []
-        jobs = request.jobs or (request.job,) * len(request.models)
-        for model, job in zip(request.models, jobs, strict=True):
-            workspace.restore(network, model, workspace.local(job).latest())
+
+        def by_class(rows: Array) -> tuple[int, ...]:
+            if not is_classifier(spec):
+                return ()
+            return tuple(np.bincount(data.y[rows], minlength=len(spec.classes)).tolist())
+
+        for model in request.models:
+            workspace.restore(network, model, workspace.local(request.job).latest())
             scores = evaluator.results(network.module).values
             sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
-            measurements.append(work.Measurement(len(indexes), sums, squares, independent))
-        return work.Assessed(tuple(measurements), workspace.versions.record(spec, contents).root)
+            counts = by_class(indexes), by_class(indexes[scores[0] > 0])
+            measurements.append(work.Measurement(len(indexes), sums, squares, independent, *counts))
+        version = workspace.versions.record(spec, contents).root
+        return work.Assessed(tuple(measurements), version, by_class(np.arange(len(data.y))))
 
     def _classifier(self, spec: WorkloadSpec) -> LoadedWorkload:
         loaded = self._workspace.load(spec)

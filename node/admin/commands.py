@@ -138,6 +138,10 @@ class JobStatus(Value, frozen=True, kw_only=True, omit_defaults=False):
     faults: tuple[str, ...] = ()
     """Members' faults of which this site keeps signed proof."""
     halted: str = ""
+    failed: str = ""
+    """Why it has ended without training anything."""
+    declined: str = ""
+    """Why this site has not put its model to use."""
 
 
 class Status(Value, frozen=True, kw_only=True, omit_defaults=False):

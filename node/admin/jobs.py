@@ -9,6 +9,7 @@ from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.job_selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
 from fedjury.node.admin.status import needs_consent
+from fedjury.node.deployment.deploying import check_learnable
 from fedjury.node.deployment.retraining import retraining
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
@@ -65,9 +66,9 @@ class Jobs:
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
         if node.name in (*job.members("trainer"), *job.members("tester")):
-            await node.compute.ask(
-                CheckData(job.id, job.workload, job.parent, job.privacy == "private"), DataChecked
-            )
+            request = CheckData(job.id, job.workload, job.parent, job.privacy == "private")
+            data = await node.compute.ask(request, DataChecked)
+            check_learnable(job, node.name, data, node.account.policy.min_patients)
         key = job_key(node.keyring.identity.sealing, registry.domain, job.id, registry.removals)
 
         def save() -> None:

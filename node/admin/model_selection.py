@@ -22,6 +22,8 @@ class SelectedModel:
     """Of that round, which committed the model."""
     last: Outcome
     deployment: Deployment | None
+    warning: str = ""
+    """That the site has declined this model, or a later one of its name."""
 
     @property
     def model(self) -> bytes:
@@ -37,8 +39,8 @@ class SelectedModel:
                 )
 
 
-def choose(home: Home, selector: str = "") -> SelectedModel:
-    """Raises FedjuryError."""
+def choose(home: Home, selector: str = "", even_declined: bool = False) -> SelectedModel:
+    """A model that the site has declined must be named by its job's id. Raises FedjuryError."""
     with open_records(home) as (store, registry):
         deployments = Deployments(store)
         if current := deployments.current(selector):
@@ -58,6 +60,16 @@ def choose(home: Home, selector: str = "") -> SelectedModel:
             round -= 1  # The last round only tests.
         outcome = store.outcome(job_entry.id, round)
         assert outcome
-        return SelectedModel(
-            registry.domain, job, round, outcome, last, deployments.of(job_entry.id)
-        )
+        deployment, warning = deployments.of(job.id), ""
+        if declined := deployments.declined_since(job.id):
+            warning = (
+                f"the model of job {short(declined.job)} is not in use: {declined.reason}; to use "
+                f"it all the same, run `fedjury deploy {home.folder} --job {short(declined.job)}`"
+            )
+        by_id = selector not in ("", job.name)
+        if not (current or by_id or even_declined) and job_entry.state == "finished":
+            if deployment is None:
+                raise FedjuryError("this site has yet to test the model; let its daemon do so")
+            if deployment.state == "declined":
+                raise FedjuryError(warning)
+        return SelectedModel(registry.domain, job, round, outcome, last, deployment, warning)

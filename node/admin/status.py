@@ -9,6 +9,7 @@ from fedjury.node.admin.commands import GetStatus, JobStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
 from fedjury.node.admin.motions import ballot, open_motions
 from fedjury.node.config.home import BusyError, Home
+from fedjury.node.deployment.deploying import failure
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Outcome, Store
@@ -95,6 +96,7 @@ def job_status(
         unapproved = (name,)
     cut_short = not job_entry.has_ended or (state == "cancelled" and done)
     pooled = job and job.workload.statistics and store.item(job.id, "statistics", tuple[int, ...])
+    ended, deployment = state in ("finished", "cancelled"), Deployments(store).of(job_entry.id)
     status = JobStatus(
         id=job_entry.id,
         job=job,
@@ -105,6 +107,8 @@ def job_status(
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
         halted=RETIRED if retired and cut_short else _why_stuck(registry, job_entry),
+        failed=failure(store, job, last, state == "finished") if ended and job and last else "",
+        declined=deployment.reason if deployment and deployment.state == "declined" else "",
     )
     if unapproved and state != "cancelled" and not retired:
         return with_progress(status, name, Progress("approval", "", unapproved), {})

@@ -8,7 +8,7 @@ import typer
 from msgspec.structs import replace
 
 from fedjury.node.admin.job_selection import short
-from fedjury.node.admin.model_selection import choose
+from fedjury.node.admin.model_selection import SelectedModel, choose
 from fedjury.node.cli.options import Folder, ModelSelector, job_option
 from fedjury.node.cli.output import AsJson, answer, figure, say, show_json, show_table
 from fedjury.node.config.home import Home
@@ -28,6 +28,14 @@ def check_target(path: Path, force: bool) -> None:
         raise FedjuryError(f"{path} exists; choose another name, or add --force to replace it")
 
 
+def usable(home: Home, job: str) -> SelectedModel:
+    choice = choose(home, job)
+    choice.check_intact(home)
+    if choice.warning:
+        say(f"fedjury: {choice.warning}", stderr=True)
+    return choice
+
+
 def export(
     folder: Folder,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")],
@@ -36,8 +44,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
-    choice = choose(home, job)
-    choice.check_intact(home)
+    choice = usable(home, job)
     check_target(out, force)
     from fedjury.roles.deployment import export as exporting  # Imports torch: slow.
 
@@ -64,8 +71,7 @@ def predict(
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
-    choice = choose(home, job)
-    choice.check_intact(home)
+    choice = usable(home, job)
     if out:
         check_target(out, force)
     from fedjury.roles.deployment import predict as predicting  # Imports torch: slow.
@@ -92,7 +98,7 @@ def deploy(
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
-    chosen = choose(home, job).deployment
+    chosen = choose(home, job, even_declined=True).deployment
     if chosen is None:
         raise FedjuryError("that job has not finished at this site; let its daemon finish it")
     with closing(Store(home.store)) as store:
@@ -107,7 +113,8 @@ def deploy(
         in_use = [deployments.current(deployment.name) for deployment in every]
     quality = choose(home, chosen.job.hex()).last.verdict.quality
     if as_json:
-        show_json({"deployed": chosen, "quality": quality, "figures": figures, "models": every})
+        deployed = chosen if chosen.state == "deployed" else None
+        show_json({"deployed": deployed, "quality": quality, "figures": figures, "models": every})
         return
     rows = []
     for d in every:

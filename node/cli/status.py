@@ -53,6 +53,10 @@ def _describe_job(job: JobStatus) -> Iterator[str]:
     yield f"Job {job.id.hex()[:12]} ({name}), from {job.submitter}: {_stage(job)}"
     if job.halted:
         yield f"  Halted: {job.halted}"
+    if job.failed:
+        yield f"  Cause: {job.failed}"
+    elif job.declined:
+        yield f"  Not put to use: {job.declined}"
     if job.aggregator:
         yield f"  Aggregator: {job.aggregator}"
     yield from _some([f"  Waiting for {member}: {why}" for member, why in job.reasons.items()])
@@ -75,7 +79,9 @@ def _stage(job: JobStatus) -> str:
         stage = "the final test" if 0 < last < round else f"round {round} of {last or '?'}"
     else:
         trained = job.rounds_done - (job.state == "finished")
-        stage = f"{job.state} after {trained} round{'s' * (trained != 1)}"
+        stage = (
+            f"{'failed' if job.failed else job.state} after {trained} round{'s' * (trained != 1)}"
+        )
     return f"{stage}, {job.phase}" if job.phase else stage
 
 

@@ -39,6 +39,14 @@ class Deployments:
         deployed = self._deployed(name)
         return deployed[-1] if deployed else None
 
+    def declined_since(self, job: bytes) -> Deployment | None:
+        """The latest of that job's name, from that job's on, if the site has declined it."""
+        own = self.of(job)
+        if own is None or own.state == "declined":
+            return own
+        latest = [d for d in self.all() if d.name == own.name][-1]
+        return latest if latest.state == "declined" else None
+
     def save(self, deployment: Deployment) -> None:
         self._store.save_item(deployment.job, "deployment", deployment)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.config.settings import Consent
-from fedjury.node.deployment.deploying import deploy
+from fedjury.node.deployment.deploying import check_learnable, deploy, failure
 from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.provenance import ProvenanceLog
@@ -114,7 +114,9 @@ class JobDriver:
             self.account.check(job)  # Before any data is read.
         if {"trainer", "tester"} & set(self.job_entry.roles[self.name]):
             request = CheckData(job_id, job.workload, job.parent, job.privacy == "private")
-            await self.compute.ask(request, DataChecked)
+            data = await self.compute.ask(request, DataChecked)
+            if not self.job_entry.has_ended:
+                check_learnable(job, self.name, data, self.account.policy.min_patients)
         async with self.account.reserving:
             if checked:
                 self.account.check(job)
@@ -246,6 +248,12 @@ class JobDriver:
     async def _run_round(self) -> None:
         job = self.job
         assert job
+        if (
+            self.last
+            and self.last.round < job.rounds
+            and failure(self.store, job, self.last, False)
+        ):
+            await self.diagnostics.retry(f"give up job {job.name}", self._vote_to_cancel)
         start = self.last.next_start if self.last else RoundStart.first(job)
         # A ledger mirror that was lost, and is being fetched again, is behind the store.
         await self.changed.until(lambda: self.job_entry.committed_rounds >= start.round - 1)

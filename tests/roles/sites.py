@@ -42,6 +42,16 @@ def save_table(path, rows):
     return path
 
 
+def clinic(folder, seed, patients=400, ill=0.5, effect=2.5):
+    """A table in which illness raises one marker by `effect` deviations, and another by less."""
+    random = np.random.default_rng(seed)
+    y = np.arange(patients) < round(ill * patients)
+    strong, weak = random.normal(size=(2, patients)) + np.outer([effect, effect / 3], y)
+    age, outcome = random.integers(30, 90, patients), np.where(y, "ill", "well")
+    rows = zip(age, strong.round(3), weak.round(3), outcome, strict=True)
+    return save_table(folder / f"clinic-{seed}.csv", [("age", "strong", "weak", "outcome"), *rows])
+
+
 def save_image(path, pixels, **options):
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.fromarray(np.asarray(pixels)).save(path, **options)

@@ -66,11 +66,14 @@ def test_the_adversarys_hooks_take_effect(tmp_path, paths):
 def test_local_tensors_stay_with_their_model_and_pass_to_a_retraining(tmp_path, paths):
     sites, child = Sites(tmp_path, paths[:1], {"local": ["head.*"]}), b"c" * 32
     sites.run(2)
-    request = Assess(child, sites.spec, (sites.model,) * 2, jobs=(child, JOB))
-    stranger, own = sites.workers[0].handle(request).measurements
+
+    def assessed(job):
+        return sites.workers[0].handle(Assess(job, sites.spec, (sites.model,))).measurements[0]
+
+    stranger, own = assessed(child), assessed(JOB)
     assert own.sums[1] < stranger.sums[1]
     sites.workers[0].handle(CheckData(child, sites.spec, parent=JOB))
-    assert sites.workers[0].handle(request).measurements == (own, own)
+    assert assessed(child) == own
 
 
 def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):

@@ -1,0 +1,114 @@
+"""No bad model goes into use by itself."""
+
+import numpy as np
+import pytest
+
+from fedjury.node.admin.model_selection import choose
+from fedjury.node.cli.status import describe
+from fedjury.node.config.settings import Policy
+from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.harness import Site, in_memory, over_sockets
+from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.adversary import Adversary
+from fedjury.roles.attacks.sites import LabelFlipper
+from tests.roles.sites import clinic
+
+HONEST = Adversary()
+SETTINGS = {"label": "outcome", "patient": False, "classes": ["well", "ill"], "model": "linear"}
+
+
+def clinics(folder, adversary=HONEST, **kind):
+    return [Site(clinic(folder, seed, **kind), adversary) for seed in range(3)]
+
+
+async def run(federation, rounds=2, rules=None, **settings):
+    draft = {"rounds": rounds, "privacy": "open", "rules": rules or {}}
+    job = await federation.submit(**draft, settings=SETTINGS | settings)
+    await federation.conclude(job)
+    return [Deployments(node.store).of(job.id) for node in federation.nodes.values()]
+
+
+def in_use(federation):
+    return [Deployments(node.store).current() for node in federation.nodes.values()]
+
+
+async def test_a_model_that_nobody_could_test_is_not_used(tmp_path):
+    async with in_memory(clinics(tmp_path, patients=30)) as federation:
+        decisions = await run(federation, test_fraction=0.1)
+        assert in_use(federation) == [None] * 3
+        assert all("enough held-out patients" in d.reason for d in decisions)
+
+
+async def test_a_job_whose_updates_all_diverge_fails_early_and_replaces_nothing(tmp_path):
+    class Diverging(Adversary):
+        factor = 1.0
+
+        def update(self, context, base, trained):
+            return {name: values * self.factor for name, values in trained.items()}
+
+    trainer = Diverging()
+    async with in_memory(clinics(tmp_path, trainer)) as federation:
+        good = await run(federation)
+        trainer.factor = np.nan
+        short = await run(federation)
+        assert all("took no update" in d.reason and "NaN" in d.reason for d in short)
+        long = await federation.run(rounds=50, privacy="open", settings=SETTINGS)
+        assert len(long.rounds) < 8
+        assert in_use(federation) == good
+        said = "\n".join(describe(federation.status("site-1"), "DIR"))
+        assert said.count("failed after") == said.count("Cause: the job took no update") == 2
+
+
+@pytest.mark.parametrize("patients", [400, 30], ids=["own patients", "pooled figures"])
+async def test_a_worse_job_of_the_same_name_replaces_nothing(tmp_path, patients):
+    sites = clinics(tmp_path, patients=1000)
+    sites[2] = Site(clinic(tmp_path, 2, patients=patients))
+    async with in_memory(sites) as federation:
+        good = await run(federation)
+        worse = await run(federation, columns=["age", "weak"])
+        assert [d.state for d in good + worse] == ["deployed"] * 3 + ["declined"] * 3
+        assert in_use(federation) == good
+        assert "against the earlier model's" in worse[2].reason
+        assert ("pooled figures" in good[2].reason) == (patients == 30)
+
+
+async def test_a_small_site_refuses_a_model_that_fails_on_its_own_patients(tmp_path):
+    sites = [*clinics(tmp_path)[:2], Site(clinic(tmp_path, 2, patients=46, ill=0.98, effect=-0.3))]
+    async with over_sockets(sites) as federation:
+        decisions = await run(federation)
+        assert [d.state for d in decisions] == ["deployed", "deployed", "declined"]
+        assert "46 examples" in decisions[2].reason
+        assert "Not put to use: on this" in "".join(describe(federation.status("site-2"), "DIR"))
+        home = federation.homes["site-2"]
+        for selector in ("", decisions[2].name):
+            with pytest.raises(FedjuryError, match="always giving the common answer"):
+                choose(home, selector)
+        assert "not in use" in choose(home, decisions[2].job.hex()).warning
+
+
+async def test_a_model_that_never_finds_the_rare_class_is_not_used(tmp_path):
+    async with in_memory(clinics(tmp_path, patients=1000, ill=0.06, effect=0.2)) as federation:
+        decisions = await run(federation)
+        assert in_use(federation) == [None] * 3
+        assert all("balanced accuracy is 0.500" in d.reason for d in decisions)
+
+
+async def test_a_first_model_that_is_worse_than_a_guess_is_not_used(tmp_path):
+    async with in_memory(clinics(tmp_path, LabelFlipper())) as federation:
+        await run(federation, rules={"judge": "none"})
+        assert in_use(federation) == [None] * 3
+
+
+async def test_a_job_that_can_train_nothing_is_refused(tmp_path):
+    sites = [
+        Site(clinic(tmp_path, 0)),
+        Site(clinic(tmp_path, 1, patients=8), policy=Policy(privacy=("open",)), consents=False),
+    ]
+    async with in_memory(sites) as federation:
+        with pytest.raises(FedjuryError, match="no patient to train on"):
+            await run(federation, test_fraction=1)
+        roles = {"site-0": {"roles": ["tester", "aggregator"]}, "site-1": {}}
+        job = await federation.submit(rounds=1, privacy="open", settings=SETTINGS, sites=roles)
+        await federation.until(lambda: job.id in federation.nodes["site-1"].jobs)
+        with pytest.raises(FedjuryError, match="only trainer"):
+            await federation.nodes["site-1"].jobs[job.id].approve()
