@@ -14,10 +14,10 @@ from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.census import Census
 from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
 from fedjury.roles.data.problems import DataError
-from fedjury.roles.learner import Round
+from fedjury.roles.loop import Round
 from fedjury.roles.privacy.refusals import check_private
 from fedjury.roles.pytorch.evaluator import Evaluator
-from fedjury.roles.pytorch.training import BatchLearner
+from fedjury.roles.pytorch.training import exact_loop
 from fedjury.roles.pytorch.weights import load_weights
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace
@@ -110,7 +110,10 @@ def _run(workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: 
     started = time.perf_counter()
     batch = dataclasses.replace(data, train=rows)
     next(
-        BatchLearner(workload, network, batch, data.y[rows]).fit(network.module, Round(1, 1)), None
+        exact_loop(workload)(workload, network, batch, data.y[rows]).fit(
+            network.module, Round(1, 1)
+        ),
+        None,
     )
     seconds = time.perf_counter() - started
     network.check_finite()

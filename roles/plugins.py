@@ -1,9 +1,10 @@
 """Loading code that a site's own operator names. No such name ever comes from the network."""
 
+import ast
 import importlib
 import importlib.util
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -50,9 +51,50 @@ def adversary(reference: str) -> Adversary:
     return kind()
 
 
+def source_text(path: Path) -> str:
+    """The same, whichever system the file was saved on."""
+    return path.read_text(encoding="utf-8-sig").strip()
+
+
+def _imported(file: Path, root: Path) -> Iterator[Path]:
+    """Each place under the root that one of the file's import statements could mean."""
+    for node in ast.walk(ast.parse(file.read_bytes(), file)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+            for alias in node.names:
+                place = file.parents[level - 1] if level else root
+                for part in filter(None, f"{module}.{alias.name}".split(".")):
+                    place /= part
+                    yield from (place / "__init__.py", place.with_suffix(".py"))
+
+
+def files_beside(file: Path, root: Path) -> list[Path]:
+    """Those in or under its folder that it imports, directly or not. Imports start at the root."""
+    found = [file]
+    for each in found:
+        for place in _imported(each, root):
+            if place not in found and place.is_relative_to(file.parent) and place.is_file():
+                found.append(place)
+    return sorted(found[1:])
+
+
+def _allow_imports_beside(file: Path) -> None:
+    """As for a script. But one process runs all of a site's files, so a name may be taken."""
+    folder = file.parent
+    for other in (beside := files_beside(file, folder)):
+        name = ".".join(other.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
+        taken = getattr(sys.modules.get(name), "__file__", None) or ""
+        same = taken.endswith(".py") and source_text(Path(taken)) == source_text(other)
+        if name in sys.modules and not same:
+            raise ImportError(f"another module named {name} is loaded already, so rename {other}")
+    if beside:
+        sys.path.insert(0, str(folder))
+
+
 def _run_file(path: Path) -> ModuleType:
     name = f"fedjury_plugin_{digest('path', str(path.resolve())).hex()[:12]}"
     if name not in sys.modules:
+        _allow_imports_beside(path.resolve())
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
         module = sys.modules[name] = importlib.util.module_from_spec(spec)

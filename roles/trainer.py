@@ -12,10 +12,10 @@ from fedjury.protocol import tensors, work
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.census import Census
-from fedjury.roles.learner import Learner, Round
+from fedjury.roles.loop import Loop, Round
 from fedjury.roles.privacy.refusals import check_private
-from fedjury.roles.privacy.training import PrivateLearner
-from fedjury.roles.pytorch.training import BatchLearner
+from fedjury.roles.privacy.training import PrivateLoop
+from fedjury.roles.pytorch.training import exact_loop
 from fedjury.roles.pytorch.weights import load_weights
 from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace, seed_from
 from fedjury.roles.storage.models import digest_of
@@ -64,13 +64,15 @@ class Trainer:
         local = workspace.local(request.job)
         layout = workspace.restore(network, request.base, local.latest(request.round - 1))
 
-        learner = self._learner(request, loaded, context)
+        loop = self._loop(request, loaded, context)
         seed = seed_from(request.seed, context.member, context.round)
-        round = Round(request.round, max(request.round, request.rounds), request.trainers, seed)
+        rounds, state = max(request.round, request.rounds), local.state(request.round - 1)
+        round = Round(request.round, rounds, request.trainers, seed, state)
         epochs = tuple(
-            work.Epoch(digest_of(network.view(layout)), learner.evaluate(network.module))
-            for _ in learner.fit(network.module, round)
+            work.Epoch(digest_of(network.view(layout)), loop.evaluate(network.module))
+            for _ in loop.fit(network.module, round)
         )
+        local.save_state(request.round, round.state)
         if own := network.of_kind("local"):
             local.save(request.round, network.view(Layout(own)))
         base = workspace.models.open(request.base)
@@ -80,12 +82,10 @@ class Trainer:
         if (private := bool(request.privacy_cost)) not in loaded.versions:
             contents = loaded.data.contents.tobytes()
             loaded.versions[private] = workspace.versions.record(loaded.spec, contents, private)
-        examples = self._adversary.claimed_size(context, learner.size)
+        examples = self._adversary.claimed_size(context, loop.size)
         return work.Trained(update, examples, loaded.versions[private], epochs)
 
-    def _learner(
-        self, request: work.Train, loaded: LoadedWorkload, context: HookContext
-    ) -> Learner:
+    def _loop(self, request: work.Train, loaded: LoadedWorkload, context: HookContext) -> Loop:
         workload = loaded.workload.with_class_counts(request.class_counts)
         network, data = loaded.network, loaded.data
         if not request.privacy_cost:  # An exact update is an exact figure too.
@@ -93,10 +93,10 @@ class Trainer:
         labels = self._adversary.training_labels(context, data.y[data.train], len(workload.classes))
         if not request.privacy_cost:
             evaluator = loaded.evaluator(loaded.reportable())
-            return BatchLearner(workload, network, data, labels, evaluator)
+            return exact_loop(workload)(workload, network, data, labels, evaluator)
         check_private(loaded.workload, network, data)
         rest = loaded.features.skip(workload, network)
-        return PrivateLearner(self._workspace.gate, request.privacy_cost, *rest, labels)
+        return PrivateLoop(self._workspace.gate, request.privacy_cost, *rest, labels)
 
 
 def _arrays(model: Model, layout: Layout) -> dict[str, Array]:

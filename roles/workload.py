@@ -11,7 +11,7 @@ from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Example
 from fedjury.roles.data.problems import Problem
-from fedjury.roles.learner import Round
+from fedjury.roles.loop import Round
 from fedjury.roles.optimizers import SGD, AdamW, Optimizer
 from fedjury.roles.settings import Settings
 

@@ -44,6 +44,15 @@ class Example(NamedTuple):
     """Whatever else a data version should bind, such as the hash of a file that was resized."""
 
 
+@dataclass(frozen=True, eq=False)
+class Reference:
+    """An `x` that stays in a learner's data set. Its example has an `identity`."""
+
+    data: Any
+    index: int
+    example: Callable[[Any], Example]
+
+
 @dataclass(frozen=True)
 class Batch:
     """Many examples at once, which spares a large table most of the work for each row."""
@@ -76,6 +85,7 @@ class Batches:
 @dataclass(frozen=True)
 class Dataset:
     x: Array
+    """For a learner, a `Reference` for each example."""
     y: Array
     contents: Array
     """One row of 32 bytes for each example: `content_of` it."""
@@ -211,6 +221,7 @@ def gather(
     """
     problems: list[Problem] = []
     spools: list[_Spool] = []
+    references: list[Reference] = []
     leading, hashes, grouping, named, own_sides, plain = (bytearray() for _ in range(6))
     items = examples.batches if isinstance(examples, Batches) else examples
     for number, item in enumerate(items, 1):
@@ -221,6 +232,9 @@ def gather(
             problems += [Problem(item.where(row), item.faults[row]) for row in rows]
         else:
             x, y = np.asarray(item.x), np.asarray(item.y)
+            if isinstance(item.x, Reference):
+                references.append(item.x)
+                x = np.zeros(())
             if isinstance(item, Batch):
                 three, patient, test = _hashes(item), item.groups[0], None
             else:
@@ -267,7 +281,7 @@ def gather(
     twins[_twins(test_side, train, inputs, coarse)] = True
     twins[_twins(final, order[~is_final], inputs, coarse)] = True
     return Dataset(
-        x=spools[0].rows(),
+        x=np.array(references) if references else spools[0].rows(),
         y=spools[1].rows(),
         contents=np.frombuffer(hashes, np.uint8).reshape(-1, 32),
         groups=groups,

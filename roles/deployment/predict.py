@@ -12,7 +12,8 @@ import torch
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.roles.pytorch.network import to_device
+from fedjury.protocol.tensors import Array
+from fedjury.roles.pytorch.evaluator import forward_of, make_batch, size_of
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace, existing
 from fedjury.roles.workload import Example, Problem
@@ -34,25 +35,27 @@ def predict(
     workload = workspace.workload(spec)
     network = workspace.network(workload)
     workspace.restore(network, model, workspace.local(job).latest())
-    network.module.eval()
+    forward = forward_of(workload, network.module)
+
+    def answers_for(x: Array) -> Iterator[Prediction]:
+        while len(x):
+            with torch.no_grad():
+                ready = make_batch(workload, x, np.zeros(len(x)), workspace.device)
+                columns = workload.answers(forward(ready[0]))
+            for row in zip(*columns.values(), strict=True):
+                yield dict(zip(columns, row, strict=True))
+            x = x[size_of(ready) :]
 
     def answered(batch: list[Example | Problem]) -> Iterator[Prediction]:
-        columns = {}
-        if x := [np.asarray(item.x) for item in batch if isinstance(item, Example)]:
-            with torch.no_grad():
-                ready = workload.inputs(to_device(np.stack(x), workspace.device))
-                columns = workload.answers(network.module(ready))
-        answers = zip(*columns.values(), strict=True)
+        answers = answers_for(
+            np.array([np.asarray(e.x)[()] for e in batch if isinstance(e, Example)])
+        )
         for item in batch:
             if isinstance(item, Problem):
                 yield {"input": item.where, "problem": item.text}
             else:
                 patient = {"patient": item.group} if item.group else {}
-                yield {
-                    "input": item.where,
-                    **patient,
-                    **dict(zip(columns, next(answers), strict=True)),
-                }
+                yield {"input": item.where, **patient, **next(answers)}
 
     rows: list[Prediction] = []
     for path in inputs:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
-from fedjury.roles.learner import Round
+from fedjury.roles.loop import Round
 from fedjury.roles.settings import Settings
 
 NOISE = 0.85

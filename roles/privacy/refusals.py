@@ -6,6 +6,7 @@ import torch
 from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
+from fedjury.roles.learner import Learner
 from fedjury.roles.privacy.per_example import factored_gradients, gradients, measurements, on_device
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
@@ -14,6 +15,11 @@ from fedjury.roles.workloads.classifier.workload import Classifier
 
 def check_private(workload: Workload, network: Network, data: Dataset) -> None:
     """Raise PermanentError unless the workload can run privately."""
+    if isinstance(workload, Learner):
+        raise _refusal(
+            "a learner's own loop does not clip each patient's gradient",
+            "write it as a `Workload`, which fedjury trains",
+        )
     x, y = np.zeros_like(data.x[[0, 0]]), np.zeros_like(data.y[[0, 0]])
     x[1] = 1
     kind = type(workload)

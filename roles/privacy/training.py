@@ -9,7 +9,7 @@ import torch
 from fedjury.protocol.privacy.accounting import rough
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.learner import Learner, Round
+from fedjury.roles.loop import Loop, Round
 from fedjury.roles.privacy.gate import Factored, Gate
 from fedjury.roles.privacy.pace import MOMENTUM, Pace
 from fedjury.roles.privacy.per_example import factored_gradients, gradients, trainable
@@ -17,7 +17,7 @@ from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
 
-class PrivateLearner(Learner):
+class PrivateLoop(Loop):
     """Trains on `data.train`, whose labels are given, at this cost for a round.
 
     The model that it leaves is worked out from its start and the gate's sums alone. That goes for

@@ -3,14 +3,18 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
+from fedjury.roles.data.items import stacked
+from fedjury.roles.learner import Learner
 from fedjury.roles.metrics import Results, bounded, tally
 from fedjury.roles.pytorch.network import Network, to_device
 from fedjury.roles.workload import Workload
@@ -38,7 +42,21 @@ class Stackable(Protocol):
 
 
 def make_batch(workload: Workload, x: Array, y: Array, device: torch.device) -> Batch:
-    return workload.inputs(to_device(x, device)), to_device(y, device)
+    """Of a learner's examples, it holds only the first few that are alike in shape."""
+    if isinstance(workload, Learner):
+        count, x, targets = stacked(x, BATCH_ELEMENTS)
+        y = y[:count] if workload.classes else targets
+    inputs, labels = tree_map(lambda values: to_device(values, device), (x, y))
+    return workload.inputs(inputs), labels
+
+
+def size_of(batch: Batch) -> int:
+    return len(tree_leaves(batch[1])[0])
+
+
+def forward_of(workload: Workload, module: torch.nn.Module) -> Callable[[Any], Any]:
+    module.eval()  # For each model: it also clears the caches of timm's attention layers.
+    return partial(workload.infer, module) if isinstance(workload, Learner) else module
 
 
 class Evaluator:
@@ -56,6 +74,8 @@ class Evaluator:
         self._size = max(trained, min(fitting, 32 * trained))
         self._cached: dict[int, Batch] = {}
         self._cached_bytes = 0
+        self.one_by_one = isinstance(workload, Learner)
+        """Whether models cannot be tested in one pass."""
 
     def __len__(self) -> int:
         return len(self._indexes)
@@ -67,18 +87,20 @@ class Evaluator:
         batch = make_batch(self._workload, self._data.x[rows], self._data.y[rows], self._device)
         if self._cached_bytes < CACHE_BYTES:
             self._cached[start] = batch
-            self._cached_bytes += batch[0].nbytes + batch[1].nbytes
+            self._cached_bytes += sum(values.nbytes for values in tree_leaves(batch))
         return batch
 
     def outputs(self, forward: Callable[[torch.Tensor], Any]) -> Iterator[tuple[Any, torch.Tensor]]:
         """A module's outputs and the labels, batch by batch."""
         if isinstance(forward, torch.nn.Module):
-            forward.eval()  # For each model: it also clears the caches of timm's attention layers.
-        for start in range(0, len(self), self._size):
-            inputs, y = self._batch(start)
+            forward = forward_of(self._workload, forward)
+        start = 0
+        while start < len(self):
+            inputs, y = batch = self._batch(start)
+            start += size_of(batch)
             # A module may write to its input, which the next model is to see too.
             with torch.no_grad():
-                outputs = forward(inputs.clone())
+                outputs = forward(tree_map(torch.clone, inputs))
             yield outputs, y
 
     def results(self, module: torch.nn.Module) -> Results:
@@ -134,11 +156,12 @@ class _Gathered:
 
     def add(self, outputs: Any, y: torch.Tensor) -> None:
         workload, classes = self._workload, len(self._workload.classes)
-        logits = classes and getattr(outputs, "shape", ()) == (len(y), classes)
+        count = len(tree_leaves(y)[0])
+        logits = classes and getattr(outputs, "shape", ()) == (count, classes)
         if logits and sum(map(len, self._logits)) < MOST_LOGITS:
             self._logits.append(outputs.to("cpu", torch.float32, copy=True))
         measured = workload.measure(outputs, y)
-        if [values.shape for values in measured] != [(len(y),)] * len(workload.metrics):
+        if [values.shape for values in measured] != [(count,)] * len(workload.metrics):
             raise FedjuryError(
                 "the workload's measure() must return, for each of its metrics, "
                 "a tensor with one value per example"
@@ -163,7 +186,7 @@ def run_each(
     evaluator: Evaluator, network: Network, loads: Sequence[Callable[[], None]]
 ) -> Iterator[Results]:
     """Test the models that these functions load into the network."""
-    size, done = group_size(network), 0
+    size, done = 1 if evaluator.one_by_one else group_size(network), 0
     while min(size, len(loads) - done) > 1:
         states = []
         for load in loads[done:][:size]:

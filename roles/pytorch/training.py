@@ -1,5 +1,6 @@
-"""Training a workload without noise: epochs of shuffled batches."""
+"""Training without noise: epochs of shuffled batches, or a learner's own loop."""
 
+import inspect
 from collections.abc import Iterator
 
 import numpy as np
@@ -8,13 +9,15 @@ import torch
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
-from fedjury.roles.learner import Learner, Round
+from fedjury.roles.data.items import seeded, subset
+from fedjury.roles.learner import Learner
+from fedjury.roles.loop import Loop, Round
 from fedjury.roles.pytorch.evaluator import Evaluator, make_batch
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
 
-class BatchLearner(Learner):
+class BatchLoop(Loop):
     """Trains on `data.train`, whose labels are given."""
 
     def __init__(
@@ -57,6 +60,36 @@ class BatchLearner(Learner):
 
     def evaluate(self, model: torch.nn.Module) -> Tally | None:
         return self._evaluator.tally(model) if self._evaluator else None
+
+
+class OwnLoop(BatchLoop):
+    _workload: Learner
+
+    def fit(self, model: torch.nn.Module, round: Round) -> Iterator[None]:
+        learner, network, data, labels = self._workload, self._network, self._data, self._labels
+        learner.start_round(round)
+        if not learner.settings.epochs or not len(labels):
+            return
+        changed = {int(at): int(labels[at]) for at in np.flatnonzero(labels != data.y[data.train])}
+        with seeded(round.seed):
+            torch.manual_seed(round.seed)  # For a GPU too.
+            network.set_training()
+            result = learner.fit(model, subset(data.x[data.train], changed), round)
+            for _ in result if inspect.isgenerator(result) else ():
+                modes = {layer: layer.training for layer in model.modules()}
+                yield  # The model is tested here.
+                for layer, training in modes.items():
+                    layer.training = training
+        if isinstance(result, torch.nn.Module):  # A copy, such as that of the best epoch.
+            model.load_state_dict(result.state_dict())
+        model.zero_grad()
+        network.place()
+        if not inspect.isgenerator(result):
+            yield
+
+
+def exact_loop(workload: Workload) -> type[BatchLoop]:
+    return OwnLoop if isinstance(workload, Learner) else BatchLoop
 
 
 def draw(count: int, chances: Array | None, random: np.random.Generator) -> Array:

@@ -13,7 +13,7 @@ import msgspec
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.roles.plugins import load_class
+from fedjury.roles.plugins import files_beside, load_class, source_text
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier.workload import Classifier
 
@@ -22,19 +22,23 @@ CLASSIFIER_REVISION = 1
 
 
 @cache
-def _load(reference: str) -> tuple[type[Workload], bytes]:
+def _load(reference: str) -> tuple[type[Workload], bytes, bytes]:
+    """Its class, its fingerprint, and that of its own file alone, which jobs of 0.1.0 carry."""
     found = load_class(reference, Workload)
     if inspect.isabstract(found):
         missing = ", ".join(sorted(found.__abstractmethods__))
         raise PermanentError(f"the workload {reference} is incomplete; give it: {missing}")
-    text = Path(inspect.getfile(found)).read_text(encoding="utf-8-sig")
-    return found, digest("workload", found.__name__, text.strip())
+    file = Path(inspect.getfile(found)).resolve()
+    root = file.parents[found.__module__.count(".") + (file.stem == "__init__")]
+    own = found.__name__, source_text(file)
+    beside = [(p.relative_to(root).as_posix(), source_text(p)) for p in files_beside(file, root)]
+    return found, digest("workload", *own, *beside), digest("workload", *own)
 
 
 def find(workloads: Mapping[str, str], name: str) -> tuple[type[Workload], bytes]:
     """A workload's class and fingerprint. Raises PermanentError."""
     if name in workloads:
-        return _load(workloads[name])
+        return _load(workloads[name])[:2]
     if name == "classifier":
         return Classifier, digest("workload", name, CLASSIFIER_REVISION)
     raise PermanentError(
@@ -71,7 +75,8 @@ def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
 def for_job(workloads: Mapping[str, str], spec: WorkloadSpec) -> Workload:
     """The workload of a prepared job. Raises PermanentError unless this site has the same one."""
     kind, fingerprint = find(workloads, spec.name)
-    if fingerprint == spec.fingerprint:
+    known = _load(workloads[spec.name])[1:] if spec.name in workloads else (fingerprint,)
+    if spec.fingerprint in known:
         workload = configure(kind, spec.settings)
         declared = (tuple(workload.metrics), tuple(workload.classes), workload.wants_class_counts)
         if declared == (spec.metrics, spec.classes, spec.wants_class_counts):

@@ -8,7 +8,7 @@ import pytest
 from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.privacy.accounting import cost_of
 from fedjury.protocol.work import CheckData
-from fedjury.roles.learner import Round
+from fedjury.roles.loop import Round
 from fedjury.roles.privacy.gate import Gate
 from fedjury.roles.privacy.pace import Pace
 from fedjury.roles.settings import Settings

@@ -1,0 +1,1 @@
+"""Learners that run code written for other frameworks."""
