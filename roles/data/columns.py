@@ -7,14 +7,17 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 import polars as pl
+from msgspec import to_builtins
 from msgspec.structs import replace
 
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import scaling
 from fedjury.roles.data.census import Census, fine, too_few
 from fedjury.roles.data.dictionary import OTHER, Entry
 from fedjury.roles.data.features import FLAGS
 from fedjury.roles.data.labels import column_key, is_unstated, label_key
+from fedjury.roles.data.mapping import toml
 from fedjury.roles.data.numerals import is_missing, readings
 from fedjury.roles.data.table import Block
 
@@ -22,16 +25,18 @@ MAX_CATEGORIES = 200
 MAX_BANDS = 12
 """Up to this many values such as "5 mg" or "3a" are categories; more are a measurement."""
 
-_PERSON = "pat|patient(en)?|subject|person|participant"
-_NUMBER = "id|no|nr|nbr|num|number|nummer"
-_PATIENT = re.compile(rf"({_PERSON}) ?({_NUMBER})?|(case|record) ?id|mrn|pid")
+_PERSON = "pat|patient(en)?|u?subj(ect)?|person|participant"
+_NUMBER = "id|no|nr|nbr|num|number|nummer|#"
+_PATIENT = re.compile(rf"({_PERSON}) ?({_NUMBER}|code)?|(case|record) ?id|mrn|pid")
 _IDENTIFIER = re.compile(
-    r"(.* )?(id|mrn|pid|ssn|uid|uuid|nr|nbr|e ?mail|(sur|first|last|vor|nach)?name)|index|row|#"
-    rf"|unnamed: \d+|redcap .*|.*(telefon|\b(tele)?phone|\bfax)( ?({_NUMBER}))?"
+    r"(.* )?(pid|nr|nbr|e ?mail|address|(sur|first|last|vor|nach)?name)|row|#|tel|mobile"
+    r"|(.* )?(id|mrn|ssn|uid|uuid|date|dob|timestamp|birthdate|birthday|geburtstag)\d*( .*)?"
+    r"|index( level \d+)?|unnamed \d+|redcap .*|medical record|.*(datum|stayid)"
+    rf"|.*(telefon|\b(tele)?phone|\bfax)( ?({_NUMBER}))?|(.* )?({_PERSON}) ?code"
     rf"|(.* )?({_PERSON}|case|fall|record|accession|encounter|sample|serial|hospital|nhs|chart"
-    rf"|account|admission|insurance|study) ?({_NUMBER})\.?"
-    r"|(.* )?(date|dob|timestamp|birthdate|birthday)( .*)?|.*datum"
+    rf"|account|admission|insurance|study|security|contact|mobile|bed|room|mr|sr) ?({_NUMBER})"
 )
+_CODED = re.compile(r"\b(icd|icpc|cpt|drg|snomed|loinc|zip|plz|(post|zip)?code)(\d+\w*)?\b")
 QUANTITY, CODE, WORD, DATE, SERIAL, LONG, WIDTH = range(scaling.BINS, scaling.BINS + 7)
 _FORMS = {
     DATE: r"(?i)^\d{1,4}[-/. ](\d\d?|[a-z]{3,9})[-/. ]\d{2,4}([ t].*)?$",
@@ -48,11 +53,15 @@ _LEFT_OUT = {
 
 
 def _words(column: str) -> str:
-    return column_key(re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID$)|-", " ", column))
+    return column_key(re.sub(r"(?<=[a-z])(?=[A-Z][a-z]|ID$)|[^\w#]", " ", column))
 
 
 def names_patient(column: str) -> bool:
     return bool(_PATIENT.fullmatch(_words(column)))
+
+
+def names_codes(column: str) -> bool:
+    return bool(_CODED.search(_words(column)))
 
 
 def by_name(column: str, header: Collection[str]) -> Entry | None:
@@ -74,6 +83,32 @@ def _kinds(cells: pl.Series, values: Array) -> Array:
     for kind in (QUANTITY, CODE, DATE):
         kinds[cells.str.contains(_FORMS[kind]).to_numpy() & (words | (kind == CODE))] = kind
     return kinds
+
+
+def by_values(usual: list[str]) -> Entry | None:
+    """What a column's usual values alone tell, where only pooled statistics are at hand."""
+    cells = pl.Series(usual)
+    kinds = set(_kinds(cells, readings(cells)[0]).tolist())
+    why = kinds.pop() if len(kinds) == 1 else None
+    return Entry("ignore", note=_LEFT_OUT[why]) if why in (DATE, SERIAL) else None
+
+
+def _numbers_rows(values: Array) -> bool:
+    """Whether they only rise, or never repeat where they lie so close that measurements would."""
+    if len(values) < 22 or not np.isfinite(values).all() or (values % 1).any():
+        return False
+    gaps = np.diff(np.sort(values))
+    return bool(gaps.all() and ((np.diff(values) > 0).all() or (gaps == 1).sum() >= 20))
+
+
+def disclose(entries: Mapping[str, Entry]) -> PermanentError:
+    """For what only an exact look at the data tells, and so only the operator may put in a job."""
+    bare = (replace(entry, center=None, spread=None, note="") for entry in entries.values())
+    lines = (toml({n: to_builtins(e)})[2:-2] for n, e in zip(entries, bare, strict=True))
+    return PermanentError(
+        "a private job cannot learn what some columns are; if every site may know it, write "
+        f"{' and '.join(f'`{line}`' for line in lines)} under [settings.dictionary] in the job"
+    )
 
 
 def spellings(named: Mapping[str, float]) -> tuple[str, ...]:
@@ -105,7 +140,7 @@ def draft(
     cells = {name: block.text(name, entries[name].missing) for name in names}
     numbers = {name: block.numbers(name, entries[name].missing) for name in names}
     kinds = np.stack([_kinds(cells[name], numbers[name]) for name in names], 1)
-    counts, noise = census.counts(kinds, WIDTH, 0.08, fine(size))
+    counts, noise = census.counts(kinds, WIDTH, 0.08, fine(size) / 3)
     sure = noise * np.sqrt(2 * np.log(1000 * len(names)))
     seen = {n: np.where(row > sure, row, 0) for n, row in zip(names, counts, strict=True)}
 
@@ -120,17 +155,20 @@ def draft(
         for kind, share in ((DATE, 0.5), (SERIAL, 0.9), (LONG, 0.7)):
             if seen[name][kind] and seen[name][kind] + 2 * noise > share * filled(name):
                 leave_out(name, kind)
-        steps = np.diff(numbers[name])
-        if exact and len(steps) > 20 and (steps >= 1).all() and not (numbers[name] % 1).any():
+        if not given[name] and entries[name].kind == "number" and _numbers_rows(numbers[name]):
             leave_out(name, LONG)
+            if not exact:
+                raise disclose({name: entries[name]})
         if exact and not filled(name):
             leave_out(name, scaling.MISSING)
 
+    lists_codes = {name for name in names if not short and names_codes(name)}
     worded = [
         name
         for name, entry in entries.items()
         if entry.kind == "category"
         or (entry.kind == "number" and not entry.type and seen[name][QUANTITY:DATE].any())
+        or (name in lists_codes and entry == Entry())
     ]
     held = [
         pl.DataFrame([cells[name].alias("value"), pl.Series(patients)]).unique()["value"].to_list()
@@ -144,11 +182,16 @@ def draft(
         stated = [value for value in own if not is_unstated(value)]
         covered = sum(named.values()) / max(1, len(stated) if exact else filled(name) - 2 * least)
         odd = np.isnan(np.fmax(*readings(pl.Series(values, dtype=pl.String)))).any()
-        coded = codes >= max(quantities + words, 3)
+        coded = codes >= max(quantities + words, 3) or name in lists_codes
         banded = len(values) <= MAX_BANDS and covered > 0.8 and odd
         if not (mostly_words or coded or banded or entries[name].type):
             continue  # A measurement. Reading it names each line that has no number.
-        if not values and (given[name] or least > size / 3):
+        if not values and exact and given[name]:
+            raise PermanentError(
+                f"no value of the column {name!r} is common enough to name; in the job's "
+                'dictionary, list its `values` or give it type = "text" or "ignore"'
+            )
+        if not values and not exact and (given[name] or least > size / 3):
             raise too_few(f"the values of the column {name!r}")
         if not given[name] and (not values or (exact and covered <= 0.5)):
             leave_out(name, WORD)
@@ -200,4 +243,4 @@ def draft(
 
 def lacks_zero(center: Array | float, spread: Array | float) -> Array:
     """Whether these are measurements, such as cholesterol, for which 0 can only mean "unknown"."""
-    return np.asarray((center > 10) & (center >= 2 * spread))
+    return np.asarray((center > 1.5) & (center >= np.where(center > 10, 2, 4) * spread))

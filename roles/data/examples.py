@@ -22,6 +22,8 @@ COINCIDENCE = 0.5
 """If more test examples than this have a twin in another group, the values are merely coarse."""
 
 PLAIN_BITS = 20
+MAX_COPIES = 10
+"""Equal rows beyond so many are no duplicates, whatever their values."""
 
 _HEAD = (32).to_bytes(8)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -264,8 +266,10 @@ def gather(
     has_patient, is_plain = np.frombuffer(named, bool), np.frombuffer(plain, bool)
     order = np.argsort(contents, kind="stable")
     # Equal examples take turns. One more of them adds one to a side, and moves none of the others.
-    alike = order[(is_plain & ~has_patient)[order]]
+    alike = order[~has_patient[order] & (lookalikes and len(spools[0].shape) == 1)]
     turns = np.arange(len(alike)) - np.searchsorted(contents[alike], contents[alike])
+    is_plain[alike[turns >= MAX_COPIES]] = True
+    alike, turns = alike[is_plain[alike]], turns[is_plain[alike]]
     groups[alike] = contents[alike] + turns.astype("u8") * _GOLDEN
 
     # The same at every site, and whatever else the data holds.

@@ -116,7 +116,7 @@ class Features:
         at = look_up(cells, known)
         if OTHER in known:
             others = cells.filter(at == UNKNOWN)
-            self.unlisted[column].update(dict(others.value_counts(sort=True).head(8).rows()))
+            self.unlisted[column].update(dict(others.value_counts(sort=True).head(1000).rows()))
             alike = [cell for cell in others.unique() if _likely(cell, self.entries[column].values)]
             at[(at == UNKNOWN) & ~cells.is_in(alike).to_numpy()] = known[OTHER]
         self._name_unknown(block, column, cells, at, self.entries[column].values)
@@ -141,10 +141,15 @@ def _likely(cell: str, values: Sequence[object]) -> str:
     return names[fit[0]] if len(fit) == 1 else ""
 
 
+def bare(value: object) -> str:
+    """Without the leading zeros and the punctuation that exports drop."""
+    return re.sub(r"(?<=\w)[ ._-](?=\w)", "", label_key(str(value))).lstrip("0")
+
+
 def respelling(table: Table, column: str, own: Collection[str], values: Sequence[object]) -> str:
     """What to write so that a site's `own` spellings become the job's `values`."""
-
-    spellings = {cell[:60]: _likely(cell, values) or "VALUE" for cell in own}
+    alike = {bare(value): str(value) for value in values}
+    spellings = {cell[:60]: _likely(cell, values) or alike.get(bare(cell), "VALUE") for cell in own}
     listed = ", ".join(quoted(str(value)) for value in values[:12]) + ", ..." * (len(values) > 12)
     advice = table.advice(column, values=table.own(column).values | spellings)
     return f"{advice} (the job has {listed})"

@@ -34,6 +34,7 @@ class Bins:
 
     def of(self, cells: pl.Series, numbers: Array) -> Array:
         words = self.width - self.first_word
+        numbers = np.where(cells.str.contains(r"^0\d").to_numpy(), np.nan, numbers)  # A code.
         found = {
             cell: (self.first_word + zlib.crc32(label_key(cell).encode()) % words)
             * (not is_unstated(cell))

@@ -20,8 +20,8 @@ SUFFIXES = frozenset(
     | {".heic", ".avif", ".nrrd", ".mha", ".svs"}
 )
 _MASK = re.compile(
-    r"(?<![a-z])(masks?|seg|segmentations?|labels?|annotations?|gt|ground.?truth|rois?"
-    r"|overlays?|thumb(nail)?s?)(?![a-z])([ _-]?\d$)?"
+    r"(?<![a-z])(mask(s|en?)?|seg|segmentations?|labels?|annotations?|gt|ground.?truth|rois?"
+    r"|overlays?|thumb(nail)?s?)(?![a-z])"
 )
 SPLITS = {"train": False, "training": False} | dict.fromkeys(
     ("test", "testing", "val", "valid", "validation"), True
@@ -56,21 +56,39 @@ def _stem(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).stem
 
 
-def without_masks(folder: Path, files: list[Path]) -> list[Path]:
-    """A file is no example if its path calls it a mask or the like, of an image that is there."""
-    marked = {
-        f for f in files if _MASK.search(str(f.relative_to(folder).with_name(_stem(f))).lower())
-    }
-    shown = {_stem(file) for file in files if file not in marked}
-    shown |= {""} if shown else set()
-    masks = {f for f in marked if _MASK.sub("", _stem(f)).strip(" _-.") in shown}
-    return [file for file in files if file not in masks]
+def _says_mask(name: str) -> bool:
+    return bool(_MASK.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def _without_masks(folder: Path, files: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The examples; and the files that are named like masks, but fit none of them."""
+    paths = {file: str(file.relative_to(folder)) for file in files}
+    if not (plain := [file for file in files if not _says_mask(paths[file])]):
+        return files, []
+    stems = {"", *map(_stem, plain)}
+    numbers = {tuple(re.findall(r"\d+", paths[file])) for file in plain} - {()}
+
+    def fits(file: Path) -> bool:
+        bare = _MASK.sub("", _stem(file)).strip(" _-.")
+        return (
+            _says_mask(os.path.dirname(paths[file]))
+            or bool({bare, re.sub(r"[ _-]+\d$", "", bare)} & stems)
+            or tuple(re.findall(r"\d+", paths[file])) in numbers
+        )
+
+    return plain, [file for file in files if _says_mask(paths[file]) and not fits(file)]
 
 
 def _classes(folder: Path, test: bool | None, wanted: Wanted) -> Iterator[Picture | Problem]:
-    mirrored = []
+    mirrored, names = [], [entry.name.lower() for entry in entries(folder) if entry.is_dir()]
+    if {"images", "imgs", "imagestr"} & {*names} and any(map(_MASK.match, names)):
+        text = "it has folders of images and of masks, and not of classes; give the images' path"
+        yield Problem(str(folder), text)
     for entry in entries(folder):
-        if entry.is_dir() and (files := without_masks(entry, list(images_under(entry, wanted)))):
+        if entry.is_dir() and (found := list(images_under(entry, wanted))):
+            files, doubtful = _without_masks(entry, found)
+            for file in doubtful:
+                yield Problem(str(file), "it is named like a mask of no image; rename or remove it")
             yield from (Picture(file, entry.name, test=test) for file in files)
             inside = defaultdict(set)
             for file in files:

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable
 from functools import lru_cache
 
-UNSTATED = ("", "na", "n/a", "#n/a", "nan", "null", "?")
+UNSTATED = ("", "na", "n/a", "#n/a", "nan", "null", "\\n", "?")
 # Three zeros may be thousands, as in "1.000".
 _WHOLE = re.compile(r"(-?\d+)[.,](?:0{1,2}|0{4,})")
 

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, TiffImagePlugin, UnidentifiedImageError
 
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import scans
@@ -17,7 +17,11 @@ from fedjury.roles.data.problems import DataError, Problem, reading
 
 FORMATS = ("PNG", "JPEG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "JPEG2000")
 MAX_FILE = 1 << 30
-_BITS, _PHOTOMETRIC = 258, 262
+_PHOTOMETRIC, _SAMPLE_FORMAT = 262, 339
+# Pillow lacks most deep TIFFs in which white is zero, though they are stored like their opposites.
+for (_order, _shown, *_rest), _modes in list(TiffImagePlugin.OPEN_INFO.items()):
+    if _shown == 1 and _modes[0][0] in "IF":
+        TiffImagePlugin.OPEN_INFO.setdefault((_order, 0, *_rest), _modes)  # type: ignore[arg-type]
 
 
 def _open(picture: Picture) -> tuple[scans.Scan, bool]:
@@ -40,11 +44,15 @@ def _open(picture: Picture) -> tuple[scans.Scan, bool]:
             raise ValueError("it has several pages")
         tags = dict(getattr(file, "tag_v2", {}))
         image, source = ImageOps.exif_transpose(file), hashlib.sha256(content).digest()
+        signed = tags.get(_SAMPLE_FORMAT) == (2,)
         if (deep := image.mode.startswith("I")) or image.mode == "F":
             pixels = np.asarray(image)
-            if tags.get(_PHOTOMETRIC) == 0:  # White is zero. Pillow sees to that up to eight bits.
-                pixels = (2 ** min(16, tags[_BITS][0]) - 1 if deep else 1) - pixels
-            return scans.Scan(pixels[None], (0, 1), source), deep
+            if tags and image.mode == "I" and not signed:
+                pixels = pixels.view(np.uint32)
+            # Up to eight bits, Pillow itself inverts an image in which white is zero.
+            return scans.Scan(pixels[None], (0, 1), source, tags.get(_PHOTOMETRIC) == 0), deep
+        if signed:
+            image = image.point(lambda value: value ^ 128)
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -92,6 +100,7 @@ class Decoder:
         self._volumes, self._spacing = volumes, spacing
         self._white = 2 ** (bits or 16) - 1
         self._brightest = (0, "")
+        self._scales: dict[str, str] = {}
 
     def __call__(self, picture: Picture) -> Example:
         (scan, deep), where = _open(picture), str(picture.path)
@@ -116,7 +125,9 @@ class Decoder:
 
     def _shown(self, scan: scans.Scan, deep: bool, where: str) -> Array:
         pixels, plain = scan.pixels, scan.window == (0, 1)
-        if pixels.dtype == np.uint8 or pixels.ndim == 4:
+        rendered = pixels.dtype == np.uint8 or pixels.ndim == 4
+        self._scales["CT" if scan.window == scans.HOUNSFIELD else "8 bits" * rendered] = where
+        if rendered:
             return np.rint(pixels).astype(np.uint8)
         least, most = float(pixels.min()), float(pixels.max())
         own = (0, self._white) if deep else scan.window or (least, max(most, least + 1e-9))
@@ -140,7 +151,12 @@ class Decoder:
         return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
 
     def check_depth(self) -> None:
-        """One dark image is a dark image, but if all are, they have fewer bits than the job's."""
+        """One dark image is a dark image, but if all are, they are not on the job's scale."""
+        scales = list(self._scales)
+        if (scales, self._window) in ((["CT"], None), (["8 bits"], scans.HOUNSFIELD)):
+            text = "CT scans and 8-bit images are on different scales, and the job has the other"
+            remedy = "in the job, set the `window` with which the 8-bit images were made"
+            raise DataError(Problem(self._scales[scales[0]], f"{text}; {remedy}"))
         most, where = self._brightest
         if 0 < most <= self._white >> (4 if self._bits else 2):
             text = (

@@ -33,6 +33,7 @@ def codes(values: Array) -> list[float]:
     span = np.ptp(plain)
     gap = np.maximum(plain[0] - distinct, distinct - plain[-1])
     far = usual & (gap > span * (2 if len(plain) > 4 else 10))
+    far |= usual & (counts >= 3) & (gap > max(3, span * (0.5 if len(plain) > 4 else 1.5)))
     if len(rest) > 4:
         far |= usual & (distinct < 0) & (plain[0] >= 0) & (gap > 1)
         far |= np.maximum(rest[0] - distinct, distinct - rest[-1]) > 5 * np.ptp(rest)

@@ -5,6 +5,7 @@ into cells by `csv`, since polars takes a row that is too short for one that end
 """
 
 import csv
+import difflib
 import itertools
 import re
 import warnings
@@ -34,7 +35,9 @@ KEPT = 128 << 20
 """Bytes. A large table is kept as cells up to this size, since drafting reads it thrice."""
 _last: dict[object, list[pl.DataFrame]] = {}
 
-_TOTAL = re.compile(r"(grand )?totals?:?|sum:?|summe:?|gesamt:?")
+_TOTAL = re.compile(
+    r"((grand )?totals?|sum|summe|gesamt|mean|average|median|mittelwert):?( ?\(.*\))?"
+)
 _FIGURE = re.compile(r"[-+(]?[\d.,' ]*(e[-+]?\d+)?[)%]?")
 
 
@@ -82,7 +85,8 @@ class Block:
         values = np.where(np.isnan(point) | (whole & (np.rint(comma) == comma)), comma, point)
         if len(blank := np.flatnonzero(wrong := np.isnan(values))):
             wrong[blank] = ~is_missing(cells.gather(blank))
-            self.blame(wrong, column, "is not a number; mend it, or list it as a `missing` code")
+            text = "is not a number; mend it, list it as `missing` or give its number in `values`"
+            self.blame(wrong, column, f"{text}, in {mapping_file(self.table.path)}")
         twofold = (point != comma) & ~np.isnan(point + comma) & (not whole)
         for written in ".," if twofold.any() else "":
             rows = twofold & cells.str.contains(written, literal=True).to_numpy()
@@ -169,11 +173,18 @@ class Table:
             spare = [
                 quoted(n) for n, k in zip(self._header, self._keys, strict=True) if k not in used
             ]
+            remedy = advice(path, **dict.fromkeys(absent[:20], "NAME"))
             raise self._error(
                 f"it has no column {', '.join(map(quoted, absent[:20]))}; "
-                f"{advice(path, **dict.fromkeys(absent[:20], 'NAME'))}, where NAME is "
+                f"add it, even if empty, or {remedy}, where NAME is "
                 f"the right one of: {', '.join(spare[:30]) or '(it has no others)'}"
             )
+        # A mapping may serve several tables, so only a near miss is a slip.
+        idle = [key for key, own in self._own.items() if key not in self._keys and not own.name]
+        for name in (name for name in required if column_key(name) not in self._own):
+            if slip := difflib.get_close_matches(column_key(name), idle, 1, 0.8):
+                text = f"{path.name} has no column {quoted(slip[0])}; is {quoted(name)} meant?"
+                raise DataError(Problem(str(mapping_file(path)), text))
 
     def _error(self, text: str, line: int = 0) -> DataError:
         return DataError(Problem(f"{self.path}, line {line}" if line else str(self.path), text))
@@ -293,7 +304,8 @@ class Table:
             scan = pl.scan_parquet(self.path.absolute(), glob=False)
             named = []
             for place, kind in enumerate(scan.collect_schema().dtypes()):
-                text = pl.lit("") if kind.is_nested() else pl.nth(place).cast(pl.String)
+                text = pl.lit("") if kind.is_nested() or kind == pl.Binary else pl.nth(place)
+                text = text.dt.to_string() if kind == pl.Duration else text.cast(pl.String)
                 text = text.str.replace(r"\.\d{3}$", "${0}0") if kind.is_numeric() else text
                 named.append(text.fill_null("").alias(str(place)))
             lines = pl.int_range(1, pl.len() + 1).alias("line")
@@ -305,7 +317,7 @@ class Table:
             flat, numbers, ragged = list[str](), list[int](), np.zeros(step, np.int32)
             for number, row in itertools.islice(records, step):
                 if len(row) != width:
-                    odd = "".join(row[width:] or row).strip(" `\t")
+                    odd = "".join(row[width:] or row).strip(" `\t\x1a")
                     ragged[len(numbers)] = len(row) * bool(odd)
                     row = ((row if odd or len(row) > width else []) + [""] * width)[:width]
                 flat += row
@@ -352,7 +364,7 @@ class Table:
             raise self._error("it has a header but no rows; export it again")
 
     def data(self, values: dict[str, Sequence[object]] | None = None) -> Iterator[Block]:
-        """The same without a last row of totals: the word, and nothing else but figures.
+        """The same without last rows of totals: the word, and nothing else but figures.
 
         It is data after all where the word is among its column's `values`.
         """
@@ -361,7 +373,7 @@ class Table:
         for block in blocks:
             yield last
             last = block
-        if self.is_total(last, values or {}):
+        while len(last) and self.is_total(last, values or {}):
             last.faults.pop(len(last) - 1, None)
             last = Block(self, last.cells[:-1], last.faults)
         if len(last):

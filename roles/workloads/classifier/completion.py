@@ -5,6 +5,7 @@ no counts; and for a private job, nothing but what a `Census` has had through th
 """
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
@@ -16,10 +17,10 @@ from msgspec.structs import replace
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data import columns, images, pixels, scaling
-from fedjury.roles.data.census import PAIRS, Census, fine, too_few
+from fedjury.roles.data.census import KNOWN_NAMES, PAIRS, Census, fine, too_few
 from fedjury.roles.data.dictionary import Entry
 from fedjury.roles.data.examples import MAX_PROBLEMS, Batches
-from fedjury.roles.data.labels import column_key, distinct, is_unstated, tidy
+from fedjury.roles.data.labels import column_key, distinct, is_unstated, label_key, tidy
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scans import HOUNSFIELD
 from fedjury.roles.data.table import Block, Table
@@ -61,8 +62,18 @@ def _with_classes(
 ) -> ClassifierSettings:
     if settings.classes:
         return settings
+    found = [v for v in labels.unique().sort()[: 10 * MAX_CLASSES] if not is_unstated(v)]
+    first: dict[str, str] = {}
+    for label in found:
+        # "Ill" is "ill" and "1.0" is "1", but "Aa" need not be "AA", nor "250.00" "250.0".
+        key, spelling = label_key(label), label.strip()
+        same = key in KNOWN_NAMES or re.search(r"[^\W\d]{3}", key)
+        if first.setdefault(key, spelling) != spelling and not same:
+            raise FedjuryError(
+                f"the labels {quoted(first[key])} and {quoted(spelling)} may be one class or two; "
+                "list the `classes` in the job, with one of them or both"
+            )
     if not census.gate:
-        found = [label for label in labels.unique()[: 10 * MAX_CLASSES] if not is_unstated(label)]
         return replace(settings, classes=distinct(found))
     own = labels.gather(census.chosen(patients, CLASS_SAMPLE))
     spelled = own.replace({label: tidy(label) for label in own.unique()}).to_list()
@@ -168,10 +179,20 @@ def _with_dictionary(
                 "give that in the job, or pool it with `fedjury stats`"
             )
         labels, patients = labels_and_patients(settings, table)
-        settings = _with_classes(settings, census, labels.cast(pl.String), patients)
+        names_of, count = labels.cast(pl.String), len(labels)
+        if not (settings.classes or census.gate) and count >= 20:
+            # A figure below the table, such as a mean, is no class. Reading then names its line.
+            figures = names_of[-3:].filter(names_of[-3:].str.contains(r"\d$"))
+            rare = [v for v in figures if (names_of == v).sum() == 1]
+            common = names_of.filter(~names_of.is_in(rare))
+            names_of = common if 2 <= common.n_unique() <= count / 10 else names_of
+        settings = _with_classes(settings, census, names_of, patients)
         most = min(20_000, max(500, SAMPLE // len(table.columns)))
         sample, rows = some_rows(settings, table, census.chosen(patients, most))
-        if blank and len(sample):
+        if blank and not len(sample):
+            block = next(table.blocks())
+            raise DataError(*(Problem(block.where(row), f) for row, f in block.faults.items()))
+        if blank:
             entries |= columns.draft(
                 census, sample, patients[rows], blank, census.size(len(sample)), short
             )
@@ -322,15 +343,24 @@ def _read_through(settings: ClassifierSettings, path: Path) -> None:
 
 
 def _privately(given: ClassifierSettings, path: Path, census: Census) -> ClassifierSettings:
+    settings = given
     try:
         settings = _filled_in(given, path, census)
         if census.spent:
             _read_through(settings, path)
     except (DataError, PermanentError) as error:
-        _read_through(complete(given, path), path)  # A fault of the data is named as such.
-        if isinstance(error, DataError):
-            raise too_few(f"all that it must ({error.problems[0].text.split(';')[0]})") from None
-        raise
+        _read_through(exact := complete(given, path), path)  # A fault of the data is named as such.
+        if not isinstance(error, DataError):
+            raise
+        hidden = {
+            name: entry
+            for name, entry in exact.dictionary.items()
+            if (own := settings.dictionary.get(name, entry)).kind == "number"
+            and (entry.kind != "number" or {*entry.missing} - {0, *own.missing})
+        }
+        if hidden:
+            raise columns.disclose(hidden) from None
+        raise too_few(f"all that it must ({error.problems[0].text.split(';')[0]})") from None
     return settings
 
 

@@ -1,14 +1,16 @@
 """Holding a site's values to the job's terms: its shape, its ranges and, where plain, its units."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 from fedjury.protocol.tensors import Array
+from fedjury.roles.data.columns import lacks_zero
 from fedjury.roles.data.dictionary import OTHER, Entry
 from fedjury.roles.data.examples import Example
-from fedjury.roles.data.features import Features, respelling
+from fedjury.roles.data.features import Features, bare, respelling
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scaling import CODES, LIMIT, codes
 from fedjury.roles.data.table import Block, Table
@@ -21,19 +23,34 @@ FLAT = 1 / 32
 ENOUGH = 5
 SAMPLE = 1 << 22
 """Values."""
-FACTORS = {
-    1000: "a prefix such as milli",
-    100: "a prefix such as centi, or per cent",
-    10: "a prefix such as deci",
-    88.4: "creatinine, mg/dL and µmol/L",
-    38.67: "cholesterol, mmol/L and mg/dL",
-    18.016: "glucose, mmol/L and mg/dL",
-    17.1: "bilirubin, mg/dL and µmol/L",
-    12: "years and months",
-    7.5006: "kPa and mmHg",
-    2.54: "inches and cm",
-    2.2046: "kg and pounds",
-}
+UNITS = (
+    ("reat", 88.4, 0, "mg/dL and µmol/L"),
+    ("chol|[hl]dl", 38.67, 0, "mmol/L and mg/dL"),
+    ("glu[ck]|sugar", 18.016, 0, "mmol/L and mg/dL"),
+    ("bili", 17.1, 0, "mg/dL and µmol/L"),
+    ("a1c", 10.929, -23.497, "per cent and mmol/mol"),
+    (r"\bage\b|alter", 12, 0, "years and months"),
+    ("pressure|bp|o2", 7.5006, 0, "kPa and mmHg"),
+    ("height", 2.54, 0, "inches and cm"),
+    ("weight|gewicht", 2.2046, 0, "kg and pounds"),
+    ("temp", 1.8, 32, "°C and °F"),
+)
+"""What a column's name holds, the factor and offset from one unit to the other, and the units."""
+
+
+def _conversion(column: str, usual: float, center: float) -> tuple[dict[str, float], str, bool]:
+    """The mapping that takes a usual value to the center, its reason, and whether it is known."""
+    for name, factor, offset, why in UNITS:
+        for a, b in ((factor, offset), (1 / factor, -offset / factor)):
+            there = a * usual + b
+            closer = abs(center - there) < min(abs(center - usual) / 3, max(center, there) / 2)
+            if closer and re.search(name, column.lower().replace("_", " ")):
+                line = {"factor": a, "offset": b} if b else {"factor": a}
+                return {key: float(f"{v:.6g}") for key, v in line.items()}, why, True
+    ratio = abs(center / usual) if center and usual else 1
+    if (power := round(np.log10(ratio))) and 0.5 < ratio / 10**power < 2:
+        return {"factor": 10**power}, "if a prefix such as milli differs", False
+    return {"factor": float(f"{ratio:.2g}")}, "a guess: find the exact one", False
 
 
 def of_arrays(
@@ -63,7 +80,7 @@ def of_arrays(
     if (lost := 2 * far > np.maximum(known, ENOUGH)).any():
         text = f"most values of {f'x[:, {lost.argmax()}]' if vectors else 'x'} lie far outside"
         raise DataError(Problem(str(path), f"{text} the job's range; {remedy}"))
-    if 0 < high - low < FLAT * spread[0] and known[0] >= ENOUGH:
+    if 0 <= high - low < FLAT * spread[0] and known[0] >= ENOUGH:
         text = f"its values run only from {low:g} to {high:g}, far less than the job's"
         raise DataError(Problem(str(path), f"{text}; {remedy}"))
 
@@ -100,8 +117,13 @@ class TableCheck:
                 block.blame(wrong, column, f"{text}; mend it, or list it as a `missing` code")
             elif singly:
                 distance = np.abs(values - center) / spread
-                wrong = (distance > FAR) | ((distance > LIMIT) & np.isin(values, CODES))
-                wrong |= (0 in entry.missing) & (center > 0) & (values < center / 8)
+                tight = center >= 3 * spread and self._table.own(column).factor is None
+                wrong = distance > (2 * LIMIT if tight else FAR)
+                wrong |= (distance > LIMIT) & np.isin(values, CODES)
+                if 0 in entry.missing and center > 0:
+                    # A small whole number, such as a child's age, is likelier true than converted.
+                    named = any(f > 15 and re.search(n, column.lower()) for n, f, *_ in UNITS)
+                    wrong |= (values < center / 8) & (named | (values != np.rint(values)))
                 text = f"lies far from the job's usual {center:g} {entry.unit}".strip()
                 block.blame(wrong, column, f"{text}; check its unit, or list it as `missing`")
         if singly:
@@ -116,13 +138,20 @@ class TableCheck:
                 problems.append(self._number(column, entry, self._sample[:, at]))
             elif unlisted := self._features.unlisted.get(column):
                 # "*" is for rare values. It must not swallow a site's own spelling of a listed one.
-                common = [v for v, n in unlisted.items() if n >= max(ENOUGH, self._rows / 5)]
-                lacks = [v for k, v in enumerate(entry.values, at) if not self._held[k]]
-                if common and set(lacks) - {OTHER}:
+                listed = {v: self._held[k] for k, v in enumerate(entry.values, at) if v != OTHER}
+                lacks = [value for value, held in listed.items() if not held]
+                respelled, many = set(map(bare, lacks)), max(ENOUGH, self._rows / 5)
+                foreign = len(lacks) > 0.75 * len(listed) and unlisted.total() >= 2.5 * many
+                own = [
+                    value
+                    for value, count in unlisted.most_common()
+                    if foreign or count >= many or bare(value) in respelled
+                ][:30]
+                if own and lacks:
                     problems.append(
-                        f"the column {quoted(column)} often has {', '.join(map(quoted, common))}, "
+                        f"the column {quoted(column)} has {', '.join(map(quoted, own[:3]))}, "
                         f"which the job does not list, and never {quoted(str(lacks[0]))}; "
-                        + respelling(self._table, column, sorted(common), entry.values)
+                        + respelling(self._table, column, sorted(own), entry.values)
                     )
         if any(problems):
             raise DataError(*(Problem(str(self._table.path), text) for text in problems if text))
@@ -134,14 +163,26 @@ class TableCheck:
             return ""
         least, most = entry.range or (center - LIMIT * spread, center + LIMIT * spread)
         low, middle, high = np.quantile(values, (0.1, 0.5, 0.9)).tolist()
-        odd = [code for code in codes(values) if not least <= code <= most]
-        if not values.any() and (least > 0 or (center > 10 and center >= 2.5 * spread)):
+        unsure, distinct = not entry.range and own.factor is None, set(values.tolist())
+        near = (center - 3 * spread, center + 3 * spread) if unsure else (least, most)
+        odd = [code for code in codes(values) if not near[0] <= code <= near[1]]
+        if distinct == {0} and (least > 0 or (unsure and lacks_zero(center, 1.25 * spread))):
             odd = [0]
+        first = 0 if 0 <= center < 0.75 else 1 if 1.25 < center <= 2 else None
+        if unsure and first is not None and spread < 0.8 and distinct == {1 - first, 2 - first}:
+            spellings = {str(1 - first + k): first + k for k in (0, 1)}
+            return (
+                f"the column {quoted(column)} has {1 - first} and {2 - first} where the job seems "
+                f"to have {first} and {first + 1}; if they mean the same in that order, "
+                f"{self._table.advice(column, values=spellings)}, or else factor = 1"
+            )
         if odd:
             written = [(code - own.offset) / (own.factor or 1) for code in odd]
             remedy = self._table.advice(column, missing=[*own.missing, *written])
             text = f"{odd[0]:g} in the column {quoted(column)} is far from the job's usual"
-            return f"{text} {center:g}; if it means unknown, {remedy}"
+            return (
+                f"{text} {center:g}; if it means unknown, {remedy}{', or else factor = 1' * unsure}"
+            )
         if not entry.range and least <= middle <= most:
             far = values[np.abs(values - center) > FAR * spread]
             if len(far) > max(ENOUGH, len(values) / 10):
@@ -150,25 +191,20 @@ class TableCheck:
                 )
                 return f"{text} usual {center:g}; mend their unit, or give the job a `range` for it"
         # A site's patients may differ by some spreads, but not also by a multiple.
-        ratio = center / middle if middle and own.factor is None else 1
+        usual = float(values.clip(*np.quantile(values, (0.02, 0.98))).mean())
+        ratio, width = center / usual if usual else 1, (high - low) / spread
+        line, why, known = _conversion(column, usual, center)
         shifted = abs(middle - center) > 4 * spread and not 0.55 < ratio < 1.8 and ratio > 0
-        shrunk = 0 < low < high < min(center / 5, low + spread / 4) and center > spread / 2
-        unsure = not entry.range and own.factor is None and len(set(values.tolist())) >= ENOUGH
-        if least <= middle <= most and not (unsure and (shifted or shrunk)):
+        shrunk = 0 < low < high and ratio > 5 and width < 0.5 and center >= spread / 2
+        grown = low > center > 0 and ratio < 0.2 and width > 6
+        named = known and not low - spread / 2 < center < high + spread / 2
+        suspect = unsure and len(distinct) >= ENOUGH and (shifted or shrunk or grown or named)
+        if least <= middle <= most and not suspect:
             return ""
-        known = [*FACTORS.items(), *((1 / factor, why) for factor, why in FACTORS.items())]
-        # The column's name settles between factors that are close.
-        factor, why = min(
-            known,
-            key=lambda f: abs(np.log(abs(ratio) / f[0] or 1)) - (f[1][:4] in column.lower()) / 2,
-        )
-        line: dict[str, object] = {"factor": float(f"{factor:.6g}")}
-        if 90 < middle < 106 and 33 < center < 41:
-            line, why = {"factor": 0.555556, "offset": -17.7778}, "°F and °C"
-        elif not 0.6 < ratio / factor < 1.6:
-            line, why = {"factor": float(f"{ratio:.2g}")}, "a guess: find the exact one"
+        otherwise = "factor = 1" if least <= middle <= most else "the job needs a wider `range`"
+        remedy = f"if the unit differs, {self._table.advice(column, **line)} ({why}), and if not, "
         return (
-            f"most values of {quoted(column)} lie far outside the job's range: about {middle:.3g} "
-            f"here, and {center:.3g}{f' {entry.unit}'.rstrip()} in the job; if the unit differs, "
-            f"{self._table.advice(column, **line)} ({why}), and if it does not, factor = 1"
+            f"most values of {quoted(column)} lie far outside the job's range: about {usual:.3g} "
+            f"here, and {center:.3g}{f' {entry.unit}'.rstrip()} in the job; "
+            f"{remedy * bool(center)}{otherwise}"
         )

@@ -109,6 +109,17 @@ def _binned(layout: Layout, texts: list[pl.Series], numbers: list[Array]) -> Arr
     return np.stack([bins.of(text, values) for bins, text, values in each], 1)
 
 
+def _is_measured(named: dict[str, float], filled: float) -> bool:
+    """Whether a column with some words, such as "<5", is one of numbers for all that."""
+    stated = pl.Series([name for name in named if not is_unstated(name)], dtype=pl.String)
+    numbers = stated.filter(~np.isnan(np.fmax(*readings(stated))))
+    if numbers.str.contains(r"^0\d").any():
+        return False
+    words = sum(named[name] for name in {*stated} - {*numbers})
+    covered = sum(named[name] for name in stated) > 0.8 * filled
+    return 2 * words < filled and not (words and covered and len(stated) <= columns.MAX_BANDS)
+
+
 def count_patients(settings: ClassifierSettings, path: Path) -> int:
     """Raises FedjuryError if the site cannot take part."""
     return len(_cells(settings, path, Census())[0][0])
@@ -133,12 +144,15 @@ def contribution(
     )
     vector[0], vector[layout.histograms] = 1, np.rint(counts).ravel()
 
-    first_word, entries = layout.bins[layout.label].first_word, list(layout.entries.values())
+    first_word = layout.bins[layout.label].first_word
+    sure = [
+        entry.kind == "category" or (entry == Entry() and columns.names_codes(name))
+        for name, entry in layout.entries.items()
+    ]
     worded = [
         at
-        for at, entry in enumerate(entries)
-        if entry.kind == "category"
-        or (not entry.type and counts[at, first_word:].max() > 4 * noise)
+        for at, entry in enumerate(layout.entries.values())
+        if sure[at] or (not entry.type and counts[at, first_word:].max() > 4 * noise)
     ]
     share = 1 - HISTOGRAMS_SHARE - (NAME_COST / cost if cost else 0)
     found = (
@@ -147,6 +161,7 @@ def contribution(
     names = [
         (at, name)
         for at, own in zip(worded, found, strict=False)
+        if sure[at] or not _is_measured(own, sum(found[0].values()) - counts[at, 0] - 3 * noise)
         for name in sorted(own)
         if len(name) <= 100 and not is_unstated(name) and (cost or own[name] >= min_patients)
     ]
@@ -259,10 +274,17 @@ class Pool:
             bins, counts = self.layout.bins[name], self._clean(name)
             numbers = counts[1 : 1 + len(bins.points)]
             found = shape(bins.points, numbers)
-            if values := self._values(name):
+            values = self._values(name)
+            usual = list(values) or [f"{value:.0f}" for value in (found.quantiles if found else ())]
+            if entry == Entry() and usual and (dates := columns.by_values(usual)):
+                entry = dates
+            elif values:
                 entry = replace(
                     entry, type="category", values=tuple(dict.fromkeys((*values, OTHER)))
                 )
+            elif not entry.scaling and found and found.quantiles[1] == bins.points[-1]:
+                note = "Left out, as it looks like an identifier. If not, give it a `range`."
+                entry = Entry("ignore", note=note)
             elif entry.kind == "number" and found:
                 measured = shape(bins.points, numbers * (bins.points != 0)) or found
                 lacks = not entry.type and columns.lacks_zero(

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
+from fedjury.roles.data.features import places
 from fedjury.roles.data.labels import label_key
 from fedjury.roles.data.scaling import LIMIT
 from fedjury.roles.workload import Example, Problem, Workload
@@ -27,14 +28,11 @@ DEFAULT_TRAINING: dict[str, Any] = {"optimizer": "sgd", "learning_rate": 0.03}
 
 
 def _check(settings: ClassifierSettings) -> None:
-    keys = [label_key(name) for name in settings.class_names]
-    if len(set(keys)) < len(keys):
+    names, known = settings.class_names, places(settings.class_names)
+    if len(set(names)) < len(names):
         raise FedjuryError("two of the job's `classes` have the same name; remove one")
-    if (
-        keys
-        and settings.class_counts
-        and sorted(map(label_key, settings.class_counts)) != sorted(keys)
-    ):
+    counted = [known.get(name, known.get(label_key(name), -1)) for name in settings.class_counts]
+    if names and counted and sorted(counted) != list(range(len(names))):
         raise FedjuryError(
             "`class_counts` must give a count for each of the job's classes; mend it"
         )
@@ -130,8 +128,9 @@ class Classifier(Workload):
         return correct, loss
 
     def _counts(self) -> list[int]:
-        counts = {label_key(name): count for name, count in self.settings.class_counts.items()}
-        return [counts.get(label_key(name), 1) for name in self.classes]
+        counts = self.settings.class_counts
+        loose = {label_key(name): count for name, count in counts.items()}
+        return [counts.get(name, loose.get(label_key(name), 1)) for name in self.classes]
 
     def sampling(self, y: Array) -> Array | None:
         return class_weights(self._counts())[y] if self.settings.balance else None

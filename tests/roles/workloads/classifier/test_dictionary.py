@@ -99,14 +99,15 @@ def test_a_code_for_unknown_is_no_measurement(tmp_path, code):
     label = (potassium > 4.3).astype(int)
     potassium[::20] = code
     sites = trained(tmp_path, k=potassium, label=label)
-    assert list(sites.spec.settings["dictionary"]["k"]["missing"]) == [code]
+    assert set(sites.spec.settings["dictionary"]["k"]["missing"]) == {0, code}
     assert sites.quality() > 0.95
 
 
 @pytest.mark.parametrize(
     "name",
     ["patient_nbr", "hospital number", "phone", "Tel. phone", "NHS No.", "PatientID", "Fallnummer",
-     "e-mail", "redcap_event_name", "Aufnahmedatum"],
+     "e-mail", "redcap_event_name", "Aufnahmedatum", "Patient #", "MRN (hashed)", "USUBJID",
+     "__index_level_0__", "id_patient", "Patient code", "contact number"],
 )  # fmt: skip
 def test_what_names_a_patient_is_no_input(tmp_path, name):
     assert drafted(tmp_path, [n * 7919 % 1000 for n in range(120)], name).columns == ("x",)
@@ -179,7 +180,7 @@ def test_one_row_in_other_terms_gets_no_prediction(tmp_path):
 def test_a_sites_own_words_do_not_vanish_among_the_rare_ones(tmp_path):
     settings = drafted(tmp_path, ["woman", "man"] * 60 + ["diverse"])
     other = save(tmp_path / "b.csv", x=range(60), c=["weiblich", "man"] * 30, label="ab" * 30)
-    with pytest.raises(FedjuryError, match=r"often has 'weiblich'.*never 'woman'"):
+    with pytest.raises(FedjuryError, match=r"has 'weiblich'.*never 'woman'"):
         read(settings, other)
 
 

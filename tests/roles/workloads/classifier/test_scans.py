@@ -98,6 +98,9 @@ def test_one_dark_slice_does_not_stop_the_site(tmp_path):
         ("{}.png", "{}_mask.png"),
         ("{}.jpg", "Ground Truth/{}_seg_1.png"),
         ("p{}/scan.png", "p{}/mask.png"),
+        ("images/img_{}.png", "masks/lung_1{}.png"),
+        ("imagesTr/c{}_0000.png", "labelsTr/c{}.png"),
+        ("volume-1{}.png", "segmentation-1{}.png"),
     ],
 )
 def test_masks_are_no_examples(tmp_path, image, other):
@@ -108,6 +111,50 @@ def test_masks_are_no_examples(tmp_path, image, other):
     found = read(tmp_path)[1]
     expected = [tmp_path / name / image.format(n) for name in ("ill", "mask") for n in range(4)]
     assert [Path(example.where) for example in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "message"),
+    [
+        (("a/scan.png", "a/mask_of_another.png", "b/1.png"), "like a mask of no image"),
+        (("images/a/1.png", "masks/a/2.png"), "not of classes"),
+    ],
+)
+def test_what_may_be_a_mask_is_named(tmp_path, names, message):
+    for name in names:
+        save_image(tmp_path / name, GREY)
+    with pytest.raises(DataError, match=message):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pixels", "tags"),
+    [
+        ((65535 - GREY.astype("u2") * 257).astype(">u2"), {262: 0}),
+        (np.rint((255 - GREY) / 255 * 4095).astype("u2"), {262: 0}),
+        (GREY ^ 128, {339: 2}),
+    ],
+    ids=["big-endian", "twelve bits", "signed"],
+)
+def test_rarer_tiffs_are_like_their_twins(tmp_path, pixels, tags):
+    for name in "ab":
+        path = save_image(tmp_path / name / "1.tif", pixels, tiffinfo={339: 1})
+        order = "big" if path.read_bytes()[:2] == b"MM" else "little"
+        for tag, value in tags.items():
+            head = b"".join(n.to_bytes(size, order) for n, size in ((tag, 2), (3, 2), (1, 4)))
+            old, new = (head + n.to_bytes(2, order) for n in (1, value))
+            path.write_bytes(path.read_bytes().replace(old, new))
+    assert np.array_equal(read(tmp_path)[1][0].x, [GREY])
+
+
+@pytest.mark.parametrize(("job", "site"), [("ct", "png"), ("png", "ct"), ("ct", "offset")])
+def test_a_site_whose_images_are_on_another_scale_is_told(tmp_path, job, site):
+    for name in ("a/1", "a/2", "a/3", "b/1", "b/2"):
+        save_dicom(tmp_path / f"ct/{name}.dcm", VOLUME[0], Modality="CT")
+        save_image(tmp_path / f"png/{name}.png", GREY)
+        save_image(tmp_path / f"offset/{name}.png", np.uint16(VOLUME[0] + 32768.0))
+    with pytest.raises(DataError, match=r"different scales|only from 255 to 255"):
+        list(examples(read(tmp_path / job)[0], tmp_path / site))
 
 
 def test_folders_that_mirror_each_other_under_other_names_are_named(tmp_path):
