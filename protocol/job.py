@@ -77,8 +77,8 @@ class Job(Value, frozen=True, kw_only=True):
     rules: Rules
     model: Digest
     model_bytes: Count
-    rounds: Annotated[int, Meta(ge=1, le=1_000_000)]
-    """Rounds that train. One more follows, which only tests."""
+    rounds: Annotated[int, Meta(ge=0, le=1_000_000)]
+    """Rounds that train. One more follows, which only tests. With none, the job validates."""
     seed: Count
     testing: bool = True
     patience: Count = 0

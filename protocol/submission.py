@@ -55,11 +55,13 @@ def check_job(job: Job) -> None:
         if job.testing or job.workload.statistics > MAX_VALUES:
             raise PermanentError("a job of statistics tests nothing, and must fit on the ledger")
         return
+    if not (job.rounds or job.testing):
+        raise PermanentError("a job with rounds = 0 only tests; leave out testing = false")
     if not job.members("trainer"):
         raise PermanentError("the job has no trainer; give a site that role")
     if not job.members("aggregator"):
         raise PermanentError("the job has no aggregator; give that role to a site that listens")
-    if job.privacy == "summed":
+    if job.rounds and job.privacy == "summed":
         _check_groups(job)
     if job.testing and not job.members("tester"):
         raise PermanentError("the job has no tester; give a site that role, or set testing = false")
@@ -144,6 +146,10 @@ def tolerance(job: Job, host: str) -> str:
         if down
         else "Rounds may pause while any one site is down."
     )
+    if not job.rounds:
+        return (
+            f"{pace} With one model and one round, a false report cannot be told from a true one."
+        )
     dishonest = (min(witnesses, trainers, testers or witnesses) - 1) // 3
     if not job.testing:
         return f"{pace} Testing is off, so a harmful update goes unnoticed."

@@ -16,6 +16,8 @@ class Prepare(Value, frozen=True, tag="prepare"):
     """Or an earlier job's model to start from, with that job's workload."""
     privacy_cost: float = 0.0
     """If not 0, the job's. A part of it may go on filling in settings from the submitter's data."""
+    validates: bool = False
+    """Whether the weights are to be tested as they are, so that nothing may be guessed for them."""
 
 
 class Prepared(Value, frozen=True, tag=True):

@@ -51,14 +51,16 @@ def _notes(
 ) -> tuple[str, ...]:
     """With `min_patients` of 0 the job is private, and every site reports."""
     settings, notes = workload.settings, []
-    if not len(data.train):
+    if settings.test_all:
+        notes.append("Every example is tested, and none is trained on.")
+    elif not len(data.train):
         notes.append("This site has no training examples.")
     elif (patients := data.count_patients(data.train)) < min_patients:
         notes.append(
             f"With {patients} training patients, fewer than its `policy.min_patients` of "
             f"{min_patients}, this site will train on none of them."
         )
-    tests = {"test": data.test} | ({"final": data.final} if settings.final_fraction else {})
+    tests = {"test": data.test} | ({"final": data.final} if settings.holds_back else {})
     for name, indexes in tests.items() if min_patients else ():
         if len(indexes) < settings.min_test_examples:
             notes.append(

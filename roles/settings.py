@@ -32,6 +32,13 @@ class Settings(Value, frozen=True):
     test_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.2
     final_fraction: Annotated[float, Meta(ge=0, le=1)] = 0.0
     """Kept from training and from every round's tests, for the final figure alone."""
+    test_all: bool | None = None
+    """Whether every example is a test example, whatever the split. A validation sets it."""
     min_test_examples: Annotated[int, Meta(ge=1)] = 10
     max_test_examples: Count = 0
     """The most examples that a site tests a model on; 0 for all."""
+
+    @property
+    def holds_back(self) -> bool:
+        """Whether the final figure has examples of its own."""
+        return bool(self.final_fraction and not self.test_all)

@@ -19,6 +19,7 @@ from fedjury.roles.pytorch.training import exact_loop
 from fedjury.roles.pytorch.weights import load_weights
 from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace, seed_from
 from fedjury.roles.storage.models import digest_of
+from fedjury.roles.workloads.inherited import check_described
 
 
 class Trainer:
@@ -31,6 +32,8 @@ class Trainer:
         census = Census(workspace.gate, request.privacy_cost) if request.privacy_cost else None
         weights = Path(request.weights) if request.weights else None
         draft = workspace.starting_from(weights, request.workload)
+        if request.validates and draft.name not in workspace.config.workloads:
+            check_described(draft)
         spec = workspace.complete(draft, bool(census), census=census)
         workload = workspace.workload(spec)
         network = workspace.network(workload, request.seed)
@@ -38,7 +41,7 @@ class Trainer:
             # Not the submitter's own local tensors: the starting model goes to every site.
             workspace.restore(network, request.start, None)
         if weights:
-            load_weights(network, weights, workload)
+            load_weights(network, weights, workload, whole=request.validates)
         network.check_finite()
         model = workspace.models.put(network.view(network.layout))
         return work.Prepared(

@@ -47,7 +47,7 @@ class SiteSettings(Value, frozen=True):
 class Draft(Value, frozen=True, kw_only=True):
     format: Literal[1] = 1
     name: Name = "job"
-    rounds: Annotated[int, Meta(ge=1, le=1_000_000)]
+    rounds: Annotated[int, Meta(ge=0, le=1_000_000)]
     workload: Name = "classifier"
     data: Name = "main"
     settings: dict[str, Any] = {}
@@ -81,6 +81,10 @@ class Draft(Value, frozen=True, kw_only=True):
         return self.privacy == "private"
 
     @property
+    def validates(self) -> bool:
+        return not (self.rounds or self.statistics)
+
+    @property
     def privacy_cost(self) -> float:
         epsilon = self.epsilon or DEFAULT_EPSILON * self.is_private
         return cost_of(epsilon) if epsilon else 0.0
@@ -89,7 +93,7 @@ class Draft(Value, frozen=True, kw_only=True):
     def spec(self) -> WorkloadSpec:
         # When tests decide where to stop, the final figure needs examples that steered nothing.
         held_back = {"final_fraction": 0.1} if self.patience else {}
-        settings = held_back | self.settings
+        settings = ({"test_all": True} if self.validates else held_back) | self.settings
         return WorkloadSpec(self.workload, self.data, settings, statistics=int(self.statistics))
 
     def roster(self, members: Mapping[str, Profile]) -> tuple[Participant, ...]:
@@ -140,6 +144,7 @@ class Draft(Value, frozen=True, kw_only=True):
         # Not at the top: it imports numpy, which most commands do without.
         from fedjury.protocol.judging.recruit import allow_for_withholding
 
+        by_class = self.validates and bool(prepared.workload.classes)
         return Job(
             format=2,
             name=self.name,
@@ -152,7 +157,7 @@ class Draft(Value, frozen=True, kw_only=True):
             rounds=self.rounds,
             seed=self.seed,
             testing=self.testing and not self.statistics,
-            figures=len(roster) <= 64 and not self.is_private
+            figures=len(roster) <= 64 and (by_class or not self.is_private)
             if self.figures is None
             else self.figures,
             patience=self.patience,

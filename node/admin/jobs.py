@@ -19,7 +19,7 @@ from fedjury.node.runtime.text import listed
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.sealing import job_key
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import Job, WorkloadSpec
+from fedjury.protocol.job import Job, Participant, WorkloadSpec
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.submission import check_job, submission
 from fedjury.protocol.work import CheckData, DataChecked, Prepare, Prepared
@@ -27,7 +27,7 @@ from fedjury.protocol.work import CheckData, DataChecked, Prepare, Prepared
 TRAINING = (
     *("epochs", "batch_size", "optimizer", "learning_rate", "momentum", "weight_decay"),
     *("proximal", "frozen", "balance", "class_counts"),
-    *("private_rate", "private_steps", "private_clip"),
+    *("private_rate", "private_steps", "private_clip", "test_all"),
 )
 """What a job may change of the one it starts from.
 
@@ -49,7 +49,7 @@ class Jobs:
         roster = draft.roster(node.registry.profiles())
         if all(participant.member != node.name for participant in roster):
             raise FedjuryError(f"a job's submitter must take part; add {node.name} to its sites")
-        prepared = await node.compute.ask(self._preparation(draft), Prepared)
+        prepared = await node.compute.ask(self._preparation(draft, roster), Prepared)
         return await self._propose(
             draft.job(roster, prepared, nonce or os.urandom(32)), beyond_policy
         )
@@ -86,9 +86,12 @@ class Jobs:
             await self._ledger.until(lambda: job.id in self._node.jobs)
         return job
 
-    def _preparation(self, draft: Draft) -> Prepare:
+    def _preparation(self, draft: Draft, roster: tuple[Participant, ...]) -> Prepare:
+        if draft.validates and not (draft.weights or draft.start):
+            raise FedjuryError("a job with rounds = 0 validates a model; give `weights` or `start`")
         if not draft.start:
-            return Prepare(draft.spec, draft.seed, draft.weights, privacy_cost=draft.privacy_cost)
+            cost = draft.privacy_cost
+            return Prepare(draft.spec, draft.seed, draft.weights, None, cost, draft.validates)
         node = self._node
         earlier = select_job(node.registry, node.store, node.name, draft.start)
         job, last = node.store.job(earlier.id), node.store.last_outcome(earlier.id)
@@ -101,7 +104,18 @@ class Jobs:
                 raise FedjuryError(
                     f"`{name}` belongs to the model of job {draft.start}; leave it out"
                 )
-        spec = WorkloadSpec(draft.workload, draft.data, job.workload.settings | draft.settings)
+        settings = {k: v for k, v in job.workload.settings.items() if k != "test_all"}
+        if draft.validates:
+            if settings.get("local"):
+                raise FedjuryError(
+                    f"job {draft.start} has `local` tensors, so each site has another model; "
+                    "export one, and validate that as `weights`"
+                )
+            # Patients whom the model was trained on would flatter it.
+            testers = {site.member for site in roster if "tester" in site.roles}
+            seen = draft.data == job.workload.data and testers & {*job.members("trainer")}
+            settings["test_all"] = not seen
+        spec = WorkloadSpec(draft.workload, draft.data, settings | draft.settings)
         return Prepare(spec, draft.seed, start=last.record.model, privacy_cost=draft.privacy_cost)
 
     async def review(self, selector: str, only_show: bool = False) -> Review:

@@ -56,7 +56,7 @@ def choose(home: Home, selector: str = "", even_declined: bool = False) -> Selec
         if job is None or last is None:
             raise FedjuryError(f"job {short(job_entry.id)} has no model here yet; wait for a round")
         round = last.verdict.round
-        if job_entry.state == "finished" and round == job_entry.committed_rounds:
+        if job_entry.state == "finished" and round == job_entry.committed_rounds > 1:
             round -= 1  # The last round only tests.
         outcome = store.outcome(job_entry.id, round)
         assert outcome
@@ -68,6 +68,8 @@ def choose(home: Home, selector: str = "", even_declined: bool = False) -> Selec
             )
         by_id = selector not in ("", job.name)
         if not (current or by_id or even_declined) and job_entry.state == "finished":
+            if not job.rounds:
+                raise FedjuryError(f"{job.name} only validated a model; add --job {short(job.id)}")
             if deployment is None:
                 raise FedjuryError("this site has yet to test the model; let its daemon do so")
             if deployment.state == "declined":

@@ -107,7 +107,9 @@ def job_status(
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
         halted=RETIRED if retired and cut_short else _why_stuck(registry, job_entry),
-        failed=failure(store, job, last, state == "finished") if ended and job and last else "",
+        failed=failure(store, job, last, state == "finished")
+        if ended and job and job.rounds and last
+        else "",
         declined=deployment.reason if deployment and deployment.state == "declined" else "",
     )
     if unapproved and state != "cancelled" and not retired:

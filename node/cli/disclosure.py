@@ -26,7 +26,8 @@ def disclosure(
     yield from (f"  - {line}" for line in _what_leaves(job, member, policy, terms.submits))
     yield "An auditor sees all that too, if a majority of the job's sites admit one."
     yield from _guarantee(job, policy, terms)
-    if size and size.parameters and job.privacy == "private" and member in job.members("trainer"):
+    trains = job.rounds and member in job.members("trainer")
+    if size and size.parameters and job.privacy == "private" and trains:
         yield _enough(job, size)
 
 
@@ -83,7 +84,7 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
         common = "a noisy count shows to be common" if private else f"{least} of its patients share"
         yield f"To {sites}: the names of classes and categories that {common}."
         return
-    if trains:
+    if trains := trains and bool(job.rounds):
         group = next(group for group in update_groups(job) if member in group.members)
         yield {
             "private": f"To {peers}: its change to the model in each round, with noise.",

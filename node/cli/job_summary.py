@@ -24,7 +24,9 @@ def show_job(
         "privacy": mode_of(job),
         "workload": f"{workload.name}, with a model of {job.model_bytes:,} bytes",
         "data": f"{workload.data}, which here is {data or 'not set in node.toml'}",
-        "rounds": f"{job.rounds}, and one that only tests",
+        "rounds": f"{job.rounds}, and one that only tests"
+        if job.rounds
+        else "one, which only tests",
         "settings": _settings(workload.settings),
         "rules": "; ".join(
             f"{kind} by {rule.name} {rule.version} {_settings(rule.params)}".strip()

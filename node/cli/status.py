@@ -74,7 +74,9 @@ def _stage(job: JobStatus) -> str:
     if job.job and job.job.workload.statistics:
         waits = job.state == "running" and not job.phase
         return job.phase or ("pooling statistics" if waits else job.state)
-    if job.state == "running":
+    if job.job and not job.job.rounds:
+        stage = "validating" if job.state == "running" else job.state
+    elif job.state == "running":
         round, last = job.rounds_done + 1, job.job.rounds if job.job else 0
         stage = "the final test" if 0 < last < round else f"round {round} of {last or '?'}"
     else:

@@ -33,7 +33,7 @@ def failure(store: Store, job: Job, last: Outcome, finished: bool) -> str:
 def check_learnable(job: Job, member: str, data: DataChecked, min_patients: int) -> None:
     """Raise FedjuryError if this site can already tell that the job will train nothing."""
     trainers, settings = job.members("trainer"), job.workload.settings
-    if member not in trainers or job.workload.statistics:
+    if member not in trainers or job.workload.statistics or not job.rounds:
         return
     if not data.patients and settings["test_fraction"] + settings["final_fraction"] >= 1:
         raise FedjuryError("the job leaves no patient to train on; lower its `test_fraction`")

@@ -163,7 +163,8 @@ class JobDriver:
         job, last, log = self.job, self.last, self.diagnostics.log
         assert job and last
         attempt = partial(deploy, self.name, job, last, self.store, self.compute, log)
-        await self.diagnostics.retry("deploy the final model", attempt)
+        if job.rounds:
+            await self.diagnostics.retry("deploy the final model", attempt)
         self.changed.notify()
         if not job.is_retired and self.account.terms(job).allowed:
             await self.secure_sums.pool_figures(job, last)

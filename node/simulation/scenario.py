@@ -127,6 +127,8 @@ class Scenario(Value, frozen=True, kw_only=True):
         if idle := [name for name, roles in sites.roles().items() if not roles]:
             raise FedjuryError(f"{idle[0]} has no role; raise `trainers` or `testers`")
         usual = Draft(rounds=1)
+        if self.job.validates:
+            raise FedjuryError("a simulation trains; give its job `rounds` of 1 or more")
         for setting in ("name", "seed", "data", "sites", "witnesses", "start", "figures"):
             if getattr(self.job, setting) != getattr(usual, setting):
                 raise FedjuryError(f"the scenario itself sets `{setting}`; take it out of [job]")

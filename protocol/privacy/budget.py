@@ -15,6 +15,8 @@ COUNTS_SHARE = 0.05
 """Of the updates' share, if training needs class counts."""
 PROGRESS_SHARE, BY_CLASS_SHARE = 0.25, 0.3
 """Of the figures' share: for all the rounds that train, and the final figures by class."""
+VALIDATION_SHARE = 0.7
+"""Of a job that trains nothing, for the figures by class, which are many more numbers."""
 NOISE_TO_SIGNAL = 0.25
 """Of a site's summed updates: above this, noise outweighs what most models have left to learn."""
 
@@ -33,6 +35,9 @@ class Budget:
     def of(cls, job: Job) -> "Budget":
         if job.workload.statistics:
             return cls(job, update=0, class_counts=job.privacy_cost, figures=0)
+        if not job.rounds:
+            cost = job.privacy_cost - job.settings_cost
+            return cls(job, 0, 0, VALIDATION_SHARE * cost * job.figures)
         rest = (job.privacy_cost - job.settings_cost) * (REST if job.testing else 1)
         counts = COUNTS_SHARE * rest * job.workload.wants_class_counts
         return cls(job, (rest - counts) / job.rounds, counts, BY_CLASS_SHARE * rest * job.figures)
@@ -41,6 +46,8 @@ class Budget:
         cost, rounds = self.job.privacy_cost - self.job.settings_cost, self.job.rounds
         if not (cost and self.job.testing) or self.job.workload.statistics:
             return None
+        if not rounds:
+            return ReportCosts(cost - self.figures)
         if last:
             return ReportCosts((1 - PROGRESS_SHARE) * REST * cost - self.figures)
         # The class counts are needed from the start. These shares sum to 1 over the rounds.

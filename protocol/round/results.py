@@ -119,7 +119,7 @@ def evidence(
         refused={name: x.inspection.refusal for name, x in offered if x.inspection.refusal},
         tasks=planned,
         reports={tester: revealed[tester].tallies for tester in committed if tester in revealed},
-        rounds=job.rounds,
+        rounds=max(1, job.rounds),
         costs=context.report_costs,
         withheld=tuple(tester for tester in committed if tester not in revealed),
     )

@@ -4,8 +4,8 @@ import itertools
 import mmap
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -102,6 +102,11 @@ class Dataset:
     """No patient's side depends on any other patient."""
     twins: Array
     """Whether an example's input also stands, under another patient, on an earlier side."""
+
+    @cached_property
+    def all_tested(self) -> "Dataset":
+        every, twins = np.concatenate([self.test, self.final, self.train]), self.twins & False
+        return replace(self, train=every[:0], test=every, final=every[:0], twins=twins)
 
     def unseen(self, indexes: Array) -> Array:
         """Without twins. This depends on other patients, so it is not for a private release."""

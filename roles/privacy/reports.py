@@ -64,7 +64,7 @@ class PrivateReporter:
     def _figure(self, task: Task, final: bool) -> Tally:
         """One release: the number of held-out patients, and each metric on a scale of -1 to 1."""
         data, ceilings = self.data, np.array([[m.ceiling] for m in self.workload.metrics])
-        side = data.final if final and self.workload.settings.final_fraction else data.test
+        side = data.final if final and self.workload.settings.holds_back else data.test
         examples = np.intersect1d(side, held_out(data))
         shares = self._results(task, examples).values / ceilings
         rows = np.vstack([np.ones(len(examples)), 2 * shares - 1]).T

@@ -53,8 +53,8 @@ def _check_export(path: Path, workload: Workload) -> None:
         )
 
 
-def load_weights(network: Network, path: Path, workload: Workload) -> None:
-    """A last layer for another number of classes stays as it is; all else must fit.
+def load_weights(network: Network, path: Path, workload: Workload, whole: bool = False) -> None:
+    """Unless all must be `whole`, a last layer for another number of classes stays as it is.
 
     Raises FedjuryError.
     """
@@ -77,7 +77,7 @@ def load_weights(network: Network, path: Path, workload: Workload) -> None:
             values = values.sum(1, keepdim=True)
         if values.shape == own.shape:
             own.copy_(values)
-        elif own.shape != (len(workload.classes), *values.shape[1:]):
+        elif whole or own.shape != (len(workload.classes), *values.shape[1:]):
             raise FedjuryError(
                 f"{name!r} in {path} has the shape {list(values.shape)} instead of "
                 f"{list(own.shape)}; give weights of the job's model"

@@ -91,7 +91,7 @@ class LoadedWorkload:
     def reportable(self, final: bool = False) -> Array:
         """The examples for an exact report, with each patient's together; or none."""
         settings = self.workload.settings
-        indexes = self.data.final if final and settings.final_fraction else self.data.test
+        indexes = self.data.final if final and settings.holds_back else self.data.test
         indexes = self.data.unseen(indexes)
         if len(self.if_enough(indexes)) < settings.min_test_examples:
             return indexes[:0]
@@ -213,7 +213,7 @@ class Workspace:
             split = settings.test_fraction, settings.final_fraction
             data = gather(examples, first, scratch, *split, getattr(settings, "lookalikes", False))
         self._decoded[key] = now, data
-        return data
+        return data.all_tested if settings.test_all else data
 
     def load(self, spec: WorkloadSpec, refresh: bool = False) -> LoadedWorkload:
         """With `refresh`, the data is read again if its files have changed."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.pytorch.weights import export_metadata
 from fedjury.roles.settings import Settings
@@ -38,3 +39,13 @@ def with_settings_of(weights: Path | None, spec: WorkloadSpec, built_in: bool) -
     # The job's may be the sketch from which the export's was filled in.
     whole = {key: stored[key] for key in ("dictionary", "categories") if stored.get(key)}
     return replace(spec, settings=stored | given | whole)
+
+
+def check_described(spec: WorkloadSpec) -> None:
+    """Raise PermanentError if a built-in workload would fit a finished model to the submitter."""
+    given = spec.settings
+    if not (given.get("dictionary") or (given.get("center") and given.get("spread"))):
+        raise PermanentError(
+            "a model is validated on inputs scaled as in its training; give an export as "
+            "`weights`, or the model's `classes` and its `dictionary` or `center` and `spread`"
+        )
