@@ -1,5 +1,6 @@
 """Names of classes, categories and patients, matched as people mean them."""
 
+import difflib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -26,6 +27,14 @@ def label_key(label: str) -> str:
 def column_key(name: str) -> str:
     """Equal for "Patient ID" and "patient_id"."""
     return label_key(name.replace("_", " "))
+
+
+def near_miss(name: str, others: Iterable[str]) -> str:
+    """The one of the others that the name may be a slip for."""
+    keys = {column_key(other): other for other in others}
+    return next(
+        map(keys.__getitem__, difflib.get_close_matches(column_key(name), keys, 1, 0.8)), ""
+    )
 
 
 def is_unstated(label: str) -> bool:

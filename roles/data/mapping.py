@@ -1,5 +1,6 @@
 """A site's own file, which says how its table's names, spellings and units become the job's."""
 
+import math
 from pathlib import Path
 from typing import Literal
 
@@ -7,6 +8,7 @@ import msgspec
 import tomli_w
 
 from fedjury.protocol.codec import Value
+from fedjury.roles.data.labels import column_key
 from fedjury.roles.data.problems import DataError, Problem
 
 
@@ -20,6 +22,10 @@ class Column(Value, frozen=True):
     values: dict[str, str | int] = {}
     """The job's spelling, by the site's."""
 
+    def __post_init__(self) -> None:
+        if self.factor == 0 or not math.isfinite((self.factor or 1) + self.offset):
+            raise ValueError("`factor` and `offset` must be finite, and `factor` not 0")
+
 
 class Mapping(Value, frozen=True):
     encoding: str = "utf-8-sig"
@@ -27,6 +33,12 @@ class Mapping(Value, frozen=True):
     sheet: str = ""
     columns: dict[str, str | Column] = {}
     """By the job's names. Text alone is a `name`."""
+
+    def __post_init__(self) -> None:
+        if len(set(map(column_key, self.columns))) < len(self.columns):
+            raise ValueError("two of its `columns` have the same name")
+        if any(isinstance(self.columns.get(key), str) for key in ("encoding", "decimal", "sheet")):
+            raise ValueError("`encoding`, `decimal` and `sheet` must stand above [columns]")
 
 
 def mapping_file(table: Path) -> Path:
@@ -38,6 +50,9 @@ def mapping_file(table: Path) -> Path:
 def read_mapping(table: Path) -> Mapping:
     """Raises DataError."""
     if not (file := mapping_file(table)).exists():
+        for name in (f"{table.name}.mapping.toml", f"{file.name}.txt", "mapping.toml.txt"):
+            if (table.parent / name).exists():
+                raise DataError(Problem(str(table.parent / name), f"rename it to {file.name}"))
         return Mapping()
     try:
         mapping = msgspec.toml.decode(file.read_text("utf-8-sig"), type=Mapping)

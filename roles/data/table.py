@@ -5,7 +5,6 @@ into cells by `csv`, since polars takes a row that is too short for one that end
 """
 
 import csv
-import difflib
 import itertools
 import re
 import warnings
@@ -19,7 +18,7 @@ import numpy as np
 import polars as pl
 
 from fedjury.protocol.tensors import Array
-from fedjury.roles.data.labels import column_key, label_key
+from fedjury.roles.data.labels import column_key, label_key, near_miss
 from fedjury.roles.data.mapping import Column, advice, mapping_file, read_mapping
 from fedjury.roles.data.numerals import is_missing, readings
 from fedjury.roles.data.problems import DataError, Problem, quoted, reading
@@ -181,9 +180,9 @@ class Table:
             )
         # A mapping may serve several tables, so only a near miss is a slip.
         idle = [key for key, own in self._own.items() if key not in self._keys and not own.name]
-        for name in (name for name in required if column_key(name) not in self._own):
-            if slip := difflib.get_close_matches(column_key(name), idle, 1, 0.8):
-                text = f"{path.name} has no column {quoted(slip[0])}; is {quoted(name)} meant?"
+        for name in (name for name in required if idle and column_key(name) not in self._own):
+            if slip := near_miss(name, idle):
+                text = f"{path.name} has no column {quoted(slip)}; is {quoted(name)} meant?"
                 raise DataError(Problem(str(mapping_file(path)), text))
 
     def _error(self, text: str, line: int = 0) -> DataError:

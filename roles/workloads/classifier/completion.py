@@ -20,7 +20,7 @@ from fedjury.roles.data import columns, images, pixels, scaling
 from fedjury.roles.data.census import KNOWN_NAMES, PAIRS, Census, fine, too_few
 from fedjury.roles.data.dictionary import Entry
 from fedjury.roles.data.examples import MAX_PROBLEMS, Batches
-from fedjury.roles.data.labels import column_key, distinct, is_unstated, label_key, tidy
+from fedjury.roles.data.labels import column_key, distinct, is_unstated, label_key, near_miss, tidy
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scans import HOUNSFIELD
 from fedjury.roles.data.table import Block, Table
@@ -159,6 +159,13 @@ def _with_dictionary(
     short = bool(settings.center or settings.spread or settings.shape) and not settings.dictionary
     given = settings.given_entries()
     found = sorted(table.columns if table else (), key=column_key)
+    undescribed = [n for n in found if column_key(n) not in given and column_key(n) not in taken]
+    for name in () if settings.columns else settings.dictionary:
+        if table and not table.has(name) and (meant := near_miss(name, undescribed)):
+            raise FedjuryError(
+                f"the dictionary has {quoted(name)}, but the table has {quoted(meant)}; mend the "
+                "name, or give that column an entry too"
+            )
     names = {
         column_key(name): name for name in (*settings.columns, *([] if settings.columns else found))
     }

@@ -179,7 +179,13 @@ def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Pictur
     else:
         _check_needs_no_table(settings, path)
         found = images.class_folders(path, images.is_text if settings.words else images.is_image)
-    return images.identified(found, settings.slices != 1, settings.patient is not False)
+    own_ids = settings.patient is not False and not settings.patient_column
+    listed = list(images.identified(found, settings.slices != 1, own_ids))
+    groups = [picture.group for picture in listed if isinstance(picture, images.Picture)]
+    if own_ids and len(groups) >= 20 and len(set(groups)) == 1 and groups[0]:
+        text = "all its DICOM files have one patient id, as anonymised ones may; name the patients"
+        listed.append(Problem(str(path), f"{text} in a label table, or set patient = false"))
+    return iter(listed)
 
 
 def listed_files(settings: ClassifierSettings, path: Path) -> Iterator[Path]:

@@ -207,6 +207,14 @@ def test_dicoms_patient_id_keeps_a_patient_together_and_stays_out_of_the_job(tmp
     assert len(read(tmp_path, slices=1)[1]) == 12
 
 
+def test_one_patient_id_for_all_is_named(tmp_path):
+    for n in range(20):
+        save_dicom(tmp_path / f"{n % 2}/{n}.dcm", GREY + n, PatientID="Anonymous")
+    with pytest.raises(DataError, match="one patient id"):
+        read(tmp_path)
+    assert len(read(tmp_path, patient=False)[1]) == 20
+
+
 def test_a_lacking_slice_shifts_no_other_and_a_doubled_one_is_named(tmp_path):
     for name in "ab":
         save_series(tmp_path / name, VOLUME)

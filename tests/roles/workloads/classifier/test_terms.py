@@ -156,11 +156,28 @@ def test_a_job_that_knows_only_zeros_is_told_that_it_needs_a_range(tmp_path):
         read(settings, table(tmp_path / "b.csv", AGES))
 
 
-def test_a_slip_in_a_mapping_is_named(tmp_path):
+@pytest.mark.parametrize(
+    ("file", "lines", "message"),
+    [
+        ("a.mapping.toml", "wieght = { factor = 0.9 }", "no column 'wieght'; is 'weight' meant"),
+        ("a.mapping.toml", "weight = { factor = nan }", "must be finite"),
+        ("a.mapping.toml", "weight = { factor = 0.9 }\nWeight = {}", "the same name"),
+        ("a.mapping.toml", 'decimal = ","', "must stand above"),
+        ("a.csv.mapping.toml", "", r"rename it to a\.mapping\.toml"),
+        ("a.mapping.toml.txt", "", r"rename it to a\.mapping\.toml"),
+    ],
+)
+def test_a_slip_in_a_mapping_is_named(tmp_path, file, lines, message):
     settings = openly(path := table(tmp_path / "a.csv", AGES, "weight"))
-    path.with_suffix(".mapping.toml").write_text("[columns]\nwieght = { factor = 0.9 }")
-    with pytest.raises(FedjuryError, match="no column 'wieght'; is 'weight' meant"):
+    (tmp_path / file).write_text(f"[columns]\n{lines}")
+    with pytest.raises(FedjuryError, match=message):
         read(settings, path)
+
+
+def test_a_column_is_not_kept_because_its_name_was_mistyped(tmp_path):
+    path = table(tmp_path / "a.csv", AGES, "discharge")
+    with pytest.raises(FedjuryError, match="has 'dischrage', but the table has 'discharge'"):
+        openly(path, dictionary={"dischrage": Entry("ignore")})
 
 
 def test_parquet_may_hold_durations_and_bytes(tmp_path):
