@@ -109,7 +109,7 @@ class ReportCosts(Value, frozen=True):
     @staticmethod
     def lesson_scale(solos: int) -> float:
         """A patient has a lesson from every update, so each takes so many times the noise."""
-        return math.sqrt(max(solos / 2, 1))
+        return math.sqrt(max(solos / 4, 1))
 
 
 class Evidence(Value, frozen=True, kw_only=True):

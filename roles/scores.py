@@ -44,6 +44,7 @@ class Scores:
         if self._has_classes:
             counts = np.maximum(counts, 1e-3)
             self._absence = np.log(counts / (counts + FEW))
+            self._held = np.minimum(counts / FEW, 1)
             rare = counts.max() / RARE_WEIGHT
             by_class = max(rare, counts.min()) / np.maximum(counts, rare)
             self.weights, self.patients = by_class[labels], float(by_class @ counts)
@@ -67,6 +68,10 @@ class Scores:
         logits = np.where(sound[:, None], logits, 0).astype(np.float64)
         if kind == "base":
             self._base = log_softmax(logits, axis=1)
+        if kind == "global" and self._base is not None:
+            # Where all training makes the model less sure of itself, that is no site's lesson.
+            shrink = logits.std(axis=1) / (self._base.std(axis=1) + 1e-9)
+            self._base = log_softmax(self._base * np.minimum(shrink, 1)[:, None], axis=1)
         if kind != "solo":
             errors = softmax(logits + self._absence, axis=1)
             errors[own] -= 1
@@ -75,7 +80,9 @@ class Scores:
             # Correlated Agreement again: with the example's own class, less with another patient's.
             # So favouring some classes nearly cancels out.
             change = np.tanh(log_softmax(logits, axis=1) - self._base)
-            self._lessons[column] = (change[own] - change @ self._mix) * sound
+            # Where it answers with a class that this site lacks, the site cannot judge.
+            known = softmax(logits, axis=1) @ self._held
+            self._lessons[column] = (change[own] - change @ self._mix) * known * sound
 
     def gains(self) -> tuple[list[int], Array]:
         """Some columns, and for each example how much better it does there than under the average.

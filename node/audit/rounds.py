@@ -152,7 +152,7 @@ class Rounds:
         self._start = RoundStart.first(job)
         self._base: bytes | None = job.model
         self._standing_known = True
-        self._unbroken = True
+        self._unbroken = not job.is_retired
         """Whether every close and verdict so far is known, and so all of the round's start."""
 
     async def __aiter__(self) -> AsyncIterator[Round]:

@@ -134,17 +134,36 @@ def weighted_mean(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
     return _integer_mean(parts, tensor, start, stop)
 
 
-@register("average", "mean")
+def _median(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
+    ranked = np.stack([_values(model, tensor, start, stop) for model, _ in parts])
+    ranked.sort(axis=0)
+    low, high = ranked[(len(parts) - 1) // 2], ranked[len(parts) // 2]
+    if not tensor.floating:
+        return np.asarray(low)
+    # Adding zero turns -0.0, which sorts anywhere among the zeros, into 0.0.
+    middle = low.astype(np.float64) / 2 + high.astype(np.float64) / 2 + 0.0
+    return tensors.rounded(middle, tensor.dtype)
+
+
+def combined(parts: Parts, tensor: Tensor, start: int, stop: int) -> Array:
+    """The weighted mean; but of three or more buffers the median, since no bound covers those."""
+    robust = tensor.kind == "buffer" and len(parts) >= 3
+    return (_median if robust else weighted_mean)(parts, tensor, start, stop)
+
+
+@register("average", "mean", 2)
 class Mean(Value, frozen=True):
     """Federated averaging (McMahan et al., 2017)."""
 
+    combine = staticmethod(combined)
+
     def average(self, base: Model, parts: Parts) -> Model:
-        return Computed(parts[0][0].layout, lambda *chunk: weighted_mean(parts, *chunk))
+        return Computed(parts[0][0].layout, lambda *chunk: self.combine(parts, *chunk))
 
 
-@register("average", "adam")
+@register("average", "adam", 2)
 class Adam(Value, frozen=True):
-    """FedAdam (Reddi et al., 2021) with bias correction. Buffers take the plain mean.
+    """FedAdam (Reddi et al., 2021) with bias correction. Buffers are as in the mean.
 
     Testers judge plain means, so the defaults keep the committed model near one: a parameter
     moves at most learning_rate / epsilon times as far as its recent mean moves.
@@ -154,6 +173,8 @@ class Adam(Value, frozen=True):
     beta1: Annotated[float, Meta(ge=0, lt=1)] = 0.5
     beta2: Annotated[float, Meta(ge=0, lt=1)] = 0.99
     epsilon: Annotated[float, Meta(ge=1e-12, le=100)] = 0.1
+
+    combine = staticmethod(combined)
 
     def average(self, base: Model, parts: Parts) -> Model:
         shared = parts[0][0].layout
@@ -181,7 +202,7 @@ class Adam(Value, frozen=True):
             if wanted == powers:
                 return constants.read(powers, start, stop)
             if wanted.kind == "buffer":
-                return weighted_mean(parts, wanted, start, stop)
+                return self.combine(parts, wanted, start, stop)
             which, name = wanted.name.split(":", 2)[1:] if wanted.kind == "state" else ("", "")
             tensor = shared.tensors[name] if which else wanted
             old = _values(base, tensor, start, stop).astype(np.float64)
@@ -197,22 +218,24 @@ class Adam(Value, frozen=True):
         return Computed(Layout([*shared, *moments, powers], shared.rest), read)
 
 
+@register("average", "mean", 1)
+class FirstMean(Mean, frozen=True):
+    """Version 1 of this and the next took the mean of buffers. The audit rebuilds their models."""
+
+    combine = staticmethod(weighted_mean)
+
+
+@register("average", "adam", 1)
+class FirstAdam(Adam, frozen=True):
+    combine = staticmethod(weighted_mean)
+
+
 @register("average", "median")
 class Median(Value, frozen=True):
     """The coordinate-wise median, which ignores weights (Yin et al., 2018). A baseline."""
 
     def average(self, base: Model, parts: Parts) -> Model:
-        def read(tensor: Tensor, start: int, stop: int) -> Array:
-            ranked = np.stack([_values(model, tensor, start, stop) for model, _ in parts])
-            ranked.sort(axis=0)
-            low, high = ranked[(len(parts) - 1) // 2], ranked[len(parts) // 2]
-            if not tensor.floating:
-                return np.asarray(low)
-            # Adding zero turns -0.0, which sorts anywhere among the zeros, into 0.0.
-            middle = low.astype(np.float64) / 2 + high.astype(np.float64) / 2 + 0.0
-            return tensors.rounded(middle, tensor.dtype)
-
-        return Computed(parts[0][0].layout, read)
+        return Computed(parts[0][0].layout, lambda *chunk: _median(parts, *chunk))
 
 
 @register("average", "krum")
@@ -235,4 +258,4 @@ class Krum(Value, frozen=True):
             squares[other].append(apart * apart)
         scores = [math.fsum(sorted(row)[:neighbours]) for row in squares]
         best = sorted(range(len(parts)), key=scores.__getitem__)[: self.keep]
-        return Mean().average(base, [parts[index] for index in sorted(best)])
+        return FirstMean().average(base, [parts[index] for index in sorted(best)])

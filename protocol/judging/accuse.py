@@ -2,8 +2,9 @@
 
 Any cheat's data could be some honest population's, so that rate holds under these assumptions:
 
-- Labels mean the same at every site. Training on an honest site's patients does not, on average,
-  move other sites' patients away from their true classes by more than `MARGIN`.
+- Labels mean the same at every site. An honest site's updates do not both move other sites'
+  patients away from their true classes by more than `MARGIN`, and do them `GROSS_HARM`, shared
+  among the updates. Either alone happens: training may make a model less sure, or favour a class.
 - Models behave alike on all honest data. Of the faint probes that barely move its peers' results,
   at most 5% move an honest tester's far. Of the strong ones that spoil its peers' results, at
   most 60% leave an honest tester's unspoilt.
@@ -13,19 +14,22 @@ have been tested.
 """
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
 
 from fedjury.protocol.judging.agreement import correlated_agreement, grades
 from fedjury.protocol.judging.arithmetic import Flags, Floats, median, normal_quantile
-from fedjury.protocol.judging.choose import Pooled
+from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
 
 LEAST_JURY = 3
 TESTS = 3
 """Of each site, among which the risk is divided: one of its updates and two of its reports."""
-MARGIN = 0.3
+MARGIN, GROSS_HARM = 0.2, 0.4
+MOST_PRAISE = 3.0
+"""In deviations. Chance hardly gives more, and an accomplice could."""
 HONEST_RATES, LYING_RATES = (0.05, 0.6), (0.45, 0.95)
 """Of disagreement on faint and on strong probes. The second pair sets only how soon a lie shows."""
 REASONS = (
@@ -34,19 +38,29 @@ REASONS = (
 )
 
 
-def teaches_wrong_labels(pooled: Pooled, sheet: Sheet, risk: float, accused: bool) -> bool:
-    """A one-sided test at this `risk`. An accusation stands until the lesson is positive."""
-    if accused or not pooled.patients:
-        return accused and (pooled.lesson < 0 or not pooled.patients)
-    # A patient's lesson is taken to vary as a fair coin's result does.
-    variance, evidence = 0.25 / pooled.patients, sheet.evidence
+def teaches_wrong_labels(
+    testimony: Collection[Testimony], sheet: Sheet, risk: float, accused: bool
+) -> bool:
+    """Stouffer's one-sided test at this `risk`, without the testers who may be framing the trainer.
+
+    An accusation stands until those testers find the lesson positive.
+    """
+    evidence, noise, counts = sheet.evidence, 0.0, 0.0
     if (costs := evidence.costs) and costs.classes:
         noise = costs.noise("lesson") * costs.lesson_scale(len(sheet.columns("solo")))
-        variance += noise * noise * pooled.noise * pooled.noise
         # The noise in a tester's class counts is the same in every round, and so never cancels.
-        spent = costs.classes * evidence.round * evidence.round
-        variance += pooled.testers / spent / (pooled.patients * pooled.patients)
-    return pooled.lesson + normal_quantile(1 - risk) * math.sqrt(variance) < -MARGIN
+        counts = 1 / (costs.classes * evidence.round * evidence.round)
+
+    def deviations(own: Testimony) -> float:
+        # A patient's lesson is taken to vary as a fair coin's result does.
+        variance = own.patients / 4 + noise * noise * own.noise + counts
+        above = own.lesson + (0 if accused else MARGIN) * own.patients
+        return min(above / math.sqrt(variance), MOST_PRAISE)
+
+    kept = sorted(map(deviations, testimony))[sheet.dishonest :]
+    if not kept:
+        return accused
+    return math.fsum(kept) / math.sqrt(len(kept)) < (0 if accused else -normal_quantile(1 - risk))
 
 
 @dataclass(frozen=True)

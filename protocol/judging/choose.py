@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from statistics import median, median_low
 
 from fedjury.protocol.evidence import BASE_WEIGHT, Candidate
-from fedjury.protocol.judging.bound import OUTLYING, honest_limit
+from fedjury.protocol.judging.bound import OUTLYING, honest_limit, tolerated
 from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
 
@@ -22,6 +22,8 @@ TOLERANCE = 0.04
 of patients who do clearly worse, less the share who do clearly better."""
 NEWS_TOLERANCE = 0.1
 """The same for a strong update, by the account of the testers who mind it most."""
+LOSS_TOLERANCE = 0.1
+"""And for its rise in the median tester's loss, as a share of the two losses' sum."""
 PEER_MULTIPLE = 2
 """Where sites differ much, every update harms the others. Only harm beyond the usual counts."""
 RUIN = 0.25
@@ -32,23 +34,24 @@ Hearing = dict[str, dict[str, Testimony]]
 
 
 @dataclass(frozen=True)
-class Pooled:
+class Harm:
     """Several testers' word, for each of their patients."""
 
-    harm: float = 0.0
-    most_harm: float = math.inf
+    least: float = 0.0
+    most: float = math.inf
     """The same, trimmed the other way."""
-    lesson: float = 0.0
     noise: float = 0.0
     """The deviation of the privacy noise in each, for a release of cost 1."""
-    patients: float = 0.0
-    testers: int = 0
 
 
 def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
     """This round's testimony. No site is heard on its own update, or on its group's."""
     hearing, comparisons, solos = {}, sheet.comparisons(), sheet.subjects("solo")
     usual = median_low([candidate.step or 0 for candidate in candidates] or [0])
+    # A short step slows a model that improves. Half of an idle update's cost is excused.
+    base = sheet.first("base") if comparisons else None
+    progress = -median([0.0] if base is None else sheet.scores(base)[0].tolist() or [0.0])
+    excused = min(max(progress, 0), 1) / (2 * max(len(comparisons), 1))
     for candidate in candidates:
         if (trainer := candidate.trainer) in comparisons:
             column, adds = comparisons[trainer]
@@ -56,7 +59,9 @@ def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
             # Training that diverges forgets what it knew, whatever the labels.
             taught = trainer in solos and (candidate.step or 0) <= OUTLYING * usual
             lessons = sheet.scores(solos[trainer])[0] if taught else 0 * gains
-            rows = zip(patients, -adds * gains * patients, lessons * patients, strict=True)
+            rows = zip(
+                patients, (-adds * gains - excused) * patients, lessons * patients, strict=True
+            )
             hearing[trainer] = {
                 tester: Testimony(1, float(count), float(harm), float(lesson), 1.0)
                 for tester, (count, harm, lesson) in zip(sheet.testers, rows, strict=True)
@@ -66,7 +71,7 @@ def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
 
 
 def remember(earlier: Hearing, hearing: Hearing, window: int) -> Hearing:
-    """Add a round to the running means. Absence changes none of them."""
+    """The running means of those who are heard in this round."""
 
     def blend(old: Testimony, new: Testimony) -> Testimony:
         fresh = 1 / min(old.rounds + 1, window)
@@ -79,82 +84,89 @@ def remember(earlier: Hearing, hearing: Hearing, window: int) -> Hearing:
             kept * kept * old.noise + fresh * fresh,
         )
 
-    merged = dict(earlier)
-    for trainer, heard in hearing.items():
-        own = earlier.get(trainer, {})
-        merged[trainer] = own | {t: blend(own.get(t, Testimony()), new) for t, new in heard.items()}
-    return merged
+    return {
+        trainer: {
+            t: blend(earlier.get(trainer, {}).get(t, Testimony()), new) for t, new in heard.items()
+        }
+        for trainer, heard in hearing.items()
+    }
 
 
-def pool(testimony: Mapping[str, Testimony], unheard: Container[str], dishonest: int) -> Pooled:
-    """A trimmed mean, which no dishonest minority can move beyond an honest tester's word.
+def pool(
+    testimony: Mapping[str, Testimony], unheard: Container[str], framing: int, shielding: int
+) -> Harm:
+    """A mean without so many of the most damning testers, and of the most favourable.
 
-    If the trainer is honest, the most damning `dishonest` testers may be framing it. If it is not,
-    one fewer may be shielding it.
+    So no dishonest minority can move it beyond an honest tester's word.
     """
     heard = [own for tester, own in sorted(testimony.items()) if tester not in unheard]
-    if len(heard) <= dishonest:
-        return Pooled()
-    limit = honest_limit((own.patients for own in heard), dishonest)
-    patients = math.fsum(min(own.patients, limit) for own in heard)
+    if len(heard) <= framing:
+        return Harm()
+    limit = honest_limit((own.patients for own in heard), framing)
+    shares = [(min(limit / own.patients, 1), own) for own in heard]
+    patients = math.fsum(share * own.patients for share, own in shares)
 
     def trimmed(sums: list[float]) -> float:
-        end = len(sums) - dishonest
-        kept = sorted(sums)[min(max(dishonest - 1, 0), end - 1) : end]
+        end = len(sums) - framing
+        kept = sorted(sums)[min(max(shielding, 0), end - 1) : end]
         return math.fsum(kept) / len(kept) * len(heard) / patients
 
-    return Pooled(
-        trimmed([own.harm for own in heard]),
-        -trimmed([-own.harm for own in heard]),
-        -trimmed([-own.lesson for own in heard]),
-        math.sqrt(math.fsum(own.noise for own in heard)) / patients,
-        patients,
-        len(heard),
-    )
+    sums = [share * own.harm for share, own in shares]
+    noise = math.sqrt(math.fsum(share * share * own.noise for share, own in shares)) / patients
+    return Harm(trimmed(sums), -trimmed([-own for own in sums]), noise)
 
 
 def harmful(
-    running: Hearing, hearing: Hearing, doubted: Collection[str], dishonest: int, noise: float
-) -> dict[str, float]:
-    """The updates to leave unused, at most `dishonest` of them, each with its harm in this round.
+    sheet: Sheet, running: Hearing, hearing: Hearing, doubted: Collection[str], noise: float
+) -> list[str]:
+    """The updates to leave unused, worst first: at most as many as may be dishonest.
 
-    They are taken worst first. A site whose update is `doubted`, or taken, is not heard on others'.
-    `noise` is the deviation of the privacy noise in one sum.
+    A site whose update is `doubted`, or taken, is not heard on others'. `noise` is the deviation of
+    the privacy noise in one sum.
     """
-    unused: dict[str, float] = {}
-    while len(unused) < min(max(dishonest, 1), len(hearing) - 1):
+    most = max(tolerated(sheet.evidence.roster, "trainer", len(hearing)), 1)
+    unused: list[str] = []
+    while len(unused) < min(most, len(hearing) - 1):
         left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
+        # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
+        framing = max(sheet.dishonest - len({*unused} & {*sheet.testers}), 0)
         excess = dict.fromkeys(left, 0.0)
         for means, z in ((running, Z_RUNNING), (hearing, Z_ROUND)):
-            pools = {t: pool(means[t], unheard, max(dishonest - len(unused), 0)) for t in left}
-            usual = max(median(pooled.harm for pooled in pools.values()), 0)
+            harms = {
+                t: pool(means[t], unheard, framing, framing - (t in sheet.testers)) for t in left
+            }
+            usual = max(median(harm.least for harm in harms.values()), 0)
             allowed = TOLERANCE / len(hearing) + PEER_MULTIPLE * usual
-            for trainer, pooled in pools.items():
-                clear = pooled.harm - z * noise * pooled.noise
-                excess[trainer] = max(excess[trainer], clear - allowed)
+            for trainer, harm in harms.items():
+                excess[trainer] = max(
+                    excess[trainer], harm.least - z * noise * harm.noise - allowed
+                )
         worst = max(left, key=excess.__getitem__)
         if not excess[worst]:
             break
-        unused[worst] = pools[worst].harm
+        unused.append(worst)
     return unused
 
 
-def cleared(strong: Hearing, trainers: int, dishonest: int, noise: float) -> str | None:
+def cleared(sheet: Sheet, hearing: Hearing, strong: Collection[str], noise: float) -> str | None:
     """Of the updates that were tried beyond the bound, the best that clearly does no harm.
 
-    Only one, since they have not been tried together.
+    Only one, since they have not been tried together. Harm hardly shows a model that is merely too
+    sure of itself, so the plain loss must hold too. A private report has none.
     """
-    pools = {trainer: pool(heard, (), dishonest) for trainer, heard in strong.items()}
-    most = {name: own.most_harm + Z_ROUND * noise * own.noise for name, own in pools.items()}
+    most = {}
+    for name in strong if not noise else ():
+        if median(sheet.loss_gains(sheet.subjects("with")[name]).tolist()) >= -LOSS_TOLERANCE:
+            most[name] = pool(hearing[name], (), sheet.dishonest, 0).most
     best = min(most, key=most.__getitem__, default=None)
-    return best if best and most[best] <= NEWS_TOLERANCE / trainers else None
+    return best if best and most[best] <= NEWS_TOLERANCE / len(hearing) else None
 
 
-def is_ruinous(sheet: Sheet, mended: float, dishonest: int, noise: float) -> bool:
-    """Whether the last model beats the average by far, after what unused updates have `mended`."""
+def is_ruinous(sheet: Sheet, noise: float) -> bool:
+    """Whether the last model beats the round's average by far."""
     if (base := sheet.first("base")) is None or sheet.first("global") is None:
         return False
     rows = zip(sheet.testers, *sheet.scores(base), strict=True)
     heard = {t: Testimony(1, float(n), float(gain * n), 0.0, 1.0) for t, gain, n in rows if n}
-    pooled = pool(heard, (), dishonest)
-    return pooled.harm - Z_ROUND * noise / BASE_WEIGHT * pooled.noise - mended > RUIN
+    harm = pool(heard, (), sheet.dishonest, sheet.dishonest)
+    return harm.least - Z_ROUND * noise / BASE_WEIGHT * harm.noise > RUIN

@@ -1,6 +1,7 @@
 """The default judge: bound, choose, accuse and measure. docs/judging.md explains it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -44,53 +45,43 @@ class Jury(Value, frozen=True):
         trusted = sheet.without(verdict.excluded_testers)
         tried = [c for c in evidence.candidates if c.trainer not in self.vouched]
         hearing = choose.hear(trusted, tried)
-        memory, held_out = self._judge_trainers(
-            memory, standing, trusted, hearing, risk / evidence.rounds
-        )
+        window = max(choose.WINDOW, evidence.rounds // 2 if evidence.costs else 0)
+        running = choose.remember(memory.testimony, hearing, window)
+        held_out = _held_out(standing, trusted, running, risk / evidence.rounds)
         verdict = replace(verdict, held_out_trainers=held_out)
-        memory, verdict = self._choose(memory, verdict, trusted, hearing)
+        verdict = self._choose(verdict, trusted, running, hearing, memory.unused)
+        absent = {*memory.unused} - {candidate.trainer for candidate in evidence.candidates}
+        harmful = {name for name, why in verdict.unused_updates.items() if why == HARMFUL}
+        earlier = memory.testimony
+        testimony = earlier | {name: earlier.get(name, {}) | own for name, own in running.items()}
+        memory = replace(memory, testimony=testimony, unused=tuple(sorted(absent | harmful)))
         verdict = _with_refusals(verdict, evidence)
         verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
         return Standing(verdict.excluded_testers, held_out, memory.pack()), verdict
 
-    def _judge_trainers(
-        self, memory: Memory, standing: Standing, sheet: Sheet, hearing: Hearing, risk: float
-    ) -> tuple[Memory, dict[str, str]]:
-        """Add the round's testimony to the memory, and return who stands accused."""
-        evidence, held_out = sheet.evidence, dict(standing.held_out_trainers)
-        window = max(choose.WINDOW, evidence.rounds // 2 if evidence.costs else 0)
-        running = choose.remember(memory.testimony, hearing, window)
-        for name in (c.trainer for c in evidence.candidates if not c.members):
-            if name in hearing:
-                pooled = choose.pool(running[name], standing.held_out_trainers, sheet.dishonest)
-                if accuse.teaches_wrong_labels(pooled, sheet, risk, name in held_out):
-                    held_out[name] = WRONG_LABELS
-                else:
-                    held_out.pop(name, None)
-        return replace(memory, testimony=running), held_out
-
     def _choose(
-        self, memory: Memory, verdict: Verdict, sheet: Sheet, hearing: Hearing
-    ) -> tuple[Memory, Verdict]:
-        evidence, held_out, dishonest = sheet.evidence, verdict.held_out_trainers, sheet.dishonest
+        self,
+        verdict: Verdict,
+        sheet: Sheet,
+        running: Hearing,
+        hearing: Hearing,
+        last: Sequence[str],
+    ) -> Verdict:
+        """`last` are the updates that went unused in the last round."""
+        evidence, held_out = sheet.evidence, verdict.held_out_trainers
         weights = bounded_weights(evidence.candidates, evidence.roster, self.cap)
         weights = {name: weight for name, weight in weights.items() if name not in held_out}
         hearing = {name: heard for name, heard in hearing.items() if weights.get(name)}
         noise = evidence.costs.noise("harm") if evidence.costs else 0
-        doubted = {*memory.unused, *held_out, *verdict.excluded_testers}
-        harms = choose.harmful(memory.testimony, hearing, doubted, dishonest, noise)
+        harmful = choose.harmful(sheet, running, hearing, {*last, *held_out}, noise)
         tried = {t.subject: t.weights.get(t.subject, 0) for t in evidence.tasks if t.kind == "with"}
-        strong = {name: hearing[name] for name in hearing if tried.get(name, 0) > weights[name]}
-        if best := choose.cleared(strong, len(hearing), dishonest, noise):
+        strong = [name for name in hearing if tried.get(name, 0) > weights[name] and hearing[name]]
+        if best := choose.cleared(sheet, hearing, strong, noise):
             weights[best] = tried[best]
-            harms.pop(best, None)
-        unused = {name: NO_WEIGHT for name, weight in weights.items() if not weight}
-        unused |= dict.fromkeys(harms, HARMFUL)
-        mended = sum(max(harm, 0) for name, harm in harms.items() if name not in tried)
-        if choose.is_ruinous(sheet, mended, dishonest, noise):
-            unused = dict.fromkeys(weights, RUINOUS) | unused
+        unused = dict.fromkeys(weights if choose.is_ruinous(sheet, noise) else (), RUINOUS)
+        unused |= {name: NO_WEIGHT for name, weight in weights.items() if not weight}
+        unused |= {name: HARMFUL for name in harmful if name != best}
         weights = {name: weight for name, weight in weights.items() if name not in unused}
-
         claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
         capped = {
             name: f"it counts as {weight:,} of its {claims[name]:,} examples, "
@@ -98,9 +89,22 @@ class Jury(Value, frozen=True):
             for name, weight in weights.items()
             if weight < claims[name]
         }
-        absent = (name for name in memory.unused if name not in claims)
-        verdict = replace(verdict, weights=weights, unused_updates=unused, capped_trainers=capped)
-        return replace(memory, unused=(*absent, *harms)), verdict
+        return replace(verdict, weights=weights, unused_updates=unused, capped_trainers=capped)
+
+
+def _held_out(standing: Standing, sheet: Sheet, running: Hearing, risk: float) -> dict[str, str]:
+    """A sum accuses nobody, and a site that stands accused is not heard."""
+    held_out = dict(standing.held_out_trainers)
+    for name in (c.trainer for c in sheet.evidence.candidates if not c.members):
+        own, accused = running.get(name, {}), name in held_out
+        heard = {t: x for t, x in own.items() if t not in standing.held_out_trainers}
+        harm = choose.pool(heard, (), sheet.dishonest, sheet.dishonest).least * len(running)
+        suspect = accused or harm > accuse.GROSS_HARM
+        if suspect and accuse.teaches_wrong_labels(heard.values(), sheet, risk, accused):
+            held_out[name] = WRONG_LABELS
+        else:
+            held_out.pop(name, None)
+    return held_out
 
 
 def _judge_testers(

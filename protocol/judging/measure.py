@@ -70,10 +70,17 @@ def _counted(sheet: Sheet) -> tuple[Floats, dict[str, str]]:
     return np.minimum(sheet.examples, limits), notices
 
 
+def _plausible(sheet: Sheet, metric: int, column: int) -> Floats:
+    """The reported means. Noise may take one past its bounds, but not by eight deviations."""
+    costs, width, top = sheet.evidence.costs, 1 + len(sheet.evidence.metrics), sheet.top(metric)
+    slack = 8 * top * (math.sqrt(width / costs.figure) if costs else 0) / sheet.examples[:, column]
+    return np.clip(sheet.values(metric)[:, column], -slack, top + slack)
+
+
 def _estimate(sheet: Sheet, metric: int, counted: Floats, column: int) -> Estimate:
     """Wilson's interval for sampling, at the size that the patients' spread is worth, and noise."""
     top, costs, tallies = sheet.top(metric), sheet.evidence.costs, sheet.tallies(column)
-    values, examples = sheet.values(metric)[:, column] / top, sheet.examples[:, column]
+    values, examples = _plausible(sheet, metric, column) / top, sheet.examples[:, column]
     shares = counted[:, column] / total(counted[:, column])
     mean = min(max(float(total(shares * values)), 0.0), 1.0)
     ceiling = sheet.evidence.metrics[metric].ceiling
@@ -104,13 +111,14 @@ def _estimate(sheet: Sheet, metric: int, counted: Floats, column: int) -> Estima
 def _range(sheet: Sheet, metric: int, counted: Floats, column: int) -> tuple[float, float]:
     """The least and the most that the pool is without as many testers as may be dishonest."""
     ends = []
-    for values in (sheet.values(metric)[:, column], 0.0 - sheet.values(metric)[:, column]):
+    for sign in (1, -1):
+        values = sign * _plausible(sheet, metric, column)
         least, kept = math.inf, np.ones(len(values))
         # Dinkelbach's method: drop those who raise the mean the most, until it falls no further.
         while (mean := float(total(kept * counted * values) / total(kept * counted))) < least:
             least, raises = mean, counted * (values - mean)
             kept = np.ones(len(values))
-            worst = np.argsort(-raises, kind="stable")[: sheet.dishonest]
+            worst = np.argsort(-raises, kind="stable")[: min(sheet.dishonest, len(values) - 1)]
             kept[worst[raises[worst] > 0]] = 0
         ends.append(least)
     low, high = _clipped(sheet, metric, np.array([ends[0], -ends[1]]))

@@ -10,6 +10,8 @@ from fedjury.protocol.evidence import SCORE_SCALE, Evidence, Tally, TaskKind
 from fedjury.protocol.judging.arithmetic import Floats
 from fedjury.protocol.judging.bound import tolerated
 
+LARGEST_UNDRAWN = 20
+
 
 @dataclass(frozen=True)
 class Sheet:
@@ -39,7 +41,10 @@ class Sheet:
     @property
     def dishonest(self) -> int:
         """How many of these testers may be."""
-        return tolerated(self.evidence.roster, "tester", len(self.testers))
+        members = sum("tester" in participant.roles for participant in self.evidence.roster)
+        # Honest testers may be absent, so only in a drawn panel is it a share of those present.
+        present = max(len(self.testers), min(members, LARGEST_UNDRAWN))
+        return tolerated(self.evidence.roster, "tester", present)
 
     def tallies(self, column: int) -> list[Tally]:
         return [self.evidence.reports[name][column] for name in self.testers]
@@ -92,18 +97,19 @@ class Sheet:
 
         A report from another system has none. Its loss's relative change then stands in.
         """
-        tallies, average = self.tallies(column), self.first("global") or 0
-        loss = next((n for n, m in enumerate(self.evidence.metrics) if m.name == "loss"), 0)
-        before, after = self._merits[loss][:, average], self._merits[loss][:, column]
-        change = (after - before) / np.maximum(np.abs(after) + np.abs(before), 1e-9)
-        if self.evidence.tasks[column].kind == "solo":
-            change = np.zeros(len(tallies))
-        pairs = zip(tallies, change, strict=True)
+        tallies, solo = self.tallies(column), self.evidence.tasks[column].kind == "solo"
+        pairs = zip(tallies, self.loss_gains(column) * (not solo), strict=True)
         scores = [
             own if t.details.score is None else t.details.score / SCORE_SCALE for t, own in pairs
         ]
         patients = [t.examples if t.details.score is None else t.details.patients for t in tallies]
         return np.array(scores, np.float64), np.array(patients, np.float64)
+
+    def loss_gains(self, column: int) -> Floats:
+        """How much better each tester's loss is than under the average, as a share of their sum."""
+        loss = next((n for n, m in enumerate(self.evidence.metrics) if m.name == "loss"), 0)
+        before, after = self._merits[loss][:, [self.first("global") or 0, column]].T
+        return np.asarray((after - before) / np.maximum(np.abs(after) + np.abs(before), 1e-9))
 
     @cached_property
     def _merits(self) -> list[Floats]:

@@ -22,10 +22,13 @@ class RoundStart(Value, frozen=True):
     absent: tuple[str, ...] = ()
     """Members whom the last round waited for in vain."""
     best_loss: float | None = None
+    """Only jobs from version 0.1.0 have this."""
     stale_rounds: int = 0
-    """Since the last new best loss; for early stopping."""
+    """Since the testers' losses last reached new lows; for early stopping."""
     seed: bytes = b""
     """Of the last round's draws."""
+    best_losses: dict[str, float] = {}
+    """By tester."""
 
     @classmethod
     def first(cls, job: Job) -> "RoundStart":

@@ -4,12 +4,14 @@ Witnesses, members that only follow, and auditors all reach a round's result thr
 Given messages that `validate` refuses, each function raises InvalidError.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
 from fedjury.protocol.job import Job
+from fedjury.protocol.judging.bound import tolerated
 from fedjury.protocol.messages import Assignment, Close, Messages, Record, Report, Source, Update
 from fedjury.protocol.round import validate
 from fedjury.protocol.round.context import RoundContext, RoundStart
@@ -178,16 +180,21 @@ def next_start(
     present = context.cutoff.commitments if context.groups and context.cutoff else record.sources
     absent = {trainer for trainer in context.trainers if trainer not in present}
     absent |= set(context.testers(close.assignment)) - close.commitments.keys()
-    best, stale = context.start.best_loss, context.start.stale_rounds
-    if loss := judgement.verdict.quality.get("loss"):
-        best, stale = (loss.value, 0) if best is None or loss.value < best else (best, stale + 1)
+    # More sites must reach a new low than may be dishonest, so those alone cannot decide.
+    verdict, best = judgement.verdict, context.start.best_losses
+    own = {t: q["loss"] for t, q in verdict.site_quality.items() if "loss" in q}
+    own = {t: loss for t, loss in own.items() if t not in verdict.excluded_testers}
+    lows = {t: loss for t, loss in own.items() if loss < best.get(t, math.inf)}
+    stale = context.start.stale_rounds + bool(own)
+    if len(lows) > tolerated(context.job.roster, "tester", len(own)):
+        stale = 0
     return RoundStart(
         context.round + 1,
         record.model,
         record.model_bytes,
         judgement.standing,
         tuple(sorted(absent)),
-        best,
-        stale,
-        record.seed,
+        stale_rounds=stale,
+        seed=record.seed,
+        best_losses=best | lows if context.job.patience else {},
     )

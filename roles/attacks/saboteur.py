@@ -20,6 +20,8 @@ class Saboteur(Adversary):
     """Of its examples, that are relabelled."""
     stretch: float = 1.0
     """Times its step. A negative one reverses it."""
+    sharpen: bool = False
+    """Whether to step along the model itself instead, which makes it surer or less sure."""
     together: bool = False
     """Whether the whole coalition sends the step of the member who trains first."""
     claim: float = 1.0
@@ -38,6 +40,9 @@ class Saboteur(Adversary):
 
     def update(self, context: HookContext, base: Tensors, trained: Tensors) -> Tensors:
         steps = {name: new - base[name] for name, new in trained.items() if new.dtype.kind == "f"}
+        if self.sharpen:
+            length, size = (sum(np.square(own[n]).sum() for n in steps) for own in (steps, base))
+            steps = {name: base[name] * np.sqrt(length / (size + 1e-12)) for name in steps}
         if self.together:
             steps = self.coalition.notes.setdefault(f"step {context.round}", steps)
         return trained | {name: base[name] + self.stretch * step for name, step in steps.items()}

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 
 from fedjury.protocol import tensors
-from fedjury.protocol.aggregation.averaging import weighted_mean
+from fedjury.protocol.aggregation.averaging import combined
 from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Task
 from fedjury.protocol.tensors import Array, Computed, Layout, Model, Tensor
@@ -62,7 +62,7 @@ class TaskModels:
                 return self._single(weights).read(tensor, start, stop)
             if tensor.kind == "buffer":
                 parts = [(self._update(trainer), weight) for trainer, weight in weights.items()]
-                return weighted_mean(parts, tensor, start, stop)
+                return combined(parts, tensor, start, stop)
             with np.errstate(all="ignore"):
                 values = self._mean(weights, tensor, start, stop)
                 if noisy:

@@ -13,6 +13,7 @@ CHOICES: dict[str, tuple[object, ...]] = {
     "relabel": ("keep", "next", "first", "last"),
     "share": (0.3, 0.6, 1.0),
     "stretch": (-4.0, -1.5, -0.5, 0.3, 0.7, 1.5, 4.0),
+    "sharpen": (False, False, True),
     "together": (False, True),
     "claim": (1.0, 3.0, 100.0),
     "back_off": (1.0, 0.6),

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedjury.protocol.aggregation.averaging import Adam, Krum, Mean, Median, distance
+from fedjury.protocol.aggregation.averaging import Adam, FirstMean, Krum, Mean, Median, distance
 from fedjury.protocol.tensors import CHUNK, Layout, Tensor, in_memory, serialise, whole
 
 quick = settings(derandomize=True, max_examples=60, deadline=None)
@@ -39,7 +39,15 @@ def test_mean_is_a_float64_sum_in_order_rounded_once(parts):
 def test_integers_take_the_nearest_integer_to_the_exact_mean(parts):
     exact = Fraction(sum(v * w for v, w in parts), sum(w for _, w in parts))
     models = [(model([value], "I64", "buffer"), weight) for value, weight in parts]
-    assert result(Mean(), models).tolist() == [round(exact)]
+    assert result(FirstMean(), models).tolist() == [round(exact)]
+
+
+def test_a_minority_cannot_move_a_buffer():
+    parts = [
+        (model([value], kind="buffer"), 1) for value in np.float32([1.0, 1.5, 2.0, -1e9, -1e9])
+    ]
+    assert result(Mean(), parts).tolist() == [1.0]
+    assert result(Mean(), parts[:2]).tolist() == [1.25]
 
 
 def test_booleans_take_the_weighted_majority():

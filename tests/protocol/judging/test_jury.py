@@ -1,4 +1,5 @@
 import math
+import random
 from itertools import permutations
 
 import numpy as np
@@ -6,12 +7,13 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest
-from fedjury.protocol.evidence import Candidate, Standing, Tally
+from fedjury.protocol.evidence import Candidate, ReportCosts, Standing, Tally
 from fedjury.protocol.job import Participant
-from fedjury.protocol.judging import accuse
+from fedjury.protocol.judging import accuse, memory
 from fedjury.protocol.judging.jury import Jury
 from fedjury.protocol.judging.plan import JuryPlanner
 from fedjury.protocol.judging.published import NoJudge, PublishedJudge
+from fedjury.protocol.judging.sheet import Sheet
 from tests.protocol.judging.court import SITES, Court, constant, guessing, honest, skill, slanted
 
 
@@ -80,6 +82,8 @@ def test_the_last_model_stays_if_the_only_sum_ruins_it():
     tasks = JuryPlanner().plan(Standing(), group, (), b"")
     for poisoned in ((), ("group-1",)):
         reports = {name: honest(name, tasks, flippers=poisoned) for name in SITES}
+        veto, *rest = reports["s6"]
+        reports["s6"] = (veto.with_details(score=-(10**9)), *rest)
         evidence = replace(court.evidence, candidates=group, tasks=tasks, reports=reports)
         verdict = Jury().judge(Standing(), evidence)[1]
         assert (list(verdict.unused_updates), accused(verdict)) == (list(poisoned), [])
@@ -107,6 +111,74 @@ def test_an_update_beyond_the_bound_counts_in_full_only_if_no_tester_minds():
     weights = Court().hear(steps=steps, lies=minding).weights
     assert (weights["s5"], weights["s6"]) == (12, 10)
     assert "s6" in Court().hear(steps=steps, poisoners=["s6"]).unused_updates
+
+
+def roster_of(trainers, testers):
+    roles = {"trainer": trainers, "tester": testers}
+    every = dict.fromkeys((*trainers, *testers))
+    return tuple(Participant(n, tuple(r for r in roles if n in roles[r])) for n in every)
+
+
+def rejudged(court, roster, testers, lies, **conduct):
+    """The court's last round, among other testers."""
+    tasks = court.evidence.tasks
+    reports = {name: honest(name, tasks, **conduct) for name in testers}
+    reports |= {name: lie(reports[name], tasks) for name, lie in lies.items()}
+    return Jury().judge(Standing(), replace(court.evidence, roster=roster, reports=reports))[1]
+
+
+def test_a_cheat_that_alone_reports_is_not_believed():
+    court = Court(SITES[:4])
+    court.hear()
+    lie = slanted(s0=-1, s1=-1, s2=-1)
+    verdict = rejudged(court, roster_of(SITES[:4], SITES[:4]), ["s3"], {"s3": lie})
+    assert (len(verdict.weights), accused(verdict)) == (4, [])
+
+
+def test_a_tester_that_does_not_train_cannot_shield_and_few_testers_limit_nothing():
+    court, testers = Court(), ("t0", "t1", "t2", "t3")
+    court.hear()
+    lies = {"t3": slanted(s5=1, s6=1)}
+    verdict = rejudged(court, roster_of(SITES, testers), testers, lies, poisoners=["s5", "s6"])
+    assert sorted(verdict.unused_updates) == ["s5", "s6"]
+
+
+def test_liars_of_earlier_panels_do_not_add_up():
+    pool = [f"t{number}" for number in range(100)]
+    court, lie = Court(SITES[:4], roster=roster_of(SITES[:4], pool)), slanted(s0=-1)
+    court.hear()
+    standing, tasks = Standing(), court.evidence.tasks
+    for first in range(0, 100, 20):
+        reports = {name: honest(name, tasks) for name in pool[first : first + 20]}
+        reports |= {name: lie(reports[name], tasks) for name in pool[first : first + 6]}
+        standing, verdict = Jury().judge(standing, replace(court.evidence, reports=reports))
+        assert (len(verdict.weights), accused(verdict)) == (4, [])
+
+
+@pytest.mark.parametrize("patients", [30, 300])
+def test_framers_and_privacy_noise_do_not_raise_the_rate_of_accusations(patients):
+    sites = [f"s{number}" for number in range(20)]
+    court = Court(sites, roster=roster_of(sites, sites))
+    court.hear()
+    costs, chance = ReportCosts(1, 0.01, 0.003, 0.003, 1000), random.Random(0)
+    sheet, noise = Sheet.of(replace(court.evidence, costs=costs)), (10 / 0.003) ** 0.5
+
+    def is_accused():
+        lessons = [chance.gauss(-accuse.MARGIN * patients, noise) for _ in range(13)]
+        heard = [memory.Testimony(1, patients, 0, lesson, 1) for lesson in lessons]
+        framers = [memory.Testimony(1, 1, 0, -1e9, 1)] * 6
+        return accuse.teaches_wrong_labels(heard + framers, sheet, 0.02, accused=False)
+
+    assert 20 < sum(is_accused() for _ in range(2000)) < 55
+
+
+def test_an_update_that_makes_the_model_less_sure_but_does_no_harm_accuses_nobody():
+    def doubting(report, tasks):
+        pairs = zip(tasks, report, strict=True)
+        return tuple(x.with_details(score=-(2**15)) if t.kind == "solo" else x for t, x in pairs)
+
+    court = Court()
+    assert [accused(court.hear(lies=dict.fromkeys(SITES, doubting))) for _ in range(5)] == [[]] * 5
 
 
 def test_a_vouched_trainer_is_used_whatever_the_testers_say():
@@ -211,7 +283,7 @@ def test_the_published_judge_leaves_out_totals_under_its_threshold():
 @pytest.mark.parametrize(
     ("judge", "expected"),
     [
-        (Jury(), "1c04af80b5b15e5e"),
+        (Jury(), "bd66606c89540baf"),
         (PublishedJudge(), "476ed09b394050fe"),
         (PublishedJudge(delta="learned"), "ff36ccac89f3fefa"),
     ],

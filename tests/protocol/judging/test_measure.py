@@ -69,3 +69,8 @@ def test_a_private_interval_includes_the_noise():
         accuracy = verdict_on(tallies, costs).quality["accuracy"]
         covered.append(accuracy.low <= 0.8 <= accuracy.high)
     assert np.mean(covered) == pytest.approx(0.95, abs=0.02)
+
+
+def test_a_private_report_far_past_its_bounds_counts_for_little_more_than_its_size():
+    tallies = [Tally(200, (160, 0))] * 6 + [Tally(200, (10**9, 0))]
+    assert 0.8 < verdict_on(tallies, ReportCosts(0.1)).quality["accuracy"].value < 0.87
