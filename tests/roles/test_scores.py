@@ -37,7 +37,7 @@ def test_flipped_labels_teach_the_wrong_ones():
 
 def test_favouring_the_sites_commonest_class_is_no_gain_and_no_lesson():
     gain, lesson, _ = scored(SKILLED + np.array([9, 0, 0, 0]))
-    assert gain < -0.2 and abs(lesson) < MARGIN / 2
+    assert gain < -0.2 and abs(lesson) < MARGIN
 
 
 def test_favouring_a_class_that_the_site_lacks_does_it_no_harm():

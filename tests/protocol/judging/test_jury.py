@@ -161,7 +161,10 @@ def test_framers_and_privacy_noise_do_not_raise_the_rate_of_accusations(patients
     court = Court(sites, roster=roster_of(sites, sites))
     court.hear()
     costs, chance = ReportCosts(1, 0.01, 0.003, 0.003, 1000), random.Random(0)
-    sheet, noise = Sheet.of(replace(court.evidence, costs=costs)), (10 / 0.003) ** 0.5
+    sheet, noise = (
+        Sheet.of(replace(court.evidence, costs=costs)),
+        costs.lesson_scale(20) / 0.003**0.5,
+    )
 
     def is_accused():
         lessons = [chance.gauss(-accuse.MARGIN * patients, noise) for _ in range(13)]
