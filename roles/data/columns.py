@@ -243,4 +243,4 @@ def draft(
 
 def lacks_zero(center: Array | float, spread: Array | float) -> Array:
     """Whether these are measurements, such as cholesterol, for which 0 can only mean "unknown"."""
-    return np.asarray((center > 1.5) & (center >= np.where(center > 10, 2, 4) * spread))
+    return np.asarray((center > 3) & (center >= np.where(center > 10, 2, 4) * spread))

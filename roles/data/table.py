@@ -175,8 +175,9 @@ class Table:
             remedy = advice(path, **dict.fromkeys(absent[:20], "NAME"))
             raise self._error(
                 f"it has no column {', '.join(map(quoted, absent[:20]))}; "
-                f"add it, even if empty, or {remedy}, where NAME is "
-                f"the right one of: {', '.join(spare[:30]) or '(it has no others)'}"
+                f"{remedy}, where NAME is "
+                f"the right one of: {', '.join(spare[:30]) or '(it has no others)'}; "
+                "or add an empty column for an input that this site lacks"
             )
         # A mapping may serve several tables, so only a near miss is a slip.
         idle = [key for key, own in self._own.items() if key not in self._keys and not own.name]

@@ -80,6 +80,12 @@ def test_a_code_near_the_values_is_unknown_or_named(tmp_path, values, code):
         read(openly(table(tmp_path / "a.csv", values)), path)
 
 
+def test_zero_is_unknown_in_a_small_measurement_but_not_in_a_grade(tmp_path):
+    potassium = table(tmp_path / "a.csv", coded((4.3 + NORMAL / 2).round(1), 0))
+    grades = table(tmp_path / "b.csv", coded(cycled(0, 2, 2, 2, 2), 1))
+    assert [openly(path).dictionary["c"].missing for path in (potassium, grades)] == [(0,), ()]
+
+
 def test_many_foreign_values_do_not_all_become_the_rest(tmp_path):
     wards = cycled(*(f"ward {letter}" for letter in "abcdefgh"))
     settings = in_private(table(tmp_path / "a.csv", wards))
