@@ -49,6 +49,8 @@ class WorkloadSpec(Value, frozen=True):
     """Whether its training needs the sites' pooled class counts."""
     statistics: Count = 0
     """If not 0, the job trains nothing: its sites only pool so many counts about their data."""
+    survival: bool = False
+    """Whether it predicts the time to an event, so that its final figure is a concordance."""
 
 
 class Rule(Value, frozen=True):

@@ -29,6 +29,8 @@ from fedjury.roles.pytorch.task_models import TaskModels, read_whole
 from fedjury.roles.reports import exact_report
 from fedjury.roles.runtime.workspace import LoadedWorkload, Workspace
 from fedjury.roles.workloads.classifier import summary
+from fedjury.roles.workloads.outcomes import concordance
+from fedjury.roles.workloads.outcomes.survival import Survival
 
 
 class Tester:
@@ -88,12 +90,17 @@ class Tester:
 
     def summarise(self, request: work.Summarise) -> work.Counted:
         """The final model's confusion matrix and histograms, for the secure sum."""
-        workspace, loaded = self._workspace, self._classifier(request.workload)
+        workspace, spec = self._workspace, request.workload
+        timed = spec.survival and not request.privacy_cost
+        loaded = workspace.load(spec) if timed else self._classifier(spec)
         workspace.restore(loaded.network, request.model, workspace.local(request.job).latest())
         if cost := request.privacy_cost:
             rest = loaded.features.skip(loaded.workload, loaded.network)
             return work.Counted(figures(workspace.gate, cost, *rest))
         evaluator = loaded.evaluator(loaded.reportable(final=True))
+        if isinstance(workload := loaded.workload, Survival):
+            parts = (workload.count(*batch) for batch in evaluator.outputs(loaded.network.module))
+            return work.Counted(tuple(sum(parts, np.zeros(concordance.LENGTH, int)).tolist()))
         counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
         for outputs, y in evaluator.outputs(loaded.network.module):
             counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())

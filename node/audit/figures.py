@@ -12,7 +12,7 @@ from fedjury.protocol.job import Job
 from fedjury.protocol.privacy import pooled_counts, secure_sum
 from fedjury.protocol.privacy.pooled_counts import FIGURES
 from fedjury.protocol.tensors import Array
-from fedjury.roles.workloads.classifier import summary
+from fedjury.roles.workloads import final_counts
 
 RETIRED_TOPIC = 2
 """In a job of format 1, each site's one post, whose masks cancel in the sum of all."""
@@ -20,14 +20,14 @@ RETIRED_TOPIC = 2
 
 async def check_figures(verified: VerifiedStore, job: Job) -> None:
     """Only the sum can be checked. Whether a site's counts are true, nobody else can tell."""
-    session, job_entry, classes = verified.session, verified.job_entry, job.workload.classes
+    session, job_entry = verified.session, verified.job_entry
     stored = session.untrusted.figures(job_entry.id)
     if stored is None:
         return
     add_up = _retired_totals if job.is_retired else _totals
     with suppress(InvalidError):  # Counts that spoil the sum give no figures at all.
-        totals, whole = await add_up(verified, job, summary.length(len(classes)))
-        if totals and encode(summary.figures(np.sum(totals, 0).tolist(), classes)) == stored:
+        totals, whole = await add_up(verified, job, final_counts.length(job))
+        if totals and encode(final_counts.figures(job, np.sum(totals, 0).tolist())) == stored:
             return
         if not whole or session.chain.damaged:
             if not session.running:  # Else it may have finished the sum since the ledger was read.

@@ -12,6 +12,7 @@ from fedjury.protocol.privacy.secure_sum import update_groups
 from fedjury.protocol.work import DataChecked
 
 MOST_SITES = 50
+READ_AS_CLASSIFIER = ("regressor", "multilabel", "survival")
 
 
 def disclosure(
@@ -40,7 +41,8 @@ def verdict(terms: Terms) -> str:
 
 def _what_is_read(job: Job) -> Iterator[str]:
     settings = job.workload.settings
-    if job.workload.name != "classifier":
+    named_alike = job.workload.name in READ_AS_CLASSIFIER and "lookalikes" in settings
+    if job.workload.name != "classifier" and not named_alike:
         yield (
             f"This site's own code for {job.workload.name} decides what is read. A patient is all "
             "the examples to which it gives one `group`, or a single example if it gives none."
@@ -53,7 +55,9 @@ def _what_is_read(job: Job) -> Iterator[str]:
         if job.workload.statistics:
             yield f"It trains nothing, and only counts the column {label} and {inputs}."
         else:
-            yield f"The model predicts the column {label} from {inputs}."
+            named = settings.get("labels") or [*filter(None, (label, settings.get("event")))]
+            outcomes = f"column{'s' * (len(named) > 1)} {listed(map(str, named), len(named))}"
+            yield f"The model predicts the {outcomes} from {inputs}."
     else:
         yield "It reads every image, text or array of the data, and its class."
     if patient := settings.get("patient"):
@@ -101,6 +105,8 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
         yield f"To {sites}: how well its own model does after each epoch, {exact}."
     counts = ["class counts"] * job.workload.wants_class_counts
     counts += ["right and wrong answers by class"] * bool(job.figures and job.workload.classes)
+    timed = job.figures and job.workload.survival and not private
+    counts += ["numbers of patients by time, event and predicted risk"] * timed
     if counts:
         how = "with noise" if private else "only within a sum over sites"
         yield f"To {sites}: its {' and its '.join(counts)}, {how}."

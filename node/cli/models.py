@@ -123,7 +123,9 @@ def deploy(
     show_table("This site's models", ("name", "job", "model", "state", "why"), rows)
     for metric, estimate in quality.items():
         say(f"Pooled {metric}: {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})")
-    if figures:
+    if figures and isinstance(figures.concordance, float):
+        say(f"Concordance: {figure(figures.concordance)}")
+    if figures and figures.classes:
         say(f"Balanced accuracy: {figure(figures.balanced_accuracy)}")
         recall, auc = map(figure, figures.recall), map(figure, figures.auc)
         by_class = zip(figures.classes, map(sum, figures.confusion), recall, auc, strict=True)

@@ -85,7 +85,8 @@ class Pages:
                 "testers": _ranked(timeline.testers.values()),
                 "incidents": _incidents(timeline),
                 "faults": self._store.faults(job.job_entry.id)[::-1],
-                "classes": Classes(figures) if figures else None,
+                "classes": Classes(figures) if figures and figures.classes else None,
+                "concordance": figures.concordance if figures else None,
                 "deployment": Deployments(self._store).of(job.job_entry.id),
                 "in_use": Deployments(self._store).current(timeline.job.name),
             }

@@ -29,7 +29,7 @@ from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.timeouts import SLOWEST
 from fedjury.protocol.tensors import Array
 from fedjury.protocol.work import CountClasses, Counted, Summarise
-from fedjury.roles.workloads.classifier import summary
+from fedjury.roles.workloads import final_counts
 
 
 @dataclass(frozen=True)
@@ -77,17 +77,16 @@ class SecureSums:
             await self._save("statistics", await self._pool(job, wanted) or ())
 
     async def pool_figures(self, job: Job, last: Outcome) -> None:
-        job_id, classes, reporters = self.job_entry.id, job.workload.classes, last.record.reports
-        length = summary.length(len(classes))
+        job_id, length, reporters = self.job_entry.id, final_counts.length(job), last.record.reports
         enough = len(reporters) >= SMALLEST_COHORT
-        possible = job.figures and classes and enough and length <= secure_sum.MAX_VALUES
+        possible = job.figures and length and enough and length <= secure_sum.MAX_VALUES
         if not possible or final_figures(self.store, job_id):
             return
         request = Summarise(job_id, job.workload, last.record.model, Budget.of(job).figures)
         ended_at = self.job_entry.opened_at(last.round + 1)
         wanted = Sum(pooled_counts.FIGURES, request, length, ended_at, reporters)
         if pooled := await self._pool(job, wanted):
-            await self._save("figures", summary.figures(pooled, classes))
+            await self._save("figures", final_counts.figures(job, pooled))
 
     async def _save(self, item: Item, value: object) -> None:
         async def attempt() -> None:

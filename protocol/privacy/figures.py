@@ -1,5 +1,7 @@
 """What the pooled final counts come to. Reading it needs no numpy."""
 
+from msgspec import UNSET, UnsetType
+
 from fedjury.protocol.codec import Value
 
 
@@ -13,3 +15,5 @@ class Figures(Value, frozen=True, omit_defaults=False):
     balanced_accuracy: float | None
     auc: tuple[float | None, ...]
     mean_auc: float | None
+    concordance: float | UnsetType | None = UNSET
+    """A survival model has this, and no classes."""

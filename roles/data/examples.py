@@ -140,10 +140,11 @@ def group_of(example: Example, input_hash: bytes = b"") -> bytes:
 
 
 def _hashes(batch: Batch) -> tuple[bytes, bytes, bytes]:
-    """The same three hashes for each of a batch's examples, whose labels are classes."""
+    """The same three hashes for each of a batch's examples."""
     inputs = [sha256(identity).digest() for identity in batch.identities()]
-    tail = cache(lambda y, group: _tail(np.int64(y).tobytes(), group, b""))
-    tails = map(tail, batch.y.tolist(), batch.groups)
+    tail = cache(lambda y, group: _tail(np.array(y, batch.y.dtype).tobytes(), group, b""))
+    labels = map(tuple, batch.y.tolist()) if batch.y.ndim > 1 else batch.y.tolist()
+    tails = map(tail, labels, batch.groups)
     contents = [sha256(_HEAD + own + end).digest() for own, end in zip(inputs, tails, strict=True)]
     groups = [sha256(name.encode()).digest() for name in batch.groups if name] or inputs
     return b"".join(inputs), b"".join(contents), b"".join(groups)

@@ -32,6 +32,7 @@ from fedjury.roles.workloads import catalogue
 from fedjury.roles.workloads.classifier import completion, reading
 from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.roles.workloads.inherited import with_settings_of
+from fedjury.roles.workloads.outcomes.survival import Survival
 
 KEPT_DATASETS = 4
 
@@ -184,6 +185,7 @@ class Workspace:
             fingerprint,
             classes=tuple(workload.classes),
             wants_class_counts=workload.wants_class_counts,
+            survival=isinstance(workload, Survival),
         )
         try:
             # Checked here, as the other sites will check it.
@@ -203,7 +205,7 @@ class Workspace:
         """Jobs that read alike share what was decoded, until a file changes."""
         settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
-        plain = type(workload) is Classifier
+        plain = type(workload) in catalogue.BUILT_IN.values() and isinstance(workload, Classifier)
         key = type(workload), repr(reading.terms(settings, first) if plain else settings), paths
         now = stamp(*paths, *(reading.listed_files(settings, first) if plain else ()))
         then, data = self._decoded.pop(key, (b"", None))

@@ -16,7 +16,16 @@ from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.plugins import files_beside, load_class, source_text
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier.workload import Classifier
+from fedjury.roles.workloads.outcomes.multilabel import MultiLabel
+from fedjury.roles.workloads.outcomes.regressor import Regressor
+from fedjury.roles.workloads.outcomes.survival import Survival
 
+BUILT_IN: dict[str, type[Workload]] = {
+    "classifier": Classifier,
+    "regressor": Regressor,
+    "multilabel": MultiLabel,
+    "survival": Survival,
+}
 CLASSIFIER_REVISION = 1
 """Raise this when the same settings come to mean another model, input or metric."""
 
@@ -39,11 +48,11 @@ def find(workloads: Mapping[str, str], name: str) -> tuple[type[Workload], bytes
     """A workload's class and fingerprint. Raises PermanentError."""
     if name in workloads:
         return _load(workloads[name])[:2]
-    if name == "classifier":
-        return Classifier, digest("workload", name, CLASSIFIER_REVISION)
+    if name in BUILT_IN:
+        return BUILT_IN[name], digest("workload", name, CLASSIFIER_REVISION)
     raise PermanentError(
         f"this site has no workload named {name!r}; add it under [workloads] in node.toml "
-        f"or choose from: {', '.join(['classifier', *workloads])}"
+        f"or choose from: {', '.join([*BUILT_IN, *workloads])}"
     )
 
 
@@ -79,7 +88,8 @@ def for_job(workloads: Mapping[str, str], spec: WorkloadSpec) -> Workload:
     if spec.fingerprint in known:
         workload = configure(kind, spec.settings)
         declared = (tuple(workload.metrics), tuple(workload.classes), workload.wants_class_counts)
-        if declared == (spec.metrics, spec.classes, spec.wants_class_counts):
+        timed = isinstance(workload, Survival) == spec.survival
+        if timed and declared == (spec.metrics, spec.classes, spec.wants_class_counts):
             return workload
     raise PermanentError(
         f"this site's workload {spec.name!r} differs from the job's; "

@@ -36,6 +36,8 @@ def with_settings_of(weights: Path | None, spec: WorkloadSpec, built_in: bool) -
         return replace(spec, settings=stored | given)
     if any(given.get(key, stored.get(key)) != stored.get(key) for key in SIZES):
         stored.pop("shape", None)
+    if any(given.get(key, stored.get(key)) != stored.get(key) for key in ("label", "time")):
+        stored = {key: value for key, value in stored.items() if not key.startswith("label_")}
     # The job's may be the sketch from which the export's was filled in.
     whole = {key: stored[key] for key in ("dictionary", "categories") if stored.get(key)}
     return replace(spec, settings=stored | given | whole)

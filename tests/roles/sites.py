@@ -73,12 +73,12 @@ def config_for(folder, path, member="s0", workloads=None):
 
 
 class Sites:
-    def __init__(self, folder, paths, settings=None, workload=None, **prepare):
+    def __init__(self, folder, paths, settings=None, workload=None, name="classifier", **prepare):
         own = {"own": workload} if workload else {}
         self.configs = [config_for(folder, path, f"s{n}", own) for n, path in enumerate(paths)]
         self.workers = [Worker(config) for config in self.configs]
         self.models = ModelStore(folder / "models", durable=False)
-        draft = WorkloadSpec("own" if workload else "classifier", "data", settings or {})
+        draft = WorkloadSpec("own" if workload else name, "data", settings or {})
         prepared = self.workers[0].handle(Prepare(draft, 0, **prepare))
         self.spec, self.model, self.round = prepared.workload, prepared.model, 1
 

@@ -25,7 +25,11 @@ from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scans import HOUNSFIELD
 from fedjury.roles.data.table import Block, Table
 from fedjury.roles.workloads.classifier import reading
-from fedjury.roles.workloads.classifier.settings import MAX_CLASSES, ClassifierSettings
+from fedjury.roles.workloads.classifier.settings import (
+    MAX_CLASSES,
+    ClassifierSettings,
+    OutcomeSettings,
+)
 
 CLASS_SAMPLE = 1 << 17
 """Patients. Among so many, noise hides no class of one in five thousand."""
@@ -60,7 +64,7 @@ def sound(items: Iterable[T | Problem], path: Path) -> Iterator[T]:
 def _with_classes(
     settings: ClassifierSettings, census: Census, labels: pl.Series, patients: Array
 ) -> ClassifierSettings:
-    if settings.classes:
+    if settings.knows_outcomes:
         return settings
     found = [v for v in labels.unique().sort()[: 10 * MAX_CLASSES] if not is_unstated(v)]
     first: dict[str, str] = {}
@@ -93,7 +97,7 @@ def _with_classes(
 
 def _image_column(table: Table, settings: ClassifierSettings, in_folder: bool) -> str:
     rows = [r for r in itertools.islice(table.rows(), 20) if r.place not in r.block.faults]
-    taken = set(map(column_key, (settings.label, *settings.ignore)))
+    taken = set(map(column_key, (*settings.outcomes, *settings.ignore)))
     names = [name for name in table.columns if column_key(name) not in taken]
     finder = images.Finder(table.path.parent)
 
@@ -140,10 +144,25 @@ def some_rows(settings: ClassifierSettings, table: Table, rows: Array) -> tuple[
     return Block(table, cells.filter(whole), {}), rows[whole]
 
 
+def _with_outcome_scale(
+    settings: OutcomeSettings, table: Table | None, census: Census
+) -> OutcomeSettings:
+    if not table:
+        raise FedjuryError(
+            "this site has no data to fill in `label_center` and `label_spread` from"
+        )
+    patients, name = labels_and_patients(settings, table)[1], settings.label
+    sample, rows = some_rows(settings, table, census.chosen(patients, 20_000))
+    given = {name: Entry("number", center=settings.label_center, spread=settings.label_spread)}
+    size = census.size(len(sample))
+    entry = columns.draft(census, sample, patients[rows], given, size, True)[name]
+    return replace(settings, label_center=entry.center, label_spread=entry.spread)
+
+
 def _with_dictionary(
     settings: ClassifierSettings, table: Table | None, census: Census
 ) -> ClassifierSettings:
-    taken = set(map(column_key, (settings.label, settings.patient_column, *settings.ignore)))
+    taken = set(map(column_key, (*settings.outcomes, settings.patient_column, *settings.ignore)))
     inputs = [name for name, entry in settings.dictionary.items() if entry.kind != "ignore"]
     for name in (*settings.columns, *settings.categories, *inputs):
         if column_key(name) in taken:
@@ -178,7 +197,7 @@ def _with_dictionary(
     blank = {name: entry for name, entry in entries.items() if not (entry and entry.is_whole)}
     if short and settings.center and settings.spread and settings.columns and not table:
         blank = {}
-    if blank or not settings.classes:
+    if blank or not settings.knows_outcomes:
         if not table:
             what = f"`center` and `spread`, `range` or `values` of {quoted(next(iter(blank), ''))}"
             raise FedjuryError(
@@ -306,12 +325,13 @@ def _filled_in(
     settings, table = replace(settings, lookalikes=True), None
     listing = reading.table_at(path, settings.label) if path else None
     if path and not listing:
+        reading.check_has_classes(settings, path)
         return (_with_files if path.is_dir() else _with_arrays)(settings, path, census)
     settings = replace(settings, label=settings.label or "label")
     if listing:
         inputs = [name for name, entry in settings.dictionary.items() if entry.kind != "ignore"]
         given = (*settings.columns, *settings.ignore, *settings.categories, *inputs)
-        named = (settings.label, *given, settings.patient_column, settings.image)
+        named = (*settings.outcomes, *given, settings.patient_column, settings.image)
         table = Table(listing, list(filter(None, named)))
     elif not (settings.columns or settings.dictionary):
         raise FedjuryError(
@@ -324,6 +344,8 @@ def _filled_in(
             'patient, so that no patient is both trained and tested on; set patient = "COLUMN" '
             "or patient = false"
         )
+    if isinstance(settings, OutcomeSettings) and not settings.knows_outcomes:
+        settings = _with_outcome_scale(settings, table, census)
     if table and path and not (settings.image or settings.columns or settings.dictionary):
         settings = replace(settings, image=_image_column(table, settings, path.is_dir()))
     if settings.image and path:
@@ -338,6 +360,8 @@ def _read_through(settings: ClassifierSettings, path: Path) -> None:
         found = (
             Problem(b.where(at), b.faults[at]) for b in found.batches for at in sorted(b.faults)
         )
+    elif isinstance(settings, OutcomeSettings):
+        found = (p for p in reading.pictures(settings, path) if isinstance(p, Problem))
     elif not reading.is_arrays(path):
         known = distinct(settings.class_names)
         listed = {
@@ -375,12 +399,14 @@ def complete(
     settings: ClassifierSettings, path: Path | None, census: Census | None = None
 ) -> ClassifierSettings:
     """Raises FedjuryError. Complete settings stay as they are, and no data is read for them."""
-    if not (settings.classes and settings.shape and settings.center and settings.spread):
+    if not (settings.knows_outcomes and settings.shape and settings.center and settings.spread):
         settings = (
             _privately(settings, path, census)
             if census and path
             else _filled_in(settings, path, Census())
         )
+    if isinstance(settings, OutcomeSettings):
+        return settings
     if not 2 <= len(settings.class_names) <= MAX_CLASSES:
         some = ", ".join(map(quoted, settings.class_names[:3]))
         raise FedjuryError(

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.columns import lacks_zero
@@ -13,8 +14,8 @@ from fedjury.roles.data.examples import Example
 from fedjury.roles.data.features import Features, bare, respelling
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scaling import CODES, LIMIT, codes
-from fedjury.roles.data.table import Block, Table
-from fedjury.roles.workloads.classifier.settings import ClassifierSettings
+from fedjury.roles.data.table import Block, Row, Table
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings, OutcomeSettings
 
 FAR = 100
 """Spreads from the center: no outlier, but a mistake."""
@@ -208,3 +209,36 @@ class TableCheck:
             f"here, and {center:.3g}{f' {entry.unit}'.rstrip()} in the job; "
             f"{remedy * bool(center)}{otherwise}"
         )
+
+
+class Outcomes:
+    """Reads a table's targets. A measurement gets an input's checks for other units and codes."""
+
+    def __init__(self, settings: OutcomeSettings, table: Table) -> None:
+        self._settings, self._check = settings, None
+        self._last: tuple[Block, Array] | None = None
+        if settings.label_center is not None and settings.label_spread:
+            scaled = replace(
+                settings, center=(settings.label_center,), spread=(settings.label_spread,)
+            )
+            self._check = TableCheck(scaled, table, Features({settings.label: Entry()}))
+
+    @classmethod
+    def of(cls, settings: ClassifierSettings, table: Table) -> "Outcomes | None":
+        return cls(settings, table) if isinstance(settings, OutcomeSettings) else None
+
+    def read(self, block: Block) -> Array:
+        if not (self._last and self._last[0] is block):
+            self._last = block, self._settings.targets(block).astype(np.float32)
+            if self._check:
+                self._check.rows(block, self._last[1][:, :1], singly=False)
+        return self._last[1]
+
+    def as_text(self, row: Row) -> str:
+        """The form in which a picture carries its label."""
+        return " ".join(map(str, self.read(row.block)[row.place].tolist()))
+
+    def check(self) -> None:
+        """After the last block. Raises DataError."""
+        if self._check:
+            self._check.columns()

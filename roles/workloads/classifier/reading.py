@@ -30,7 +30,7 @@ from fedjury.roles.data.pixels import Decoder
 from fedjury.roles.data.problems import DataError, Problem, quoted, reading
 from fedjury.roles.data.table import Block, Row, Table
 from fedjury.roles.workloads.classifier import ranges
-from fedjury.roles.workloads.classifier.settings import ClassifierSettings
+from fedjury.roles.workloads.classifier.settings import ClassifierSettings, OutcomeSettings
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -112,7 +112,7 @@ def open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str]) 
             f"{path} is a table, but the job names no columns; "
             "give data of the submitter's kind, or name the columns in the job"
         )
-    return Table(path, [*filter(None, (settings.label, settings.patient_column)), *inputs])
+    return Table(path, [*filter(None, (*settings.outcomes, settings.patient_column)), *inputs])
 
 
 def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterator[Batch]:
@@ -122,9 +122,12 @@ def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterat
     found = open_table(settings, listing, inputs) if labelled else Table(listing, inputs)
     found.step = max(1, ranges.SAMPLE // len(features.names))
     check, clean = ranges.TableCheck(settings, found, features), True
+    outcomes = ranges.Outcomes.of(settings, found) if labelled else None
     for block in data_blocks(settings, found) if labelled else found.blocks():
         y, groups = np.zeros(len(block), np.int64), pl.repeat("", len(block), eager=True)
-        if labelled:
+        if outcomes:
+            y, groups = outcomes.read(block), patients(settings, block)
+        elif labelled:
             y = look_up(labels := block.text(settings.label), classes)
             strange = labels.filter(y == UNKNOWN).unique().sort()[:8]
             remedy = respelling(found, settings.label, strange, settings.class_names)
@@ -141,6 +144,8 @@ def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterat
         yield Batch(x, y, groups.to_list(), identities, block.faults, block.where)
     try:
         check.columns()
+        if outcomes:
+            outcomes.check()
     except DataError as error:
         # As further rows, so that they are listed with the faults of single rows.
         texts, none = [problem.text for problem in error.problems], np.zeros(len(error.problems))
@@ -149,7 +154,17 @@ def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterat
         yield Batch(none, none, texts, tuple, dict(enumerate(texts)), lambda _: str(listing))
 
 
+def check_has_classes(settings: ClassifierSettings, path: Path) -> None:
+    if isinstance(settings, OutcomeSettings):
+        raise FedjuryError(
+            f"the job predicts the column {quoted(settings.label)}, and {path} has no table "
+            "with it; give a table, which may name images"
+        )
+
+
 def _check_needs_no_table(settings: ClassifierSettings, path: Path, labelled: bool = True) -> None:
+    if labelled:
+        check_has_classes(settings, path)
     if settings.columns:
         raise FedjuryError(
             f"the job takes its inputs by column name, and {path} has none; give a table"
@@ -167,15 +182,22 @@ def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Pictur
     if listing:
         finder, patient = images.Finder(listing.parent), settings.patient_column
 
+        labels = open_table(settings, listing, [settings.image])
+        outcomes = ranges.Outcomes.of(settings, labels)
+
         def picture(row: Row) -> images.Picture:
+            numbers = outcomes.as_text(row) if outcomes else ""
             if patient and is_unstated(row.text(patient)):
                 raise row.error(_unstated(patient))
             file = finder.find(row.text(settings.image), row.block.where(row.place))
-            if is_unstated(label := row.text(settings.label)) and label not in settings.class_names:
+            label = numbers or row.text(settings.label)
+            if not numbers and is_unstated(label) and label not in settings.class_names:
                 raise row.error(_unstated(settings.label))
             return images.Picture(file, label, patient and label_key(row.text(patient)))
 
-        found = each(picture, open_table(settings, listing, [settings.image]).rows())
+        found = iter(list(each(picture, labels.rows())))
+        if outcomes:
+            outcomes.check()
     else:
         _check_needs_no_table(settings, path)
         found = images.class_folders(path, images.is_text if settings.words else images.is_image)
@@ -206,6 +228,7 @@ def terms(settings: ClassifierSettings, path: Path) -> list[object]:
     names += ["categories", "dictionary", "lookalikes", "words", "bits", "window", "slices"]
     # Image files are on one scale, whatever a job makes of it afterwards.
     names += ["spacing", "shape", *(("center", "spread") if not is_files else ())]
+    names += settings.__struct_fields__[len(ClassifierSettings.__struct_fields__) :]
     return [getattr(settings, name) for name in names]
 
 
@@ -253,6 +276,8 @@ def examples(settings: ClassifierSettings, path: Path) -> Iterable[Example | Pro
     classes = places(settings.class_names)
 
     def indexed(example: Example) -> Example | Problem:
+        if isinstance(settings, OutcomeSettings):
+            return example._replace(y=np.array(example.y.split(), np.float32))
         if (place := classes.get(example.y, classes.get(label_key(example.y)))) is None:
             return Problem(example.where, _unknown_class(settings, example.y))
         return example._replace(y=np.int64(place))
@@ -286,7 +311,7 @@ def notes(settings: ClassifierSettings, path: Path, x: Array) -> Iterator[str]:
     if settings.columns:
         features = feature_map(settings)
         yield f"Inputs: {', '.join(features.entries)}."
-        used = (*features.entries, settings.label, settings.patient_column)
+        used = (*features.entries, *settings.outcomes, settings.patient_column)
         header = Table(table_at(path, settings.label) or path, used[:-1])
         known = set(map(column_key, used))
         if unused := [n for n in header.columns if column_key(n) not in known]:

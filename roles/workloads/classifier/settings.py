@@ -1,14 +1,17 @@
 """What a job may set for the classifier. Blanks are filled in from the submitter's data."""
 
 import math
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
+import numpy as np
 from msgspec import Meta
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import Count
+from fedjury.protocol.tensors import Array
 from fedjury.roles.data.dictionary import Entry
 from fedjury.roles.data.labels import column_key
+from fedjury.roles.data.table import Block
 from fedjury.roles.settings import Settings
 
 MAX_CLASSES = 1000
@@ -91,9 +94,37 @@ class ClassifierSettings(Settings, frozen=True):
         )
 
     @property
+    def outcomes(self) -> tuple[str, ...]:
+        """The columns of a table that are predicted."""
+        return (self.label,)
+
+    @property
+    def knows_outcomes(self) -> bool:
+        return bool(self.classes)
+
+    @property
     def patient_column(self) -> str:
         return self.patient if isinstance(self.patient, str) else ""
 
     @property
     def wants_class_counts(self) -> bool:
         return self.balance and not self.class_counts
+
+
+class OutcomeSettings(ClassifierSettings, frozen=True):
+    """For what reads its inputs as the classifier does, but predicts numbers from a label table."""
+
+    HAS_SCALE: ClassVar[bool] = True
+    """Whether the first outcome is a measurement."""
+    label_center: float | None = None
+    label_spread: Annotated[float, Meta(gt=0)] | None = None
+
+    @property
+    def knows_outcomes(self) -> bool:
+        return not self.HAS_SCALE or None not in (self.label_center, self.label_spread)
+
+    def targets(self, block: Block) -> Array:
+        """A row for each of the block's. What is wrong with one goes into the block's faults."""
+        values = block.numbers(self.label)
+        block.blame(np.isnan(values), self.label, "is empty or unknown; fill it in or remove it")
+        return values[:, None]

@@ -54,6 +54,7 @@ class Classifier(Workload):
         _check(settings)
         super().__init__(settings)
         self.classes = settings.class_names
+        self.outputs = len(self.classes)
         self.wants_class_counts = settings.wants_class_counts
         # Well above the loss of a guess, so that a confident mistake still costs more.
         ceiling = max(8, math.ceil(math.log(len(self.classes) or 1)) + 3)
@@ -82,7 +83,7 @@ class Classifier(Workload):
         return {"model": settings.model or model} | sgd
 
     def model(self) -> torch.nn.Module:
-        name, shape, classes = self.settings.model, self.settings.shape, len(self.classes)
+        name, shape, classes = self.settings.model, self.settings.shape, self.outputs
         if name == "linear":
             return networks.linear(shape, classes)
         if name == "wavelets":

@@ -1,0 +1,1 @@
+"""Built-in workloads that read as the classifier does, and predict something else."""
