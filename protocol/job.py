@@ -114,5 +114,10 @@ class Job(Value, frozen=True, kw_only=True):
         """Whether fedjury 0.1.0 made it. Such a job can be read, but runs no further round."""
         return self.format == 1
 
+    @property
+    def pools_class_counts(self) -> bool:
+        """Only training needs them."""
+        return self.workload.wants_class_counts and bool(self.rounds)
+
     def members(self, role: Role) -> tuple[str, ...]:
         return tuple(participant.member for participant in self.roster if role in participant.roles)

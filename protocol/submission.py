@@ -69,7 +69,7 @@ def check_job(job: Job) -> None:
         raise PermanentError("the job's workload declares no metric to test by")
     if job.patience and not (job.testing and "loss" in (m.name for m in job.workload.metrics)):
         raise PermanentError("`patience` needs testing, and a workload with a metric named loss")
-    if job.workload.wants_class_counts and len(cohort(job)) < SMALLEST_COHORT:
+    if job.pools_class_counts and len(cohort(job)) < SMALLEST_COHORT:
         raise PermanentError(
             "a sum over fewer than three sites would give away their class counts; "
             "to balance the classes, write agreed `class_counts` in the job's settings"
@@ -106,6 +106,12 @@ def _check_groups(job: Job) -> None:
         raise PermanentError(
             f"a sum over fewer than {groups[0].least} trainers would give away their updates; "
             f"add trainers, or {remedy}"
+        )
+    sizes = {site.member: site.train_size for site in job.roster}
+    if any(len({sizes[member] for member in group.members}) > 1 for group in groups):
+        raise PermanentError(
+            "a sum in which some sites are made to weigh little would give away another's update; "
+            "give all the trainers of a summed job one `train_size`, or none"
         )
     if taken := {group.name for group in groups} & {site.member for site in job.roster}:
         raise PermanentError(f"a summed job cannot have a site that is named {min(taken)!r}")

@@ -51,7 +51,7 @@ def _what_is_read(job: Job) -> Iterator[str]:
     if label := settings.get("label"):
         image, columns = settings.get("image"), settings.get("columns") or ()
         inputs = f"these columns: {listed(map(str, columns), len(columns))}"
-        inputs = f"the images named in the column {image}" if image else inputs
+        inputs = f"the images named in the column {image}" if image and not columns else inputs
         if job.workload.statistics:
             yield f"It trains nothing, and only counts the column {label} and {inputs}."
         else:
@@ -60,10 +60,10 @@ def _what_is_read(job: Job) -> Iterator[str]:
             yield f"The model predicts the {outcomes} from {inputs}."
     else:
         yield "It reads every image, text or array of the data, and its class."
-    if patient := settings.get("patient"):
+    if (patient := settings.get("patient")) and isinstance(patient, str):
         yield f"A patient is all the examples with one value in the column {patient}."
     else:
-        but = ", except that DICOM files go by their patient id" * (patient is None)
+        but = ", except that DICOM files go by their patient id" * (patient is not False)
         yield (
             f"It names no patient column, so each example counts as a patient{but}. "
             "A person who counts as several is protected less."
@@ -103,7 +103,7 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
         yield f"To {sites}: how well each round's models do on its patients{mix}, {how}."
     if job.privacy == "open" and trains:
         yield f"To {sites}: how well its own model does after each epoch, {exact}."
-    counts = ["class counts"] * job.workload.wants_class_counts
+    counts = ["class counts"] * job.pools_class_counts
     counts += ["right and wrong answers by class"] * bool(job.figures and job.workload.classes)
     timed = job.figures and job.workload.survival and not private
     counts += ["numbers of patients by time, event and predicted risk"] * timed

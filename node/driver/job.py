@@ -198,7 +198,7 @@ class JobDriver:
         await self.changed.until(lambda: job_entry.state != "proposed")
         if job_entry.state == "running":
             await retry(f"run job {short}", partial(self._check_policy, job))
-        await self.secure_sums.pool_class_counts(job)
+            await self.secure_sums.pool_class_counts(job)
         self._ready = True
         self.changed.notify()
 

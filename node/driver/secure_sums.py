@@ -18,7 +18,7 @@ from fedjury.node.store.database import Item, Outcome, Store
 from fedjury.node.store.history import final_figures
 from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.crypto.sealing import AssociatedData, exchange_key, key_needed, seal, unseal
-from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Ledger, Post
 from fedjury.protocol.privacy import pooled_counts, secure_sum
@@ -60,7 +60,7 @@ class SecureSums:
         """Return when the first round can start."""
         job_entry, length = self.job_entry, len(job.workload.classes)
         known = self.store.item(job_entry.id, "class counts", tuple[int, ...])
-        if job.workload.wants_class_counts and known is None:
+        if job.pools_class_counts and known is None:
             request = CountClasses(job_entry.id, job.workload, Budget.of(job).class_counts)
             sites = secure_sum.cohort(job)
             wanted = Sum(pooled_counts.CLASS_COUNTS, request, length, job_entry.started_at, sites)
@@ -98,6 +98,8 @@ class SecureSums:
 
     async def _pool(self, job: Job, wanted: Sum) -> tuple[int, ...] | None:
         """The total of the groups that open. No wait is endless, so no site can stall the job."""
+        if job.privacy == "private" and not wanted.request.privacy_cost:  # That means no noise.
+            raise PermanentError(f"its `epsilon` has no share for the {wanted.topics.name}")
         name, groups, began = self.keyring.name, secure_sum.count_groups(job), self.clock.now()
         party = self._party(groups, wanted)
         if party and (name, wanted.topics.counts) not in self.job_entry.posts:

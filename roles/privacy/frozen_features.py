@@ -68,7 +68,7 @@ class FrozenFeatures:
         def run(rows: Array) -> Array:
             found = measurements(workload, first, {}, lambda out, _: out[0], x[rows], y[rows])
             if len(rows) > 1 and not found.isfinite().all():
-                return np.concatenate([run(row[None]) for row in rows])  # As the gate does.
+                return np.concatenate([*map(run, np.array_split(rows, 2))])  # As the gate does.
             return found.cpu().numpy()
 
         sample = run(np.arange(1))

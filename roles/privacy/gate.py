@@ -137,7 +137,10 @@ def _means(
 
 
 def safe_rows(per_example: PerExample, positions: Array, width: int) -> torch.Tensor:
-    """If any example fails, each is run alone: a kernel may spread its NaN to its neighbours."""
+    """An example that fails ends up alone: a kernel may spread its NaN to its neighbours.
+
+    It is found by halving. Running each alone would let a crafted model signal by the time taken.
+    """
     try:
         rows = per_example(positions).float()
         if len(positions) == 1 or rows.sum().isfinite():
@@ -146,6 +149,5 @@ def safe_rows(per_example: PerExample, positions: Array, width: int) -> torch.Te
         if len(positions) == 1:
             _log.warning("a patient is left out of a private release: %s", error)
             return torch.full((1, width), torch.nan)
-    return torch.cat(
-        [safe_rows(per_example, position[None], width).cpu() for position in positions]
-    )
+    halves = np.array_split(positions, 2)
+    return torch.cat([safe_rows(per_example, half, width).cpu() for half in halves])

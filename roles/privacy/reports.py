@@ -97,7 +97,7 @@ class PrivateReporter:
                     scores.add(column, results)
 
         size = _sample(self.data)[0]
-        patients = round(scores.patients) if len(counts) else size
+        patients = round(scores.patients) if len(counts) > 1 else size
         level = np.clip(np.array(figure.sums) / figure.examples, 0, [m.ceiling for m in metrics])
         plain = Tally(size, tuple(np.rint(level * size).astype(np.int64).tolist()), Details(0))
         tallies = [figure, *[plain] * (len(tasks) - 1)]

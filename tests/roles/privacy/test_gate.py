@@ -46,3 +46,11 @@ def test_no_seed_decides_the_noise():
         return noise(Gate())
 
     assert abs(np.corrcoef(seeded(), seeded())[0, 1]) < 0.05
+
+
+def test_a_patient_who_fails_adds_few_runs_of_the_model():
+    rows, runs = torch.ones(512, 3), []
+    rows[300] = torch.nan
+    found = gate.safe_rows(lambda at: runs.append(at) or rows[at], np.arange(512), 3)
+    np.testing.assert_array_equal(found, rows)
+    assert len(runs) <= 1 + 2 * 9
