@@ -41,15 +41,16 @@ def verdict(terms: Terms) -> str:
 
 def _what_is_read(job: Job) -> Iterator[str]:
     settings = job.workload.settings
-    named_alike = job.workload.name in READ_AS_CLASSIFIER and "lookalikes" in settings
+    image, columns = settings.get("image"), settings.get("columns") or ()
+    alike = "lookalikes" in settings or image or columns
+    named_alike = job.workload.name in READ_AS_CLASSIFIER and alike
     if job.workload.name != "classifier" and not named_alike:
         yield (
             f"This site's own code for {job.workload.name} decides what is read. A patient is all "
             "the examples to which it gives one `group`, or a single example if it gives none."
         )
         return
-    if label := settings.get("label"):
-        image, columns = settings.get("image"), settings.get("columns") or ()
+    if (label := settings.get("time") or settings.get("label")) or image or columns:
         inputs = f"these columns: {listed(map(str, columns), len(columns))}"
         inputs = f"the images named in the column {image}" if image and not columns else inputs
         if job.workload.statistics:

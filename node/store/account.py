@@ -146,7 +146,8 @@ class Account:
         settings, column = job.workload.settings, self.policy.patient_column
         if job.privacy not in self.policy.privacy:
             return f'this site\'s `policy.privacy` does not accept jobs that are "{job.privacy}"'
-        chooses = settings.get("label") or "patient" in settings
+        # Not by `label` alone, which some workloads take from another setting.
+        chooses = any(map(settings.get, ("label", "columns", "image"))) or "patient" in settings
         if column and chooses and settings.get("patient") != column:
             return f"the job's `patient` is not this site's `policy.patient_column`, {column!r}"
         return ""
