@@ -10,6 +10,7 @@ from fedjury.node.store.history import open_records
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain
+from fedjury.roles.deployment.findings import Tuning
 from fedjury.roles.storage.models import ModelStore, hash_file
 
 
@@ -28,6 +29,10 @@ class SelectedModel:
     @property
     def model(self) -> bytes:
         return self.outcome.record.model
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.deployment.tuning if self.deployment else Tuning()
 
     def check_intact(self, home: Home) -> None:
         """Raise FedjuryError unless the model's files still have the hashes on the ledger."""

@@ -68,7 +68,9 @@ def stored_status(name: str, registry: Registry, store: Store, jobs: Iterable[Jo
         jobs=tuple(jobs),
         offline={},
         troubles=(),
-        deployed=f"model {current.model.hex()[:12]} of job {current.name}" if current else "",
+        deployed=f"model {current.model.hex()[:12]} of job {current.name}{current.tuning.described}"
+        if current
+        else "",
         motions=tuple(b for b in ballots if name in b.undecided),
     )
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "members": "List the members and the open motions; vote; replace this site's keys.",
     "run": "Run this site's daemon until it is stopped.",
     "status": "Say what this site is doing, what it waits for, and from whom.",
+    "jobs": "Compare this site's jobs: what each changed, and its figures.",
     "submit": "Propose a job. It starts when every site in it has approved.",
     "approve": "Show a proposed job, and consent to exactly that one.",
     "cancel": "Stop a job: at once if this site submitted it, else by a majority of its sites.",
@@ -29,6 +30,8 @@ COMMANDS = {
     "export": "Write the deployed model as safetensors, with classes, pre-processing and origin.",
     "predict": "Give the deployed model's answer for each image or row, as a table.",
     "deploy": "Show which model this site uses and how good it is, change it, or roll it back.",
+    "compare": "Compare the shared model, an adapted copy and one trained on this site alone.",
+    "evaluate": "Give a model's sensitivity, specificity and AUC on this site's patients.",
     "monitor": "Test the deployed model on new data, and ask for retraining if it has got worse.",
     "audit": "Check every signature and hash, and recompute every verdict and global model.\n\n"
     "Exits with 3 if anything is altered or false, and otherwise with 4 if anything is missing.",
@@ -50,6 +53,7 @@ COMMANDS = {
 SHARED_MODULES = {
     "new_home": ("init", "join"),
     "models": ("export", "predict", "deploy"),
+    "evaluate": ("compare",),
     "audit": ("collect", "block"),
     "grant": ("auditor",),
     "proofs": ("prove", "verify", "changes"),

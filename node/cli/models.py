@@ -12,13 +12,20 @@ from fedjury.node.admin.model_selection import SelectedModel, choose
 from fedjury.node.cli.options import Folder, ModelSelector, job_option
 from fedjury.node.cli.output import AsJson, answer, figure, say, show_json, show_table
 from fedjury.node.config.home import Home
-from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.deployment.deployments import Deployments, retuned
 from fedjury.node.store.database import Store
 from fedjury.node.store.history import final_figures
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.deployment.findings import Benefit, Tuning
 from fedjury.roles.storage import files
 
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
+Positive = Annotated[
+    str, typer.Option(metavar="CLASS", help="The class to find, such as a disease.")
+]
+Threshold = Annotated[
+    float | None, typer.Option(metavar="P", help="Answer with it from this probability on.")
+]
 
 
 def check_target(path: Path, force: bool) -> None:
@@ -54,6 +61,8 @@ def export(
         "chain_id": choice.domain.chain_id,
         "registry": choice.domain.registry.hex(),
     }
+    if choice.tuning.changes_answers:
+        say("fedjury: this site's adaptation and threshold are not in the file", stderr=True)
     setup = home.worker_setup()
     exporting.export(setup, choice.job.id, choice.job.workload, choice.model, out, origin)
     document = {"file": str(out), "job": choice.job.id, "model": choice.model} | origin
@@ -77,7 +86,9 @@ def predict(
     from fedjury.roles.deployment import predict as predicting  # Imports torch: slow.
 
     setup = home.worker_setup()
-    rows = predicting.predict(setup, choice.job.id, choice.job.workload, choice.model, inputs)
+    rows = predicting.predict(
+        setup, choice.job.id, choice.job.workload, choice.model, inputs, choice.tuning
+    )
     if out:
         files.write(out.absolute(), [predicting.as_csv(rows).encode("utf-8-sig")])
     if as_json:
@@ -95,31 +106,45 @@ def deploy(
     rollback: Annotated[
         bool, typer.Option("--rollback", help="Return to the model that was in use before.")
     ] = False,
+    adapted: Annotated[
+        bool, typer.Option("--adapted", help="Use the copy that `fedjury compare` has adapted.")
+    ] = False,
+    positive: Positive = "",
+    threshold: Threshold = None,
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
-    chosen = choose(home, job, even_declined=True).deployment
-    if chosen is None:
+    choice, tunes = choose(home, job, even_declined=True), bool(positive) or threshold is not None
+    if (chosen := choice.deployment) is None:
         raise FedjuryError("that job has not finished at this site; let its daemon finish it")
+    if rollback and (adapted or tunes):
+        raise FedjuryError("roll back first, and then adapt that model or set its threshold")
+    if tunes and not (job or adapted) and chosen.state != "deployed":
+        raise FedjuryError(choice.warning)
     with closing(Store(home.store)) as store:
         deployments = Deployments(store)
         if rollback:
             chosen = deployments.roll_back(chosen.name)
-        elif job:
-            chosen = replace(chosen, state="deployed", reason="by the operator")
+        elif job or adapted or tunes:
+            tuning = chosen.tuning if tunes else Tuning()
+            if adapted:
+                found = store.item(chosen.job, "benefit", Benefit)
+                if not (found and found.adaptation):
+                    raise FedjuryError("run `fedjury compare` first, which adapts a classifier")
+                tuning = Tuning(found.adaptation, chosen.tuning.positive)
+            tuning = retuned(tuning, choice.job.workload, positive, threshold)
+            chosen = replace(chosen, state="deployed", reason="by the operator", tuning=tuning)
             deployments.save(chosen)
         store.flush()
         every, figures = deployments.all(), final_figures(store, chosen.job)
-        in_use = [deployments.current(deployment.name) for deployment in every]
+        rows = [
+            (d.name, short(d.job), short(d.model), deployments.use_of(d), d.reason) for d in every
+        ]
     quality = choose(home, chosen.job.hex()).last.verdict.quality
     if as_json:
         deployed = chosen if chosen.state == "deployed" else None
         show_json({"deployed": deployed, "quality": quality, "figures": figures, "models": every})
         return
-    rows = []
-    for d in every:
-        state = "in use" if d in in_use else d.state.replace("deployed", "replaced")
-        rows.append((d.name, short(d.job), short(d.model), state, d.reason))
     show_table("This site's models", ("name", "job", "model", "state", "why"), rows)
     for metric, estimate in quality.items():
         say(f"Pooled {metric}: {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})")

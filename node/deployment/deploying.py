@@ -123,6 +123,10 @@ class _Gate:
         earlier = self.store.job(self.in_use.job) if self.in_use else None
         if earlier and _question(earlier) != _question(self.job):
             raise DeclinedError("it predicts or measures something else than the model in use")
+        if self.in_use and self.in_use.tuning.changes_answers:
+            raise DeclinedError(
+                "the model in use has this site's adaptation or threshold, which would be lost"
+            )
         return earlier
 
     async def _measure(self, job: Job, model: bytes, trained_on: bool = False) -> Measurement:

@@ -4,10 +4,14 @@ from typing import Literal
 
 from msgspec.structs import replace
 
+from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.work import Measurement
+from fedjury.roles.deployment.findings import Tuning
+from fedjury.roles.deployment.headline import is_classifier
 
 
 class Deployment(Value, frozen=True, omit_defaults=False):
@@ -21,6 +25,22 @@ class Deployment(Value, frozen=True, omit_defaults=False):
     """How it did, when it was new, on this site's examples that it never trained on."""
     known: tuple[Digest, ...]
     """The data versions that this site had then."""
+    tuning: Tuning = Tuning()
+
+
+def retuned(tuning: Tuning, spec: WorkloadSpec, positive: str, threshold: float | None) -> Tuning:
+    """With what an operator has given. Raises FedjuryError."""
+    if not positive and threshold is None:
+        return tuning
+    if not is_classifier(spec):
+        raise FedjuryError("only a classifier has a positive class and a threshold")
+    if (positive or tuning.positive) not in spec.classes:
+        raise FedjuryError(f"give --positive one of the classes: {listed(spec.classes, 20)}")
+    if threshold is not None and not 0 <= threshold <= 1:
+        raise FedjuryError("a threshold is a probability, from 0 to 1")
+    if positive not in ("", tuning.positive):
+        tuning = Tuning(tuning.adaptation, positive)
+    return tuning if threshold is None else replace(tuning, threshold=threshold)
 
 
 class Deployments:
@@ -38,6 +58,11 @@ class Deployments:
         """The model in use under that name; with no name, the one deployed last."""
         deployed = self._deployed(name)
         return deployed[-1] if deployed else None
+
+    def use_of(self, deployment: Deployment) -> str:
+        if deployment == self.current(deployment.name):
+            return "in use" + deployment.tuning.described
+        return deployment.state.replace("deployed", "replaced")
 
     def declined_since(self, job: bytes) -> Deployment | None:
         """The latest of that job's name, from that job's on, if the site has declined it."""

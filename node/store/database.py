@@ -58,6 +58,7 @@ Item = Literal[
     "figures",
     "statistics",
     "deployment",
+    "benefit",
     "watch",
     "beyond policy",
 ]

@@ -14,6 +14,8 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array
 from fedjury.roles.pytorch.evaluator import forward_of, make_batch, size_of
+from fedjury.roles.deployment.findings import Tuning
+from fedjury.roles.deployment.tuning import answers as tuned
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace, existing
 from fedjury.roles.workload import Example, Problem
@@ -25,7 +27,7 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def predict(
-    config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path]
+    config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path], tuning: Tuning | None = None
 ) -> list[Prediction]:
     """A row for each input. One that cannot be read has a "problem" and no answer.
 
@@ -41,7 +43,13 @@ def predict(
         while len(x):
             with torch.no_grad():
                 ready = make_batch(workload, x, np.zeros(len(x)), workspace.device)
-                columns = workload.answers(forward(ready[0]))
+                outputs = forward(ready[0])
+                if tuning and tuning.changes_answers:
+                    chances, given = tuned(outputs.double().cpu().numpy(), tuning, spec.classes)
+                    columns = workload.answers(torch.from_numpy(chances).log())
+                    columns["prediction"] = [spec.classes[k] for k in given]
+                else:
+                    columns = workload.answers(outputs)
             for row in zip(*columns.values(), strict=True):
                 yield dict(zip(columns, row, strict=True))
             x = x[size_of(ready) :]

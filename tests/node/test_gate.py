@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from fedjury.node.admin.model_selection import choose
 from fedjury.node.cli.status import describe
@@ -11,6 +12,7 @@ from fedjury.node.harness import Site, in_memory, over_sockets
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.attacks.sites import LabelFlipper
+from fedjury.roles.deployment.findings import Tuning
 from tests.roles.sites import clinic
 
 HONEST = Adversary()
@@ -91,6 +93,15 @@ async def test_a_model_that_never_finds_the_rare_class_is_not_used(tmp_path):
         decisions = await run(federation)
         assert in_use(federation) == [None] * 3
         assert all("balanced accuracy is 0.500" in d.reason for d in decisions)
+
+
+async def test_a_sites_threshold_is_not_dropped_for_a_new_model(tmp_path):
+    async with in_memory(clinics(tmp_path)) as federation:
+        first = await run(federation)
+        tuned = replace(first[0], tuning=Tuning(positive="ill", threshold=0.2))
+        Deployments(federation.nodes["site-0"].store).save(tuned)
+        second = await run(federation)
+        assert in_use(federation) == [tuned, *second[1:]]
 
 
 async def test_a_first_model_that_is_worse_than_a_guess_is_not_used(tmp_path):

@@ -1,0 +1,80 @@
+"""Whether `fedjury compare` advises well: python -m fedjury.scripts.benefit LABEL SITE.csv...
+
+Each split keeps a third of every site's rows from the job and from the comparison. The advised
+model is tested on them, beside the one that the site gets from a job of its own, without noise.
+"""
+
+import asyncio
+import csv
+import logging
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from fedjury.node.config.home import Home
+from fedjury.node.harness import Site, over_sockets
+from fedjury.node.store.history import JobHistory
+from fedjury.roles.deployment.compare import compare
+from fedjury.roles.deployment.findings import Tuning
+from fedjury.roles.deployment.predict import predict
+
+
+def _split(table: Path, folder: Path, seed: int) -> tuple[Path, Path]:
+    header, *rows = table.read_text("utf-8").splitlines()
+    np.random.default_rng(seed).shuffle(rows)
+    kept, tested = folder / f"kept-{table.name}", folder / f"tested-{table.name}"
+    kept.write_text("\n".join([header, *rows[len(rows) // 3 :]]), "utf-8")
+    tested.write_text("\n".join([header, *rows[: len(rows) // 3]]), "utf-8")
+    return kept, tested
+
+
+def _accuracy(home: Home, done: JobHistory, tuning: Tuning, tested: Path, label: str) -> float:
+    job, truth = done.job, csv.DictReader(tested.read_text("utf-8").splitlines())
+    rows = predict(home.worker_setup(), job.id, job.workload, done.model, [tested], tuning)
+    return float(np.mean([a["prediction"] == b[label] for a, b in zip(rows, truth, strict=True)]))
+
+
+async def _trial(label: str, parts: list[tuple[Path, Path]], privacy: str) -> list[list[float]]:
+    """For each site: own, shared and advised accuracy, and whether sharing is said to help."""
+    results = []
+    async with over_sockets([Site(kept) for kept, _ in parts]) as federation:
+        settings = {"label": label, "patient": False}
+        job = await federation.submit(rounds=10, privacy=privacy, settings=settings)
+        shared = await federation.conclude(job)
+        for name, (kept, tested) in zip(federation.names, parts, strict=True):
+            async with over_sockets([Site(kept)]) as alone:
+                draft = {"rounds": 10, "privacy": "open", "testing": False}
+                done = await alone.run(**draft, settings=job.workload.settings)
+                own = _accuracy(alone.homes["site-0"], done, Tuning(), tested, label)
+            home = federation.homes[name]
+            found = compare(home.worker_setup(), job, shared.model)
+            scores = {"own": own}
+            for choice, tuning in (("shared", Tuning()), ("adapted", Tuning(found.adaptation))):
+                scores[choice] = _accuracy(home, shared, tuning, tested, label)
+            helps = any(gain.low > 0 for gain in found.gains.values())
+            results.append([own, scores["shared"], scores[found.advice], helps])
+    return results
+
+
+def main(
+    label: str,
+    tables: list[Path],
+    splits: Annotated[int, typer.Option(min=1)] = 10,
+    privacy: str = "private",
+) -> None:
+    logging.disable(logging.WARNING)
+    trials = []
+    for seed in range(splits):
+        with tempfile.TemporaryDirectory() as folder:
+            parts = [_split(table, Path(folder), seed) for table in tables]
+            trials.append(asyncio.run(_trial(label, parts, privacy)))
+    print("| site | own | shared | advised | said to help |\n| --- | --- | --- | --- | --- |")
+    for table, means in zip(tables, np.mean(trials, axis=0), strict=True):
+        print(f"| {table.stem} | {' | '.join(f'{mean:.1%}' for mean in means)} |")
+
+
+if __name__ == "__main__":
+    typer.run(main)

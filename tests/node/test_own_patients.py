@@ -1,0 +1,125 @@
+"""`compare`, `evaluate`, `jobs` and a site's own tuning, through the commands."""
+
+import asyncio
+import csv
+from functools import partial
+
+import numpy as np
+import pytest
+from sklearn import metrics
+from sklearn.calibration import calibration_curve
+
+from fedjury.node.harness import Site, over_sockets
+from tests.node.audit.runs import fedjury
+from tests.node.test_gate import SETTINGS
+from tests.roles.sites import clinic
+
+
+@pytest.fixture(scope="module")
+def homes(tmp_path_factory):
+    """A site with a rare disease, a usual one, and a small one where nearly all are ill."""
+    folder = tmp_path_factory.mktemp("clinics")
+    kinds = (
+        {"patients": 900, "ill": 0.08, "effect": 1.2},
+        {"patients": 600, "ill": 0.3, "effect": 1.2},
+        {"patients": 46, "ill": 0.98, "effect": 0},
+    )
+
+    async def run():
+        sites = [Site(clinic(folder, seed, **kind)) for seed, kind in enumerate(kinds)]
+        async with over_sockets(sites, folder=folder) as federation:
+            for rounds in (1, 2):
+                job = await federation.submit(rounds=rounds, privacy="open", settings=SETTINGS)
+                await federation.conclude(job)
+            return [home.folder for home in federation.homes.values()], job.id.hex()
+
+    return asyncio.run(run())
+
+
+@pytest.fixture
+def run(capsys):
+    return partial(fedjury, capsys)
+
+
+def predicted(run, home, table):
+    rows = run("predict", home, table, "--json").json["predictions"]
+    truth = list(csv.DictReader(table.read_text().splitlines()))
+    return (
+        np.array([row["outcome"] == "ill" for row in truth]),
+        np.array([row["prediction"] == "ill" for row in rows]),
+        np.array([row["p(ill)"] for row in rows]),
+        np.array([int(row["age"]) for row in truth]),
+    )
+
+
+def test_a_site_that_the_shared_model_fails_can_use_an_adapted_one(homes, run, tmp_path):
+    home, new = homes[0][2], clinic(tmp_path, 9, patients=200, ill=0.98, effect=0)
+    assert "always giving the common answer" in run("predict", home, new).err
+    assert run("deploy", home, "--json").json["deployed"] is None
+    assert "fedjury compare" in run("deploy", home, "--adapted").err
+    found = run("compare", home, "--json").json["comparison"]
+    assert (found["advice"], found["cross_validated"], found["patients"]) == ("adapted", True, 46)
+    assert found["gains"]["shared"]["high"] < -0.3
+    assert "favours the shared" in run("compare", home).out
+    assert run("deploy", home, "--adapted").code == 0
+    assert "of job job, adapted" in run("status", home).out
+    ill, called, _, _ = predicted(run, home, new)
+    assert np.mean(ill == called) > 0.95
+    assert run("report", home, "-o", tmp_path / "report.html").code == 0
+    report = (tmp_path / "report.html").read_text("utf-8")
+    assert "adapted" not in report and "declined" not in report
+
+
+def test_with_a_rare_class_the_adapted_model_finds_it(homes, run):
+    found = run("compare", homes[0][0], "--job", homes[1], "--json").json["comparison"]
+    assert (found["metric"], found["cross_validated"]) == ("balanced accuracy", False)
+    assert found["figures"]["adapted"] > found["figures"]["shared"] + 0.05
+    assert found["common_answer"] == 0.5
+
+
+def test_clinical_figures_are_scikit_learns_on_what_predict_gives(homes, run, tmp_path):
+    home, new = homes[0][1], clinic(tmp_path, 8, ill=0.3, effect=1.2)
+    assert "--positive: well, ill" in run("evaluate", home, "--job", homes[1]).err
+    assert "one of the classes" in run("deploy", home, "--job", homes[1], "--threshold", 0.1).err
+    assert not run("deploy", home, "--job", homes[1], "--positive", "ill", "--threshold", 0.1).code
+    ill, called, chances, age = predicted(run, home, new)
+    assert (called == (chances >= 0.1)).all() and (called != (chances >= 0.5)).any()
+
+    plot = tmp_path / "curves.png"
+    groups = run("evaluate", home, new, "--by", "age:50,65", "--plot", plot, "--json").json[
+        "groups"
+    ]
+    bands = {
+        "all": age > 0,
+        "age under 50": age < 50,
+        "age 50 to under 65": (age >= 50) & (age < 65),
+        "age 65 or more": age >= 65,
+    }
+    assert [group["name"] for group in groups] == list(bands)
+    for group, at in zip(groups, bands.values(), strict=True):
+        y, answer = ill[at], called[at]
+        assert group["patients"] == at.sum()
+        assert {name: f["value"] for name, f in group["figures"].items()} == pytest.approx(
+            {
+                "sensitivity": metrics.recall_score(y, answer),
+                "specificity": metrics.recall_score(~y, ~answer),
+                "ppv": metrics.precision_score(y, answer),
+                "npv": metrics.precision_score(~y, ~answer),
+                "auc": metrics.roc_auc_score(y, chances[at]),
+            }
+        )
+        shares, means = calibration_curve(y, chances[at], n_bins=10)
+        points = [(share["value"], mean) for mean, share in group["calibration"]]
+        assert np.array(points) == pytest.approx(np.column_stack([shares, means]), abs=1e-5)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    assert "--by age:50,65" in run("evaluate", home, "--by", "age").err
+    assert "not among the columns" in run("evaluate", home, "--by", "ward").err
+    assert "no patient is negative" in run("evaluate", home, clinic(tmp_path, 7, ill=1)).out
+
+
+def test_jobs_says_what_each_changed(homes, run):
+    first, second = run("jobs", homes[0][1], "--json").json["jobs"]
+    assert (first["changes"], second["changes"]) == ({}, {"rounds": ["1", "2"]})
+    pooled = run("deploy", homes[0][1], "--job", homes[1], "--json").json["quality"]["accuracy"]
+    assert second["quality"] == {"accuracy": pooled}
+    assert "rounds 1 → 2" in run("jobs", homes[0][1]).out
