@@ -1,7 +1,8 @@
 """Whether `fedjury compare` advises well: python -m fedjury.scripts.benefit LABEL SITE.csv...
 
 Each split keeps a third of every site's rows from the job and from the comparison. The advised
-model is tested on them, beside the one that the site gets from a job of its own, without noise.
+model is tested on them, beside scikit-learn's logistic regression on the site's data alone.
+All columns but the label must hold numbers.
 """
 
 import asyncio
@@ -12,7 +13,12 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
+import polars as pl
 import typer
+from sklearn.dummy import DummyClassifier
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 from fedjury.node.config.home import Home
 from fedjury.node.harness import Site, over_sockets
@@ -37,6 +43,14 @@ def _accuracy(home: Home, done: JobHistory, tuning: Tuning, tested: Path, label:
     return float(np.mean([a["prediction"] == b[label] for a, b in zip(rows, truth, strict=True)]))
 
 
+def _own_accuracy(kept: Path, tested: Path, label: str) -> float:
+    train, test = (pl.read_csv(path, infer_schema_length=None) for path in (kept, tested))
+    model = make_pipeline(StandardScaler(), LogisticRegression())
+    model = model if train[label].n_unique() > 1 else DummyClassifier()
+    model.fit(train.drop(label).to_numpy(), train[label].to_numpy())
+    return float(model.score(test.drop(label).to_numpy(), test[label].to_numpy()))
+
+
 async def _trial(label: str, parts: list[tuple[Path, Path]], privacy: str) -> list[list[float]]:
     """For each site: own, shared and advised accuracy, and whether sharing is said to help."""
     results = []
@@ -45,17 +59,13 @@ async def _trial(label: str, parts: list[tuple[Path, Path]], privacy: str) -> li
         job = await federation.submit(rounds=10, privacy=privacy, settings=settings)
         shared = await federation.conclude(job)
         for name, (kept, tested) in zip(federation.names, parts, strict=True):
-            async with over_sockets([Site(kept)]) as alone:
-                draft = {"rounds": 10, "privacy": "open", "testing": False}
-                done = await alone.run(**draft, settings=job.workload.settings)
-                own = _accuracy(alone.homes["site-0"], done, Tuning(), tested, label)
             home = federation.homes[name]
             found = compare(home.worker_setup(), job, shared.model)
-            scores = {"own": own}
+            scores = {"own": _own_accuracy(kept, tested, label)}
             for choice, tuning in (("shared", Tuning()), ("adapted", Tuning(found.adaptation))):
                 scores[choice] = _accuracy(home, shared, tuning, tested, label)
             helps = any(gain.low > 0 for gain in found.gains.values())
-            results.append([own, scores["shared"], scores[found.advice], helps])
+            results.append([scores["own"], scores["shared"], scores[found.advice], helps])
     return results
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fedjury.protocol.privacy.figures import Figures
+from fedjury.roles.deployment.rates import Rates, rates
 
 MOST_IN_MATRIX = 16
 
@@ -15,6 +16,7 @@ class Class:
     examples: int
     recall: float | None
     auc: float | None
+    rates: Rates
 
 
 @dataclass(frozen=True)
@@ -26,10 +28,18 @@ class Cell:
 
 
 class Classes:
-    def __init__(self, figures: Figures) -> None:
+    def __init__(self, figures: Figures, noise: float = 0) -> None:
+        """`noise` is the variance in each count."""
         confusion = figures.confusion
         every = [
-            Class(k, name, sum(confusion[k]), figures.recall[k], figures.auc[k])
+            Class(
+                k,
+                name,
+                sum(confusion[k]),
+                figures.recall[k],
+                figures.auc[k],
+                rates(confusion, k, noise=noise),
+            )
             for k, name in enumerate(figures.classes)
         ]
         self.count = len(every)
@@ -37,6 +47,9 @@ class Classes:
         self.balanced_accuracy = figures.balanced_accuracy
         self.weakest = sorted(every, key=lambda c: (c.recall is None, c.recall))
         self.in_matrix = [every[k] for k in _most_confused(confusion)]
+        longest = max((len(c.name) for c in self.in_matrix), default=0)
+        self.numbered = longest > (12 if self.count <= 4 else 3)
+        """Whether the matrix's columns have no room for the names."""
         self.matrix = [
             [_cell(true, answer, confusion[true.index][answer.index]) for answer in self.in_matrix]
             for true in self.in_matrix

@@ -1,5 +1,6 @@
 """Fills the templates from a site's records. One thread owns a Pages, as it owns the Store."""
 
+import shlex
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -15,10 +16,15 @@ from fedjury.node.dashboard.classes import Classes
 from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot
 from fedjury.node.dashboard.timeline import RoundSpan, SiteActivity, Timeline
 from fedjury.node.deployment.deployments import Deployments
-from fedjury.node.runtime.text import printable
+from fedjury.node.deployment.runs import compare_runs
+from fedjury.node.runtime.text import listed, printable
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import final_figures
+from fedjury.protocol.job import Job
+from fedjury.protocol.privacy.budget import Budget
+from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.submission import mode_of
+from fedjury.roles.deployment.findings import Benefit
 
 LEDGER_PAGE = 50
 REPORT_ENTRIES = 300
@@ -49,46 +55,62 @@ class Pages:
                 self._home.mirror, last, LEDGER_PAGE, _names(snapshot)
             )
             variables["page_size"] = LEDGER_PAGE
+        elif view == "job-ledger" and job:
+            variables |= self._entries_of(snapshot, job)
+        elif view == "jobs":
+            states = [(j.job, "failed" if j.failed else j.state) for j in snapshot.jobs if j.job]
+            variables["runs"] = compare_runs(self._store, states)
         elif view == "lineage" and timeline and timeline.rounds:
             latest = len(timeline.trained) or 1
             variables["outcomes"] = self._outcomes(
                 timeline, [min(at or latest, len(timeline.rounds))]
             )
-        return _templates().get_template("live.html").render(variables, view=view, live=True)
+        if job and timeline:
+            # Not in a report, which is for others: these rest on this site's exact figures.
+            deployments = Deployments(self._store)
+            variables |= {
+                "deployment": deployments.of(job.job_entry.id),
+                "in_use": deployments.current(job.name),
+                "benefit": self._store.item(job.job_entry.id, "benefit", Benefit),
+            }
+        template, folder = _templates().get_template("live.html"), self._home.folder.absolute()
+        return template.render(variables, view=view, live=True, folder=shlex.quote(str(folder)))
 
-    def report(self, snapshot: Snapshot, job: JobSnapshot) -> str:
+    def report(self, snapshot: Snapshot, job: JobSnapshot, note: str = "") -> str:
         variables = self._variables(snapshot, job)
         if timeline := variables["timeline"]:
             fitting = max(2, REPORT_ROWS // len(job.job_entry.roles))
             variables["outcomes"] = self._outcomes(
                 timeline, (r.number for r in timeline.rounds[-fitting:])
             )
-        variables["rows"], variables["row_count"] = entries.of_job(
-            self._home.mirror, job.job_entry.id, REPORT_ENTRIES, _names(snapshot)
-        )
+        variables |= self._entries_of(snapshot, job) | {"note": note}
         template = _templates().get_template("report.html")
         return template.render(
             variables, live=False, written=time.time(), policy=assets.report_policy()
         )
+
+    def _entries_of(self, snapshot: Snapshot, job: JobSnapshot) -> dict[str, Any]:
+        mirror, names = self._home.mirror, _names(snapshot)
+        rows, count = entries.of_job(mirror, job.job_entry.id, REPORT_ENTRIES, names)
+        return {"rows": rows, "row_count": count}
 
     def _variables(self, snapshot: Snapshot, job: JobSnapshot | None) -> dict[str, Any]:
         variables: dict[str, Any] = {"site": snapshot, "job": job, "outcomes": {}}
         if job is None:
             return variables
         timeline = self._timeline(job)
-        variables |= {"timeline": timeline, "headline": wording.headline(job, timeline)}
+        figures = final_figures(self._store, job.job_entry.id)
+        classes = Classes(figures, _noise(job.job)) if figures and figures.classes and job.job else None
+        variables |= {"timeline": timeline, "headline": wording.headline(job, timeline, classes)}
         if timeline:
-            figures = final_figures(self._store, job.job_entry.id)
             variables |= {
                 "metrics": timeline.job.workload.metrics,
                 "trainers": _ranked(timeline.trainers.values()),
                 "testers": _ranked(timeline.testers.values()),
                 "incidents": _incidents(timeline),
                 "faults": self._store.faults(job.job_entry.id)[::-1],
-                "classes": Classes(figures) if figures and figures.classes else None,
+                "classes": classes,
                 "concordance": figures.concordance if figures else None,
-                "deployment": Deployments(self._store).of(job.job_entry.id),
-                "in_use": Deployments(self._store).current(timeline.job.name),
             }
         return variables
 
@@ -102,6 +124,11 @@ class Pages:
 
     def _outcomes(self, timeline: Timeline, rounds: Iterable[int]) -> dict[int, Outcome | None]:
         return {number: self._store.outcome(timeline.job_entry.id, number) for number in rounds}
+
+
+def _noise(job: Job) -> float:
+    """Its variance in a pooled confusion matrix, which takes half the figures' cost."""
+    return len(cohort(job)) * 2 / Budget.of(job).figures if job.privacy == "private" else 0
 
 
 def _names(snapshot: Snapshot) -> dict[bytes, str]:
@@ -142,6 +169,7 @@ def _templates() -> jinja2.Environment:
         lstrip_blocks=True,
     )
     templates.globals |= {"wording": wording, "charts": charts, "asset": _asset, "mode_of": mode_of}
+    templates.globals["listed"] = listed
     return templates
 
 

@@ -12,8 +12,8 @@ from fedjury.node.store.history import open_records
 from fedjury.roles.storage import files
 
 
-def write_report(home: Home, path: Path, job: str = "") -> JobSnapshot:
-    """`job` is a name or the start of an id; by default the latest.
+def write_report(home: Home, path: Path, job: str = "", note: str = "") -> JobSnapshot:
+    """`job` is a name or the start of an id; by default the latest. A `note` follows the headline.
 
     The daemon may be running or not. Raises FedjuryError.
     """
@@ -29,5 +29,5 @@ def write_report(home: Home, path: Path, job: str = "") -> JobSnapshot:
             troubles=(),
         )
         snapshot = take_snapshot(status, registry)
-        files.write(path, [Pages(home, store).report(snapshot, snapshot.jobs[0]).encode()])
+        files.write(path, [Pages(home, store).report(snapshot, snapshot.jobs[0], note).encode()])
     return snapshot.jobs[0]

@@ -31,7 +31,7 @@ from fedjury.protocol.errors import FedjuryError
 
 T = TypeVar("T")
 
-VIEWS = ("", "sites", "quality", "lineage", "ledger", "report")
+VIEWS = ("", "sites", "quality", "lineage", "ledger", "job-ledger", "jobs", "report")
 PRIVATE_PORTS = range(49_152, 61_000)
 
 
@@ -156,7 +156,7 @@ class _Dashboard:
         job = snapshot.default_job
         if wanted is not None:
             job = next((job for job in snapshot.jobs if job.id == wanted), None)
-        lacks_job = job is None and (wanted is not None or view == "report")
+        lacks_job = job is None and (wanted is not None or view in ("report", "job-ledger"))
         if view not in VIEWS or lacks_job or not re.fullmatch("[0-9]{1,12}", at):
             return web.Response(status=404, text="The dashboard has no such page.")
         html = await self._off_loop(lambda: self._write(snapshot, job, view, int(at)))

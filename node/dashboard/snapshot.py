@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from fedjury.node.admin.commands import JobStatus, Status
+from fedjury.node.admin.motions import Ballot
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, Registry
 
@@ -19,6 +20,7 @@ class JobSnapshot:
     aggregator: str = ""
     waiting_for: tuple[str, ...] = ()
     halted: str = ""
+    failed: str = ""
 
     @property
     def id(self) -> str:
@@ -45,12 +47,18 @@ class Snapshot:
     troubles: tuple[str, ...] = ()
     halted: str = ""
     removed: bool = False
+    motions: tuple[Ballot, ...] = ()
+    """Those that await this site's vote."""
 
     @property
     def default_job(self) -> JobSnapshot | None:
         """The job to show first: the newest that runs, else simply the newest."""
         running = [job for job in self.jobs if job.state == "running"]
         return next(reversed(running or self.jobs), None)
+
+    @property
+    def to_approve(self) -> list[JobSnapshot]:
+        return [j for j in self.jobs if j.state == "proposed" and self.member in j.waiting_for]
 
 
 def take_snapshot(status: Status, registry: Registry) -> Snapshot:
@@ -63,6 +71,7 @@ def take_snapshot(status: Status, registry: Registry) -> Snapshot:
         status.troubles,
         status.halted,
         status.removed,
+        status.motions,
     )
 
 
@@ -77,4 +86,5 @@ def _job_snapshot(status: JobStatus, job_entry: JobEntry) -> JobSnapshot:
         status.aggregator,
         status.waiting_for,
         status.halted,
+        status.failed,
     )

@@ -8,7 +8,7 @@ from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, QuorumCertificate
 
-Status = Literal["counted", "out", "idle"]
+Status = Literal["counted", "out", "unused", "idle"]
 
 
 @dataclass
@@ -51,8 +51,12 @@ class SiteActivity:
         return Estimate(*(total / self._scores for total in self._sums)) if self._scores else None
 
     @property
+    def status(self) -> Status | None:
+        return self.spans[-1].status if self.spans else None
+
+    @property
     def is_out(self) -> bool:
-        return bool(self.spans) and self.spans[-1].status == "out"
+        return self.status == "out"
 
     def rounds(self, status: Status) -> int:
         return sum(s.last - s.first + 1 for s in self.spans if s.status == status)
@@ -69,6 +73,9 @@ class Round:
     reports: int
     base_quality: dict[str, Estimate]
     """Of the model that the round started from."""
+    base_range: dict[str, tuple[float, float]]
+    measured_by: tuple[str, ...]
+    """The testers behind those figures."""
 
     @property
     def only_tests(self) -> bool:
@@ -86,6 +93,10 @@ class Timeline:
         self.own_figures: dict[str, dict[str, float]] = {}
         """By tester and metric: what each last reported of the shared model."""
         self.reputation: dict[str, float] = {}
+        self.examples = 0
+        """Behind the updates of the latest round that used any."""
+        self.class_counts: list[int] = []
+        """In a private job: the sum of the testers' noisy counts."""
 
     def catch_up(self, store: Store, rounds: int) -> None:
         for number in range(len(self.rounds) + 1, rounds + 1):
@@ -97,6 +108,10 @@ class Timeline:
     @property
     def trained(self) -> list[Round]:
         return [round for round in self.rounds if not round.only_tests]
+
+    @property
+    def contributors(self) -> list[str]:
+        return [name for name, activity in self.trainers.items() if activity.rounds("counted")]
 
     @property
     def measured(self) -> Round | None:
@@ -123,6 +138,12 @@ class Timeline:
             reports_used=len(record.reports.keys() - verdict.excluded_testers.keys()),
             reports=len(record.reports),
             base_quality=verdict.quality,
+            base_range=verdict.quality_range,
+            measured_by=tuple(
+                name
+                for name in verdict.site_quality or record.reports
+                if verdict.quality and name not in verdict.excluded_testers
+            ),
         )
         self.rounds.append(round)
         if not round.only_tests:
@@ -132,17 +153,25 @@ class Timeline:
             self.credits[name] = self.credits.get(name, 0) + credit
         self.own_figures |= verdict.site_quality
         self.reputation |= verdict.reputation
+        if verdict.class_counts:
+            counts = zip(*verdict.class_counts.values(), strict=False)
+            self.class_counts = [max(1, sum(each)) for each in counts]
 
     def _note_trainers(self, number: int, outcome: Outcome) -> None:
         verdict, sources = outcome.verdict, outcome.record.sources
+        self.examples = sum(s.data.examples for s in sources.values() if s.weight) or self.examples
         for name, activity in self.trainers.items():
             score = verdict.contributions.get(name)
             if name in verdict.held_out_trainers:
                 activity.note(number, "out", verdict.held_out_trainers[name], score)
             elif name in sources and sources[name].weight:
                 activity.note(number, "counted", verdict.capped_trainers.get(name, ""), score)
+            elif unused := name in sources and verdict.unused_updates.get(
+                sources[name].group or name
+            ):
+                activity.note(number, "unused", unused, score)
             else:
-                activity.note(number, "idle", verdict.unused_updates.get(name, ""), score)
+                activity.note(number, "idle", "", score)
 
     def _note_testers(self, number: int, outcome: Outcome) -> None:
         verdict, reports = outcome.verdict, outcome.record.reports

@@ -2,11 +2,14 @@
 
 import datetime
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fedjury.node.dashboard.classes import Classes
 from fedjury.node.dashboard.snapshot import JobSnapshot
-from fedjury.node.dashboard.timeline import RoundSpan, Timeline
+from fedjury.node.dashboard.timeline import Round, RoundSpan, Timeline
 from fedjury.protocol.job import Metric
+from fedjury.roles.deployment.headline import has_rare_class
 
 STEPS = ("Train", "Test", "Judge", "Record")
 
@@ -83,11 +86,14 @@ def step(job: JobSnapshot) -> str:
 class Headline:
     title: str
     detail: str
+    caveats: tuple[str, ...] = ()
 
 
-def headline(job: JobSnapshot, timeline: Timeline | None) -> Headline:
+def headline(job: JobSnapshot, timeline: Timeline | None, classes: Classes | None) -> Headline:
+    if job.failed:
+        return Headline("This job has failed", sentence(job.failed))
     if timeline and (measured := timeline.measured):
-        return _result(timeline, measured.number - 1, measured.reports_used)
+        return _result(timeline, measured, classes)
     if job.state == "proposed":
         missing, sites = len(job.waiting_for), len(job.job_entry.roles)
         return Headline(
@@ -105,23 +111,52 @@ def headline(job: JobSnapshot, timeline: Timeline | None) -> Headline:
     return Headline("No round has finished yet", "The first results will appear after round 1.")
 
 
-def _result(timeline: Timeline, round: int, testers: int) -> Headline:
-    quality = timeline.quality(round)
-    metric = next(m for m in timeline.job.workload.metrics if m.name in quality)
-    result, start = quality[metric.name], timeline.quality(0).get(metric.name)
+def _result(timeline: Timeline, measured: Round, classes: Classes | None) -> Headline:
+    round, testers = measured.number - 1, len(measured.measured_by)
+    metric = next(m for m in timeline.job.workload.metrics if m.name in measured.base_quality)
+    result, start = measured.base_quality[metric.name], timeline.quality(0).get(metric.name)
     value, low, high = (figure(x, metric) for x in (result.value, result.low, result.high))
     model = "shared model" if round else "starting model"
-    if metric.name == "accuracy":
+    title, details = f"The {model}’s {label(metric)} is {value}", []
+    counts = [c.examples for c in classes.weakest] if classes else timeline.class_counts
+    is_accuracy = metric.name == "accuracy"
+    if is_accuracy and has_rare_class(counts):
+        title = f"A class is rare, so accuracy cannot say how good the {model} is"
+        if classes and (weakest := classes.weakest[0]).recall is not None:
+            title = f"The {model} finds {percent(weakest.recall)} of the “{weakest.name}” cases"
+            details.append(f"Its balanced accuracy is {percent(classes.balanced_accuracy or 0)}.")
+        details.append(f"Its plain accuracy is {value}.")
+    elif is_accuracy:
         title = f"The {model} is right {value} of the time"
-    else:
-        title = f"The {model}’s {label(metric)} is {value}"
-    detail = (
+    details.append(
         f"Measured {f'after round {round} ' if round else ''}by {counted(testers, 'site')} on "
         f"{'its' if testers == 1 else 'their'} own data. "
         f"The true figure on such data is likely between {low} and {high}."
     )
     if round and start:
-        detail += f" It began at {figure(start.value, metric)}."
+        details.append(f"It began at {figure(start.value, metric)}.")
     if not metric.higher_is_better:
-        detail += " Lower is better."
-    return Headline(title, detail)
+        details.append("Lower is better.")
+    if is_accuracy and any(counts):
+        common = percent(max(counts) / sum(counts))
+        details.append(f"Always giving the common answer would get about {common}.")
+    elif is_accuracy:
+        details.append("Accuracy flatters a model if one class is rare.")
+    return Headline(title, " ".join(details), tuple(_caveats(timeline, measured, metric)))
+
+
+def _caveats(timeline: Timeline, measured: Round, metric: Metric) -> Iterator[str]:
+    own = {s: timeline.own_figures.get(s, {}).get(metric.name) for s in measured.measured_by}
+    known = {site: value for site, value in own.items() if value is not None}
+    if len(known) > 1:
+        worst = (min if metric.higher_is_better else max)(known, key=known.__getitem__)
+        noise = ", with noise for privacy" * (timeline.job.privacy == "private")
+        yield f"Its {label(metric)} is worst at {worst}: {figure(known[worst], metric)}{noise}."
+    if span := if_lied(measured, metric):
+        yield f"If as many sites had lied as the job tolerates, the others’ figure would be {span}."
+
+
+def if_lied(measured: Round, metric: Metric) -> str:
+    """Empty if the job tolerates no liar."""
+    low, high = measured.base_range.get(metric.name, (0, 0))
+    return f"{figure(low, metric)} to {figure(high, metric)}" if low < high else ""

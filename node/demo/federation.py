@@ -68,9 +68,11 @@ async def run_demo(plan: Plan, progress: Progress) -> Result:
     histories = [read_history(home, job.id) for home in homes]
     if len({tuple(r.record.verdict + r.record.model for r in h.rounds) for h in histories}) != 1:
         raise FedjuryError(f"the sites disagree; their homes are in {plan.out}")
-    write_report(homes[0], plan.report)
     assert partition.holdout
-    return Result(histories[0], *_test(homes[0], histories[0], partition.holdout))
+    accuracy, examples = _test(homes[0], histories[0], partition.holdout)
+    note = f"Accuracy on {examples} examples that no site held: {accuracy:.1%}."
+    write_report(homes[0], plan.report, note=note)
+    return Result(histories[0], accuracy, examples)
 
 
 def _describe(status: JobStatus, job: Job) -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections import defaultdict
+from typing import Any
 
 import numpy as np
 
@@ -102,9 +103,14 @@ def _train_alone(workspace: Workspace, loaded: LoadedWorkload, job: Job, rows: A
     network = workspace.network(workload, job.seed)
     workspace.restore_unshared(network, job.model, None)
     data = dataclasses.replace(loaded.data, train=rows)
-    loop, state = exact_loop(workload)(workload, network, data, data.y[rows]), Round(0, 0).state
+    loop = exact_loop(workload)(workload, network, data, data.y[rows])
+    state: dict[str, Any] = {}
     for number in range(1, job.rounds + 1):
-        list(loop.fit(network.module, Round(number, job.rounds, 1, seed_from(job.seed, number), state)))
+        list(
+            loop.fit(
+                network.module, Round(number, job.rounds, 1, seed_from(job.seed, number), state)
+            )
+        )
     return network
 
 

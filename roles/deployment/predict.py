@@ -13,9 +13,9 @@ import torch
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array
-from fedjury.roles.pytorch.evaluator import forward_of, make_batch, size_of
 from fedjury.roles.deployment.findings import Tuning
 from fedjury.roles.deployment.tuning import answers as tuned
+from fedjury.roles.pytorch.evaluator import forward_of, make_batch, size_of
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace, existing
 from fedjury.roles.workload import Example, Problem
@@ -27,7 +27,12 @@ _NUMBER = re.compile(r"-?\d+(\.\d+)?")
 
 
 def predict(
-    config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, inputs: Sequence[Path], tuning: Tuning | None = None
+    config: WorkerConfig,
+    job: bytes,
+    spec: WorkloadSpec,
+    model: bytes,
+    inputs: Sequence[Path],
+    tuning: Tuning | None = None,
 ) -> list[Prediction]:
     """A row for each input. One that cannot be read has a "problem" and no answer.
 

@@ -23,7 +23,17 @@ function replace(old, fresh) {
   fresh.querySelectorAll("a, summary")[focused]?.focus({ preventScroll: true });
 }
 
+// The daemon shows the newest job once none runs. A reader who was watching one stays with it.
+function follow(page) {
+  const address = new URL(location);
+  const running = page.querySelector("main").dataset.running;
+  if (!running || address.searchParams.has("job")) return;
+  address.searchParams.set("job", running);
+  history.replaceState(null, "", address);
+}
+
 function show(page) {
+  follow(page);
   const received = sources(page);
   for (const id of sent.keys()) {
     if (!received.has(id)) document.getElementById(id).remove();
@@ -63,6 +73,7 @@ async function refresh() {
   warn("");
 }
 
+follow(document);
 for (;;) {
   await new Promise((resolve) => setTimeout(resolve, PAUSE_MS));
   if (!document.hidden) await refresh();

@@ -1,9 +1,12 @@
 """Headless Chromium, which can reach this machine's loopback address and nothing else."""
 
 import asyncio
+import base64
+import io
 import os
 from contextlib import contextmanager
 
+from pypdf import PdfReader
 from selenium import webdriver
 from selenium.webdriver.support.wait import WebDriverWait
 
@@ -76,6 +79,13 @@ class Browser:
         command = self.driver.execute_cdp_cmd
         await asyncio.to_thread(command, "Emulation.setDeviceMetricsOverride", size)
         await asyncio.to_thread(command, "Emulation.setEmulatedMedia", colours)
+
+    async def printed(self, width, height):
+        """The text of each page of a PDF, on paper of so many inches."""
+        paper = {"paperWidth": width, "paperHeight": height}
+        pdf = await asyncio.to_thread(self.driver.execute_cdp_cmd, "Page.printToPDF", paper)
+        pages = PdfReader(io.BytesIO(base64.b64decode(pdf["data"]))).pages
+        return [page.extract_text() for page in pages]
 
     async def complaints(self):
         """What the console has logged since the last call: script errors, blocked content."""

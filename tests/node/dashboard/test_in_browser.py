@@ -1,18 +1,26 @@
 """The dashboard and the report in Chromium, against live federations."""
 
 import dataclasses
+import re
+from collections import Counter
 from contextlib import asynccontextmanager
+from functools import partial
 
+import numpy as np
+import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from fedjury.node.admin.commands import ApproveJob
 from fedjury.node.admin.operator import Operator
+from fedjury.node.config.settings import Access
 from fedjury.node.dashboard.server import serving_dashboard
 from fedjury.node.harness import DIGITS, Site, digit_sites, over_sockets
+from fedjury.node.launcher import homes
 from fedjury.node.store.history import final_figures
-from fedjury.protocol.evidence import Tally
-from fedjury.roles.adversary import Adversary
+from fedjury.roles.attacks.sites import LyingTester
+from fedjury.roles.workloads.classifier import summary
+from tests.contracts.networks import anvil
 from tests.node.audit.runs import fedjury
 from tests.node.dashboard.browser import REBOUND
 from tests.node.dashboard.made_up import around
@@ -20,6 +28,9 @@ from tests.node.dashboard.made_up import around
 SCRIPT = "<script>window.pwned=1</script><img src=x onerror=pwned=1>"
 VIEWS = ("Overview", "Sites", "Quality", "Lineage", "Ledger")
 OVERFLOW = "return document.documentElement.scrollWidth - innerWidth"
+
+CLIPPED = """return [...document.querySelectorAll("main bdi, main td")]
+  .filter((e) => e.clientWidth && e.scrollWidth > e.clientWidth + 1).map((e) => e.innerText)"""
 
 # The least contrast between any text and the first opaque background behind it, as WCAG has it.
 CONTRAST = """
@@ -43,20 +54,11 @@ return Math.min(...ratios.map((ratio) => Math.max(ratio, 1 / ratio)));
 """
 
 
-class Attacker(Adversary):
-    """Sends updates full of NaN, and reports the opposite of what it measures."""
+class Attacker(LyingTester):
+    """Sends updates full of NaN, and adds noise to its reports."""
 
     def update(self, turn, base, trained):
         return {name: tensor * float("nan") for name, tensor in trained.items()}
-
-    def report(self, turn, testing, tallies):
-        ceilings = [metric.ceiling for metric in testing.metrics]
-        return tuple(
-            Tally(
-                t.examples, tuple(c * t.examples - s for c, s in zip(ceilings, t.sums, strict=True))
-            )
-            for t in tallies
-        )
 
 
 @asynccontextmanager
@@ -83,7 +85,7 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         await browser.run("window.neverReloaded = true")
 
         # The grace keeps the round waiting for a site that has stopped.
-        draft = {"rounds": 3, "privacy": "open", "settings": DIGITS, "grace": 600, "figures": True}
+        draft = {"rounds": 4, "privacy": "open", "settings": DIGITS, "grace": 600, "figures": True}
         job = await federation.submit(name=SCRIPT, **draft)
         await browser.until("#now", f"Waiting for {SCRIPT}")
         await federation.stop("site-2")
@@ -91,6 +93,8 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         await browser.until("#now", "Waiting for site-2 offline")
         assert "Round 1: training" in await browser.text("#now")
 
+        # The page stays with the job that it shows, although a newer one waits at its end.
+        await federation.submit(name="second", **draft)
         await federation.start("site-2")
         history = await federation.finish(job)
         await browser.until("#headline", "Finished")
@@ -100,13 +104,13 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         await browser.until("#now", None)
         findings = (await browser.text(".findings")).lower()
         assert history.final_test.verdict.excluded_testers[SCRIPT].lower() in findings
-        assert history.rounds[-1].verdict.held_out_trainers[SCRIPT].lower() in findings
+        assert f"accuses nobody: {SCRIPT}".lower() in findings
 
         store = federation.nodes["site-0"].store
         await federation.until(lambda: final_figures(store, job.id))
         first_row = "\t".join(map(str, final_figures(store, job.id).confusion[0]))
         commit = history.rounds[-1].commit.entry.transaction.hex()
-        shown = (headline, "held out", first_row, history.model.hex(), commit)
+        shown = (headline, "unused", first_row, history.model.hex(), commit)
         await browser.screen(360)
         for view, expected in zip(VIEWS, shown, strict=True):
             await browser.click(view)
@@ -115,13 +119,18 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
             assert await browser.run(OVERFLOW) <= 0, view
             await assert_harmless(browser, scripts=1)
 
-        await federation.submit(name="second", **draft)
         await browser.until("#jobs", "2 jobs")
         await browser.open(address)
         assert await browser.text("h1") == "This job is waiting for approval"
         await browser.run("document.querySelector('#jobs').open = true")
         await browser.click(job.id.hex()[:8])
         assert await browser.text("h1") == headline
+        await browser.click("Jobs")
+        assert "in use" in await browser.text("#runs")
+        await browser.click("Ledger")
+        assert "“second”" in await browser.text("main")
+        await browser.click("Only this job")
+        assert commit in await browser.text("main") and "“second”" not in await browser.text("main")
         saved = "return fetch(document.querySelector('.aside').href).then(r => r.text())"
         assert headline in await browser.run(saved)
         await browser.open("about:blank")
@@ -160,6 +169,62 @@ async def test_a_page_says_when_its_daemon_has_gone_and_recovers(browser):
             await browser.until("#gone", None)
             assert "The chain forked" in await browser.text("main > :first-child")
             await browser.open("about:blank")
+
+
+async def test_a_page_shows_an_external_ledger_from_another_port_if_its_own_is_taken(
+    browser, tmp_path, monkeypatch
+):
+    free = ("--base-fee=0", "--gas-price=0", "--disable-min-priority-fee")
+    with anvil(tmp_path, bytes(20), *free) as url:
+        monkeypatch.setattr(homes, "found", partial(homes.found, access=Access(1, url)))
+        async with (
+            over_sockets([Site()]) as federation,
+            dashboard(federation) as usual,
+            dashboard(federation) as address,
+        ):
+            assert address != usual
+            await browser.open(f"{address}ledger")
+            await browser.until("#entries", "Joined the federation")
+            await browser.open("about:blank")
+
+
+@pytest.mark.parametrize("count", [2, 30])
+async def test_nothing_is_lost_on_a_phone_or_on_paper(browser, made_up, tmp_path, count):
+    job, metrics = made_up(figures=True), {"accuracy": around(0.8123)}
+    for _ in range(3):
+        job.commit(
+            quality=metrics,
+            contributions={"a": around(0.0137)},
+            credits={"a": 1234},
+            reputation={"a": 0.87},
+            site_quality={"a": {"accuracy": 0.6789}},
+        )
+    names = tuple(f"invasive ductal carcinoma, grade {k + 700}" for k in range(count))
+    cells = np.arange(count**2).reshape(count, count) + 1122
+    histograms = np.arange(summary.length(count) - count**2) ** 2 % 89
+    figures = summary.figures([*cells.ravel().tolist(), *histograms.tolist()], names)
+    job.store.save_item(job.job_entry.id, "figures", figures)
+    file = tmp_path / "report.html"
+    file.write_text(job.report(), "utf-8")
+
+    def numbers(text):
+        return Counter(
+            re.findall(r"(?<!\w)\d[\d,.]*(?<=\d)(?!\w)", re.sub(r"\w{60,}|Show all \d+", "", text))
+        )
+
+    await browser.open(file.as_uri())
+    await browser.screen(1280)
+    papers = [await browser.printed(*inches) for inches in ((8.27, 11.69), (8.5, 11))]
+    await browser.run("document.querySelectorAll('details').forEach(d => d.open = true)")
+    desktop = numbers(await browser.text("main"))
+    assert {"3,702", "67.9", "0.87", f"{figures.auc[1]:.3f}", f"{cells.max():,}"} <= {*desktop}
+    await browser.screen(390)
+    assert desktop - numbers(await browser.text("main")) == {}
+    assert await browser.run(OVERFLOW) <= 0
+    assert await browser.run(CLIPPED) == []
+    for pages in papers:
+        assert "81.2%" in pages[0]
+        assert desktop - numbers("\n".join(pages)) == {}
 
 
 async def test_another_page_can_neither_read_nor_frame_nor_rebind_it(browser):

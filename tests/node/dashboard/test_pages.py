@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fedjury.node.admin.motions import Ballot
 from fedjury.node.dashboard import charts, wording
 from fedjury.node.dashboard.classes import Classes
 from fedjury.node.deployment.deployments import Deployment, Deployments
@@ -15,10 +16,11 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Metric
 from fedjury.protocol.messages import Envelope
+from fedjury.protocol.privacy.accounting import cost_of
 from fedjury.protocol.privacy.figures import Figures
 from tests.node.dashboard.made_up import ACCURACY, around
 
-VIEWS = ("overview", "sites", "quality", "lineage", "ledger")
+VIEWS = ("overview", "sites", "quality", "lineage", "ledger", "job-ledger")
 ERROR = Metric("mean_error", 10_000, 100, False)
 
 
@@ -53,8 +55,8 @@ def test_the_final_test_measures_the_last_model_and_is_no_round_of_training(made
     job.commit(quality={"accuracy": around(0.9)}, excluded_testers={"b": "it lies"}, last=True)
     overview = words(job.page(state="finished"))
     assert "1 of 1 round The shared model is right 90.0%" in overview
-    assert "c Training held out since round 1 It harms." in overview
-    assert "b Test results excluded in the final test" in overview
+    assert "c Accused, and training held out since round 1 It harms." in overview
+    assert "b Accused, and test results excluded in the final test" in overview
     assert "Accuracy 90.0%" in words(job.page("lineage", at=2, state="finished"))
 
 
@@ -83,9 +85,11 @@ def test_a_site_that_returns_leaves_the_overview_and_stays_in_the_history(made_u
     job.commit()
     job.commit(excluded_testers={"b": "it guesses"})
     job.commit(silent=["b"], standing={"b": "it still guesses"})
-    assert "b Test results excluded since round 2 It still guesses." in words(job.page())
+    assert "b Accused, and test results excluded since round 2 It still guesses." in words(
+        job.page()
+    )
     job.commit()
-    assert "No site is being left out" in words(job.page())
+    assert "No site stands accused" in words(job.page())
     assert "b Test results excluded Rounds 2 to 3 It guesses." in words(job.page("sites"))
 
 
@@ -132,6 +136,73 @@ def test_recall_comes_weakest_first_and_the_matrix_has_the_truth_in_rows(made_up
     assert "well 9 1 0 ill 20 20 0 rare 0 0 0" in text
 
 
+def test_a_rare_class_is_never_headed_by_plain_accuracy(made_up):
+    job = made_up(figures=True)
+    for _ in range(2):
+        job.commit(quality={"accuracy": around(0.94)}, class_counts={"a": (600, 45), "b": (42, -4)})
+    assert "A class is rare, so accuracy cannot say" in words(job.page())
+    job.store.save_item(job.job_entry.id, "figures", figures(("well", "ill"), ((642, 0), (41, 0))))
+    overview = words(job.page())
+    assert "The shared model finds 0.0% of the “ill” cases" in overview
+    assert "common answer would get about 94.0%" in overview and "is right" not in overview
+    rates = "ill 0.0% of 41 (0.0% to 8.6%) 100.0% of 642 (99.4% to 100.0%) no such answer 94.0%"
+    assert rates in words(job.page("quality"))
+
+
+def test_a_figure_comes_with_its_worst_site_its_range_and_those_who_measured_it(made_up):
+    job = made_up(("a", "b", "c", "d"))
+    job.commit(silent=["a"])
+    job.commit(
+        quality={"accuracy": around(0.73)},
+        quality_range={"accuracy": (0.61, 0.8)},
+        site_quality={s: {"accuracy": v} for s, v in (("a", 0.8), ("b", 0.27), ("c", 0.1))},
+        excluded_testers={"c": "it lies"},
+    )
+    overview, lineage = words(job.page()), words(job.page("lineage", at=1))
+    assert "Its accuracy is worst at b: 27.0%." in overview
+    assert "figure would be 61.0% to 80.0%" in overview and "61.0% to 80.0% if as many" in lineage
+    assert "Too few held-out patients to give a figure: d" in overview
+    assert "Tested by a, b Update from" in lineage
+    entry = job.job_entry.quorum_certificates[1, "record"].position
+    assert f"ledger?job={job.job.id.hex()}&amp;at={entry}" in job.page("lineage", at=1)
+
+
+def test_an_unused_update_and_an_absent_site_are_named_but_not_accused(made_up):
+    job = made_up()
+    job.commit(silent=["c"], weights={"a": 1}, unused_updates={"b": "others did better without it"})
+    overview, sites = words(job.page()), words(job.page("sites"))
+    assert "No site stands accused" in overview
+    assert "accuses nobody: b No update in the latest round: c" in overview
+    assert "b unused" in sites and "Others did better without it." in sites
+    assert "capped" not in sites
+
+
+@pytest.mark.parametrize(("margin", "overlap"), [(0.02, True), (0.001, False)])
+def test_a_ranking_says_when_it_means_nothing(made_up, margin, overlap):
+    job = made_up()
+    job.commit(contributions={"a": around(0.01, margin), "b": around(0.02, margin)})
+    assert ("The intervals all overlap" in words(job.page("sites"))) == overlap
+
+
+def test_what_awaits_this_site_stands_above_every_view_with_its_command(made_up, tmp_path):
+    job, home = made_up(), tmp_path / "home"
+    vote = Ballot(id="9f", subject="remove c", carried=False, voters=(), needed=1, undecided=("a",))
+    state = {"state": "proposed", "waiting_for": ("a",), "site": {"motions": (vote,)}}
+    for view in (*VIEWS, "jobs"):
+        text = words(job.page(view, **state))
+        assert f"fedjury approve {home} --job {job.job.id.hex()[:16]}" in text
+        assert f"remove c. To vote for it, run fedjury members {home} --vote 9f" in text
+    assert str(home) not in job.report(**state)
+
+
+def test_the_report_is_a_model_card(made_up):
+    job = made_up(privacy="private", privacy_cost=cost_of(2))
+    job.commit(weights={"a": 1, "b": 1})
+    text = words(job.report())
+    assert "trained on up to 2,500 examples" in text and "Trained by a and b Tested by" in text
+    assert "Differentially private, ε = 2," in text
+
+
 def test_a_matrix_of_many_classes_keeps_the_commonest_mistakes():
     confusion = [[50 if j == i else int(j == i + 1) for j in range(100)] for i in range(100)]
     confusion[97][40] = 30
@@ -144,7 +215,7 @@ def test_a_declined_model_is_not_said_to_be_in_use(made_up):
     job.commit()
     declined = Deployment(job.job_entry.id, "trial", bytes(32), "declined", "it is worse", None, ())
     Deployments(job.store).save(declined)
-    assert "This site has declined the model (it is worse)." in words(job.page())
+    assert "This site has declined the model It is worse. To use it" in words(job.page())
     assert "declined" not in words(job.report())
 
 
@@ -154,6 +225,7 @@ def test_a_declined_model_is_not_said_to_be_in_use(made_up):
         ({}, "No round has finished yet"),
         ({"state": "proposed", "waiting_for": ("a", "c")}, "1 of 3 sites have agreed"),
         ({"state": "proposed", "waiting_for": ("a",), "job": None}, "run fedjury approve"),
+        ({"state": "cancelled", "failed": "it took no update"}, "has failed It took no update."),
         ({"state": "cancelled"}, "This job was cancelled"),
         ({"halted": "the rule is unknown"}, "stopped working on the job. The rule is unknown."),
         ({"site": {"halted": "the chain forked"}}, "cannot use its ledger. The chain forked."),
