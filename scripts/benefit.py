@@ -20,12 +20,12 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from fedjury.node.config.home import Home
-from fedjury.node.harness import Site, over_sockets
+from fedjury.node.harness import Site, in_memory
 from fedjury.node.store.history import JobHistory
 from fedjury.roles.deployment.compare import compare
 from fedjury.roles.deployment.findings import Tuning
 from fedjury.roles.deployment.predict import predict
+from fedjury.roles.runtime.config import WorkerConfig
 
 
 def _split(table: Path, folder: Path, seed: int) -> tuple[Path, Path]:
@@ -37,9 +37,11 @@ def _split(table: Path, folder: Path, seed: int) -> tuple[Path, Path]:
     return kept, tested
 
 
-def _accuracy(home: Home, done: JobHistory, tuning: Tuning, tested: Path, label: str) -> float:
+def _accuracy(
+    setup: WorkerConfig, done: JobHistory, tuning: Tuning, tested: Path, label: str
+) -> float:
     job, truth = done.job, csv.DictReader(tested.read_text("utf-8").splitlines())
-    rows = predict(home.worker_setup(), job.id, job.workload, done.model, [tested], tuning)
+    rows = predict(setup, job.id, job.workload, done.model, [tested], tuning)
     return float(np.mean([a["prediction"] == b[label] for a, b in zip(rows, truth, strict=True)]))
 
 
@@ -51,19 +53,28 @@ def _own_accuracy(kept: Path, tested: Path, label: str) -> float:
     return float(model.score(test.drop(label).to_numpy(), test[label].to_numpy()))
 
 
-async def _trial(label: str, parts: list[tuple[Path, Path]], privacy: str) -> list[list[float]]:
+async def _trial(
+    label: str, parts: list[tuple[Path, Path]], privacy: str, seed: int
+) -> list[list[float]]:
     """For each site: own, shared and advised accuracy, and whether sharing is said to help."""
     results = []
-    async with over_sockets([Site(kept) for kept, _ in parts]) as federation:
+    async with in_memory([Site(kept) for kept, _ in parts], seed=seed, share=True) as federation:
         settings = {"label": label, "patient": False}
         job = await federation.submit(rounds=10, privacy=privacy, settings=settings)
         shared = await federation.conclude(job)
         for name, (kept, tested) in zip(federation.names, parts, strict=True):
-            home = federation.homes[name]
-            found = compare(home.worker_setup(), job, shared.model)
+            models, state = federation.nodes[name].compute.models.folder, kept.with_suffix("")
+            setup = WorkerConfig(
+                member=name,
+                models=str(models),
+                state=str(state),
+                data={"main": str(kept)},
+                salt=b"",
+            )
+            found = compare(setup, job, shared.model)
             scores = {"own": _own_accuracy(kept, tested, label)}
             for choice, tuning in (("shared", Tuning()), ("adapted", Tuning(found.adaptation))):
-                scores[choice] = _accuracy(home, shared, tuning, tested, label)
+                scores[choice] = _accuracy(setup, shared, tuning, tested, label)
             helps = any(gain.low > 0 for gain in found.gains.values())
             results.append([scores["own"], scores["shared"], scores[found.advice], helps])
     return results
@@ -80,7 +91,7 @@ def main(
     for seed in range(splits):
         with tempfile.TemporaryDirectory() as folder:
             parts = [_split(table, Path(folder), seed) for table in tables]
-            trials.append(asyncio.run(_trial(label, parts, privacy)))
+            trials.append(asyncio.run(_trial(label, parts, privacy, seed)))
     print("| site | own | shared | advised | said to help |\n| --- | --- | --- | --- | --- |")
     for table, means in zip(tables, np.mean(trials, axis=0), strict=True):
         print(f"| {table.stem} | {' | '.join(f'{mean:.1%}' for mean in means)} |")

@@ -100,7 +100,9 @@ class Pages:
             return variables
         timeline = self._timeline(job)
         figures = final_figures(self._store, job.job_entry.id)
-        classes = Classes(figures, _noise(job.job)) if figures and figures.classes and job.job else None
+        classes = (
+            Classes(figures, _noise(job.job)) if figures and figures.classes and job.job else None
+        )
         variables |= {"timeline": timeline, "headline": wording.headline(job, timeline, classes)}
         if timeline:
             variables |= {
