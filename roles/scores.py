@@ -30,9 +30,17 @@ class Scores:
     """Takes each scored task's results, the committed model's first."""
 
     def __init__(
-        self, tasks: Sequence[Task], metrics: Sequence[Metric], labels: Array, counts: Array
+        self,
+        tasks: Sequence[Task],
+        metrics: Sequence[Metric],
+        labels: Array,
+        counts: Array,
+        noise: float = 0.0,
     ) -> None:
-        """`counts` has the site's patients in each class, or nothing if there are no classes."""
+        """`counts` has the site's patients in each class, or nothing if there are no classes.
+
+        `noise` is the deviation of the privacy noise in each.
+        """
         self._tasks, self._metrics, self._labels = tasks, metrics, labels
         self._losses: dict[int, Array] = {}
         self._lessons: dict[int, Array] = {}
@@ -40,8 +48,8 @@ class Scores:
         self._relative = False
         self.weights, self.patients = np.ones(len(labels)), float(len(labels))
         """For each example; and the number of patients that they make."""
-        self._has_classes = len(counts) > 1
-        if self._has_classes:
+        self.has_classes = len(counts) > 1
+        if self.has_classes:
             counts = np.maximum(counts, 1e-3)
             self._absence = np.log(counts / (counts + FEW))
             self._held = np.minimum(counts / FEW, 1)
@@ -49,11 +57,11 @@ class Scores:
             by_class = max(rare, counts.min()) / np.maximum(counts, rare)
             self.weights, self.patients = by_class[labels], float(by_class @ counts)
             self._mix = by_class * counts / self.patients
-            self.patients *= np.sort(counts)[-2] >= FEW / 2
+            self.patients *= np.sort(counts)[-2] >= FEW / 2 + 1.5 * noise
 
     def add(self, column: int, results: Results) -> None:
         kind, count = self._tasks[column].kind, len(self._labels)
-        if results.logits is None or not self._has_classes:
+        if results.logits is None or not self.has_classes:
             self._relative = True
             names = [metric.name for metric in self._metrics]
             place = names.index("loss") if "loss" in names else 0

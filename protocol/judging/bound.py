@@ -27,31 +27,50 @@ def honest_limit(values: Iterable[float], dishonest: int) -> float:
     return ordered[max(len(ordered) - 1 - dishonest, 0)] if ordered else 0.0
 
 
+def _sizes(
+    candidates: Sequence[Candidate], roster: Sequence[Participant], multiple: int
+) -> dict[str, int]:
+    """Each claim, up to its approved size or else a multiple of the median."""
+    approved = {participant.member: participant.train_size for participant in roster}
+    sizes = {c.trainer: min(c.examples, approved.get(c.trainer) or c.examples) for c in candidates}
+    most = multiple * median_low([size for size in sizes.values() if size] or [0])
+    return {name: size if approved.get(name) else min(size, most) for name, size in sizes.items()}
+
+
+def _steps(candidates: Sequence[Candidate]) -> dict[str, float]:
+    return {c.trainer: min(c.step, 1e100) for c in candidates if c.step is not None}
+
+
+def honest_pull(
+    candidates: Sequence[Candidate], roster: Sequence[Participant], multiple: int
+) -> float:
+    """An update's pull on the average is its weight times the length of its step."""
+    sizes = _sizes(candidates, roster, multiple)
+    pulls = (sizes[name] * step for name, step in _steps(candidates).items())
+    return honest_limit(pulls, tolerated(roster, "trainer", len(candidates)))
+
+
 def bounded_weights(
     candidates: Sequence[Candidate],
     roster: Sequence[Participant],
     multiple: int = MEDIAN_MULTIPLE,
     slack: int = 1,
+    shown: float = 0.0,
 ) -> dict[str, int]:
     """By trainer, in member order: its claimed size, less whatever would make it pull too hard.
 
-    An update's pull on the average is its weight times the length of its step. With `slack` it
-    may be so many times the limit.
+    The limit is `slack` times the honest pull of this round, or one that was `shown` earlier.
     """
-    train_sizes = {participant.member: participant.train_size for participant in roster}
-    approved = {c.trainer: train_sizes.get(c.trainer, 0) for c in candidates}
-    sizes = {c.trainer: min(c.examples, approved[c.trainer] or c.examples) for c in candidates}
-    most = multiple * median_low([size for size in sizes.values() if size] or [0])
-    sizes = {name: size if approved[name] else min(size, most) for name, size in sizes.items()}
-    steps = {c.trainer: min(c.step, 1e100) for c in candidates if c.step is not None}
+    sizes, steps = _sizes(candidates, roster, multiple), _steps(candidates)
+    approved = {participant.member for participant in roster if participant.train_size}
     dishonest = tolerated(roster, "trainer", len(candidates))
-    largest = honest_limit(sizes.values(), dishonest)
-    pull = honest_limit((sizes[name] * step for name, step in steps.items()), dishonest)
-    longest, usual = honest_limit(steps.values(), dishonest), median_low(steps.values() or [0])
+    pull = max(honest_pull(candidates, roster, multiple), shown)
+    largest, longest = (honest_limit(own.values(), dishonest) for own in (sizes, steps))
+    usual = median_low(steps.values() or [0])
     for name, step in steps.items():
         # Where the members have agreed that a site is so large, only its step needs a limit.
-        size = sizes[name] if approved[name] else min(sizes[name], round(slack * largest))
-        allowed = slack * (max(pull, size * longest) if approved[name] else pull)
+        size = sizes[name] if name in approved else min(sizes[name], round(slack * largest))
+        allowed = slack * (max(pull, size * longest) if name in approved else pull)
         sizes[name] = round(allowed / step) if size * step > allowed else size
         sizes[name] *= step * OUTLYING >= usual
     return sizes

@@ -1,7 +1,6 @@
 """The default judge: bound, choose, accuse and measure. docs/judging.md explains it."""
 
 from collections import Counter
-from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta
@@ -10,7 +9,7 @@ from msgspec.structs import replace
 from fedjury.protocol.codec import Name, Value
 from fedjury.protocol.evidence import Evidence, Standing, Verdict
 from fedjury.protocol.judging import accuse, choose
-from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, bounded_weights
+from fedjury.protocol.judging.bound import MEDIAN_MULTIPLE, bounded_weights, honest_pull
 from fedjury.protocol.judging.choose import Hearing
 from fedjury.protocol.judging.measure import measured
 from fedjury.protocol.judging.memory import Memory, recall
@@ -49,12 +48,14 @@ class Jury(Value, frozen=True):
         running = choose.remember(memory.testimony, hearing, window)
         held_out = _held_out(standing, trusted, running, risk / evidence.rounds)
         verdict = replace(verdict, held_out_trainers=held_out)
-        verdict = self._choose(verdict, trusted, running, hearing, memory.unused)
+        verdict = self._choose(verdict, trusted, running, hearing, memory)
         absent = {*memory.unused} - {candidate.trainer for candidate in evidence.candidates}
         harmful = {name for name, why in verdict.unused_updates.items() if why == HARMFUL}
         earlier = memory.testimony
         testimony = earlier | {name: earlier.get(name, {}) | own for name, own in running.items()}
-        memory = replace(memory, testimony=testimony, unused=tuple(sorted(absent | harmful)))
+        pull = max(memory.pull, honest_pull(evidence.candidates, evidence.roster, self.cap))
+        unused = tuple(sorted(absent | harmful))
+        memory = replace(memory, testimony=testimony, unused=unused, pull=pull)
         verdict = _with_refusals(verdict, evidence)
         verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
         return Standing(verdict.excluded_testers, held_out, memory.pack()), verdict
@@ -65,15 +66,19 @@ class Jury(Value, frozen=True):
         sheet: Sheet,
         running: Hearing,
         hearing: Hearing,
-        last: Sequence[str],
+        memory: Memory,
     ) -> Verdict:
-        """`last` are the updates that went unused in the last round."""
         evidence, held_out = sheet.evidence, verdict.held_out_trainers
         weights = bounded_weights(evidence.candidates, evidence.roster, self.cap)
+        # Sites that are content pull little. An update that too few can test may pull as they did.
+        wide = bounded_weights(evidence.candidates, evidence.roster, self.cap, shown=memory.pull)
+        weights |= {
+            name: wide[name] for name, own in hearing.items() if len(own) <= sheet.dishonest
+        }
         weights = {name: weight for name, weight in weights.items() if name not in held_out}
         hearing = {name: heard for name, heard in hearing.items() if weights.get(name)}
         noise = evidence.costs.noise("harm") if evidence.costs else 0
-        harmful = choose.harmful(sheet, running, hearing, {*last, *held_out}, noise)
+        harmful = choose.harmful(sheet, running, hearing, {*memory.unused, *held_out}, noise)
         tried = {t.subject: t.weights.get(t.subject, 0) for t in evidence.tasks if t.kind == "with"}
         strong = [name for name in hearing if tried.get(name, 0) > weights[name] and hearing[name]]
         if best := choose.cleared(sheet, hearing, strong, noise):

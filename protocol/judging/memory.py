@@ -30,6 +30,8 @@ class Memory(Value, frozen=True):
     """By trainer and tester."""
     unused: tuple[str, ...] = ()
     """The trainers whose last update the tests did not favour."""
+    pull: float = 0.0
+    """The strongest that an honest site has shown in any round."""
     odds: dict[str, tuple[int, float, float]] = {}
     """By tester: the rounds in which it was scored, and the two odds that it lies."""
     class_counts: dict[str, tuple[int, ...]] = {}

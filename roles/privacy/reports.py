@@ -59,7 +59,10 @@ class PrivateReporter:
         if not (self.costs.harm and any(task.kind == "global" for task in tasks)):
             return (figure,) * len(tasks)
         counts = self._class_counts(examples, request.class_counts, request.round)
-        return self._scored(tasks, member, figure, examples, counts)
+        noise = self.costs.classes**-0.5 / request.round
+        scores = Scores(tasks, self.workload.metrics, self.data.y[examples], counts, noise)
+        first, *rest = self._scored(tasks, member, figure, examples, scores)
+        return first.with_details(classes=tuple(counts.astype(np.int64).tolist())), *rest
 
     def _figure(self, task: Task, final: bool) -> Tally:
         """One release: the number of held-out patients, and each metric on a scale of -1 to 1."""
@@ -83,21 +86,20 @@ class PrivateReporter:
         return np.asarray(np.rint(before + (drawn - before) / round**2))
 
     def _scored(
-        self, tasks: Sequence[Task], member: str, figure: Tally, examples: Array, counts: Array
+        self, tasks: Sequence[Task], member: str, figure: Tally, examples: Array, scores: Scores
     ) -> tuple[Tally, ...]:
         """A tally for each task. The site does not test its own update."""
         metrics, costs = self.workload.metrics, self.costs
-        scores = Scores(tasks, metrics, self.data.y[examples], counts)
         firsts = {}
         for column, task in sorted(enumerate(tasks), key=lambda pair: pair[1].kind != "base"):
             if task.kind == "probe" or (is_scored(task) and task.subject != member):
-                results = self._results(task, examples, logits=bool(len(counts)))
+                results = self._results(task, examples, logits=scores.has_classes)
                 firsts[column] = results.values[0] / metrics[0].ceiling
                 if is_scored(task):
                     scores.add(column, results)
 
         size = _sample(self.data)[0]
-        patients = round(scores.patients) if len(counts) > 1 else size
+        patients = round(scores.patients) if scores.has_classes else size
         level = np.clip(np.array(figure.sums) / figure.examples, 0, [m.ceiling for m in metrics])
         plain = Tally(size, tuple(np.rint(level * size).astype(np.int64).tolist()), Details(0))
         tallies = [figure, *[plain] * (len(tasks) - 1)]
@@ -118,9 +120,7 @@ class PrivateReporter:
         for column, move in zip(probes, self._sum(rows, examples, costs.probe), strict=True):
             moved = plain.sums[0] + round(move * metrics[0].ceiling)
             tallies[column] = replace(plain, sums=(moved, *plain.sums[1:]))
-        return tallies[0].with_details(classes=tuple(counts.astype(np.int64).tolist())), *tallies[
-            1:
-        ]
+        return tuple(tallies)
 
     def _sum(self, rows: Array, examples: Array, cost: float, scale: float = 1.0) -> Array:
         """Rows count in full up to the length `scale`."""

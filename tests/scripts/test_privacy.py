@@ -21,12 +21,7 @@ def models_of(federation):
     return federation.nodes["site-0"].compute.models.folder
 
 
-STARVED = pytest.mark.xfail(
-    strict=True, reason="the bound shrinks the lone class's update once the other two stop moving"
-)
-
-
-@pytest.mark.parametrize("mode", ["4", "summed", pytest.param("open", marks=STARVED)])
+@pytest.mark.parametrize("mode", ["4", "summed", "open"])
 async def test_the_defaults_learn_where_each_site_holds_one_class(mode):
     study = accuracy.Study(accuracy.STUDIES["one-class"].partition, rounds=3)
     assert await accuracy.accuracy(study, mode, seed=0) > 0.88

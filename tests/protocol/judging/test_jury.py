@@ -286,7 +286,7 @@ def test_the_published_judge_leaves_out_totals_under_its_threshold():
 @pytest.mark.parametrize(
     ("judge", "expected"),
     [
-        (Jury(), "bd66606c89540baf"),
+        (Jury(), "e451f887ddf49d30"),
         (PublishedJudge(), "476ed09b394050fe"),
         (PublishedJudge(delta="learned"), "ff36ccac89f3fefa"),
     ],
