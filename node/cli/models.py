@@ -1,6 +1,7 @@
 """`fedjury export`, `predict` and `deploy`: using a finished job's model."""
 
 from contextlib import closing
+from enum import StrEnum, auto
 from pathlib import Path
 from typing import Annotated
 
@@ -28,6 +29,12 @@ Threshold = Annotated[
 ]
 
 
+class Format(StrEnum):
+    safetensors = auto()
+    onnx = auto()
+    transformers = auto()
+
+
 def check_target(path: Path, force: bool) -> None:
     if path.is_dir():
         raise FedjuryError(f"{path} is a folder; give -o a file's name")
@@ -47,13 +54,19 @@ def export(
     folder: Folder,
     out: Annotated[Path, typer.Option("--out", "-o", metavar="FILE", help="The file to write.")],
     job: ModelSelector = "",
+    kind: Annotated[
+        Format, typer.Option("--format", help="For transformers, -o is a new folder.")
+    ] = Format.safetensors,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
     choice = usable(home, job)
+    if kind is Format.transformers and out.exists():
+        raise FedjuryError(f"{out} exists; give -o the name of a new folder")
     check_target(out, force)
     from fedjury.roles.deployment import export as exporting  # Imports torch: slow.
+    from fedjury.roles.deployment import formats
 
     origin = {
         "name": choice.job.name,
@@ -64,7 +77,11 @@ def export(
     if choice.tuning.changes_answers:
         say("fedjury: this site's adaptation and threshold are not in the file", stderr=True)
     setup = home.worker_setup()
-    exporting.export(setup, choice.job.id, choice.job.workload, choice.model, out, origin)
+    chosen = setup, choice.job.id, choice.job.workload, choice.model, out
+    if kind is Format.safetensors:
+        exporting.export(*chosen, origin)
+    else:
+        (formats.to_onnx if kind is Format.onnx else formats.to_transformers)(*chosen)
     document = {"file": str(out), "job": choice.job.id, "model": choice.model} | origin
     answer(as_json, document, f"Wrote {out}: model {short(choice.model)}, of {choice.job.name}.")
 

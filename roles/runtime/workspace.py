@@ -29,10 +29,11 @@ from fedjury.roles.storage.local import LocalTensors
 from fedjury.roles.storage.models import ModelStore
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads import catalogue
-from fedjury.roles.workloads.classifier import completion, reading
+from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.roles.workloads.inherited import with_settings_of
 from fedjury.roles.workloads.outcomes.survival import Survival
+from fedjury.roles.workloads.pretrained.workload import Pretrained
 
 KEPT_DATASETS = 4
 
@@ -165,14 +166,17 @@ class Workspace:
         kind, fingerprint = catalogue.find(self.config.workloads, spec.name)
         drafted = catalogue.configure(kind, spec.settings)
         guarded = private and not trial
-        if type(drafted).complete is Classifier.complete and (census or not guarded):
+        built_in = isinstance(drafted, Classifier) and type(drafted).complete is Classifier.complete
+        if built_in and (census or not guarded):
+            assert isinstance(drafted, Classifier)
+            drafted.device = self.device
             path = self.path(spec.data) if spec.data in self.config.data else None
-            completed = completion.complete(drafted.settings, path, census).compact()
+            completed = drafted.filled_in(path, census).compact()
         else:
             completed = (
                 _without_data(drafted) if guarded else drafted.complete(self.path(spec.data))
             )
-        fields = msgspec.structs.asdict(completed) | kind.defaults(
+        fields = msgspec.structs.asdict(completed) | drafted.defaults(
             completed, spec.settings, private
         )
         settings = msgspec.to_builtins({k: v for k, v in fields.items() if v is not None})
@@ -194,7 +198,10 @@ class Workspace:
             raise FedjuryError(f"mend the workload's metrics or settings: {error}") from None
 
     def workload(self, spec: WorkloadSpec) -> Workload:
-        return catalogue.for_job(self.config.workloads, spec)
+        workload = catalogue.for_job(self.config.workloads, spec)
+        if isinstance(workload, Classifier):
+            workload.device = self.device
+        return workload
 
     def paths(self, spec: WorkloadSpec) -> list[Path]:
         """The alias's path, and what the monitor has added to it."""
@@ -205,7 +212,7 @@ class Workspace:
         """Jobs that read alike share what was decoded, until a file changes."""
         settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
-        plain = type(workload) in catalogue.BUILT_IN.values() and isinstance(workload, Classifier)
+        plain = type(workload) in (*catalogue.BUILT_IN.values(), Pretrained)
         key = type(workload), repr(reading.terms(settings, first) if plain else settings), paths
         now = stamp(*paths, *(reading.listed_files(settings, first) if plain else ()))
         then, data = self._decoded.pop(key, (b"", None))

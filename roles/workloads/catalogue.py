@@ -19,6 +19,7 @@ from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.roles.workloads.outcomes.multilabel import MultiLabel
 from fedjury.roles.workloads.outcomes.regressor import Regressor
 from fedjury.roles.workloads.outcomes.survival import Survival
+from fedjury.roles.workloads.pretrained.workload import PREFIX, Pretrained
 
 BUILT_IN: dict[str, type[Workload]] = {
     "classifier": Classifier,
@@ -78,7 +79,9 @@ def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
         raise PermanentError(f"mend the workload's settings: {text}") from None
     if typed.test_fraction + typed.final_fraction > 1:
         raise PermanentError("test_fraction and final_fraction add up to more than 1; lower them")
-    return kind(typed)
+    pretrained = kind is Classifier and settings.get("model", "").startswith(PREFIX)
+    chosen: type[Workload] = Pretrained if pretrained else kind
+    return chosen(typed)
 
 
 def for_job(workloads: Mapping[str, str], spec: WorkloadSpec) -> Workload:

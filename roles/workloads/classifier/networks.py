@@ -70,7 +70,7 @@ def _need_images(name: str, shape: Sequence[int]) -> None:
         )
 
 
-def _with_head(name: str, features: nn.Module, width: int, classes: int) -> nn.Sequential:
+def with_head(name: str, features: nn.Module, width: int, classes: int) -> nn.Sequential:
     """It starts from zero: with one layer, random weights are only noise to unlearn."""
     head = nn.Linear(width, classes)
     for parameter in head.parameters():
@@ -79,13 +79,13 @@ def _with_head(name: str, features: nn.Module, width: int, classes: int) -> nn.S
 
 
 def linear(shape: Sequence[int], classes: int) -> nn.Sequential:
-    return _with_head("flatten", nn.Flatten(), math.prod(shape), classes)
+    return with_head("flatten", nn.Flatten(), math.prod(shape), classes)
 
 
 def wavelets(shape: Sequence[int], classes: int) -> nn.Sequential:
     _need_images("wavelets", shape)
     features = Wavelets(shape)
-    return _with_head("wavelets", features, features.width, classes)
+    return with_head("wavelets", features, features.width, classes)
 
 
 def mlp(shape: Sequence[int], hidden: Sequence[int], classes: int) -> nn.Sequential:

@@ -228,6 +228,7 @@ def terms(settings: ClassifierSettings, path: Path) -> list[object]:
     names += ["categories", "dictionary", "lookalikes", "words", "bits", "window", "slices"]
     # Image files are on one scale, whatever a job makes of it afterwards.
     names += ["spacing", "shape", *(("center", "spread") if not is_files else ())]
+    names += ["model", "lora", "tokens"] * bool(settings.model_hash)
     names += settings.__struct_fields__[len(ClassifierSettings.__struct_fields__) :]
     return [getattr(settings, name) for name in names]
 

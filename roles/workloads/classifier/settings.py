@@ -20,7 +20,14 @@ Size = Annotated[int, Meta(ge=1, le=1 << 24)]
 
 class ClassifierSettings(Settings, frozen=True):
     model: str = ""
-    """One of linear, wavelets, mlp, cnn and timm:NAME."""
+    """One of linear, wavelets, mlp, cnn, timm:NAME and hf:NAME."""
+    lora: Annotated[int, Meta(ge=0, le=256)] | None = None
+    """For hf:NAME, like the next four: the rank of its adapters. Without any, it is frozen."""
+    tokens: Annotated[int, Meta(ge=2, le=8192)] | None = None
+    """The most that are read of a text."""
+    model_hash: str | None = None
+    feature_center: tuple[float, ...] | None = None
+    feature_spread: Annotated[float, Meta(gt=0)] | None = None
     hidden: Annotated[tuple[Size, ...], Meta(max_length=64)] = (256,)
     """The widths of the MLP's hidden layers."""
     classes: Annotated[int, Meta(ge=2, le=MAX_CLASSES)] | tuple[str | int, ...] = ()

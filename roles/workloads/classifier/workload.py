@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
+from fedjury.roles.data.census import Census
 from fedjury.roles.data.features import places
 from fedjury.roles.data.labels import label_key
 from fedjury.roles.data.scaling import LIMIT
@@ -28,6 +29,8 @@ DEFAULT_TRAINING: dict[str, Any] = {"optimizer": "sgd", "learning_rate": 0.03}
 
 
 def _check(settings: ClassifierSettings) -> None:
+    if settings.lora and not settings.model.startswith("hf:"):
+        raise FedjuryError('`lora` is for model = "hf:NAME"; leave it out')
     names, known = settings.class_names, places(settings.class_names)
     if len(set(names)) < len(names):
         raise FedjuryError("two of the job's `classes` have the same name; remove one")
@@ -49,6 +52,8 @@ def _check(settings: ClassifierSettings) -> None:
 class Classifier(Workload):
     Settings = ClassifierSettings
     settings: ClassifierSettings
+    device = torch.device("cpu")
+    """The site's, for what reading computes."""
 
     def __init__(self, settings: ClassifierSettings) -> None:
         _check(settings)
@@ -66,7 +71,10 @@ class Classifier(Workload):
         self._center, self._spread = torch.tensor(settings.center), torch.tensor(settings.spread)
 
     def complete(self, path: Path) -> ClassifierSettings:
-        return completion.complete(self.settings, path)
+        return self.filled_in(path)
+
+    def filled_in(self, path: Path | None, census: Census | None = None) -> ClassifierSettings:
+        return completion.complete(self.settings, path, census)
 
     @classmethod
     def defaults(
@@ -95,7 +103,8 @@ class Classifier(Workload):
         if name.startswith("timm:"):
             return networks.from_timm(name.removeprefix("timm:"), shape, classes)
         raise FedjuryError(
-            f'there is no model {name!r}; choose "linear", "wavelets", "mlp", "cnn" or "timm:NAME"'
+            f'there is no model {name!r}; choose "linear", "wavelets", "mlp", "cnn", '
+            '"timm:NAME" or, for the classifier, "hf:NAME"'
         )
 
     def read(self, path: Path) -> Iterable[Example | Problem]:
@@ -144,7 +153,7 @@ class Classifier(Workload):
                 "the fair sampler has no class counts, which are pooled only among three or more "
                 "sites; give `class_counts` in the job"
             )
-        return Classifier(
+        return type(self)(
             replace(self.settings, class_counts=dict(zip(self.classes, counts, strict=True)))
         )
 

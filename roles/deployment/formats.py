@@ -1,0 +1,86 @@
+"""A job's model in other programs' formats. Only the safetensors export can be traced."""
+
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles.data.examples import Example, Reference
+from fedjury.roles.data.items import fetch
+from fedjury.roles.pytorch.evaluator import forward_of
+from fedjury.roles.runtime.config import WorkerConfig
+from fedjury.roles.runtime.workspace import Workspace
+from fedjury.roles.workload import Workload
+from fedjury.roles.workloads.classifier.workload import Classifier
+from fedjury.roles.workloads.pretrained.workload import Pretrained
+
+
+def _restored(
+    workspace: Workspace, job: bytes, spec: WorkloadSpec, model: bytes, out: Path
+) -> tuple[Workload, nn.Module]:
+    if not out.parent.is_dir():
+        raise FedjuryError(f"cannot write {out}; give a name in a folder that exists")
+    workload = workspace.workload(spec)
+    network = workspace.network(workload)
+    workspace.restore(network, model, workspace.local(job).latest())
+    return workload, network.module.cpu().eval()
+
+
+def to_transformers(
+    config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, out: Path
+) -> None:
+    """Write a new folder that `from_pretrained` loads. Raises FedjuryError."""
+    workload, module = _restored(Workspace(config), job, spec, model, out)
+    if not isinstance(workload, Pretrained):
+        raise FedjuryError('only a job with model = "hf:NAME" has that format; choose another')
+    with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
+        workload.save_for_transformers(module, folder := Path(scratch, "model"))
+        folder.replace(out)
+
+
+class _WithInputs(nn.Module):
+    def __init__(self, workload: Workload, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self._workload = module, workload
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return forward_of(self._workload, self.module)(self._workload.inputs(x))
+
+
+def _blank_batch(workspace: Workspace, workload: Workload, spec: WorkloadSpec) -> torch.Tensor:
+    """Zeros, so that no example can end up in the file."""
+    if type(workload).read is Classifier.read:
+        return torch.zeros(2, *workload.settings.shape)
+    x = next(e for e in workload.read(workspace.path(spec.data)) if isinstance(e, Example)).x
+    x = np.asarray(fetch(x).x if isinstance(x, Reference) else x)
+    return torch.from_numpy(np.zeros((2, *x.shape), x.dtype))
+
+
+def to_onnx(config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, out: Path) -> None:
+    """Its input is a batch as the workload reads it, before scaling. Raises FedjuryError."""
+    workspace = Workspace(config)
+    workload, module = _restored(workspace, job, spec, model, out)
+    if isinstance(workload, Pretrained):
+        raise FedjuryError("export a Hugging Face model with --format transformers")
+    if not importlib.util.find_spec("onnxscript"):
+        raise FedjuryError("ONNX needs onnxscript; in fedjury's folder, run: pip install '.[onnx]'")
+    try:
+        program = torch.onnx.export(
+            _WithInputs(workload, module).eval(),
+            (_blank_batch(workspace, workload, spec),),
+            input_names=["x"],
+            dynamic_shapes=({0: "batch"},),
+            dynamo=True,
+            verbose=False,
+        )
+    except (RuntimeError, TypeError) as error:
+        said = " ".join(str(error.__cause__ or error).split())[:200]
+        raise FedjuryError(f"torch cannot write this model as ONNX: {said}") from error
+    assert program
+    program.save(out)
