@@ -101,7 +101,8 @@ async def open_operator(
 
 @asynccontextmanager
 async def open_worker(home: Home, adversary: str = "") -> AsyncIterator[WorkerProcess]:
-    worker = WorkerProcess(Start(home.worker_setup(), adversary))
+    config = home.config()
+    worker = WorkerProcess(Start(home.worker_setup(), adversary, config.processes), config.launcher)
     try:
         yield worker
     finally:
@@ -128,11 +129,15 @@ async def serve(home: Home, adversary: str = "") -> None:
         stack.enter_context(await _take_over(home))
         ModelStore(home.models).sweep()
         worker = await stack.enter_async_context(open_worker(home, adversary))
-        if config.data:
+        if config.data and not config.launcher:
             await worker.start()
         operator = await stack.enter_async_context(
             open_operator(home, worker.ask, plugins.adversary(adversary))
         )
+        if config.launcher:
+            drivers = operator.node.jobs.values()
+            idle = worker.release_when(lambda: all(d.job_entry.has_ended for d in drivers))
+            await stack.enter_async_context(running(idle))
         operator.dashboard = await stack.enter_async_context(
             serving_dashboard(home, operator.node, config.dashboard)
         )

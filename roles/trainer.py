@@ -60,7 +60,7 @@ class Trainer:
         patients = loaded.data.count_patients(loaded.data.train)
         return work.DataChecked(patients, sum(t.size for t in loaded.network.of_kind("parameter")))
 
-    def train(self, request: work.Train) -> work.Trained:
+    def _begin(self, request: work.Train) -> tuple[LoadedWorkload, Layout, Loop, Round]:
         workspace = self._workspace
         loaded = workspace.load(request.workload, refresh=True)
         network, context = loaded.network, HookContext(workspace.config.member, request.round)
@@ -70,7 +70,18 @@ class Trainer:
         loop = self._loop(request, loaded, context)
         seed = seed_from(request.seed, context.member, context.round)
         rounds, state = max(request.round, request.rounds), local.state(request.round - 1)
-        round = Round(request.round, rounds, request.trainers, seed, state)
+        return loaded, layout, loop, Round(request.round, rounds, request.trainers, seed, state)
+
+    def assist(self, request: work.Train) -> None:
+        """Train as a further process of this site's worker, which tests and stores nothing."""
+        loaded, _layout, loop, round = self._begin(request)
+        for _ in loop.fit(loaded.network.module, round):
+            pass
+
+    def train(self, request: work.Train) -> work.Trained:
+        workspace, (loaded, layout, loop, round) = self._workspace, self._begin(request)
+        network, context = loaded.network, HookContext(workspace.config.member, request.round)
+        local = workspace.local(request.job)
         epochs = tuple(
             work.Epoch(digest_of(network.view(layout)), loop.evaluate(network.module))
             for _ in loop.fit(network.module, round)

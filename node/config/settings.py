@@ -57,6 +57,8 @@ class Config(Value, frozen=True, kw_only=True):
     confirmations: Annotated[int, Meta(ge=0, le=1000)] | Literal["auto"] = "auto"
     threads: Annotated[int, Meta(ge=0, le=4096)] = 0
     device: str = "auto"
+    launcher: tuple[str, ...] = ()
+    processes: Annotated[int, Meta(ge=1, le=256)] = 1
     spare_updates_mib: Count = 256
     rules: tuple[str, ...] = ()
     data: dict[str, str] = {}

@@ -1,5 +1,7 @@
 """What a daemon and its worker process say to each other over their pipes."""
 
+import base64
+
 from fedjury.protocol.codec import Value, encode
 from fedjury.roles.runtime.config import WorkerConfig
 
@@ -8,6 +10,7 @@ class Start(Value, frozen=True):
     setup: WorkerConfig
     adversary: str
     """A reference for `plugins.adversary`; empty at an honest site."""
+    processes: int = 1
 
 
 class Result(Value, frozen=True):
@@ -16,6 +19,15 @@ class Result(Value, frozen=True):
     permanent: bool = False
 
 
+MARK = b"fedjury:"
+
+
 def frame(value: Value) -> bytes:
-    body = encode(value)
-    return len(body).to_bytes(4) + body
+    """A line of text, since a launcher such as srun passes on lines, and may add its own."""
+    return MARK + base64.b64encode(encode(value)) + b"\n"
+
+
+def body(line: bytes) -> bytes | None:
+    """None if the line is no whole frame."""
+    _, marked, text = line.partition(MARK)
+    return base64.b64decode(text) if marked and text.endswith(b"\n") else None

@@ -1,24 +1,36 @@
-"""The daemon's end of its long-lived worker process."""
+"""The daemon's end of its long-lived worker, be that a child process or behind a launcher."""
 
 import asyncio
 import sys
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import cast
 
-from fedjury.node.executors.frames import Result, Start, frame
+from fedjury.node.executors.frames import Result, Start, body, frame
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Answer, Request
 
 ABANDONED_SECONDS = 5.0
 """Work that nobody wants any more may take so long to finish before the worker is replaced."""
+IDLE_SECONDS = 60.0
+LONGEST_LINE = 1 << 30
+
+
+def command(launcher: Sequence[str] = (), processes: int = 1) -> list[str]:
+    worker = [sys.executable, "-P", "-m", "fedjury.node.executors"]
+    torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone", "--no-python"]
+    several = [*torchrun, f"--nproc-per-node={processes}"] if processes > 1 else []
+    return [*launcher, *several, *worker]
 
 
 class WorkerProcess:
     """Answers one request at a time, in order. It starts when needed, and again if it dies."""
 
-    def __init__(self, start: Start) -> None:
-        self._start = start
+    def __init__(self, start: Start, launcher: Sequence[str] = ()) -> None:
+        self._start, self._command = start, command(launcher, start.processes)
+        self._last_used = 0.0
         self._process: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
         self._answer: asyncio.Task[Result | None] | None = None
@@ -27,7 +39,7 @@ class WorkerProcess:
         if self._process is None or self._process.returncode is not None:
             pipe = asyncio.subprocess.PIPE
             self._process = await asyncio.create_subprocess_exec(
-                sys.executable, "-P", "-m", "fedjury.node.executors", stdin=pipe, stdout=pipe
+                *self._command, stdin=pipe, stdout=pipe, limit=LONGEST_LINE
             )
             assert self._process.stdin
             self._process.stdin.write(frame(self._start))
@@ -39,11 +51,24 @@ class WorkerProcess:
             self._answer.cancel()
             self._answer = None
         if process:
-            with suppress(ProcessLookupError):
-                process.kill()
             assert process.stdin
             process.stdin.close()
+            # A launcher must be given the time to end what it has started.
+            with suppress(ProcessLookupError, TimeoutError):
+                if self._command != command():
+                    process.terminate()
+                    await asyncio.wait_for(process.wait(), ABANDONED_SECONDS)
+            with suppress(ProcessLookupError):
+                process.kill()
             await process.wait()
+
+    async def release_when(self, is_idle: Callable[[], bool]) -> None:
+        """For ever: give a cluster's machine back while there is no job."""
+        while True:
+            await asyncio.sleep(IDLE_SECONDS)
+            async with self._turn:
+                if is_idle() and time.monotonic() - self._last_used > IDLE_SECONDS:
+                    await self.stop()
 
     async def ask(self, request: Request) -> object:
         """Raises FedjuryError."""
@@ -57,6 +82,7 @@ class WorkerProcess:
             process.stdin.write(frame(request))
             self._answer = asyncio.create_task(_read(process.stdout))
             result = await asyncio.shield(self._answer)
+            self._last_used = time.monotonic()
             if result is None:
                 await self.stop()
                 raise FedjuryError(
@@ -69,7 +95,7 @@ class WorkerProcess:
 
 
 async def _read(pipe: asyncio.StreamReader) -> Result | None:
-    try:
-        return decode(Result, await pipe.readexactly(int.from_bytes(await pipe.readexactly(4))))
-    except asyncio.IncompleteReadError:
-        return None
+    async for line in pipe:
+        if found := body(line):
+            return decode(Result, found)
+    return None

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from torch import distributed
 
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
@@ -44,15 +45,23 @@ class BatchLoop(Loop):
         parameters = [p for p in model.parameters() if p.requires_grad]
         optimizer = workload.optimizer(parameters)
         chances = workload.sampling(labels)
+        several = distributed.is_available() and distributed.is_initialized()
+        rank, processes = (
+            (distributed.get_rank(), distributed.get_world_size()) if several else (0, 1)
+        )
         for _ in range(settings.epochs):
             # Seeded each epoch, so that whatever runs between epochs cannot shift dropout.
-            torch.manual_seed(int(random.integers(2**63)))
+            torch.manual_seed(int(random.integers(2**63)) + rank)
             network.set_training()
-            for rows in _batches(draw(len(labels), chances, random), settings.batch_size):
+            for whole in _batches(draw(len(labels), chances, random), settings.batch_size):
+                # Batch norm needs two examples, so a smaller batch is not divided.
+                rows = whole[rank::processes] if len(whole) >= 2 * processes else whole
                 batch = make_batch(workload, data.x[data.train[rows]], labels[rows], network.device)
                 for parameter in parameters:
                     parameter.grad = None
                 workload.backward(model, *batch)
+                if several:
+                    _average_gradients(parameters, len(rows))
                 _add_proximal_gradient(anchored, settings.proximal)
                 optimizer.step()
             model.zero_grad()
@@ -103,6 +112,16 @@ def _batches(order: Array, size: int) -> list[Array]:
     # Even sizes: a last batch of one or two would take a wild step, and breaks batch norm.
     count = -(-len(order) // size)
     return np.array_split(order, count if size == 1 else max(1, min(count, len(order) // 2)))
+
+
+def _average_gradients(parameters: list[torch.nn.Parameter], examples: int) -> None:
+    """Over the worker's processes, by their examples."""
+    own = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+    flat = torch.cat([*(grad.flatten().float() for grad in own), own[0].new_ones(1).float()])
+    distributed.all_reduce(flat.mul_(examples))
+    parts = torch.split(flat[:-1] / flat[-1], [p.numel() for p in parameters])
+    for parameter, part in zip(parameters, parts, strict=True):
+        parameter.grad = part.view(parameter.shape).to(parameter.dtype)
 
 
 def _add_proximal_gradient(anchored: list[tuple[torch.Tensor, torch.Tensor]], mu: float) -> None:
