@@ -5,6 +5,7 @@ import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
+from pathlib import Path
 
 from fedjury.node.admin.commands import Command
 from fedjury.node.admin.control import serving
@@ -13,6 +14,7 @@ from fedjury.node.admin.operator import Operator
 from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.config.home import BusyError, Home, Secret, load
 from fedjury.node.config.identity import Keyring
+from fedjury.node.curves import curves
 from fedjury.node.driver.node import Node
 from fedjury.node.executors.compute import Compute, Executor
 from fedjury.node.executors.frames import Start
@@ -138,6 +140,9 @@ async def serve(home: Home, adversary: str = "") -> None:
             drivers = operator.node.jobs.values()
             idle = worker.release_when(lambda: all(d.job_entry.has_ended for d in drivers))
             await stack.enter_async_context(running(idle))
+        if config.tensorboard:
+            writing = curves(operator.node, Path(home.locate(config.tensorboard)))
+            await stack.enter_async_context(running(writing))
         operator.dashboard = await stack.enter_async_context(
             serving_dashboard(home, operator.node, config.dashboard)
         )

@@ -59,6 +59,7 @@ class Config(Value, frozen=True, kw_only=True):
     device: str = "auto"
     launcher: tuple[str, ...] = ()
     processes: Annotated[int, Meta(ge=1, le=256)] = 1
+    tensorboard: str = ""
     spare_updates_mib: Count = 256
     rules: tuple[str, ...] = ()
     data: dict[str, str] = {}

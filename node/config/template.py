@@ -22,6 +22,7 @@ _SETTINGS = {
     "device": 'Where to train: "auto", "cpu", "cuda", "cuda:1", "mps".',
     "launcher": 'A command that runs the worker elsewhere, such as ["srun", "--gpus=1"].',
     "processes": "How many processes train together under torchrun, such as one for each GPU.",
+    "tensorboard": "A folder for each job's curves, or empty for none.",
     "spare_updates_mib": "Room for peers' updates that this site need not keep; the newest stay.",
     "rules": "Python files or modules that register rules of your own.",
     "data": "What each data alias stands for at this site. A job names an alias, never a path:\n"
