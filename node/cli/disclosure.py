@@ -8,7 +8,7 @@ from fedjury.node.store.account import Terms
 from fedjury.protocol.job import Job
 from fedjury.protocol.privacy.accounting import DELTA
 from fedjury.protocol.privacy.budget import patients_needed
-from fedjury.protocol.privacy.secure_sum import update_groups
+from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, cohort, update_groups
 from fedjury.protocol.work import DataChecked
 
 MOST_SITES = 50
@@ -105,7 +105,8 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
     if job.privacy == "open" and trains:
         yield f"To {sites}: how well its own model does after each epoch, {exact}."
     counts = ["class counts"] * job.pools_class_counts
-    counts += ["right and wrong answers by class"] * bool(job.figures and job.workload.classes)
+    pools = job.figures and job.workload.classes and len(cohort(job)) >= SMALLEST_COHORT
+    counts += ["right and wrong answers by class"] * bool(pools)
     timed = job.figures and job.workload.survival and not private
     counts += ["numbers of patients by time, event and predicted risk"] * timed
     if counts:

@@ -58,6 +58,10 @@ class SiteActivity:
     def is_out(self) -> bool:
         return self.status == "out"
 
+    @property
+    def unused(self) -> int:
+        return self.rounds("unused")
+
     def rounds(self, status: Status) -> int:
         return sum(s.last - s.first + 1 for s in self.spans if s.status == status)
 

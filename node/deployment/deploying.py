@@ -30,6 +30,12 @@ def failure(store: Store, job: Job, last: Outcome, finished: bool) -> str:
     return f"the job took no update ({causes or 'none arrived that changed the model'})"
 
 
+def is_fruitless(store: Store, job: Job, last: Outcome) -> bool:
+    """Whether to give a running job up. One of no epochs is a dry run, and meant to take none."""
+    trains = job.workload.settings.get("epochs") != 0
+    return trains and last.round < job.rounds and bool(failure(store, job, last, finished=False))
+
+
 def check_learnable(job: Job, member: str, data: DataChecked, min_patients: int) -> None:
     """Raise FedjuryError if this site can already tell that the job will train nothing."""
     trainers, settings = job.members("trainer"), job.workload.settings

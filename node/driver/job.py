@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.config.settings import Consent
-from fedjury.node.deployment.deploying import check_learnable, deploy, failure
+from fedjury.node.deployment.deploying import check_learnable, deploy, is_fruitless
 from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.provenance import ProvenanceLog
@@ -249,11 +249,7 @@ class JobDriver:
     async def _run_round(self) -> None:
         job = self.job
         assert job
-        if (
-            self.last
-            and self.last.round < job.rounds
-            and failure(self.store, job, self.last, False)
-        ):
+        if self.last and is_fruitless(self.store, job, self.last):
             await self.diagnostics.retry(f"give up job {job.name}", self._vote_to_cancel)
         start = self.last.next_start if self.last else RoundStart.first(job)
         # A ledger mirror that was lost, and is being fetched again, is behind the store.

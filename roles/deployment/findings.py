@@ -59,5 +59,6 @@ class Benefit(Value, frozen=True, omit_defaults=False):
         if self.common_answer is not None and self.figures[best] <= self.common_answer:
             return "Neither shared nor adapted model beats always giving the common answer here."
         if self.gains[best].low > 0:
-            return f"The federation helps here: the {best} model beats this site's own."
+            helps = "seems to help" if self.cross_validated else "helps"
+            return f"The federation {helps} here: the {best} model beats this site's own."
         return f"These patients cannot tell the {best} model from this site's own."

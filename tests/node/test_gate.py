@@ -110,6 +110,12 @@ async def test_a_first_model_that_is_worse_than_a_guess_is_not_used(tmp_path):
         assert in_use(federation) == [None] * 3
 
 
+async def test_a_dry_run_goes_through_its_rounds_and_deploys_nothing(tmp_path):
+    async with in_memory(clinics(tmp_path)[:1]) as federation:
+        [decision] = await run(federation, rounds=7, epochs=0)
+        assert "took no update" in decision.reason
+
+
 async def test_a_job_that_can_train_nothing_is_refused(tmp_path):
     sites = [
         Site(clinic(tmp_path, 0)),

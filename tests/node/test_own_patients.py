@@ -123,3 +123,34 @@ def test_jobs_says_what_each_changed(homes, run):
     pooled = run("deploy", homes[0][1], "--job", homes[1], "--json").json["quality"]["accuracy"]
     assert second["quality"] == {"accuracy": pooled}
     assert "rounds 1 → 2" in run("jobs", homes[0][1]).out
+
+
+async def test_a_regression_is_gated_compared_and_evaluated_in_its_own_metric(tmp_path, run):
+    tables = [clinic(tmp_path, seed, patients=200, effect=6) for seed in range(2)]
+    settings = {"label": "strong", "patient": False, "columns": ["weak", "outcome"]}
+    async with over_sockets(list(map(Site, tables)), folder=tmp_path) as federation:
+        draft = {"workload": "regressor", "rounds": 2, "privacy": "open", "settings": settings}
+        await federation.conclude(await federation.submit(**draft))
+    home, command = tmp_path / "site-1", partial(asyncio.to_thread, run)
+    deployed = (await command("deploy", home, "--json")).json["deployed"]
+    assert "against the starting model's" in deployed["reason"]
+    assert "only a classifier" in (await command("deploy", home, "--threshold", 0.5)).err
+
+    found = (await command("compare", home, "--json")).json["comparison"]
+    figures = found["figures"]
+    assert found["gains"]["shared"]["value"] == pytest.approx(figures["own"] - figures["shared"])
+
+    rows = (await command("predict", home, tables[0], "--json")).json["predictions"]
+    truth = [float(row["strong"]) for row in csv.DictReader(tables[0].read_text().splitlines())]
+    errors = np.abs(np.array([row["prediction"] for row in rows]) - truth)
+    groups = (await command("evaluate", home, tables[0], "--by", "outcome", "--json")).json[
+        "groups"
+    ]
+    assert {g["name"]: g["figures"]["error"]["value"] for g in groups} == pytest.approx(
+        {
+            "all": errors.mean(),
+            "outcome=ill": errors[:100].mean(),
+            "outcome=well": errors[100:].mean(),
+        },
+        abs=0.01,
+    )

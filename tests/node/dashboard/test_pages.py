@@ -172,7 +172,7 @@ def test_an_unused_update_and_an_absent_site_are_named_but_not_accused(made_up):
     job.commit(silent=["c"], weights={"a": 1}, unused_updates={"b": "others did better without it"})
     overview, sites = words(job.page()), words(job.page("sites"))
     assert "No site stands accused" in overview
-    assert "accuses nobody: b No update in the latest round: c" in overview
+    assert "accuses nobody: b in 1 of 1 round No update in the latest round: c" in overview
     assert "b unused" in sites and "Others did better without it." in sites
     assert "capped" not in sites
 
