@@ -57,7 +57,8 @@ class WorkerProcess:
             with suppress(ProcessLookupError, TimeoutError):
                 if self._command != command():
                     process.terminate()
-                    await asyncio.wait_for(process.wait(), ABANDONED_SECONDS)
+                    async with asyncio.timeout(ABANDONED_SECONDS):
+                        await process.wait()
             with suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
