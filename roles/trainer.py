@@ -32,7 +32,8 @@ class Trainer:
         census = Census(workspace.gate, request.privacy_cost) if request.privacy_cost else None
         weights = Path(request.weights) if request.weights else None
         draft = workspace.starting_from(weights, request.workload)
-        if request.validates and draft.name not in workspace.config.workloads:
+        # The segmenter takes no scaling from the submitter.
+        if request.validates and draft.name not in (*workspace.config.workloads, "segmenter"):
             check_described(draft)
         spec = workspace.complete(draft, bool(census), census=census)
         workload = workspace.workload(spec)

@@ -43,6 +43,9 @@ def _what_is_read(job: Job) -> Iterator[str]:
     settings = job.workload.settings
     image, columns = settings.get("image"), settings.get("columns") or ()
     alike = "lookalikes" in settings or image or columns
+    if job.workload.name == "segmenter" and "dimensions" in settings:
+        yield "It reads every image and mask. A patient is one subfolder's, or else a single image."
+        return
     named_alike = job.workload.name in READ_AS_CLASSIFIER and alike
     if job.workload.name != "classifier" and not named_alike:
         yield (

@@ -27,7 +27,7 @@ _SETTINGS = {
     "rules": "Python files or modules that register rules of your own.",
     "data": "What each data alias stands for at this site. A job names an alias, never a path:\n"
     'main = "/srv/data/patients.csv"',
-    "workloads": 'Workloads beside the built-in classifier:\nsegmenter = "segmenter.py:Segmenter"',
+    "workloads": 'Workloads beside the built-in ones:\nlesions = "lesions.py:Lesions"',
     "consent": "Jobs that need no `fedjury approve`: all from these submitters, those with these\n"
     "ids, and, if you say so, any that only retrains a job that this site has approved.",
     "policy": "What this site enforces, whatever a job or [consent] says.\n"

@@ -24,7 +24,7 @@ for (_order, _shown, *_rest), _modes in list(TiffImagePlugin.OPEN_INFO.items()):
         TiffImagePlugin.OPEN_INFO.setdefault((_order, 0, *_rest), _modes)  # type: ignore[arg-type]
 
 
-def _open(picture: Picture) -> tuple[scans.Scan, bool]:
+def open_picture(picture: Picture) -> tuple[scans.Scan, bool]:
     """And whether it is a plain image of more than eight bits, whose white only the job knows."""
     path = picture.path
     with reading(path, "save it again in a usual form, or remove it"):
@@ -73,7 +73,7 @@ class Form(NamedTuple):
 
 def form(picture: Picture) -> Form:
     """Raises DataError."""
-    scan, deep = _open(picture)
+    scan, deep = open_picture(picture)
     pixels = scan.pixels
     coloured = pixels.ndim == 4 and bool((pixels[..., :2] != pixels[..., 1:]).any())
     bits = next(n for n in (8, 10, 12, 14, 16) if pixels.max() < 2**n or n == 16) if deep else 0
@@ -103,7 +103,7 @@ class Decoder:
         self._scales: dict[str, str] = {}
 
     def __call__(self, picture: Picture) -> Example:
-        (scan, deep), where = _open(picture), str(picture.path)
+        (scan, deep), where = open_picture(picture), str(picture.path)
         if (len(scan.pixels) > 1) != self._volumes:
             kinds = ("a single image", "a volume")
             text = f"it is {kinds[not self._volumes]}, and each example of the job is"

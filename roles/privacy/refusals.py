@@ -13,13 +13,17 @@ from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier.workload import Classifier
 
 
-def check_private(workload: Workload, network: Network, data: Dataset) -> None:
-    """Raise PermanentError unless the workload can run privately."""
+def refuse_own_loop(workload: Workload) -> None:
     if isinstance(workload, Learner):
         raise _refusal(
             "a learner's own loop does not clip each patient's gradient",
             "write it as a `Workload`, which fedjury trains",
         )
+
+
+def check_private(workload: Workload, network: Network, data: Dataset) -> None:
+    """Raise PermanentError unless the workload can run privately."""
+    refuse_own_loop(workload)
     x, y = np.zeros_like(data.x[[0, 0]]), np.zeros_like(data.y[[0, 0]])
     x[1] = 1
     kind = type(workload)

@@ -22,6 +22,7 @@ from fedjury.roles.data.folders import stamp
 from fedjury.roles.data.versions import Versions
 from fedjury.roles.privacy.frozen_features import FrozenFeatures
 from fedjury.roles.privacy.gate import Gate
+from fedjury.roles.privacy.refusals import refuse_own_loop
 from fedjury.roles.pytorch.evaluator import Evaluator
 from fedjury.roles.pytorch.network import Network, choose_device
 from fedjury.roles.runtime.config import WorkerConfig
@@ -34,6 +35,7 @@ from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.roles.workloads.inherited import with_settings_of
 from fedjury.roles.workloads.outcomes.survival import Survival
 from fedjury.roles.workloads.pretrained.workload import Pretrained
+from fedjury.roles.workloads.segmenter.workload import Segmenter
 
 KEPT_DATASETS = 4
 
@@ -166,6 +168,8 @@ class Workspace:
         kind, fingerprint = catalogue.find(self.config.workloads, spec.name)
         drafted = catalogue.configure(kind, spec.settings)
         guarded = private and not trial
+        if private:
+            refuse_own_loop(drafted)
         built_in = isinstance(drafted, Classifier) and type(drafted).complete is Classifier.complete
         if built_in and (census or not guarded):
             assert isinstance(drafted, Classifier)
@@ -212,7 +216,7 @@ class Workspace:
         """Jobs that read alike share what was decoded, until a file changes."""
         settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
-        plain = type(workload) in (*catalogue.BUILT_IN.values(), Pretrained)
+        plain = type(workload) in {*catalogue.BUILT_IN.values(), Pretrained} - {Segmenter}
         key = type(workload), repr(reading.terms(settings, first) if plain else settings), paths
         now = stamp(*paths, *(reading.listed_files(settings, first) if plain else ()))
         then, data = self._decoded.pop(key, (b"", None))

@@ -20,12 +20,14 @@ from fedjury.roles.workloads.outcomes.multilabel import MultiLabel
 from fedjury.roles.workloads.outcomes.regressor import Regressor
 from fedjury.roles.workloads.outcomes.survival import Survival
 from fedjury.roles.workloads.pretrained.workload import PREFIX, Pretrained
+from fedjury.roles.workloads.segmenter.workload import Segmenter
 
 BUILT_IN: dict[str, type[Workload]] = {
     "classifier": Classifier,
     "regressor": Regressor,
     "multilabel": MultiLabel,
     "survival": Survival,
+    "segmenter": Segmenter,
 }
 CLASSIFIER_REVISION = 1
 """Raise this when the same settings come to mean another model, input or metric."""

@@ -1,4 +1,5 @@
 import re
+import runpy
 import sys
 
 import pytest
@@ -105,3 +106,11 @@ def test_the_manuals_diffs_are_the_examples_lines_and_are_short():
     for file, diff in shown:
         lines = [line.removeprefix("+") for line in diff.splitlines()]
         assert len(lines) <= 10 and set(lines) <= set((LEARNERS / file).read_text().splitlines())
+
+
+def test_the_monai_example_trains_and_tests(tmp_path):
+    make_volumes = runpy.run_path(str(LEARNERS / "monai_run.py"))["make_volumes"]
+    own = {"own": f"{LEARNERS}/monai_unet.py:Lesions"}
+    config = config_for(tmp_path, make_volumes(tmp_path / "data", 0, 4), workloads=own)
+    found = check(config, WorkloadSpec("own", "data", {"epochs": 1}))
+    assert (found.problems, found.train_examples + found.test_examples) == ((), 4)

@@ -1,0 +1,1 @@
+"""The built-in segmenter, for flat images and volumes."""
