@@ -91,11 +91,13 @@ def show(experiment: int, trace: Trace, summaries: Mapping[str, Summary], explor
         say(f"Pearson on {metric}: ours {ours}; with no liars {fair}, or {plain} plainly pooled.")
 
 
-def reproduce(folder: Path, setting: Setting) -> None:
+def reproduce(folder: Path, setting: Setting, only: int = 0) -> None:
     """Raises FedjuryError."""
     setting.out.mkdir(parents=True, exist_ok=True)
     decode_images(folder, setting)
     for experiment, (exploring, _) in enumerate(setting.lengths, start=1):
+        if only not in (0, experiment):
+            continue
         trace = played(setting, experiment)
         judged = dict(variants(trace))
         summaries = {label: summarise(variant) for label, variant in judged.items()}
@@ -104,7 +106,7 @@ def reproduce(folder: Path, setting: Setting) -> None:
         for label, variant in judged.items():
             if round := first_divergence(trace, variant):
                 say(f"From round {round} on, {label} would have averaged with other weights.")
-    say(f"Unlike the paper: {setting.epochs} local epochs, not 50;")
+    say("Unlike the paper:")
     for departure in DEPARTURES:
         say(f"  {departure}")
     say(f"The figures are in {setting.out}")
@@ -119,10 +121,11 @@ def main(
         tuple[int, int, int, int],
         typer.Option(min=1, help="Exploring and exploiting rounds, for each experiment."),
     ] = (25, 25, 10, 30),
+    only: Annotated[int, typer.Option(min=0, max=2, help="One experiment; 0 for both.")] = 0,
 ) -> None:
     logging.getLogger("fedjury").setLevel(logging.ERROR)
     try:
-        reproduce(folder, Setting(out, seed, epochs, lengths=(rounds[:2], rounds[2:])))
+        reproduce(folder, Setting(out, seed, epochs, lengths=(rounds[:2], rounds[2:])), only)
     except FedjuryError as error:
         sys.exit(str(error))
 

@@ -46,7 +46,7 @@ class BlindRecruiter(PublishedRecruiter, frozen=True):
 class Setting:
     out: Path
     seed: int = 0
-    epochs: int = 3
+    epochs: int = 50
     clients: int = 370
     trainers: int = 18
     examples: int = 5000
