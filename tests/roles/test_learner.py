@@ -101,7 +101,7 @@ def test_two_workloads_cannot_mean_different_files_by_one_name(tmp_path, monkeyp
 
 def test_the_manuals_diffs_are_the_examples_lines_and_are_short():
     page = (LEARNERS.parents[1] / "docs/learners.md").read_text("utf-8")
-    shown = re.findall(r"examples/learners/(\w+\.py)\).*?```diff\n(.*?)```", page, re.S)
+    shown = re.findall(r"examples/learners/(\w+\.py)\)[^[]*?```diff\n(.*?)```", page, re.S)
     assert len(shown) == 3
     for file, diff in shown:
         lines = [line.removeprefix("+") for line in diff.splitlines()]
