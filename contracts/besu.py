@@ -1,4 +1,4 @@
-"""The files for a Besu QBFT network with free gas, after Besu's documentation."""
+"""The files for a Besu QBFT network with free gas, after Besu's documentation and source."""
 
 import ipaddress
 import json
@@ -66,6 +66,8 @@ def _genesis(validators: Sequence[bytes], block_seconds: int) -> dict[str, objec
         "timestamp": "0x0",
         "extraData": to_hex(extra_data(sorted(validators))),
         "gasLimit": hex(BLOCK_GAS),
+        # `zeroBaseFee` covers only the later blocks. Block 0 would have Ethereum's first fee.
+        "baseFeePerGas": "0x0",
         "difficulty": "0x1",
         "mixHash": BFT_MIX_HASH,
         "coinbase": to_hex(bytes(20)),
@@ -80,7 +82,10 @@ def _config(host: str, port: int, rpc_port: int, uses_names: bool) -> dict[str, 
         "node-private-key-file": "key",
         "sync-mode": "FULL",
         "min-gas-price": 0,
-        "p2p-host": host,
+        # Members have no coins, and 26.4.0 to 26.7.0 would never put their calls in a block.
+        "tx-pool-enable-balance-check": False,
+        # Besu takes no name here. It is only for discovery: peers dial the static nodes.
+        **({} if _is_name(host) else {"p2p-host": host}),
         "p2p-port": port,
         "nat-method": "NONE",
         "discovery-enabled": False,

@@ -38,7 +38,7 @@ class Database:
     def _prepare(self, schema: str, flush: bool) -> None:
         self.sql.execute("PRAGMA journal_mode = WAL")
         self.sql.execute(f"PRAGMA synchronous = {'FULL' if flush else 'NORMAL'}")
-        self.sql.execute(f"PRAGMA fullfsync = {int(flush)}")
+        self.sql.execute("PRAGMA fullfsync = ON")  # Else a power cut can corrupt it on macOS.
         if not self.format:
             self.sql.executescript(
                 "BEGIN IMMEDIATE; CREATE TABLE facts (name TEXT PRIMARY KEY, value BLOB);"

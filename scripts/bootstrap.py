@@ -10,6 +10,7 @@ It needs nothing but Python.
 
 import hashlib
 import os
+import platform
 import shutil
 import subprocess
 import sys
@@ -56,6 +57,11 @@ def install(extra: str = "") -> None:
 def main() -> None:
     if not (3, 11) <= sys.version_info[:2] <= (3, 13):
         sys.exit("fedjury needs Python 3.11, 3.12 or 3.13; run this script with one of those")
+    if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+        sys.exit(
+            "torch has no release for Intel Macs that fedjury can use; run it in a Linux virtual "
+            "machine, or, if this Mac has Apple silicon, with a Python built for arm64"
+        )
     if len(sys.argv) < 2:
         sys.exit(__doc__)
     task, *options = sys.argv[1:]

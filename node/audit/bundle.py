@@ -2,7 +2,6 @@
 
 import shutil
 import sqlite3
-import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -13,6 +12,7 @@ from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain
+from fedjury.roles.storage import files
 from fedjury.roles.storage.models import ModelStore
 
 MANIFEST = "bundle.json"
@@ -68,14 +68,7 @@ def new_bundle(out: Path) -> Iterator[Bundle]:
     """`out` appears whole or not at all, and only for this user. Raises FedjuryError."""
     if out.exists() and not (out.is_dir() and not any(out.iterdir())):
         raise FedjuryError(f"{out} already exists; name a new folder for the bundle")
-    out = out.absolute()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(".partial", f"{out.name}.", out.parent))
-    try:
+    with files.staged(out) as folder:
         bundle = Bundle(folder)
         with closing(bundle.store):
             yield bundle
-        folder.replace(out)
-    except BaseException:
-        shutil.rmtree(folder)
-        raise

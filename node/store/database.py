@@ -1,6 +1,5 @@
 """A node's durable state: keys, messages, the models it holds, and each round's outcome."""
 
-import os
 import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
@@ -17,6 +16,7 @@ from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage
 from fedjury.protocol.round.context import RoundStart
+from fedjury.roles.storage import files
 
 T = TypeVar("T")
 
@@ -106,6 +106,7 @@ class Store:
                 raise FedjuryError(f"{path} was written by a newer fedjury; upgrade to open it")
             self._writer.execute("PRAGMA journal_mode = WAL")
             self._writer.execute("PRAGMA synchronous = NORMAL")
+            self._writer.execute("PRAGMA fullfsync = ON")  # For checkpoints, on macOS.
             if version == 0:
                 self._writer.executescript(_SCHEMA)
             self._reader = sqlite3.connect(path, check_same_thread=False) if path else self._writer
@@ -117,8 +118,7 @@ class Store:
 
     def flush(self) -> None:
         if self._path:
-            with open(f"{self._path}-wal", "rb+") as log:
-                os.fsync(log.fileno())
+            files.sync(Path(f"{self._path.resolve()}-wal"))
 
     def save_job(self, job: Job) -> None:
         self._write("jobs", job.id, encode(job))

@@ -1,6 +1,9 @@
 """Writing a file so that a crash leaves the whole of it or nothing."""
 
+import fcntl
 import os
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -31,9 +34,14 @@ def spooled(folder: Path, chunks: Iterable[bytes | memoryview]) -> Iterator[Path
             path.unlink(missing_ok=True)
 
 
-def _sync(path: Path, flags: int) -> None:
-    descriptor = os.open(path, flags)
+def sync(path: Path) -> None:
+    """Return once a file, or a folder's list of names, would outlive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
     try:
+        if sys.platform == "darwin":  # Its fsync leaves the bytes in the drive's cache.
+            with suppress(OSError):  # A share, to which an export may go, has only fsync.
+                fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+                return
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
@@ -41,10 +49,25 @@ def _sync(path: Path, flags: int) -> None:
 
 def move(source: Path, target: Path, durable: bool) -> None:
     if durable:
-        _sync(source, os.O_RDWR)
+        sync(source)
     source.replace(target)
-    if durable and os.name == "posix":
-        _sync(target.parent, os.O_RDONLY)
+    if durable:
+        sync(target.parent)
+
+
+@contextmanager
+def staged(out: Path) -> Iterator[Path]:
+    """A private folder to fill. It then becomes `out`, which must be absent or empty."""
+    out = out.resolve()
+    out.parent.mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(PARTIAL, f"{out.name}.", out.parent))
+    try:
+        yield folder
+        for path in folder.rglob("*"):
+            sync(path)
+        move(folder, out, durable=True)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def uncache(path: Path) -> None:

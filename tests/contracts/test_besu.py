@@ -42,6 +42,10 @@ def test_each_validator_gets_its_own_key_and_the_same_network(tmp_path, capsys):
     assert json.loads((folders[0] / "static-nodes.json").read_text()) == peers
     configs = [tomllib.loads((folder / "config.toml").read_text()) for folder in folders]
     assert [config["rpc-http-port"] for config in configs] == [8545, 8546, 8545, 8545]
+    hosts = [config.get("p2p-host") for config in configs]
+    assert hosts == ["10.0.0.1", "10.0.0.1", "fd00::1", None]
+    assert [config["tx-pool-enable-balance-check"] for config in configs] == [False] * 4
+    assert int(json.loads(genesis)["baseFeePerGas"], 16) == 0
     assert {(folder / "key").stat().st_mode & 0o777 for folder in folders} == {0o600}
     with pytest.raises(FedjuryError, match="no key is overwritten"):
         write_network(tmp_path / "net", ["10.0.0.1"])
