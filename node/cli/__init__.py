@@ -27,6 +27,8 @@ COMMANDS = {
     "check": "Read this site's data for a job and train one step, with nobody else involved.",
     "stats": "Pool the sites' statistics before training, and see this site beside the pool.",
     "privacy": "Show how much of this site's privacy budget is spent, on what, and what is left.",
+    "backup": "Write a home to one file, while its daemon runs.",
+    "restore": "Make a home from a backup.",
     "export": "Write the deployed model as safetensors, with classes, pre-processing and origin.",
     "predict": "Give the deployed model's answer for each image or row, as a table.",
     "deploy": "Show which model this site uses and how good it is, change it, or roll it back.",
@@ -56,6 +58,7 @@ SHARED_MODULES = {
     "evaluate": ("compare",),
     "audit": ("collect", "block"),
     "grant": ("auditor",),
+    "backup": ("restore",),
     "proofs": ("prove", "verify", "changes"),
     "simulate": ("replay",),
 }

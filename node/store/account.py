@@ -139,6 +139,21 @@ class Account:
         self.store.consent(job.id)
         self.store.flush()
 
+    def spend_reservations(self) -> None:
+        """For a home that is being restored: cancelling its unfinished jobs will free nothing.
+
+        It cannot know what it released since the backup, and the ledger may have lost that too.
+        """
+        for entry in self.registry.jobs.values():
+            if self._has_consented(entry) and not entry.has_ended:
+                self.store.save_item(entry.id, "spent", True)
+
+    def _has_consented(self, entry: JobEntry) -> bool:
+        return self.member in entry.approvals or self.store.has_consent(entry.id)
+
+    def _is_spent(self, entry: JobEntry) -> bool:
+        return bool(self.store.item(entry.id, "spent", bool))
+
     def _is_beyond_policy(self, job: Job) -> bool:
         return bool(self.store.item(job.id, "beyond policy", bool))
 
@@ -170,8 +185,8 @@ class Account:
         """Raises FedjuryError."""
         charges = []
         for entry in job_entries:
-            consented = self.member in entry.approvals or self.store.has_consent(entry.id)
-            if not consented or costs_nothing(entry, self.member):
+            is_free = costs_nothing(entry, self.member) and not self._is_spent(entry)
+            if is_free or not self._has_consented(entry):
                 continue
             if (job := self.store.job(entry.id)) is None:
                 raise FedjuryError(
@@ -184,7 +199,10 @@ class Account:
 
     def _charge(self, job: Job, entry: JobEntry | None) -> Charge:
         member = self.member
-        cost = budget.charged(job, entry, member) if entry else budget.site_cost(job, member)
+        if entry and not self._is_spent(entry):
+            cost = budget.charged(job, entry, member)
+        else:
+            cost = budget.site_cost(job, member)
         cost += job.settings_cost * self._submits(entry)
         epsilon = epsilon_of(cost) if job.privacy == "private" else None
         state: str = entry.state if entry else "drafted"

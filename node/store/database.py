@@ -61,6 +61,7 @@ Item = Literal[
     "benefit",
     "watch",
     "beyond policy",
+    "spent",
 ]
 """What a job has at most one of."""
 
