@@ -1,15 +1,17 @@
 """Websockets under mutual TLS 1.3, pinned to the certificates in the registry."""
 
 import asyncio
-import errno
-import os
+import ssl
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from yarl import URL
 
+from fedjury.contracts.client import connections
 from fedjury.node.config.endpoints import MAX_ENDPOINTS, parse_endpoint
 from fedjury.node.config.identity import Identity
 from fedjury.node.runtime.diagnostics import explain
@@ -42,6 +44,19 @@ class _Link:
         return frame
 
 
+class _ProxyConnector(aiohttp.TCPConnector):
+    """aiohttp would expect the peer's certificate of an https:// proxy, and show it this site's."""
+
+    @cached_property
+    def _for_proxy(self) -> ssl.SSLContext:
+        return ssl.create_default_context()
+
+    def _get_ssl_context(self, req: aiohttp.ClientRequest) -> ssl.SSLContext | None:
+        if req.is_ssl() and req.proxy is None:
+            return self._for_proxy
+        return super()._get_ssl_context(req)
+
+
 class Sockets:
     def __init__(
         self, identity: Identity, private: Path, listen: str = "", proxy: str = ""
@@ -49,7 +64,7 @@ class Sockets:
         """`private` is a folder that only this user can read."""
         self._private = private
         self._listen = listen
-        self._proxy = proxy or None
+        self._proxy = URL(proxy) if proxy else None
         self._trusted: Collection[bytes] = ()
         self._credentials: list[Credential] = []
         self.present(identity)
@@ -74,9 +89,10 @@ class Sockets:
         async with AsyncExitStack() as stack:
             resolver = Resolver()
             stack.push_async_callback(resolver.close)
+            connector = _ProxyConnector if self._proxy else aiohttp.TCPConnector
             self._session = await stack.enter_async_context(
                 aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(limit=0, resolver=resolver),
+                    connector=connector(limit=0, resolver=resolver),
                     cookie_jar=aiohttp.DummyCookieJar(),
                     middlewares=[_only_upgrade],
                 )
@@ -119,7 +135,7 @@ class Sockets:
                             autoclose=False,
                         )
                 except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
-                    reasons[endpoint] = _reason(error)
+                    reasons[endpoint] = _reason(error, self._proxy)
                 if reasons[endpoint] != UNTRUSTED:
                     break
         told = "; ".join(f"{endpoint}: {reason}" for endpoint, reason in reasons.items())
@@ -137,25 +153,18 @@ async def _only_upgrade(
     return response
 
 
-def _reason(error: Exception) -> str:
-    """In words of our own, as aiohttp's may quote the proxy's password."""
+def _reason(error: Exception, proxy: URL | None) -> str:
+    if fault := connections.connection_fault(error, proxy):
+        return fault
+    # Some proxies copy a self-signed certificate's form, so it looks like another member's.
+    or_proxy = ", or the proxy inspects TLS" if proxy else ""
     match error:
+        case aiohttp.ClientConnectorCertificateError() if connections.has_unknown_issuer(error):
+            return f"{connections.INSPECTED}; have it pass this address through untouched"
         case aiohttp.ClientConnectorCertificateError():
-            return _IMPOSTOR
-        case aiohttp.ClientHttpProxyError():
-            return f"the proxy answered {error.status}"
-        case aiohttp.ClientProxyConnectionError():
-            return "the proxy cannot be reached"
-        case aiohttp.ClientConnectorDNSError():
-            return f"the host name {error.host} is not known"
+            return _IMPOSTOR + or_proxy
         case aiohttp.ClientConnectorSSLError():
-            return "what answers there does not speak TLS 1.3"
-        case aiohttp.ClientConnectorError() if error.errno in errno.errorcode:
-            if error.errno == errno.ECONNREFUSED:
-                return "nothing accepts connections there"
-            return os.strerror(error.errno or 0).lower()
-        case aiohttp.ClientConnectorError():
-            return "the connection broke off"
+            return "what answers there does not speak TLS 1.3" + or_proxy
         case aiohttp.ServerDisconnectedError() | aiohttp.ClientOSError():
             return UNTRUSTED
         case TimeoutError():

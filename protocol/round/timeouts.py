@@ -12,6 +12,8 @@ from fedjury.protocol.round.context import RoundContext
 
 SLOWEST = 10
 """A site that is online may take this many times as long again as the majority did."""
+SLOWEST_LINK = 2048
+"""Bytes a second, as when 60 links share 1 Mbit/s. Bytes earn a transfer time at this rate."""
 SLOWEST_AFTER_ABSENCE = 2
 FRESH_CHANCE_EVERY = 4
 """In every such round an absence is forgotten, so that a slow site is not shut out for good."""

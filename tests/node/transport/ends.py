@@ -9,6 +9,8 @@ from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.transport.peers import Caller, Peers
 from fedjury.node.transport.sockets import Sockets
+from fedjury.node.transport.wire import Ask, AskLedger, Reply, read_frame
+from fedjury.protocol.codec import encode
 
 SERVER, MEMBER, STRANGER = (Identity.from_seed(bytes([n])) for n in range(3))
 
@@ -33,3 +35,11 @@ async def caller(folder, identity=MEMBER, proxy=""):
     sockets = Sockets(identity, folder, proxy=proxy)
     async with sockets.open(None):
         yield sockets
+
+
+async def greet(sockets, *endpoints, expecting=SERVER):
+    async with sockets.dial(expecting.profile(endpoints)) as link:
+        await link.send(encode(Ask(7, AskLedger(b"hello"))))
+        while not isinstance(reply := read_frame(await link.receive()), Reply):
+            pass
+    assert reply == Reply(7, b"hello")

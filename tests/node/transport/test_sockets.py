@@ -1,5 +1,4 @@
 import asyncio
-import base64
 import socket
 import ssl
 from contextlib import AsyncExitStack, closing, suppress
@@ -12,23 +11,13 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from fedjury.node.config.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.node.transport import listener
 from fedjury.node.transport.tls import Credential
-from fedjury.node.transport.wire import Ask, AskLedger, Reply, read_frame
-from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
-from tests.node.transport.ends import MEMBER, SERVER, STRANGER, caller, server
+from tests.node.transport.ends import MEMBER, SERVER, STRANGER, caller, greet, server
 
 
 @pytest.fixture
 def endpoint():
     return free_loopback_endpoints(1)[0]
-
-
-async def greet(sockets, *endpoints, expecting=SERVER):
-    async with sockets.dial(expecting.profile(endpoints)) as link:
-        await link.send(encode(Ask(7, AskLedger(b"hello"))))
-        while not isinstance(reply := read_frame(await link.receive()), Reply):
-            pass
-    assert reply == Reply(7, b"hello")
 
 
 @pytest.mark.parametrize(("bound", "advertised"), [("127.0.0.1", "localhost"), ("[::1]", "[::1]")])
@@ -114,38 +103,6 @@ async def test_a_port_in_use_is_named(tmp_path, endpoint):
     ):
         async with server(tmp_path, endpoint):
             await asyncio.Event().wait()
-
-
-async def test_calls_go_through_a_proxy_whose_password_stays_unsaid(tmp_path, endpoint):
-    """Only the proxy knows where the advertised name leads."""
-    asked = []
-
-    async def pump(reader, writer):
-        with closing(writer), suppress(OSError):
-            while data := await reader.read(2**16):
-                writer.write(data)
-
-    async def tunnel(reader, writer):
-        head = await reader.readuntil(b"\r\n\r\n")
-        asked.append(head.split()[:2])
-        if base64.b64encode(b"site:s3cret") not in head:
-            writer.write(b"HTTP/1.1 407 No\r\nContent-Length: 0\r\n\r\n")
-            writer.close()
-            return
-        far_reader, far_writer = await asyncio.open_connection(*parse_endpoint(endpoint))
-        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-        await asyncio.gather(pump(reader, far_writer), pump(far_reader, writer))
-
-    async with server(tmp_path, endpoint), await asyncio.start_server(tunnel, "127.0.0.1") as proxy:
-        place = f"127.0.0.1:{proxy.sockets[0].getsockname()[1]}"
-        async with caller(tmp_path, proxy=f"http://site:s3cret@{place}") as sockets:
-            await greet(sockets, "north.invalid:7470")
-        async with caller(tmp_path, proxy=f"http://site:mistyped@{place}") as sockets:
-            with pytest.raises(
-                ConnectionError, match=r"^north.invalid:7470: the proxy answered 407$"
-            ):
-                await greet(sockets, "north.invalid:7470")
-    assert asked == [[b"CONNECT", b"north.invalid:7470"]] * 2
 
 
 async def test_a_peer_cannot_redirect_a_call_to_another_server(tmp_path, endpoint):
