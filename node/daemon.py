@@ -84,7 +84,9 @@ async def open_operator(
             registry,
             ledger,
             store,
-            Retention(store, models, name, config.spare_updates_mib << 20),
+            Retention(
+                store, models, name, config.spare_updates_mib << 20, config.job_models_mib << 20
+            ),
             Compute(models, clock, executor),
             peers,
             clock,

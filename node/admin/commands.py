@@ -59,6 +59,16 @@ class CancelJob(Value, frozen=True, tag="cancel"):
     selector: str = ""
 
 
+class PurgeJob(Value, frozen=True, tag="purge"):
+    """Answered with a Purge."""
+
+    selector: str
+    deployed: bool = False
+    """Whether its model goes even if it is in use."""
+    force: bool = False
+    """Whether updates go even if they cannot be handed on."""
+
+
 class CastVote(Value, frozen=True, tag="vote"):
     """Answered with a Ballot."""
 
@@ -96,6 +106,7 @@ Command = (
     | ReviewJob
     | ApproveJob
     | CancelJob
+    | PurgeJob
     | CastVote
     | SupportMotion
     | ReplaceKeys
@@ -117,6 +128,20 @@ class Review(Value, frozen=True, kw_only=True, omit_defaults=False):
     """Of this site's data, which is read only while a private job awaits its consent."""
     problem: str = ""
     """Why that data does not fit the job."""
+
+
+class Purge(Value, frozen=True, kw_only=True, omit_defaults=False):
+    job: bytes
+    files: int
+    size: int
+    """Of the files that have gone, in bytes."""
+    handed_on: int
+    abandoned: int
+    """Updates that this site kept for others, and could not hand on."""
+    in_use: bool
+    """Whether the job's model is still deployed."""
+    kept: dict[str, str]
+    """The models that stay, by their hash in hex, and why."""
 
 
 class JobStatus(Value, frozen=True, kw_only=True, omit_defaults=False):

@@ -65,6 +65,8 @@ def choose(home: Home, selector: str = "", even_declined: bool = False) -> Selec
             round -= 1  # The last round only tests.
         outcome = store.outcome(job_entry.id, round)
         assert outcome
+        if store.removed(job.id).purged and not store.holds(job.id, outcome.record.model, "global"):
+            raise FedjuryError(f"job {short(job.id)} was purged from this home; choose another")
         deployment, warning = deployments.of(job.id), ""
         if declined := deployments.declined_since(job.id):
             warning = (

@@ -7,6 +7,7 @@ from fedjury.node.admin.commands import JobStatus, Status
 from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.members import Members
 from fedjury.node.admin.profile_sync import ProfileSync
+from fedjury.node.admin.purge import purge
 from fedjury.node.admin.status import job_status, stored_status, with_faults, with_progress
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
@@ -41,6 +42,8 @@ class Operator:
                 return await self.jobs.approve(job, beyond_policy)
             case commands.CancelJob(selector):
                 return await self.members.vote(Cancel(await self.jobs.unfinished(selector)))
+            case commands.PurgeJob():
+                return await purge(self.node, command)
             case commands.CastVote(motion):
                 return await self.members.vote(motion)
             case commands.SupportMotion(name):

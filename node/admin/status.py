@@ -20,6 +20,7 @@ from fedjury.protocol.round.state import Progress
 from fedjury.protocol.submission import RETIRED
 
 POOLED = "its statistics are pooled"
+PURGED = "purged from this home"
 
 # By phase, what is awaited from a peer, and what this site is doing if it is the one.
 _AWAITED = {
@@ -92,7 +93,9 @@ def job_status(
 ) -> JobStatus:
     """What the disk alone can tell."""
     done, retired = last.round if last else 0, job is not None and job.is_retired
-    state = job_entry.state if retired or done >= job_entry.committed_rounds else "running"
+    purged = store.removed(job_entry.id).purged
+    is_level = retired or purged or done >= job_entry.committed_rounds
+    state = job_entry.state if is_level else "running"
     unapproved = tuple(site for site in job_entry.roles if site not in job_entry.approvals)
     if state == "running" and needs_consent(name, store, job_entry):
         unapproved = (name,)
@@ -105,7 +108,7 @@ def job_status(
         submitter=job_entry.submitter,
         state=state,
         rounds_done=done,
-        phase=POOLED if pooled else "",
+        phase=POOLED if pooled else PURGED * purged,
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
         halted=RETIRED if retired and cut_short else _why_stuck(registry, job_entry),

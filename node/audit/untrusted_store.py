@@ -4,7 +4,7 @@ from pathlib import Path
 
 from fedjury.node.audit.untrusted_database import UntrustedDatabase, blob, decoded
 from fedjury.node.config.home import Home
-from fedjury.node.store.database import FORMAT
+from fedjury.node.store.database import FORMAT, Removed
 from fedjury.protocol.job import Job
 
 
@@ -44,6 +44,9 @@ class UntrustedStore:
 
     def figures(self, job: bytes) -> bytes | None:
         return self._body("items", job=job, item="figures")
+
+    def removed(self, job: bytes) -> Removed:
+        return decoded(Removed, self._body("items", job=job, item="removed")) or Removed()
 
     def faults(self, job: bytes) -> list[bytes]:
         return [blob(body) for (body,) in self.database.rows("faults", "body", job=job)]

@@ -180,13 +180,24 @@ class VerifiedStore:
             await asyncio.to_thread(rebuild)
         elif state != "sound" and size is not None:
             await self._download(reference, size, reasons)
-        if needed or state == "altered" or self._must_have(reference):
+        if state == "missing" and self.session.untrusted.removed(self._job).covers(reference.round):
+            if needed and not scratch.has(reference.name):
+                self._skip_removed(reference)
+        elif needed or state == "altered" or self._must_have(reference):
             self._report_copy(reference, state, scratch.has(reference.name), reasons)
         if scratch.has(reference.name) and self.session.bundle:
             await asyncio.to_thread(
                 self.session.bundle.keep_model, reference.name, scratch.path(reference.name)
             )
         return scratch.has(reference.name)
+
+    def _skip_removed(self, reference: Reference) -> None:
+        what = (
+            f"{reference.member}'s update" if reference.artifact == "update" else "the global model"
+        )
+        asked = "gave it" if self.session.peer_client else "was asked"
+        holder = self.session.holder
+        self.skip(reference.round, f"{what}: {holder} no longer keeps it, and no member {asked}")
 
     def _link_and_hash(self, model: bytes) -> State:
         """Hash a link in the scratch folder, which a daemon that prunes cannot take away."""

@@ -29,6 +29,7 @@ COMMANDS = {
     "privacy": "Show how much of this site's privacy budget is spent, on what, and what is left.",
     "backup": "Write a home to one file, while its daemon runs.",
     "restore": "Make a home from a backup.",
+    "purge": "Remove a job's models and updates from this home, after handing on what it keeps.",
     "export": "Write the deployed model as safetensors, with classes, pre-processing and origin.",
     "predict": "Give the deployed model's answer for each image or row, as a table.",
     "deploy": "Show which model this site uses and how good it is, change it, or roll it back.",

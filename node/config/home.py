@@ -80,6 +80,10 @@ class Home:
     def save_access(self, access: Access) -> None:
         files.write(self.access_file, [tomli_w.dumps(msgspec.structs.asdict(access)).encode()])
 
+    def local_tensors(self, job: bytes) -> Path:
+        """The folder in which the worker keeps its own part of a job's model."""
+        return self.folder / "worker" / "local" / job.hex()
+
     def locate(self, reference: str) -> str:
         """Paths in node.toml are relative to the home."""
         return str(self.folder / os.path.expanduser(reference))

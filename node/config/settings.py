@@ -61,6 +61,7 @@ class Config(Value, frozen=True, kw_only=True):
     processes: Annotated[int, Meta(ge=1, le=256)] = 1
     tensorboard: str = ""
     spare_updates_mib: Count = 256
+    job_models_mib: Count = 10240
     rules: tuple[str, ...] = ()
     data: dict[str, str] = {}
     workloads: dict[str, str] = {}

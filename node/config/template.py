@@ -24,6 +24,8 @@ _SETTINGS = {
     "processes": "How many processes train together under torchrun, such as one for each GPU.",
     "tensorboard": "A folder for each job's curves, or empty for none.",
     "spare_updates_mib": "Room for peers' updates that this site need not keep; the newest stay.",
+    "job_models_mib": "Room for each job's past models and updates, which an audit needs.\n"
+    "Beyond it the oldest rounds' files are removed. 0 sets no limit.",
     "rules": "Python files or modules that register rules of your own.",
     "data": "What each data alias stands for at this site. A job names an alias, never a path:\n"
     'main = "/srv/data/patients.csv"',

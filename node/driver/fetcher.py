@@ -97,9 +97,17 @@ class Fetcher:
                     break
 
     async def model(
-        self, model: bytes, size: int, kind: ModelKind, round: int, source: str
-    ) -> None:
-        """Return once the model is here, however long that takes.
+        self,
+        model: bytes,
+        size: int,
+        kind: ModelKind,
+        round: int,
+        source: str,
+        may_be_gone: Callable[[], bool] = bool,
+    ) -> bool:
+        """Return True once the model is here, however long that takes.
+
+        If it `may_be_gone`, return False once a quorum of the witnesses has been asked in vain.
 
         A file that another job brought is fetched again. Else a member could name a hash that it
         had seen there, and have the file handed to it here.
@@ -107,15 +115,24 @@ class Fetcher:
         job = self.job_entry.id
         download = Download(job, model, size, self.models, self.peers, self.clock)
 
-        async def attempt() -> None:
+        async def attempt() -> bool:
             here = self.store.knows(job, model) and self.models.has(model)
             while not here:
                 async with self._downloading:
-                    here = await download.pull(self._holders(source))
+                    holders = self._holders(source)
+                    try:
+                        here = await download.pull(holders)
+                    except PeerError:
+                        asked = {self.keyring.name, *filter(self.peers.is_linked, holders)}
+                        asked &= set(self.job_entry.witnesses)
+                        if may_be_gone() and len(asked) >= self.registry.quorum(self.job_entry):
+                            return False
+                        raise
             await self.clock.offload(self.store.hold, job, model, kind, round)
             if not self.models.has(model):
                 raise PeerError("another job pruned the file just as it arrived")
+            return True
 
         async with self._locks.setdefault((model, size), asyncio.Lock()):
             what = "the global model" if kind == "global" else f"{source}'s update"
-            await self.diagnostics.retry(f"fetch {what} of round {round}", attempt)
+            return await self.diagnostics.retry(f"fetch {what} of round {round}", attempt)

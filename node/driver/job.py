@@ -9,6 +9,7 @@ from fedjury.node.config.settings import Consent
 from fedjury.node.deployment.deploying import check_learnable, deploy, is_fruitless
 from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.fetcher import Fetcher
+from fedjury.node.driver.keeper import Keeper
 from fedjury.node.driver.provenance import ProvenanceLog
 from fedjury.node.driver.round import RoundDriver
 from fedjury.node.driver.secure_sums import SecureSums
@@ -59,6 +60,7 @@ class JobDriver:
         self.job = self.store.job(self.job_entry.id)
         self.last = self.store.last_outcome(self.job_entry.id)
         self.round: RoundDriver | None = None
+        self.keeper = Keeper(self.fetcher)
         self.halted = ""
         """Why this node has stopped working on the job for good."""
         self.concluded = False
@@ -73,7 +75,8 @@ class JobDriver:
     def is_over(self) -> bool:
         """Whether the job has ended and this node has all the rounds that it can get."""
         retired = self.job is not None and self.job.is_retired
-        return self.job_entry.has_ended and (retired or self._has_every_round)
+        has_all = retired or self._has_every_round
+        return self.keeper.purged or (self.job_entry.has_ended and has_all)
 
     @property
     def _has_every_round(self) -> bool:
@@ -155,7 +158,9 @@ class JobDriver:
             await self._prune(leftovers=self.is_over)
             while not self.is_over:
                 await self._run_round()
-            if self.job_entry.state == "finished" and self._has_every_round:
+            if self.keeper.purged:
+                self.concluded = True
+            elif self.job_entry.state == "finished" and self._has_every_round:
                 owner.create_task(self._conclude())
 
     async def _conclude(self) -> None:

@@ -51,6 +51,10 @@ class RequestHandler:
                 return self._key(caller, job, fingerprint)
             case wire.GetChunk():
                 return await self._chunk(caller, request)
+            case wire.Keep(job):
+                if self._authorise(caller, job):
+                    raise InvalidError("an auditor may only read")
+                return encode(await self.jobs[job].keeper.inherit(request, caller.name))
 
     def _authorise(self, caller: Caller, job: bytes) -> Grant | None:
         """Let in the job's sites and its auditors. Return the grant if the caller is an auditor."""

@@ -10,6 +10,7 @@ from functools import partial
 
 from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.fetcher import Fetcher
+from fedjury.node.driver.keeper import fetch_round
 from fedjury.node.driver.masking import Masking
 from fedjury.node.driver.provenance import ProvenanceLog
 from fedjury.node.executors.compute import Compute
@@ -350,7 +351,9 @@ class RoundDriver:
                 "cancel the job and run `fedjury audit`"
             )
         round, aggregator = self.context.round, certificate.entry.author
-        await self.fetcher.model(record.model, record.model_bytes, "global", round, aggregator)
+        assert state.close
+        offers = results.offers(self.context, state.close.assignment, state.messages)
+        await fetch_round(self.fetcher, round, record, aggregator, offers)
         await self.save()
         outcome = Outcome(record, finish.judgement.verdict, finish.next_start)
         kept = set(finish.evidence)

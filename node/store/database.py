@@ -43,11 +43,12 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-ModelKind = Literal["global", "update", "draft", "spare"]
+ModelKind = Literal["global", "update", "draft", "spare", "inherited"]
 """A draft is an average that this node built and the ledger has not, or not yet, committed,
 or its own update before the cut-off. No peer gets one.
 
-An update is a spare as well once its round is over, if this node need not keep it.
+An update is a spare as well once its round is over, if this node need not keep it. It is
+inherited as well if its keeper has handed it on to this node.
 """
 
 
@@ -62,6 +63,7 @@ Item = Literal[
     "watch",
     "beyond policy",
     "spent",
+    "removed",
 ]
 """What a job has at most one of."""
 
@@ -83,6 +85,18 @@ class Fault(Value, frozen=True):
     member: str
     reason: str
     proof: tuple[Envelope, ...]
+
+
+class Removed(Value, frozen=True):
+    """Which of a job's model files a site no longer answers for."""
+
+    rounds: int = 0
+    """Those of the rounds from 1 to this."""
+    purged: bool = False
+    """All."""
+
+    def covers(self, round: int) -> bool:
+        return self.purged or 0 < round <= self.rounds
 
 
 class Store:
@@ -167,6 +181,27 @@ class Store:
         return self._read(
             "model FROM models WHERE kind = ? AND job = ? AND round = ?", kind, job, round
         )
+
+    def holdings(self, job: bytes) -> list[tuple[bytes, ModelKind, int]]:
+        """The model, kind and round of each."""
+        return self._rows("model, kind, round FROM models WHERE job = ? ORDER BY round", job)
+
+    def count_kept(self, job: bytes) -> tuple[int, int]:
+        """How many files a job's rounds have left, not counting spares, and the oldest round."""
+        query = (
+            "count(DISTINCT model) - count(DISTINCT iif(kind = 'spare', model, NULL)), "
+            "coalesce(min(round), 0) FROM models WHERE job = ? AND round > 0"
+        )
+        count, oldest = self._rows(query, job)[0]
+        return count, oldest
+
+    def removed(self, job: bytes) -> Removed:
+        return self.item(job, "removed", Removed) or Removed()
+
+    def note_removed(self, job: bytes, rounds: int = 0, purged: bool = False) -> None:
+        with self.write_lock:
+            was = self.removed(job)
+            self.save_item(job, "removed", Removed(max(was.rounds, rounds), was.purged or purged))
 
     def spares(self) -> list[tuple[bytes, bytes, int]]:
         """The job, model and round of each, newest first."""

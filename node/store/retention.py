@@ -1,14 +1,15 @@
 """Which model files a node keeps once a round is over.
 
-For good: global models, its own updates, and the updates whose keeper the round's record names it.
-The round's other updates are spares, which stay while they fit a budget, newest first.
-Everything else goes. One file can serve several rounds and jobs, so the store lists each use,
-and the file is removed with its last.
+It keeps global models, its own updates, and the updates whose keeper it is, until they outgrow the
+job's budget: then the oldest rounds' go. The round's other updates are spares, which stay while
+they fit a budget of their own, newest first. Everything else goes. One file can serve several
+rounds and jobs, so the store lists each use, and the file is removed with its last.
 """
 
 import time
+from collections.abc import Collection
 from pathlib import Path
-from typing import cast
+from typing import cast, get_args
 
 from fedjury.node.store.database import ModelKind, Outcome, Store
 from fedjury.protocol.codec import decode
@@ -17,7 +18,9 @@ from fedjury.protocol.registry import JobEntry
 from fedjury.roles.storage.models import ModelStore
 
 LEAST_BYTES = 64 * 2**10
-"""What a spare counts for at least, so that the budget bounds their number too."""
+"""What a file counts for at least, so that a budget bounds their number too."""
+KEPT_ROUNDS = 2
+"""A job's latest rounds stay whatever the budget, as its starting model does."""
 STRAY_SECONDS = 24 * 3600
 """How long a file may wait for the job that made it to list it."""
 
@@ -28,8 +31,12 @@ def incoming(models: Path) -> Path:
 
 
 class Retention:
-    def __init__(self, store: Store, models: ModelStore, member: str, spare_bytes: int) -> None:
+    def __init__(
+        self, store: Store, models: ModelStore, member: str, spare_bytes: int, job_bytes: int = 0
+    ) -> None:
         self.spare_bytes = spare_bytes
+        self.job_bytes = job_bytes
+        """0 sets no limit."""
         self._store = store
         self._models = models
         self._member = member
@@ -46,6 +53,7 @@ class Retention:
         with self._store.write_lock:  # So that no job can claim a file while it is removed.
             if last:
                 self._sort(job, done, last.record)
+                self._trim(job, done)
             if job_entry.state == "cancelled" and done >= job_entry.committed_rounds:
                 self._sort(job, done + 1, None)
             self._fit(self.spare_bytes)
@@ -53,6 +61,36 @@ class Retention:
                 self._drop_leftovers(job)
         if last:
             self._set_aside(job, done, last.next_start.base)
+
+    def purge(self, job: bytes, but: Collection[bytes]) -> tuple[int, int]:
+        """Remove a job's files. Return how many have gone, and their bytes.
+
+        Those that another job uses stay. Doing it twice does no harm.
+        """
+        with self._store.write_lock:
+            self._store.note_removed(job, purged=True)
+            holdings = [holding for holding in self._store.holdings(job) if holding[0] not in but]
+            paths = {self._models.path(model) for model, _, _ in holdings}
+            sizes = {path: path.stat().st_size for path in paths if path.exists()}
+            for model, kind, round in holdings:
+                self._release(job, model, round, kind)
+            self._drop_leftovers(job)
+        gone = [size for path, size in sizes.items() if not path.exists()]
+        return len(gone), sum(gone)
+
+    def _trim(self, job: bytes, done: int) -> None:
+        # 0.1.0 promised to keep everything, so an upgrade takes nothing from its jobs.
+        if not self.job_bytes or ((spec := self._store.job(job)) and spec.is_retired):
+            return
+        size = max(map(self._size, self._store.held(job, done, "global")), default=LEAST_BYTES)
+        while True:
+            count, oldest = self._store.count_kept(job)
+            if count * size <= self.job_bytes or oldest > done - KEPT_ROUNDS:
+                return
+            self._store.note_removed(job, oldest)  # First, or an audit would miss the files.
+            for kind in get_args(ModelKind):
+                for model in self._store.held(job, oldest, kind):
+                    self._release(job, model, oldest, kind)
 
     def _drop_leftovers(self, job: bytes) -> None:
         for part in incoming(self._models.folder).glob(f"*.{job.hex()}.*"):
@@ -70,6 +108,7 @@ class Retention:
 
     def _sort(self, job: bytes, round: int, record: Record | None) -> None:
         kept, assigned = self._own_updates(job, round), set[bytes]()
+        kept.update(self._store.held(job, round, "inherited"))
         if record:
             for trainer, source in record.candidates.items():
                 (kept if self._member in record.keepers_of(trainer) else assigned).add(source.model)

@@ -42,13 +42,22 @@ class GetChunk(Value, frozen=True, tag="chunk"):
     length: Annotated[int, Meta(ge=1, le=CHUNK_BYTES)]
 
 
+class Keep(Value, frozen=True, tag="keep"):
+    """A keeper hands on a committed round's update. Answered with whether it is there by now."""
+
+    job: Digest
+    round: Count
+    model: Digest
+    size: Count
+
+
 class AskLedger(Value, frozen=True, tag="ledger"):
     """JSON-RPC for the embedded chain, which so shares its host's one port."""
 
     body: bytes
 
 
-Request = Deliver | GetMessages | GetKey | GetChunk | AskLedger
+Request = Deliver | GetMessages | GetKey | GetChunk | Keep | AskLedger
 
 
 class Ask(Value, frozen=True, tag="ask"):

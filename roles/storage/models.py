@@ -92,7 +92,8 @@ class ModelStore:
             return ModelFile(self.path(digest))
         except FileNotFoundError:
             raise FedjuryError(
-                f"model {digest.hex()[:12]} is not in {self.folder}; restore it from another member"
+                f"model {digest.hex()[:12]} is not in {self.folder}, having been purged or lost; "
+                "copy it from another member"
             ) from None
 
     def set_aside(self, digest: bytes) -> None:

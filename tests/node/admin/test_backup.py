@@ -40,9 +40,8 @@ async def test_a_home_backed_up_in_mid_job_comes_back_and_passes_its_audit(homes
     restore(tmp_path / "b.zip", homes["b"].folder)
     await homes.start("b")
     assert await homes.finish(job) == model
-    result = await audit(homes["a"].folder, Options(), data=False)
-    assert result.jobs[0].verdicts == 5
-    assert [finding for finding in result.findings if finding.kind != "missing"] == []
+    result = await audit(homes["b"].folder, Options(), data=False)
+    assert (result.jobs[0].verdicts, result.findings, result.unchecked) == (5, (), ())
 
 
 async def test_cancelling_frees_nothing_of_what_a_restored_home_had_reserved(homes, tmp_path):

@@ -1,0 +1,150 @@
+"""A keeper's duties: getting the files that a round leaves it, and handing them on."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from fedjury.node.driver.fetcher import Fetcher
+from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.store.retention import KEPT_ROUNDS
+from fedjury.node.transport.wire import Keep
+from fedjury.protocol.codec import decode
+from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.messages import Record
+from fedjury.protocol.round.results import Offer
+
+ANSWER_SECONDS = 20.0
+"""An heir answers after so long even if it is still downloading, and is then asked again."""
+SLOWEST_LINK = 2**15
+"""In bytes a second. An heir that takes longer than this would is passed over."""
+_TOO_SLOW = "it takes too long"
+
+
+async def fetch_round(
+    fetcher: Fetcher, round: int, record: Record, aggregator: str, offers: Mapping[str, Offer]
+) -> None:
+    """Get what this site must keep of a committed round. After a restore it may lack any of it.
+
+    The job needs only the latest global model, and the others may have removed the rest.
+    """
+    job_entry, name = fetcher.job_entry, fetcher.keyring.name
+
+    def is_old() -> bool:
+        return round <= job_entry.committed_rounds - KEPT_ROUNDS
+
+    if not await fetcher.model(
+        record.model, record.model_bytes, "global", round, aggregator, is_old
+    ):
+        await fetcher.clock.offload(fetcher.store.note_removed, job_entry.id, round)
+    for author, offer in offers.items():
+        is_due = name in job_entry.witnesses and name in (author, *record.keepers_of(author))
+        if is_due and not (offer.inspection.refusal or fetcher.models.has(offer.model)):
+            await fetcher.model(
+                offer.model, offer.model_bytes, "update", round, author, lambda: True
+            )
+
+
+@dataclass(frozen=True)
+class Duty:
+    """An update that this site keeps for the others."""
+
+    round: int
+    model: bytes
+    author: str
+    record: Record
+
+
+class Keeper:
+    """For one job."""
+
+    def __init__(self, fetcher: Fetcher) -> None:
+        self._fetcher = fetcher
+        self._store, self._clock, self._peers = fetcher.store, fetcher.clock, fetcher.peers
+        self._job_entry, self._name = fetcher.job_entry, fetcher.keyring.name
+        self._job = fetcher.job_entry.id
+        self._purges = 0
+        self.purged = self._store.removed(self._job).purged
+
+    @contextmanager
+    def purging(self) -> Iterator[None]:
+        """It takes on nothing meanwhile, or two that purge at once could rely on each other."""
+        self._purges += 1
+        try:
+            yield
+        finally:
+            self._purges -= 1
+            self.purged = self._store.removed(self._job).purged
+
+    def duties(self) -> list[Duty]:
+        """It waits for the disk."""
+        with self._store.write_lock:
+            inherited = {m for m, kind, _ in self._store.holdings(self._job) if kind == "inherited"}
+        return [
+            Duty(outcome.round, source.model, author, outcome.record)
+            for outcome in self._store.outcomes(self._job)
+            for author, source in outcome.record.candidates.items()
+            if self._name in outcome.record.keepers_of(author) or source.model in inherited
+            if self._store.knows(self._job, source.model) and self._fetcher.models.has(source.model)
+        ]
+
+    async def hand_on(self, duty: Duty, failed: dict[str, str]) -> bool:
+        """Whether as many other witnesses now keep it as it had keepers, of whom one is honest.
+
+        `failed` collects why each witness has not. One that has timed out is not asked again.
+        """
+        keepers, wanted = duty.record.keepers_of(duty.author), duty.record.copies
+        size = self._fetcher.models.path(duty.model).stat().st_size
+        heirs = (name for name in self._job_entry.witnesses if name != self._name)
+        for heir in sorted(heirs, key=lambda name: (name not in keepers, name == duty.author)):
+            if wanted and not failed.get(heir, "").endswith(_TOO_SLOW):
+                try:
+                    await self._ask(heir, Keep(self._job, duty.round, duty.model, size))
+                    wanted -= 1
+                except (PeerError, InvalidError) as error:
+                    failed[heir] = str(error)
+        return not wanted
+
+    async def _ask(self, heir: str, request: Keep) -> None:
+        try:
+            async with self._clock.timeout(2 * ANSWER_SECONDS + request.size / SLOWEST_LINK):
+                while not decode(bool, await self._peers.ask(heir, request, 3 * ANSWER_SECONDS)):
+                    await self._clock.sleep(0.1)
+        except TimeoutError:
+            raise PeerError(f"{heir}: {_TOO_SLOW}") from None
+
+    async def inherit(self, request: Keep, caller: str) -> bool:
+        """Whether the update is now kept here; if not, it is on its way. Raises PeerError."""
+        store, job, round, model = self._store, self._job, request.round, request.model
+        if not {self._name, caller}.issubset(self._job_entry.witnesses):
+            raise PeerError("only witnesses keep updates")
+        if not ((outcome := store.outcome(job, round)) and (spec := store.job(job))):
+            raise PeerError(f"it has not yet reached round {round}")
+        is_named = any(source.model == model for source in outcome.record.candidates.values())
+        if not is_named or request.size > 2 * spec.model_bytes + 2**20:
+            raise InvalidError(f"round {round} has no such update")
+        self._check_willing(round)
+        try:
+            async with self._clock.timeout(ANSWER_SECONDS):
+                here = await self._fetcher.model(
+                    model, request.size, "update", round, caller, lambda: True
+                )
+        except TimeoutError:
+            return False
+        if not here:
+            raise PeerError("it could not get a true copy")
+        await self._clock.offload(self._take, round, model)
+        return True
+
+    def _check_willing(self, round: int) -> None:
+        if self._purges or self._store.removed(self._job).covers(round):
+            raise PeerError("it no longer keeps that round's files")
+
+    def _take(self, round: int, model: bytes) -> None:
+        store, job = self._store, self._job
+        with store.write_lock:
+            self._check_willing(round)
+            if not self._fetcher.models.has(model):
+                raise PeerError("it pruned the file just as it arrived")
+            store.hold(job, model, "inherited", round)
+            store.release(job, model, round, ["spare"])
+            store.flush()
