@@ -50,6 +50,11 @@ class Database:
         try:
             yield
         except sqlite3.Error as error:
+            if type(error) is sqlite3.DatabaseError:  # Its subclasses are other faults.
+                raise StorageError(
+                    f"{self.path} is damaged ({error}); stop the daemon, and run "
+                    "`fedjury doctor --repair` to have it fetched again"
+                ) from error
             raise StorageError(
                 f"cannot use {self.path} ({error}); check the file and its disk's free space"
             ) from error

@@ -69,7 +69,7 @@ class Mirror:
                 self._rebuild_registry()
             except InvalidError:
                 raise FedjuryError(
-                    f"{path} is damaged; move it away, and it will be fetched again"
+                    f"{path} is damaged; run `fedjury doctor --repair` to have it fetched again"
                 ) from None
             self.reader = Database(path, None) if path else self.database
         except BaseException:

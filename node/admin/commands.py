@@ -69,6 +69,10 @@ class PurgeJob(Value, frozen=True, tag="purge"):
     """Whether updates go even if they cannot be handed on."""
 
 
+class Refetch(Value, frozen=True, tag="refetch"):
+    """Get the model files that this site has lost. Answered with how many came."""
+
+
 class CastVote(Value, frozen=True, tag="vote"):
     """Answered with a Ballot."""
 
@@ -107,6 +111,7 @@ Command = (
     | ApproveJob
     | CancelJob
     | PurgeJob
+    | Refetch
     | CastVote
     | SupportMotion
     | ReplaceKeys

@@ -44,6 +44,8 @@ class Operator:
                 return await self.members.vote(Cancel(await self.jobs.unfinished(selector)))
             case commands.PurgeJob():
                 return await purge(self.node, command)
+            case commands.Refetch():
+                return sum([await job.keeper.refetch() for job in list(self.node.jobs.values())])
             case commands.CastVote(motion):
                 return await self.members.vote(motion)
             case commands.SupportMotion(name):

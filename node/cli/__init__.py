@@ -27,6 +27,8 @@ COMMANDS = {
     "check": "Read this site's data for a job and train one step, with nobody else involved.",
     "stats": "Pool the sites' statistics before training, and see this site beside the pool.",
     "privacy": "Show how much of this site's privacy budget is spent, on what, and what is left.",
+    "doctor": "Check this site's files, ports, proxy, peers, ledger, clock, disk and device.\n\n"
+    "Exits with 3 if a check fails.",
     "backup": "Write a home to one file, while its daemon runs.",
     "restore": "Make a home from a backup.",
     "purge": "Remove a job's models and updates from this home, after handing on what it keeps.",

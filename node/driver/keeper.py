@@ -1,5 +1,6 @@
 """A keeper's duties: getting the files that a round leaves it, and handing them on."""
 
+import asyncio
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +13,15 @@ from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Record
 from fedjury.protocol.round.results import Offer
+from fedjury.protocol.round.timeouts import SLOWEST_LINK
 
 ANSWER_SECONDS = 20.0
 """An heir answers after so long even if it is still downloading, and is then asked again."""
-SLOWEST_LINK = 2**15
-"""In bytes a second. An heir that takes longer than this would is passed over."""
 _TOO_SLOW = "it takes too long"
+
+
+def _patience(size: int) -> float:
+    return 2 * ANSWER_SECONDS + size / SLOWEST_LINK
 
 
 async def fetch_round(
@@ -75,6 +79,30 @@ class Keeper:
             self._purges -= 1
             self.purged = self._store.removed(self._job).purged
 
+    async def refetch(self) -> int:
+        """Get the lost files of finished rounds, as far as the others have them. Count those."""
+        store, job, fetcher, fetched = self._store, self._job, self._fetcher, 0
+        lost = [x for x in store.holdings(job) if not fetcher.models.has(x[0])]
+        if lost:
+            await asyncio.gather(*map(self._peers.await_link, self._others))
+        for model, kind, round in lost:
+            outcome = store.outcome(job, round)
+            sized = outcome.record if outcome else None if round else store.job(job)
+            if sized and kind in ("global", "update") and not fetcher.models.has(model):
+                size, source = sized.model_bytes, self._job_entry.submitter
+                try:
+                    async with self._clock.timeout(_patience(size)):
+                        fetched += await fetcher.model(
+                            model, size, kind, round, source, lambda: True
+                        )
+                except TimeoutError:  # Too few are online, for the other files as well.
+                    break
+        return fetched
+
+    @property
+    def _others(self) -> list[str]:
+        return [name for name in self._job_entry.witnesses if name != self._name]
+
     def duties(self) -> list[Duty]:
         """It waits for the disk."""
         with self._store.write_lock:
@@ -94,8 +122,9 @@ class Keeper:
         """
         keepers, wanted = duty.record.keepers_of(duty.author), duty.record.copies
         size = self._fetcher.models.path(duty.model).stat().st_size
-        heirs = (name for name in self._job_entry.witnesses if name != self._name)
-        for heir in sorted(heirs, key=lambda name: (name not in keepers, name == duty.author)):
+        for heir in sorted(
+            self._others, key=lambda name: (name not in keepers, name == duty.author)
+        ):
             if wanted and not failed.get(heir, "").endswith(_TOO_SLOW):
                 try:
                     await self._ask(heir, Keep(self._job, duty.round, duty.model, size))
@@ -106,7 +135,7 @@ class Keeper:
 
     async def _ask(self, heir: str, request: Keep) -> None:
         try:
-            async with self._clock.timeout(2 * ANSWER_SECONDS + request.size / SLOWEST_LINK):
+            async with self._clock.timeout(_patience(request.size)):
                 while not decode(bool, await self._peers.ask(heir, request, 3 * ANSWER_SECONDS)):
                     await self._clock.sleep(0.1)
         except TimeoutError:

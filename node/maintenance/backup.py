@@ -19,6 +19,7 @@ from typing import Literal
 import msgspec
 
 from fedjury.node.config.home import Home
+from fedjury.node.maintenance.damage import database_fault
 from fedjury.node.store.history import open_account
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
@@ -86,13 +87,12 @@ def _snapshot(path: Path, copy: Path) -> None:
         source = sqlite3.connect(f"{path.resolve().as_uri()}?mode=ro", uri=True)
         with closing(source), closing(sqlite3.connect(copy)) as target:
             source.backup(target)
-            (found,) = target.execute("PRAGMA integrity_check(1)").fetchone()
-    except (sqlite3.Error, UnicodeDecodeError) as error:
-        found = str(error)
-    if found != "ok":
+        fault = database_fault(copy)
+    except sqlite3.Error as error:
+        fault = str(error)
+    if fault:
         raise FedjuryError(
-            f"cannot copy {path} ({found.splitlines()[-1]}); check the backup's disk, "
-            "and run `fedjury doctor`"
+            f"cannot copy {path} ({fault}); check the backup's disk, and run `fedjury doctor`"
         )
 
 

@@ -186,6 +186,9 @@ class Store:
         """The model, kind and round of each."""
         return self._rows("model, kind, round FROM models WHERE job = ? ORDER BY round", job)
 
+    def kept_models(self) -> set[bytes]:
+        return set(self._read("model FROM models WHERE kind IN ('global', 'update')"))
+
     def count_kept(self, job: bytes) -> tuple[int, int]:
         """How many files a job's rounds have left, not counting spares, and the oldest round."""
         query = (

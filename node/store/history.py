@@ -8,7 +8,7 @@ from fedjury.contracts.mirror import read_entries
 from fedjury.node.config.home import Home
 from fedjury.node.store.account import Account
 from fedjury.node.store.database import Fault, Store
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.evidence import Estimate, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Record
@@ -79,8 +79,14 @@ def final_figures(store: Store, job: bytes) -> Figures | None:
 
 def read_registry(home: Home) -> Registry:
     registry = Registry(home.membership().domain)
-    for entry in read_entries(home.mirror):
-        registry.apply(entry)
+    try:
+        for entry in read_entries(home.mirror):
+            registry.apply(entry)
+    except InvalidError as error:
+        raise FedjuryError(
+            f"{home.mirror} is damaged ({error}); run `fedjury doctor --repair` to have it "
+            "fetched again"
+        ) from None
     return registry
 
 

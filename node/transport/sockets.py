@@ -9,6 +9,7 @@ from pathlib import Path
 
 import aiohttp
 from aiohttp import web
+from aiohttp.helpers import parse_http_date
 from yarl import URL
 
 from fedjury.contracts.client import connections
@@ -118,6 +119,28 @@ class Sockets:
             with suppress(TimeoutError):
                 async with asyncio.timeout(0.2):
                     await websocket.close()
+
+    async def greet(self, profile: Profile) -> float | None:
+        """Shake hands and make no link. Return the peer's time. Raises ConnectionError."""
+        reasons = []
+        for endpoint in profile.endpoints[:MAX_ENDPOINTS]:
+            try:
+                parse_endpoint(endpoint)
+                async with (
+                    asyncio.timeout(HANDSHAKE_SECONDS),
+                    self._session.head(
+                        f"https://{endpoint}/",
+                        ssl=self._credentials[0].for_calling(profile.certificate),
+                        proxy=self._proxy,
+                        allow_redirects=False,
+                        middlewares=(),
+                    ) as response,
+                ):
+                    date = parse_http_date(response.headers.get("Date"))
+                    return date.timestamp() if date else None
+            except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
+                reasons.append(f"{endpoint}: {_reason(error, self._proxy)}")
+        raise ConnectionError("; ".join(reasons))
 
     async def _connect(self, profile: Profile) -> aiohttp.ClientWebSocketResponse:
         reasons: dict[str, str] = {}
