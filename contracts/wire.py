@@ -11,7 +11,10 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain
 
 Transport = Callable[[bytes], Awaitable[bytes]]
-"""Carries one request and its reply, several at once. Raises ConnectionError when it is down."""
+"""Carries one request and its reply, several at once.
+
+Raises ConnectionError when it is down or takes too long, since only it can see the bytes move.
+"""
 
 MAX_MESSAGE = 4 * 2**20
 """The most that the embedded chain takes in a request or gives in a reply."""

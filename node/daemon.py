@@ -24,6 +24,7 @@ from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
+from fedjury.node.transport.copies import Process
 from fedjury.node.transport.ledger import open_chain, open_external
 from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.node.transport.peers import Peers
@@ -49,8 +50,9 @@ async def open_operator(
     plugins.load_rules(map(home.locate_code, config.rules))
     name, host, clock = membership.name, membership.host, Clock()
     diagnostics, registry = Diagnostics(name, clock), Registry(membership.domain)
-    sockets = Sockets(identity, home.keys, config.listen, config.proxy)
-    peers = Peers(sockets, clock, diagnostics)
+    process = Process(keyring := Keyring(name, identity), clock)
+    sockets = Sockets(identity, home.keys, config.listen, config.proxy, process.id)
+    peers = Peers(sockets, clock, diagnostics, process)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(await clock.offload(Store, home.store)))
         chain = None
@@ -78,7 +80,7 @@ async def open_operator(
         peers.gossip = Gossip(ledger.head, ledger.compare)
         models = ModelStore(home.models)
         node = Node(
-            Keyring(name, identity),
+            keyring,
             config.consent,
             config.policy,
             registry,

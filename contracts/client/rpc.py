@@ -1,6 +1,5 @@
 """Where the client meets web3: requests over any transport, bounded and typed, and signing."""
 
-import asyncio
 import re
 from types import UnionType
 from typing import Any, TypeVar, cast
@@ -9,7 +8,7 @@ import msgspec
 
 from fedjury.contracts.ethereum import Transaction
 from fedjury.contracts.recursion import recursion_limit_kept
-from fedjury.contracts.wire import LONG_POLL, Quantity, RpcError, Transport, from_hex
+from fedjury.contracts.wire import Quantity, RpcError, Transport, from_hex
 from fedjury.protocol.crypto.keys import Signer
 
 with recursion_limit_kept():
@@ -21,7 +20,6 @@ with recursion_limit_kept():
 T = TypeVar("T")
 
 MAX_REPLY = 32 * 2**20
-TIMEOUT = LONG_POLL + 40
 _REVERT_DATA = re.compile(rb"0x08c379a0(?:[0-9a-f]{2}){64,400}")
 
 
@@ -64,11 +62,7 @@ class _Provider(AsyncJSONBaseProvider):
 
     async def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
         request = self.form_request(method, params)
-        try:
-            async with asyncio.timeout(TIMEOUT):
-                answer = await self._transport(msgspec.json.encode(request))
-        except TimeoutError:
-            raise ConnectionError("it does not answer") from None
+        answer = await self._transport(msgspec.json.encode(request))
         if len(answer) > MAX_REPLY:
             raise TooLongError("its answer is too long")
         reply = _parse(answer, _Reply)

@@ -13,12 +13,15 @@ from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
 from fedjury.node.runtime.tasks import running
 from fedjury.node.transport.peers import Caller, Peers
+from fedjury.node.transport.session import LOST
 from fedjury.node.transport.wire import GetChunk, GetKey, GetMessages, Request
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Profile
 
 LINK_SECONDS = 3.0
 ANSWER_SECONDS = 30.0
+RECONNECTIONS = 3
+"""For one request, so that a link that drops now and then costs no evidence."""
 
 EvidenceRequest = GetMessages | GetKey | GetChunk
 Ask = Callable[[str, EvidenceRequest], Awaitable[bytes]]
@@ -35,13 +38,16 @@ class PeerClient:
         """A member that lets one request time out is not asked again. Raises PeerError."""
         if member in self._timed_out:
             raise PeerError(self._timed_out[member])
-        began = time.monotonic()
-        try:
-            return await self._ask(member, request)
-        except FedjuryError as error:
-            if time.monotonic() - began > ANSWER_SECONDS / 2:
-                self._timed_out[member] = str(error)
-            raise PeerError(str(error)) from None
+        began, left = time.monotonic(), RECONNECTIONS
+        while True:
+            try:
+                return await self._ask(member, request)
+            except FedjuryError as error:
+                if str(error).endswith(LOST) and (left := left - 1) >= 0:
+                    continue
+                if time.monotonic() - began > ANSWER_SECONDS / 2:
+                    self._timed_out[member] = str(error)
+                raise PeerError(str(error)) from None
 
 
 def through_daemon(home: Home) -> Ask:
@@ -83,7 +89,7 @@ class DirectLinks:
                 if self._clock.now() > deadline:
                     break
                 await self._clock.wait(peers.changed.next, 0.05)
-        elif not peers.is_linked(member) and peers.reasons.get(member) == "the link was lost":
+        elif not peers.is_linked(member) and peers.reasons.get(member) == LOST:
             with suppress(TimeoutError):
                 async with self._clock.timeout(LINK_SECONDS):
                     await peers.changed.until(lambda: peers.is_linked(member))

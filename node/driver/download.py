@@ -1,24 +1,52 @@
-"""Pulling a model from its holders, in chunks, onto the disk."""
+"""Pulling a model from its holders, in chunks, onto the disk.
+
+A download begins at the likeliest holder. If it lasts, all who have the model share the work, and
+a chunk that is overdue at one is asked of another. So no holder needs a short deadline, and none
+can stall a download that another could serve.
+"""
 
 import asyncio
-from collections import deque
-from collections.abc import Coroutine, Sequence
-from dataclasses import dataclass
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.store.retention import incoming
+from fedjury.node.transport.hedging import first_answer
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk
 from fedjury.roles.storage.models import Hasher, ModelStore, hash_file
 
 WINDOW = 4
-"""Chunks asked for and not yet written."""
-SMALLEST_CHUNK = 2**15
+"""Chunks that one holder is asked for at a time."""
+BUFFER_BYTES = 6 * CHUNK_BYTES
+"""How far the chunks may run ahead of what is written."""
+SMALLEST_CHUNK = 2**12
+CHUNK_SECONDS = 2.0
+"""A link's other messages wait behind its chunks, for about so long."""
+LOOK_SECONDS = 0.5
+"""So often a download looks for overdue chunks, and for one more holder."""
 TURN_SECONDS = 15.0
-"""After so long the next holder is tried, so that one that drips cannot stall a download."""
+
+
+@dataclass
+class Pace:
+    """The size of chunk that suits the link to one holder."""
+
+    chunk: int = 2**15
+    seconds: float = 0.0
+    """What the last one took."""
+
+    def note(self, length: int, seconds: float) -> None:
+        fitting = int(length * CHUNK_SECONDS / max(seconds, CHUNK_SECONDS / 4))
+        chunk = max(self.chunk, fitting) if seconds < CHUNK_SECONDS else min(self.chunk, fitting)
+        self.chunk, self.seconds = min(max(chunk, SMALLEST_CHUNK), CHUNK_BYTES), seconds
 
 
 class _Part:
@@ -35,11 +63,12 @@ class _Part:
         if (size := self.path.stat().st_size) != self.size:
             self.hash, self.size = hash_file(self.path), size
 
-    def append(self, chunk: bytes) -> None:
+    def append(self, chunks: Sequence[memoryview]) -> None:
         with self.path.open("ab") as file:
-            file.write(chunk)
-        self.hash.update(chunk)
-        self.size += len(chunk)
+            for chunk in chunks:
+                file.write(chunk)
+                self.hash.update(chunk)
+                self.size += len(chunk)
 
 
 @dataclass(eq=False)
@@ -55,93 +84,170 @@ class Download:
     models: ModelStore
     peers: Peers
     clock: Clock
+    paces: defaultdict[str, Pace] = field(default_factory=lambda: defaultdict(Pace))
+    """By holder. They outlive the download."""
+    advanced: Callable[[int], object] = int
+    """Is told each number of bytes that is written."""
 
     def __post_init__(self) -> None:
-        self._chunk = CHUNK_BYTES // 4
-        self._parts: dict[str, _Part] = {}
-        self._separate_parts = False
+        self._parts: dict[tuple[str, ...], _Part] = {}
+        self._false: set[str] = set()
+        self._turn = 0.0
+        """After false bytes, how long a holder works alone before the next begins too."""
 
-    async def pull(self, holders: Sequence[str]) -> bool:
-        """Give each holder a turn. Return whether the model is here, or else still on its way.
+    async def pull(self, holders: Sequence[str]) -> None:
+        """Return when the model is here. Raises PeerError if every holder has failed."""
+        if not self._turn:
+            part = await self._fill(holders, ())
+        else:
+            order = sorted(holders, key=self._false.__contains__)
+            alone = [partial(self._fill, [holder], (holder,)) for holder in order]
+            part = await first_answer(self.clock, alone, self._turn)
+        await _uncancelled(self.clock.offload(self.models.adopt, part.path, self.model))
+        for other in self._parts.values():
+            other.path.unlink(missing_ok=True)
 
-        Raises PeerError if it is neither.
-        """
-        clock, models = self.clock, self.models
-        reason = "no member that holds it is online"
-        moving = False
-        for holder in holders:
-            part = self._part(holder if self._separate_parts else "")
-            await _uncancelled(clock.offload(part.resume))
-            if failure := await self._pull_from(holder, part):
-                reason = failure
-            elif part.size < self.size:
-                moving = True
-            elif part.hash.digest() == self.model:
-                await _uncancelled(clock.offload(models.adopt, part.path, self.model))
-                for other in self._parts.values():
-                    other.path.unlink(missing_ok=True)
-                return True
-            else:
-                reason = f"what {holder} sent does not have the model's hash"
-                part.path.unlink()
-                self._separate_parts = True
-        if moving:
-            return False
-        raise PeerError(reason)
-
-    def _part(self, owner_name: str) -> _Part:
-        if owner_name not in self._parts:
+    async def _fill(self, holders: Sequence[str], owner: tuple[str, ...]) -> _Part:
+        if owner not in self._parts:
             name = f"{self.model.hex()}.{self.job.hex()}.{self.size}.{len(self._parts)}"
-            self._parts[owner_name] = _Part(incoming(self.models.folder) / name)
-        return self._parts[owner_name]
+            self._parts[owner] = _Part(incoming(self.models.folder) / name)
+        part, began = self._parts[owner], self.clock.now()
+        await _uncancelled(self.clock.offload(part.resume))
+        senders = await _Transfer(self, part, holders).run()
+        if part.hash.digest() == self.model:
+            return part
+        part.path.unlink()
+        self._false.update(senders if len(senders) == 1 else ())
+        self._turn = self._turn or max(TURN_SECONDS, 2 * (self.clock.now() - began))
+        sender = " and ".join(sorted(senders)) or "an earlier holder"
+        raise PeerError(f"what {sender} sent does not have the model's hash")
 
-    async def _pull_from(self, holder: str, part: _Part) -> str:
-        """Return why the holder failed, if it did.
+
+@dataclass(eq=False)
+class _Chunk:
+    holder: str
+    start: int
+    stop: int
+    asked_at: float
+    data: bytes = b""
+
+
+class _Transfer:
+    """Fills a part from all the holders that serve it."""
+
+    def __init__(self, download: Download, part: _Part, holders: Sequence[str]) -> None:
+        self._download, self._part, self._holders = download, part, holders
+        self._clock = download.clock
+        self._serving = dict.fromkeys(holders[:1])
+        self._failures: dict[str, str] = {}
+        self._chunks: list[_Chunk] = []
+        """Those that are asked for, or are here and not yet written."""
+        self._asking: dict[_Chunk, asyncio.Task[None]] = {}
+        self._senders: set[str] = set()
+        self._wake = asyncio.Event()
+
+    async def run(self) -> set[str]:
+        """Return whose bytes were written. Raises PeerError or OSError.
 
         No error may reach the TaskGroup: one that holds an error drops a cancellation.
         """
-        clock = self.clock
-        end, asked = clock.now() + TURN_SECONDS, part.size
-        window: deque[asyncio.Task[bytes | str]] = deque()
-        failure: str | OSError = ""
-        async with asyncio.TaskGroup() as owner:
-            while part.size < self.size and not failure:
-                while asked < self.size and len(window) < WINDOW and clock.now() < end:
-                    length = min(self._chunk, self.size - asked)
-                    window.append(owner.create_task(self._ask(holder, asked, length)))
-                    asked += length
-                if not window:
-                    break
-                chunk = await window.popleft()
-                if isinstance(chunk, str):
-                    failure = chunk
-                    break
-                try:
-                    await _uncancelled(clock.offload(part.append, chunk))
-                except OSError as error:
-                    failure = error
-            for task in window:
+        failure: Exception | None = None
+        async with asyncio.TaskGroup() as self._owner:
+            try:
+                await self._fill()
+            except (PeerError, OSError) as error:
+                failure = error
+            for task in self._asking.values():
                 task.cancel()
-        if isinstance(failure, OSError):
+        if failure:
             raise failure
-        return failure
+        return self._senders
 
-    async def _ask(self, holder: str, offset: int, length: int) -> bytes | str:
-        """Return the chunk, or why not.
+    async def _fill(self) -> None:
+        clock, part, turns = self._clock, self._part, itertools.cycle(self._holders)
+        look_at = clock.now() + LOOK_SECONDS
+        while part.size < self._download.size:
+            self._wake.clear()
+            if not self._serving:
+                self._probe([h for h in self._holders if h not in self._failures][:WINDOW])
+            if clock.now() >= look_at:
+                look_at = clock.now() + LOOK_SECONDS
+                others = itertools.islice(turns, len(self._holders))
+                self._probe(list(itertools.islice(filter(self._is_idle, others), 1)))
+            self._ask_for_more()
+            if ready := list(self._in_order()):
+                await _uncancelled(clock.offload(part.append, ready))
+                self._download.advanced(sum(map(len, ready)))
+                self._chunks = [chunk for chunk in self._chunks if chunk.stop > part.size]
+            elif self._asking:
+                await clock.wait(self._wake, look_at - clock.now())
+            else:
+                reasons = (self._failures[holder] for holder in self._holders[:3])
+                raise PeerError("; ".join(reasons) or "no other member can hold it")
 
-        On a slow line chunks shrink, or one frame would take so long that the link drops.
-        """
-        clock = self.clock
-        began = clock.now()
+    def _is_idle(self, holder: str) -> bool:
+        return holder not in self._serving and not self._open_at(holder)
+
+    def _open_at(self, holder: str) -> int:
+        return sum(chunk.holder == holder for chunk in self._asking)
+
+    def _probe(self, holders: Sequence[str]) -> None:
+        """Ask for a byte that nothing waits for, to learn who has the model."""
+        for holder in filter(self._is_idle, holders):
+            self._start(_Chunk(holder, 0, 1, self._clock.now()))
+
+    def _ask_for_more(self) -> None:
+        paces = self._download.paces
+        for _ in range(WINDOW):
+            for holder in self._serving:
+                patience = max(LOOK_SECONDS, 2 * paces[holder].seconds)
+                if self._open_at(holder) < WINDOW and (
+                    chunk := self._gap(holder, math.inf) or self._gap(holder, patience)
+                ):
+                    self._chunks.append(chunk)
+                    self._start(chunk)
+
+    def _gap(self, holder: str, patience: float) -> _Chunk | None:
+        """The first bytes that are not here, and that no holder was asked for of late."""
+        now, start, stop = self._clock.now(), self._part.size, self._download.size
+        for chunk in sorted(self._chunks, key=lambda chunk: chunk.start):
+            if chunk.data or chunk.holder == holder or now - chunk.asked_at < patience:
+                if chunk.start > start:
+                    stop = chunk.start
+                    break
+                start = max(start, chunk.stop)
+        stop = min(stop, start + self._download.paces[holder].chunk)
+        fits = start < stop <= self._part.size + BUFFER_BYTES
+        return _Chunk(holder, start, stop, now) if fits else None
+
+    def _in_order(self) -> Iterator[memoryview]:
+        size = self._part.size
+        for chunk in sorted(self._chunks, key=lambda chunk: chunk.start):
+            if chunk.data and chunk.start <= size < chunk.stop:
+                self._senders.add(chunk.holder)
+                yield memoryview(chunk.data)[size - chunk.start :]
+                size = chunk.stop
+
+    def _start(self, chunk: _Chunk) -> None:
+        self._asking[chunk] = self._owner.create_task(self._ask(chunk))
+
+    async def _ask(self, chunk: _Chunk) -> None:
+        download, holder, length = self._download, chunk.holder, chunk.stop - chunk.start
         try:
-            request = GetChunk(self.job, self.model, offset, length)
-            chunk = await self.peers.ask(holder, request, 30)
+            request = GetChunk(download.job, download.model, chunk.start, length)
+            data = await download.peers.ask(holder, request, 30)
+            if len(data) != length:
+                raise PeerError(f"{holder} has a file of another size")
         except PeerError as error:
-            return str(error)
-        finally:
-            factor = 2 if clock.now() - began < 1 else 0.5
-            self._chunk = int(min(max(self._chunk * factor, SMALLEST_CHUNK), CHUNK_BYTES))
-        return chunk if len(chunk) == length else f"{holder} has a file of another size"
+            self._failures[holder] = str(error)
+            self._serving.pop(holder, None)
+            self._chunks = [other for other in self._chunks if other is not chunk]
+        else:
+            chunk.data = data
+            download.paces[holder].note(length, self._clock.now() - chunk.asked_at)
+            self._serving[holder] = None
+        del self._asking[chunk]
+        self._wake.set()
 
 
 async def _uncancelled(write: Coroutine[Any, Any, None]) -> None:

@@ -1,15 +1,19 @@
 """Getting a job's keys, signed messages and models from the members that hold them."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from weakref import WeakValueDictionary
 
 from fedjury.node.config.identity import Keyring
-from fedjury.node.driver.download import Download
+from fedjury.node.driver.download import TURN_SECONDS, Download, Pace
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
 from fedjury.node.store.database import ModelKind, Store
+from fedjury.node.transport.hedging import first_answer
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import GetKey, GetMessages
 from fedjury.protocol.codec import decode
@@ -17,9 +21,13 @@ from fedjury.protocol.crypto.sealing import fingerprint, job_key, unwrap
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope, Message, SignedMessage, read
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.round.timeouts import Transfer
 from fedjury.roles.storage.models import ModelStore
 
 MAX_DOWNLOADS = 8
+"""That start at a time. A slow one gives up its place after a turn, and goes on."""
+HEDGE_SECONDS = 3.0
+"""How long one holder has for a key or messages before the next is asked too."""
 
 
 @dataclass(eq=False)
@@ -36,6 +44,9 @@ class Fetcher:
     def __post_init__(self) -> None:
         self.keys = self.store.keys(self.job_entry.id)
         """The job's keys that this node holds, by fingerprint."""
+        self.transfers: dict[str, Transfer] = {}
+        """By member: the models that have moved to or from it in this round."""
+        self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self._downloading = asyncio.Semaphore(MAX_DOWNLOADS)
         self._locks: WeakValueDictionary[tuple[bytes, int], asyncio.Lock] = WeakValueDictionary()
 
@@ -53,21 +64,25 @@ class Fetcher:
 
     def _holders(self, source: str) -> list[str]:
         holders = dict.fromkeys((source, *self.job_entry.witnesses))
-        return list(filter(self.peers.is_linked, holders))
+        return [holder for holder in holders if holder != self.keyring.name]
+
+    def note_transfer(self, member: str, size: int) -> None:
+        earlier = self.transfers[member].size if member in self.transfers else 0
+        self.transfers[member] = Transfer(earlier + size, self.clock.now())
 
     async def key(self, wanted: bytes, source: str) -> bytes:
         """Raises PeerError."""
-        reason = f"neither {source} nor any witness is online"
-        for holder in self._holders(source):
-            if wanted in self.keys:
-                break
+
+        async def ask(holder: str) -> bytes:
+            wrapped = await self.peers.ask(holder, GetKey(self.job_entry.id, wanted))
             try:
-                wrapped = await self.peers.ask(holder, GetKey(self.job_entry.id, wanted))
-                await self._keep(unwrap(wrapped, self.keyring.identity.exchange, wanted))
-            except (PeerError, InvalidError) as error:
-                reason = str(error)
+                return unwrap(wrapped, self.keyring.identity.exchange, wanted)
+            except InvalidError as error:
+                raise PeerError(f"{holder}: {error}") from None
+
         if wanted not in self.keys:
-            raise PeerError(reason)
+            asks = [partial(ask, holder) for holder in self._holders(source)]
+            await self._keep(await first_answer(self.clock, asks, HEDGE_SECONDS))
         return self.keys[wanted]
 
     async def messages(
@@ -77,24 +92,34 @@ class Fetcher:
 
         A message's id leaves out its signature, so a copy that fails `check` is passed over.
         """
-        missing = dict.fromkeys(ids)
-        for holder in self._holders(source):
-            while missing:
-                try:
-                    request = GetMessages(self.job_entry.id, tuple(missing))
-                    envelopes = decode(list[Envelope], await self.peers.ask(holder, request, 30))
-                    messages = [read(self.registry.domain, e) for e in envelopes[: len(missing)]]
-                    for signed in messages:
-                        check(signed)
-                except (PeerError, InvalidError) as error:
-                    self.diagnostics.log.debug("no messages from %s: %s", holder, error)
-                    break
-                found = {signed.id: signed for signed in messages if signed.id in missing}
-                for signed in found.values():
-                    del missing[signed.id]
-                    yield signed
-                if not found:
-                    break
+        missing, holders = dict.fromkeys(ids), self._holders(source)
+
+        async def ask(holder: str) -> dict[bytes, SignedMessage[Message]]:
+            answer = await self.peers.ask(
+                holder, GetMessages(self.job_entry.id, tuple(missing)), 30
+            )
+            try:
+                envelopes = decode(list[Envelope], answer)[: len(missing)]
+                messages = [read(self.registry.domain, envelope) for envelope in envelopes]
+                for signed in messages:
+                    check(signed)
+            except InvalidError as error:
+                raise PeerError(f"{holder}: {error}") from None
+            if found := {signed.id: signed for signed in messages if signed.id in missing}:
+                return found
+            raise PeerError(f"{holder} has none of them")
+
+        while missing:
+            try:
+                asks = [partial(ask, holder) for holder in holders]
+                found = await first_answer(self.clock, asks, HEDGE_SECONDS)
+            except PeerError as error:
+                self.diagnostics.log.debug("no messages: %s", error)
+                return
+            for signed in found.values():
+                del missing[signed.id]
+                yield signed
+            holders = holders[1:] + holders[:1]  # Or one could hand them out one by one.
 
     async def model(
         self,
@@ -112,22 +137,22 @@ class Fetcher:
         A file that another job brought is fetched again. Else a member could name a hash that it
         had seen there, and have the file handed to it here.
         """
-        job = self.job_entry.id
-        download = Download(job, model, size, self.models, self.peers, self.clock)
+        job, advanced = self.job_entry.id, partial(self.note_transfer, source)
+        download = Download(
+            job, model, size, self.models, self.peers, self.clock, self._paces, advanced
+        )
 
         async def attempt() -> bool:
-            here = self.store.knows(job, model) and self.models.has(model)
-            while not here:
-                async with self._downloading:
-                    holders = self._holders(source)
-                    try:
-                        here = await download.pull(holders)
-                    except PeerError:
-                        asked = {self.keyring.name, *filter(self.peers.is_linked, holders)}
-                        asked &= set(self.job_entry.witnesses)
-                        if may_be_gone() and len(asked) >= self.registry.quorum(self.job_entry):
-                            return False
-                        raise
+            if not (self.store.knows(job, model) and self.models.has(model)):
+                linked = list(filter(self.peers.is_linked, self._holders(source)))
+                try:
+                    await self._pull(download, source)
+                except PeerError:
+                    asked = {self.keyring.name, *filter(self.peers.is_linked, linked)}
+                    asked &= set(self.job_entry.witnesses)
+                    if may_be_gone() and len(asked) >= self.registry.quorum(self.job_entry):
+                        return False
+                    raise
             await self.clock.offload(self.store.hold, job, model, kind, round)
             if not self.models.has(model):
                 raise PeerError("another job pruned the file just as it arrived")
@@ -136,3 +161,10 @@ class Fetcher:
         async with self._locks.setdefault((model, size), asyncio.Lock()):
             what = "the global model" if kind == "global" else f"{source}'s update"
             return await self.diagnostics.retry(f"fetch {what} of round {round}", attempt)
+
+    async def _pull(self, download: Download, source: str) -> None:
+        await self._downloading.acquire()
+        with ExitStack() as place:
+            place.callback(self._downloading.release)
+            place.callback(self.clock.call_later(TURN_SECONDS, place.close).cancel)
+            await download.pull(self._holders(source))

@@ -98,7 +98,10 @@ class RequestHandler:
         if not (allowed and self.models.has(model)):
             raise PeerError("it holds no such model for this caller")
         path = self.models.path(model)
-        return await self.clock.offload(_read, path, request.offset, request.length)
+        chunk = await self.clock.offload(_read, path, request.offset, request.length)
+        if not audits and len(chunk) > 1:  # One byte only asks whether the model is here.
+            self.jobs[job].fetcher.note_transfer(caller.name, len(chunk))
+        return chunk
 
 
 def _read(path: Path, offset: int, length: int) -> bytes:

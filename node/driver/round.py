@@ -89,6 +89,7 @@ class RoundDriver:
         self._unsaved: list[SignedMessage[Message]] = []
         self._unflushed = True  # What was saved before a crash may not have been flushed.
         self._saving = asyncio.Lock()
+        self.fetcher.transfers.clear()
         site = LocalMember(self._name, self.keyring.identity.signer, b"", self.fetcher.keys)
         self.state = RoundState(context, site, self.clock.now())
         for envelope in self.store.messages(self._job, context.round):
@@ -136,7 +137,7 @@ class RoundDriver:
                         "save a key", self.fetcher.own_key
                     )
                 state.site.signer = self.keyring.identity.signer
-                tick = Tick(self.clock.now(), self.peers.offline)
+                tick = Tick(self.clock.now(), self.peers.offline, self.fetcher.transfers)
                 wanted = dict.fromkeys(step(state, tick))
                 for action in [action for action in tasks if action not in wanted]:
                     tasks.pop(action).cancel()

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
@@ -9,6 +10,8 @@ from functools import partial
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.transport.link import Accept, Link
 from fedjury.protocol.ledger import Profile
+
+SEGMENT_BYTES = 2**14
 
 
 class Network:
@@ -21,12 +24,15 @@ class Network:
         """The chance that it arrives twice."""
         self.delay = (0.0, 0.0)
         """The least and the most seconds that it takes. Frames can overtake each other."""
+        self.rates: dict[str, float] = {}
+        """Bytes a second each way, at those sites whose links share a slow line."""
         self.tap: Callable[[str, str, bytes], object] | None = None
         """Is shown each frame's sender, recipient and bytes."""
         self.listeners: dict[bytes, Port] = {}
         self._clock = clock
         self._random = random.Random(seed)
         self._sides: dict[str, int] = {}
+        self._free_at: defaultdict[tuple[str, str], float] = defaultdict(float)
 
     def partition(self, *groups: Iterable[str]) -> None:
         """Cut each group off from every other, and from all who are in none."""
@@ -35,6 +41,7 @@ class Network:
     def heal(self) -> None:
         """End every fault."""
         self._sides, self.loss, self.duplication, self.delay = {}, 0.0, 0.0, (0.0, 0.0)
+        self.rates = {}
 
     def connects(self, one: str, other: str) -> bool:
         return self._sides.get(one) == self._sides.get(other)
@@ -44,6 +51,15 @@ class Network:
         if not self.connects(source, target) or (self.loss and self._random.random() < self.loss):
             return None
         return self.delay[1] and self._random.uniform(*self.delay)
+
+    def queue(self, source: str, target: str, size: int, passed: Callable[[], object]) -> None:
+        """Give some bytes their turn on the slow lines at either end."""
+        now = end = self._clock.now()
+        for line in ((source, "up"), (target, "down")):
+            if rate := self.rates.get(line[0]):
+                self._free_at[line] = max(now, self._free_at[line]) + size / rate
+                end = max(end, self._free_at[line])
+        self._clock.call_later(end - now, passed)
 
     def carry(self, source: str, target: str, arrive: Callable[[], object]) -> None:
         twice = self.duplication and self._random.random() < self.duplication
@@ -60,12 +76,32 @@ class _End:
     def __init__(self, network: Network, name: str) -> None:
         self.name = name
         self.inbox: asyncio.Queue[bytes | None] = asyncio.Queue()
+        self.process, self.sent, self.received = "", 0, 0
         self._network = network
+        self._outbox: deque[bytes] = deque()
 
     async def send(self, frame: bytes) -> None:
         if self._network.tap:
             self._network.tap(self.name, self.other.name, frame)
-        self._post(frame)
+        if not (self._outbox or self._network.rates.keys() & {self.name, self.other.name}):
+            self._post(frame)
+            return
+        self.sent += len(frame)
+        self._outbox.append(frame)
+        if len(self._outbox) == 1:
+            self._feed(0, 0)
+
+    def _feed(self, passed: int, offset: int) -> None:
+        """Put the next segment on the line, when the one before has passed."""
+        if self._network.connects(self.name, self.other.name):
+            self.other.received += passed
+        if self._outbox and offset == len(self._outbox[0]):
+            self._post(self._outbox.popleft())
+            offset = 0
+        if self._outbox:
+            size = min(SEGMENT_BYTES, len(self._outbox[0]) - offset)
+            feed = partial(self._feed, size, offset + size)
+            self._network.queue(self.name, self.other.name, size, feed)
 
     async def receive(self) -> bytes:
         frame = await self.inbox.get()
@@ -74,6 +110,7 @@ class _End:
         return frame
 
     def close(self) -> None:
+        self._outbox.clear()
         self._post(None)
 
     def _post(self, frame: bytes | None) -> None:

@@ -28,9 +28,22 @@ class Clock:
         return await asyncio.to_thread(work, *arguments)
 
     @asynccontextmanager
-    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+    async def timeout(
+        self, seconds: float, earned: Callable[[], float] = float
+    ) -> AsyncIterator[None]:
+        """`earned` says how many more seconds the block has earned so far."""
+        timer: Timer
+        granted = 0.0
+
+        def review() -> None:
+            nonlocal timer, granted
+            if (more := earned() - granted) > 0:
+                timer, granted = self.call_later(more, review), granted + more
+            else:
+                scope.reschedule(0)
+
         async with asyncio.timeout(None) as scope:
-            timer = self.call_later(seconds, lambda: scope.reschedule(0))
+            timer = self.call_later(seconds, review)
             try:
                 yield
             finally:

@@ -11,6 +11,7 @@ from functools import partial
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.runtime.tasks import task_group
+from fedjury.node.transport.hedging import first_answer
 from fedjury.node.transport.peers import Caller, Peers
 from fedjury.node.transport.wire import AskLedger, Request
 
@@ -69,9 +70,9 @@ class LedgerRelay:
     async def _ask_others(self, request: AskLedger) -> bytes:
         others = [c for c in self._peers.links() if c.kind in ("member", "contact")]
         turn = next(self._turns) % max(1, len(others))
-        for other in (others[turn:] + others[:turn])[:3]:
-            try:
-                return await self._peers.ask_caller(other, request, LEDGER_SECONDS)
-            except PeerError:  # The operator is told why the host itself is out of reach.
-                continue
-        return b""
+        chosen = (others[turn:] + others[:turn])[:3]
+        asks = [partial(self._peers.ask_caller, o, request, LEDGER_SECONDS) for o in chosen]
+        try:
+            return await first_answer(self._clock, asks, LEDGER_SECONDS)
+        except PeerError:  # The operator is told why the host itself is out of reach.
+            return b""

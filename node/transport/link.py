@@ -10,6 +10,13 @@ from fedjury.protocol.ledger import Profile
 class Link(Protocol):
     """Frames in both directions, to a peer that has proved its certificate."""
 
+    process: str
+    """The id that the peer gave itself, if it runs a home."""
+    sent: int
+    """Bytes, of which some may still be on their way."""
+    received: int
+    """Bytes, also of a frame that is not yet whole."""
+
     async def send(self, frame: bytes) -> None:
         """Raises ConnectionError."""
 

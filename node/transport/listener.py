@@ -7,15 +7,16 @@ import socket
 import ssl
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from aiohttp import web
 
 from fedjury.node.config.endpoints import parse_endpoint
+from fedjury.node.transport.link import Accept
 from fedjury.node.transport.tls import peer_certificate
+from fedjury.node.transport.websocket_link import PROCESS_HEADER, WebSocketLink
 from fedjury.node.transport.wire import MAX_FRAME_BYTES
 from fedjury.protocol.errors import FedjuryError
 
@@ -65,11 +66,8 @@ def bind(listen: str) -> socket.socket:
 
 
 class Listener:
-    def __init__(
-        self,
-        context: Callable[[], ssl.SSLContext],
-        handle: Callable[[bytes, web.WebSocketResponse], Coroutine[Any, Any, None]],
-    ) -> None:
+    def __init__(self, context: Callable[[], ssl.SSLContext], handle: Accept, process: str) -> None:
+        self._process = process
         self._context = context
         self._attend = handle
         self._visitors: dict[bytes, _Connection] = {}
@@ -83,12 +81,14 @@ class Listener:
             websocket = web.WebSocketResponse(
                 max_msg_size=MAX_FRAME_BYTES, compress=False, autoping=False, autoclose=False
             )
+            websocket.headers[PROCESS_HEADER] = self._process
             await websocket.prepare(request)
+            link = WebSocketLink(websocket, transport, request.headers)
             caller = peer_certificate(transport.get_extra_info("ssl_object"))
             try:
                 # A task of ours, so that aiohttp cannot swallow a fault in it.
                 if not closed.is_set():
-                    await owner.create_task(self._attend(caller, websocket))
+                    await owner.create_task(self._attend(caller, link))
             finally:
                 transport.abort()
             return websocket

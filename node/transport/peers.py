@@ -10,9 +10,12 @@ from typing import Literal
 
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.runtime.tasks import task_group
+from fedjury.node.transport.copies import Process
 from fedjury.node.transport.link import Link, Transport
-from fedjury.node.transport.session import Gossip, Session
-from fedjury.node.transport.wire import AskLedger, Request
+from fedjury.node.transport.session import HEARTBEAT_SECONDS, LOST, Gossip, Session
+from fedjury.node.transport.wire import AskLedger, CopyRuns, LinkRequest, ProveRunning, Request
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Profile
 
 FIRST_REDIAL = 0.1
@@ -34,7 +37,17 @@ Answer = Callable[[Caller, Request], Awaitable[bytes]]
 
 
 class Peers:
-    def __init__(self, transport: Transport, clock: Clock, diagnostics: Diagnostics) -> None:
+    def __init__(
+        self,
+        transport: Transport,
+        clock: Clock,
+        diagnostics: Diagnostics,
+        process: Process | None = None,
+    ) -> None:
+        """`process` is the one that the transport names, if this node runs a home."""
+        self._process = process
+        self._told_by = ""
+        """Who proved that a copy of this home was running first."""
         self.changed = Notifier()
         self.gossip = Gossip()
         self.filter_request: Callable[[Caller, Request], Awaitable[bytes | None]] | None = None
@@ -105,8 +118,10 @@ class Peers:
         """Raises PeerError."""
         try:
             if caller not in self._sessions:
-                raise PeerError("the link was lost")
-            return await self._sessions[caller][-1].ask(request, seconds)
+                raise PeerError(LOST)
+            # The newest link to the member's node, rather than to an audit under its certificate.
+            session = max(reversed(self._sessions[caller]), key=lambda s: bool(s.link.process))
+            return await session.ask(request, seconds)
         except PeerError as error:
             raise PeerError(f"{caller.name}: {error}") from None
 
@@ -117,10 +132,11 @@ class Peers:
                 await self.changed.until(partial(self.is_linked, name))
 
     async def run(self, answer: Answer) -> None:
+        """Raises FedjuryError if a copy of this home was running first."""
         self._handler = answer
         dialling: dict[tuple[Caller, Profile], asyncio.Task[None]] = {}
         async with self._transport.open(self._accept), asyncio.TaskGroup() as owner:
-            while True:
+            while not self._told_by:
                 wanted = self._wanted
                 for peer, profile in list(dialling):
                     if wanted.get(peer) != profile:
@@ -130,9 +146,14 @@ class Peers:
                     if profile.endpoints and (peer, profile) not in dialling:
                         dialling[peer, profile] = owner.create_task(self._dial(peer, profile))
                 await self.changed.until(partial(self._wants_other_than, wanted))
+            raise FedjuryError(
+                f"another process with this site's keys was running first, as {self._told_by} has "
+                "proved, so this one stops. Run only one copy of a home, and to move a site, stop "
+                "it before you copy it. If you know of no copy, the keys are stolen: replace them"
+            )
 
     def _wants_other_than(self, wanted: dict[Caller, Profile]) -> bool:
-        return self._wanted is not wanted
+        return self._wanted is not wanted or bool(self._told_by)
 
     def _is_trusted(self, caller: Caller) -> bool:
         return self._callers.get(caller.certificate) == caller or caller in self._contacts
@@ -157,7 +178,23 @@ class Peers:
         if caller := self._callers.get(certificate):
             await self._serve(caller, link)
 
-    async def _answer(self, caller: Caller, request: Request) -> bytes:
+    def _answer_about_copy(self, caller: Caller, request: ProveRunning | CopyRuns) -> bytes:
+        if not self._process:
+            raise PeerError("it runs no home")
+        if isinstance(request, ProveRunning):
+            return self._process.prove(request.process)
+        if self._process.came_second(request.proof):
+            self._told_by = caller.name
+            self.changed.notify()
+        else:
+            self._diagnostics.log.warning("%s has turned away a copy of this home", caller.name)
+        return b""
+
+    async def _answer(self, caller: Caller, admitted: asyncio.Event, request: LinkRequest) -> bytes:
+        if isinstance(request, ProveRunning | CopyRuns):
+            return self._answer_about_copy(caller, request)
+        if not admitted.is_set():
+            raise PeerError("it has a link to another process with this site's keys")
         entitled = caller.kind in ("member", "auditor") and self._is_trusted(caller)
         if not (entitled or isinstance(request, AskLedger)):
             raise PeerError("it does not know this site as a member")
@@ -165,13 +202,40 @@ class Peers:
         return await self._handler(caller, request) if filtered is None else filtered
 
     async def _serve(self, caller: Caller, link: Link) -> None:
+        admitted = asyncio.Event()
+        answer = partial(self._answer, caller, admitted)
+        session = Session(caller.name, link, self._clock, self._diagnostics, answer, Gossip())
+        try:
+            async with task_group() as owner:
+                admitting = owner.create_task(self._admit(caller, session, admitted))
+                await session.run()
+                admitting.cancel()
+        finally:
+            if admitted.is_set():
+                self._remove(caller, session)
+
+    def _rival(self, caller: Caller, session: Session) -> Session | None:
+        """A link to another process with the same keys: a copy, or one that has just died."""
+        process = session.link.process
+        others = (s for s in self._sessions.get(caller, ()) if s.link.process not in ("", process))
+        return next(others, None) if process else None
+
+    async def _admit(self, caller: Caller, session: Session, admitted: asyncio.Event) -> None:
+        while rival := self._rival(caller, session):
+            with suppress(PeerError):
+                of_rival = await rival.ask(ProveRunning(session.link.process), 10)
+                of_newcomer = await session.ask(ProveRunning(rival.link.process), 10)
+                await rival.ask(CopyRuns(of_newcomer), 10)
+                await session.ask(CopyRuns(of_rival), 10)
+            with suppress(TimeoutError):
+                async with self._clock.timeout(HEARTBEAT_SECONDS):
+                    await self.changed.until(lambda: not self._rival(caller, session))
+        admitted.set()
         is_member, name = caller.kind == "member", caller.name
-        gossip = self.gossip if is_member else Gossip()
-        answer = partial(self._answer, caller)
-        session = Session(name, link, self._clock, self._diagnostics, answer, gossip)
         sessions = self._sessions.setdefault(caller, [])
         sessions.append(session)
         if is_member:
+            session.gossip = self.gossip
             self.links_made[name] += 1
         for older in sessions[:-MAX_LINKS_PER_PEER]:
             older.end()
@@ -180,14 +244,14 @@ class Peers:
         elif is_member and self.offline.pop(name, None) is not None:
             self._diagnostics.log.info("linked to %s", name)
         self.changed.notify()
-        try:
-            await session.run()
-        finally:
-            sessions.remove(session)
-            if not sessions:
-                del self._sessions[caller]
-            if is_member and caller in self._wanted and not self.is_linked(name):
-                self.offline.setdefault(name, session.last_heard)
-                self.reasons[name] = "the link was lost"
-                self._diagnostics.log.info("lost the link to %s", name)
-            self.changed.notify()
+
+    def _remove(self, caller: Caller, session: Session) -> None:
+        name = caller.name
+        self._sessions[caller].remove(session)
+        if not self._sessions[caller]:
+            del self._sessions[caller]
+        if caller.kind == "member" and caller in self._wanted and not self.is_linked(name):
+            self.offline.setdefault(name, session.last_heard)
+            self.reasons[name] = LOST
+            self._diagnostics.log.info("lost the link to %s", name)
+        self.changed.notify()

@@ -12,6 +12,7 @@ from fedjury.node.runtime.diagnostics import Diagnostics, PeerError, explain
 from fedjury.node.transport import wire
 from fedjury.node.transport.link import Link
 from fedjury.protocol.errors import FedjuryError, InvalidError
+from fedjury.protocol.round.timeouts import SLOWEST_LINK
 
 HEARTBEAT_SECONDS = 1.0
 SILENCE_SECONDS = 6.0
@@ -24,6 +25,9 @@ MAX_LEDGER_ANSWERS = 8
 MAX_BULK_ANSWERS = 4
 """Large answers wait in memory until the peer reads them, so only so many are made at a time."""
 FRAMES_PER_SECOND = 5000
+MAX_AHEAD_BYTES = 2 * wire.MAX_FRAME_BYTES
+"""So many bytes of a link's traffic can earn a request time."""
+LOST = "the link was lost"
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Session:
     link: Link
     clock: Clock
     diagnostics: Diagnostics
-    answer: Callable[[wire.Request], Awaitable[bytes]]
+    answer: Callable[[wire.LinkRequest], Awaitable[bytes]]
     gossip: Gossip
 
     def __post_init__(self) -> None:
@@ -53,6 +57,8 @@ class Session:
         self._answered = Notifier()
         self._ledger_answers = asyncio.Semaphore(MAX_LEDGER_ANSWERS)
         self._bulk_answers = asyncio.Semaphore(MAX_BULK_ANSWERS)
+        self._delivered = 0
+        """How many of the link's sent bytes have arrived, or have had their time."""
         self._head = b""
         self._trouble_ends: Timer | None = None
         self._tasks: set[asyncio.Task[None]] = set()
@@ -75,7 +81,7 @@ class Session:
             self._ended.set()
             for name, waiter in self._waiting.items():
                 if not waiter.done():
-                    waiter.set_result(wire.Reply(name, refusal="the link was lost"))
+                    waiter.set_result(wire.Reply(name, refusal=LOST))
 
     def _spawn(self, work: Callable[[], Awaitable[None]]) -> None:
         """The link's failure must not reach the group, which could lose a cancellation over it."""
@@ -94,22 +100,32 @@ class Session:
             self._tasks.add(task := self._owner.create_task(guarded()))
             task.add_done_callback(self._tasks.discard)
 
-    async def ask(self, request: wire.Request, seconds: float) -> bytes:
-        """Raises PeerError."""
-        name = next(self._ids)
+    async def ask(self, request: wire.LinkRequest, seconds: float) -> bytes:
+        """Raises PeerError.
+
+        The peer has `seconds`, and the time that the bytes before its answer may take.
+        """
+        name, link = next(self._ids), self.link
+        frame, sent, received = wire.write_frame(wire.Ask(name, request)), link.sent, link.received
+        ahead = sent - self._delivered + len(frame)
+
+        def earned() -> float:
+            return min(ahead + link.received - received, MAX_AHEAD_BYTES) // SLOWEST_LINK
+
         try:
-            async with self.clock.timeout(seconds), self._asking:
+            async with self.clock.timeout(seconds, earned), self._asking:
                 if self._ended.is_set():
                     raise ConnectionError
                 self._waiting[name] = asyncio.get_running_loop().create_future()
-                await self.link.send(wire.write_frame(wire.Ask(name, request)))
+                await link.send(frame)
                 reply = await self._waiting[name]
         except TimeoutError:
-            raise PeerError(f"no answer in {seconds:.0f} s") from None
+            raise PeerError(f"no answer in {seconds + earned():.0f} s") from None
         except OSError:
-            raise PeerError("the link was lost") from None
+            raise PeerError(LOST) from None
         finally:
             self._waiting.pop(name, None)
+        self._delivered = max(self._delivered, sent)
         if reply.refusal:
             raise PeerError(reply.refusal)
         return reply.body
@@ -118,8 +134,11 @@ class Session:
         # Counting beats rather than seconds: a pause of our own is not the peer's silence.
         silent = 0.0
         while silent < SILENCE_SECONDS and not self._ended.is_set():
-            heard = self.last_heard
+            heard, received = self.last_heard, self.link.received
             await self.clock.wait(self._ended, HEARTBEAT_SECONDS)
+            if self.link.received > received:  # A frame can take longer than any silence.
+                self.last_heard = self.clock.now()
+            self._delivered = min(self._delivered + SLOWEST_LINK, self.link.sent)
             if head := self._head:  # Once a beat, however many the peer sends.
                 self._head = b""
                 self.gossip.compare(head)
@@ -155,8 +174,8 @@ class Session:
     def _has_room(self) -> bool:
         return self._unanswered < MAX_UNANSWERED and self._unanswered_bytes < MAX_UNANSWERED_BYTES
 
-    def _turn(self, request: wire.Request) -> AbstractAsyncContextManager[None]:
-        if isinstance(request, wire.Deliver):
+    def _turn(self, request: wire.LinkRequest) -> AbstractAsyncContextManager[None]:
+        if isinstance(request, wire.Deliver | wire.ProveRunning | wire.CopyRuns):
             return nullcontext()
         return self._ledger_answers if isinstance(request, wire.AskLedger) else self._bulk_answers
 

@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 
 import aiohttp
-from aiohttp import web
 from aiohttp.helpers import parse_http_date
 from yarl import URL
 
@@ -20,29 +19,13 @@ from fedjury.node.transport.link import Accept, Link
 from fedjury.node.transport.listener import HANDSHAKE_SECONDS, PATH, Listener, bind
 from fedjury.node.transport.resolver import Resolver
 from fedjury.node.transport.tls import Credential, peer_certificate
+from fedjury.node.transport.websocket_link import PROCESS_HEADER, WebSocketLink
 from fedjury.node.transport.wire import MAX_FRAME_BYTES
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Profile
 
 UNTRUSTED = "it does not accept this site's certificate"
 _IMPOSTOR = "its certificate is not the one that this site knows"
-
-Socket = web.WebSocketResponse | aiohttp.ClientWebSocketResponse
-
-
-class _Link:
-    def __init__(self, websocket: Socket) -> None:
-        self._websocket = websocket
-
-    async def send(self, frame: bytes) -> None:
-        await self._websocket.send_bytes(frame)
-
-    async def receive(self) -> bytes:
-        message = await self._websocket.receive()
-        if message.type is not aiohttp.WSMsgType.BINARY:
-            raise ConnectionError("the link was closed")
-        frame: bytes = message.data
-        return frame
 
 
 class _ProxyConnector(aiohttp.TCPConnector):
@@ -60,9 +43,15 @@ class _ProxyConnector(aiohttp.TCPConnector):
 
 class Sockets:
     def __init__(
-        self, identity: Identity, private: Path, listen: str = "", proxy: str = ""
+        self,
+        identity: Identity,
+        private: Path,
+        listen: str = "",
+        proxy: str = "",
+        process: str = "",
     ) -> None:
-        """`private` is a folder that only this user can read."""
+        """`private` is a folder that only this user can read. `process` is the id to go by."""
+        self._process = process
         self._private = private
         self._listen = listen
         self._proxy = URL(proxy) if proxy else None
@@ -100,20 +89,18 @@ class Sockets:
             )
             if self._listen:
                 door = stack.enter_context(bind(self._listen))
-                listener = Listener(
-                    lambda: self._for_callers, lambda caller, ws: accept(caller, _Link(ws))
-                )
+                listener = Listener(lambda: self._for_callers, accept, self._process)
                 owner = await stack.enter_async_context(asyncio.TaskGroup())
                 stack.callback(owner.create_task(listener.serve(door)).cancel)
             yield
 
     @asynccontextmanager
     async def dial(self, profile: Profile) -> AsyncIterator[Link]:
-        websocket = await self._connect(profile)
+        websocket, link = await self._connect(profile)
         try:
             if peer_certificate(websocket.get_extra_info("ssl_object")) != profile.certificate:
                 raise ConnectionError(_IMPOSTOR)
-            yield _Link(websocket)
+            yield link
         finally:
             # A peer that has gone silent would never answer the closing handshake.
             with suppress(TimeoutError):
@@ -142,21 +129,26 @@ class Sockets:
                 reasons.append(f"{endpoint}: {_reason(error, self._proxy)}")
         raise ConnectionError("; ".join(reasons))
 
-    async def _connect(self, profile: Profile) -> aiohttp.ClientWebSocketResponse:
+    async def _connect(self, profile: Profile) -> tuple[aiohttp.ClientWebSocketResponse, Link]:
         reasons: dict[str, str] = {}
         for endpoint in profile.endpoints[:MAX_ENDPOINTS]:
             for credential in self._credentials:
                 try:
                     parse_endpoint(endpoint)
                     async with asyncio.timeout(HANDSHAKE_SECONDS):
-                        return await self._session.ws_connect(
+                        websocket = await self._session.ws_connect(
                             f"wss://{endpoint}{PATH}",
                             ssl=credential.for_calling(profile.certificate),
                             proxy=self._proxy,
                             max_msg_size=MAX_FRAME_BYTES,
                             autoping=False,
                             autoclose=False,
+                            headers={PROCESS_HEADER: self._process},
                         )
+                    response = websocket._response  # aiohttp has no public way to either.
+                    if not (response.connection and (transport := response.connection.transport)):
+                        raise ConnectionError("the connection broke off")
+                    return websocket, WebSocketLink(websocket, transport, response.headers)
                 except (aiohttp.ClientError, OSError, ValueError, FedjuryError) as error:
                     reasons[endpoint] = _reason(error, self._proxy)
                 if reasons[endpoint] != UNTRUSTED:

@@ -60,9 +60,22 @@ class AskLedger(Value, frozen=True, tag="ledger"):
 Request = Deliver | GetMessages | GetKey | GetChunk | Keep | AskLedger
 
 
+class ProveRunning(Value, frozen=True, tag="prove running"):
+    """Answered with a proof for that other process of the same member."""
+
+    process: Annotated[str, Meta(max_length=64)]
+
+
+class CopyRuns(Value, frozen=True, tag="copy runs"):
+    proof: Annotated[bytes, Meta(max_length=256)]
+
+
+LinkRequest = Request | ProveRunning | CopyRuns
+
+
 class Ask(Value, frozen=True, tag="ask"):
     id: Count
-    request: Request
+    request: LinkRequest
 
 
 class Reply(Value, frozen=True, tag="reply"):

@@ -19,6 +19,14 @@ FRESH_CHANCE_EVERY = 4
 """In every such round an absence is forgotten, so that a slow site is not shut out for good."""
 
 
+@dataclass(frozen=True)
+class Transfer:
+    """Bytes of models that have moved between this node and a member, and when the last did."""
+
+    size: int
+    at: float
+
+
 @dataclass
 class Tick:
     """The time of one step, and when the next is due if nothing else happens."""
@@ -26,6 +34,8 @@ class Tick:
     now: float
     offline: Mapping[str, float]
     """Members with no link, and when each was last heard."""
+    transfers: Mapping[str, Transfer] = field(default_factory=dict)
+    """In this round, by member."""
     wake: float = math.inf
 
     def reached(self, time: float) -> bool:
@@ -80,7 +90,16 @@ class Timeouts:
             allowed = max(self._grace / 3, SLOWEST_AFTER_ABSENCE * span)
         else:
             allowed = max(4 * self._grace, SLOWEST * span * self._relative_size(member))
-        return self._unless_dead(member, since, since + allowed, max(self._grace, span))
+        deadline = max(since + allowed, self._for_transfer(member, since, allowed))
+        return self._unless_dead(member, since, deadline, max(self._grace, span))
+
+    def _for_transfer(self, member: str, since: float, allowed: float) -> float:
+        """A member's time starts again while a model moves, if it is on pace to arrive."""
+        if not (transfer := self._tick.transfers.get(member)):
+            return since
+        size = max(1, self._context.job.model_bytes)
+        longest = min(SLOWEST * allowed, size / SLOWEST_LINK)
+        return min(transfer.at + allowed, since + longest * min(1, transfer.size / size))
 
     def for_reveal(self, member: str, since: float, span: float) -> float:
         return self._unless_dead(member, since, since + self._grace, self._grace)

@@ -13,6 +13,7 @@ from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.transport.wire import Frame, Reply
 from fedjury.protocol.codec import decode
+from fedjury.protocol.crypto.sealing import fingerprint
 from fedjury.roles.storage.models import ModelStore
 from tests.node.sites import QUICK
 
@@ -86,3 +87,59 @@ async def test_a_cancellation_is_not_lost_beside_a_failing_chunk(tmp_path, ticks
     in_time = task.cancel()
     with pytest.raises(asyncio.CancelledError if in_time else PeerError):
         await task
+
+
+async def seconds_to_fetch(sites, rates, hook=None):
+    """At the last site, from all the others."""
+    async with in_memory(sites) as federation:
+        job = (await federation.run(rounds=1, privacy="open", settings=QUICK)).job
+        *holders, last = federation.names
+        for site in holders:
+            plant(federation, site, job, CONTENT)
+        federation.network.delay, federation.network.rates = (0.075, 0.075), rates
+        if hook:
+            hook(federation, job)
+        node, began = federation.nodes[last], federation.clock.now()
+        links = dict(node.peers.links_made)
+        await node.jobs[job.id].fetcher.model(NAME, len(CONTENT), "global", 1, holders[0])
+        assert node.compute.models.path(NAME).read_bytes() == CONTENT
+        assert node.peers.links_made == links
+        return federation.clock.now() - began
+
+
+MEGABIT = 125_000
+AT_A_MEGABIT = len(CONTENT) / MEGABIT
+
+
+async def test_a_slow_line_is_filled_and_never_dropped(five_sites):
+    assert await seconds_to_fetch(five_sites[:3], {"site-2": MEGABIT}) < 1.1 * AT_A_MEGABIT
+
+
+async def test_holders_on_slow_lines_share_the_work(five_sites):
+    rates = {f"site-{n}": MEGABIT for n in range(3)}
+    assert await seconds_to_fetch(five_sites[:4], rates) < 1.2 * AT_A_MEGABIT / 3
+
+
+@pytest.mark.parametrize("trickler", ["site-0", "site-1"])
+async def test_a_holder_that_trickles_holds_nothing_up(five_sites, trickler):
+    rates = {"site-0": MEGABIT, "site-1": MEGABIT, trickler: 3000}
+    assert await seconds_to_fetch(five_sites[:3], rates) < 1.1 * AT_A_MEGABIT
+
+
+async def test_a_helper_that_sends_false_bytes_costs_one_download(five_sites):
+    def falsify(federation, job):
+        plant(federation, "site-1", job, CONTENT[::-1])
+
+    assert await seconds_to_fetch(five_sites[:3], {"site-2": MEGABIT}, falsify) < 2.2 * AT_A_MEGABIT
+
+
+async def test_a_holder_that_sits_on_a_request_for_a_key_is_not_waited_for(five_sites):
+    async with in_memory(five_sites[:3]) as federation:
+        job = (await federation.run(rounds=1, privacy="open", settings=QUICK)).job
+        fetchers = [node.jobs[job.id].fetcher for node in federation.nodes.values()]
+        key = bytes(64)
+        fetchers[1].keys[fingerprint(key)] = key
+        federation.nodes["site-0"].peers.filter_request = lambda *_: asyncio.Event().wait()
+        began = federation.clock.now()
+        assert await fetchers[2].key(fingerprint(key), "site-0") == key
+        assert federation.clock.now() - began < 5

@@ -16,6 +16,7 @@ from fedjury.protocol.messages import (
     Update,
 )
 from fedjury.protocol.round import actions, validate
+from fedjury.protocol.round.timeouts import Tick, Timeouts, Transfer
 from fedjury.protocol.work import Inspection
 from tests.protocol.script import GRACE, Script, word
 
@@ -242,3 +243,20 @@ def test_a_quorum_does_not_make_a_false_record_true(change, last, cause):
     script.settle("record", replace(record, **change), last)
     with pytest.raises(HistoryError, match=cause):
         script.step()
+
+
+@pytest.mark.parametrize(
+    ("rate", "stops_at", "ends"),
+    [(0, 0, 120), (3000, 1, 120), (25_000, 1, 320), (25_000, 0.5, 220), (5000, 100, 1200)],
+    ids=["mute", "trickling", "slow", "stopping halfway", "never ending"],
+)
+def test_a_members_time_follows_its_transfer_only_while_that_is_on_pace(rate, stops_at, ends):
+    context, size = Script("a").context, 5_000_000
+    context.job = replace(context.job, model_bytes=size)
+
+    def is_late(now):
+        at = min(now, size * stops_at / rate) if rate else 0
+        tick = Tick(now, {}, {"d": Transfer(int(rate * at), at)})
+        return tick.reached(Timeouts(context, tick).for_work("d", 0, 1))
+
+    assert next(filter(is_late, range(10_000))) == ends

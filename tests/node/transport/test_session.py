@@ -8,6 +8,8 @@ from fedjury.node.transport.session import Gossip, Session
 
 
 class Breaking:
+    sent = received = 0
+
     def __init__(self):
         self.broken = asyncio.Event()
 
