@@ -14,7 +14,7 @@ from fedjury.node.admin.operator import Operator
 from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.config.home import BusyError, Home, Secret, load
 from fedjury.node.config.identity import Keyring
-from fedjury.node.curves import curves
+from fedjury.node.curves import curves, mlflow, tensorboard
 from fedjury.node.driver.node import Node
 from fedjury.node.executors.compute import Compute, Executor
 from fedjury.node.executors.frames import Start
@@ -145,8 +145,11 @@ async def serve(home: Home, adversary: str = "") -> None:
             idle = worker.release_when(lambda: all(d.job_entry.has_ended for d in drivers))
             await stack.enter_async_context(running(idle))
         if config.tensorboard:
-            writing = curves(operator.node, Path(home.locate(config.tensorboard)))
-            await stack.enter_async_context(running(writing))
+            write = tensorboard(Path(home.locate(config.tensorboard)))
+            await stack.enter_async_context(running(curves(operator.node, write)))
+        if config.mlflow:
+            write = mlflow(config.mlflow, operator.node.name)
+            await stack.enter_async_context(running(curves(operator.node, write)))
         operator.dashboard = await stack.enter_async_context(
             serving_dashboard(home, operator.node, config.dashboard)
         )

@@ -50,6 +50,10 @@ class Learner(Workload):
         """The outputs for a batch of inputs of one shape: the place for a sliding window."""
         return model(inputs)
 
+    def evaluate(self, model: Any, data: Dataset[Any], round: Round) -> dict[str, Any]:
+        """Your own figures of the round's model on the test items, for the site's log alone."""
+        return {}
+
     def measure(self, outputs: Any, y: torch.Tensor) -> Sequence[torch.Tensor]:
         if not self.classes:
             raise PermanentError("give the learner its `classes`, or `metrics` and `measure`")
@@ -63,8 +67,13 @@ class Learner(Workload):
     def read(self, path: Path) -> Iterable[Example | Problem]:
         found = self.data(path)
         if isinstance(found, tuple):
-            yield from self._described(found[0], f"{path}, training item", False)
-            yield from self._described(found[1], f"{path}, test item", True)
+            trained = list(self._described(found[0], f"{path}, training item", False))
+            yield from trained
+            patients = {item.group for item in trained if isinstance(item, Example)} - {""}
+            for item in self._described(found[1], f"{path}, test item", True):
+                twice = isinstance(item, Example) and item.group in patients
+                text = "its patient is also among the training items; split by patient"
+                yield Problem(item.where, text) if twice else item
         else:
             yield from self._described(found, f"{path}, item", None)
 

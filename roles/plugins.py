@@ -13,6 +13,9 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.adversary import Adversary
 
+_meant: dict[str, str] = {}
+"""The text of each module that a loaded file imports from beside it, now or when it runs."""
+
 
 def load_module(source: str) -> ModuleType:
     """Run "file.py" or import "module", once. Raises FedjuryError."""
@@ -53,7 +56,7 @@ def adversary(reference: str) -> Adversary:
 
 def source_text(path: Path) -> str:
     """The same, whichever system the file was saved on."""
-    return path.read_text(encoding="utf-8-sig").strip()
+    return importlib.util.decode_source(path.read_bytes()).strip()
 
 
 def _imported(file: Path, root: Path) -> Iterator[Path]:
@@ -85,7 +88,8 @@ def _allow_imports_beside(file: Path) -> None:
         name = ".".join(other.relative_to(folder).with_suffix("").parts).removesuffix(".__init__")
         taken = getattr(sys.modules.get(name), "__file__", None) or ""
         same = taken.endswith(".py") and source_text(Path(taken)) == source_text(other)
-        if name in sys.modules and not same:
+        text = source_text(other)
+        if (name in sys.modules and not same) or _meant.setdefault(name, text) != text:
             raise ImportError(f"another module named {name} is loaded already, so rename {other}")
     if beside:
         sys.path.insert(0, str(folder))

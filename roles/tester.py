@@ -91,16 +91,17 @@ class Tester:
     def summarise(self, request: work.Summarise) -> work.Counted:
         """The final model's confusion matrix and histograms, for the secure sum."""
         workspace, spec = self._workspace, request.workload
-        timed = spec.survival and not request.privacy_cost
-        loaded = workspace.load(spec) if timed else self._classifier(spec)
+        loaded = workspace.load(spec) if spec.survival else self._classifier(spec)
         workspace.restore(loaded.network, request.model, workspace.local(request.job).latest())
         if cost := request.privacy_cost:
             rest = loaded.features.skip(loaded.workload, loaded.network)
             return work.Counted(figures(workspace.gate, cost, *rest))
         evaluator = loaded.evaluator(loaded.reportable(final=True))
         if isinstance(workload := loaded.workload, Survival):
-            parts = (workload.count(*batch) for batch in evaluator.outputs(loaded.network.module))
-            return work.Counted(tuple(sum(parts, np.zeros(concordance.LENGTH, int)).tolist()))
+            counts = np.zeros(concordance.LENGTH, np.int64)
+            for outputs, y in evaluator.outputs(loaded.network.module):
+                np.add.at(counts, workload.cells(workload.risk(outputs), y.cpu().numpy()), 1)
+            return work.Counted(tuple(counts.tolist()))
         counts = np.zeros(summary.length(len(loaded.workload.classes)), np.int64)
         for outputs, y in evaluator.outputs(loaded.network.module):
             counts += summary.count(outputs.float().softmax(1).cpu().numpy(), y.cpu().numpy())

@@ -12,6 +12,7 @@ from fedjury.protocol import tensors, work
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
 from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.census import Census
+from fedjury.roles.learner import Learner
 from fedjury.roles.loop import Loop, Round
 from fedjury.roles.privacy.refusals import check_private
 from fedjury.roles.privacy.training import PrivateLoop
@@ -31,7 +32,7 @@ class Trainer:
         workspace = self._workspace
         census = Census(workspace.gate, request.privacy_cost) if request.privacy_cost else None
         weights = Path(request.weights) if request.weights else None
-        draft = workspace.starting_from(weights, request.workload)
+        draft = workspace.starting_from(weights, request.workload, request.validates)
         # The segmenter takes no scaling from the submitter.
         if request.validates and draft.name not in (*workspace.config.workloads, "segmenter"):
             check_described(draft)
@@ -64,13 +65,16 @@ class Trainer:
     def _begin(self, request: work.Train) -> tuple[LoadedWorkload, Layout, Loop, Round]:
         workspace = self._workspace
         loaded = workspace.load(request.workload, refresh=True)
+        if isinstance(loaded.workload, Learner):  # Its loop may do anything to a module.
+            loaded = dataclasses.replace(loaded, network=workspace.network(loaded.workload))
         network, context = loaded.network, HookContext(workspace.config.member, request.round)
         local = workspace.local(request.job)
         layout = workspace.restore(network, request.base, local.latest(request.round - 1))
 
         loop = self._loop(request, loaded, context)
         seed = seed_from(request.seed, context.member, context.round)
-        rounds, state = max(request.round, request.rounds), local.state(request.round - 1)
+        rounds = max(request.round, request.rounds)
+        state = local.state(request.round - 1, network.module)
         return loaded, layout, loop, Round(request.round, rounds, request.trainers, seed, state)
 
     def assist(self, request: work.Train) -> None:
@@ -87,7 +91,7 @@ class Trainer:
             work.Epoch(digest_of(network.view(layout)), loop.evaluate(network.module))
             for _ in loop.fit(network.module, round)
         )
-        local.save_state(request.round, round.state)
+        local.save_state(request.round, round.state, network.module)
         if own := network.of_kind("local"):
             local.save(request.round, network.view(Layout(own)))
         base = workspace.models.open(request.base)

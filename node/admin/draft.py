@@ -144,7 +144,8 @@ class Draft(Value, frozen=True, kw_only=True):
         # Not at the top: it imports numpy, which most commands do without.
         from fedjury.protocol.judging.recruit import allow_for_withholding
 
-        by_class = self.validates and bool(prepared.workload.classes)
+        workload = prepared.workload
+        by_class = workload.survival or (self.validates and bool(workload.classes))
         return Job(
             format=2,
             name=self.name,

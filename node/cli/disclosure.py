@@ -110,7 +110,7 @@ def _what_leaves(job: Job, member: str, policy: Policy, submits: bool) -> Iterat
     counts = ["class counts"] * job.pools_class_counts
     pools = job.figures and job.workload.classes and len(cohort(job)) >= SMALLEST_COHORT
     counts += ["right and wrong answers by class"] * bool(pools)
-    timed = job.figures and job.workload.survival and not private
+    timed = job.figures and job.workload.survival
     counts += ["numbers of patients by time, event and predicted risk"] * timed
     if counts:
         how = "with noise" if private else "only within a sum over sites"

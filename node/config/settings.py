@@ -60,6 +60,7 @@ class Config(Value, frozen=True, kw_only=True):
     launcher: tuple[str, ...] = ()
     processes: Annotated[int, Meta(ge=1, le=256)] = 1
     tensorboard: str = ""
+    mlflow: str = ""
     spare_updates_mib: Count = 256
     job_models_mib: Count = 10240
     rules: tuple[str, ...] = ()

@@ -23,6 +23,7 @@ _SETTINGS = {
     "launcher": 'A command that runs the worker elsewhere, such as ["srun", "--gpus=1"].',
     "processes": "How many processes train together under torchrun, such as one for each GPU.",
     "tensorboard": "A folder for each job's curves, or empty for none.",
+    "mlflow": "The address of an MLflow server for the same curves, or empty for none.",
     "spare_updates_mib": "Room for peers' updates that this site need not keep; the newest stay.",
     "job_models_mib": "Room for each job's past models and updates, which an audit needs.\n"
     "Beyond it the oldest rounds' files are removed. 0 sets no limit.",

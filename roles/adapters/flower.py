@@ -15,11 +15,16 @@ class FlowerLearner(Learner):
 
     @abstractmethod
     def client(self, model: Any, data: Dataset[Any]) -> Any:
-        """A `NumPyClient` that trains on this data."""
+        """A `NumPyClient` that trains, or evaluates, on this data."""
 
     def config(self, round: Round) -> dict[str, Any]:
         """What a strategy's `on_fit_config_fn` would give."""
         return {"server_round": round.number, "local_epochs": self.settings.epochs}
+
+    def evaluate(self, model: Any, data: Dataset[Any], round: Round) -> dict[str, Any]:
+        arrays = [tensor.cpu().numpy().copy() for tensor in model.state_dict().values()]
+        loss, examples, metrics = self.client(model, data).evaluate(arrays, self.config(round))
+        return {"loss": loss, "examples": examples, **metrics} if examples else {}
 
     def fit(self, model: Any, data: Dataset[Any], round: Round) -> None:
         before = {name: t.cpu().numpy().copy() for name, t in model.state_dict().items()}

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import warnings
+from collections.abc import Callable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -85,6 +86,10 @@ def form(picture: Picture) -> Form:
     )
 
 
+Frame = Callable[[Image.Image], Image.Image]
+"""A model's own way to resize and crop an RGB image."""
+
+
 class Decoder:
     """Gives values from 0 to 255, by channel or slice, row and column. Raises DataError."""
 
@@ -95,9 +100,10 @@ class Decoder:
         window: tuple[float, float] | None = None,
         volumes: bool = False,
         spacing: float = 0,
+        frame: Frame | None = None,
     ) -> None:
         self._shape, self._bits, self._window = shape, bits, window
-        self._volumes, self._spacing = volumes, spacing
+        self._volumes, self._spacing, self._frame = volumes, spacing, frame
         self._white = 2 ** (bits or 16) - 1
         self._brightest = (0, "")
         self._scales: dict[str, str] = {}
@@ -148,6 +154,8 @@ class Decoder:
             reach = np.rint(np.multiply(size, self._spacing) / scan.spacing[::-1]).clip(1, 1 << 14)
             left, top = (image.size - reach) // 2
             image = image.crop((left, top, left + reach[0], top + reach[1]))
+        elif self._frame:
+            image = self._frame(image.convert("RGB")).convert(mode)
         return np.asarray(image.resize(size, Image.Resampling.BILINEAR))
 
     def check_depth(self) -> None:

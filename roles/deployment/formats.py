@@ -48,13 +48,19 @@ class _WithInputs(nn.Module):
     def __init__(self, workload: Workload, module: nn.Module) -> None:
         super().__init__()
         self.module, self._workload = module, workload
+        if isinstance(workload, Pretrained):
+            self.backbone = workload.backbone.body.cpu()
 
     def forward(self, x: torch.Tensor) -> Any:
+        if isinstance(self._workload, Pretrained) and not self._workload.settings.lora:
+            x = self._workload.backbone.features(x)
         return forward_of(self._workload, self.module)(self._workload.inputs(x))
 
 
 def _blank_batch(workspace: Workspace, workload: Workload, spec: WorkloadSpec) -> torch.Tensor:
     """Zeros, so that no example can end up in the file."""
+    if isinstance(workload, Pretrained):
+        return workload.blank_batch()
     if type(workload).read is Classifier.read:
         return torch.zeros(2, *workload.settings.shape)
     x = next(e for e in workload.read(workspace.path(spec.data)) if isinstance(e, Example)).x
@@ -66,8 +72,6 @@ def to_onnx(config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, 
     """Its input is a batch as the workload reads it, before scaling. Raises FedjuryError."""
     workspace = Workspace(config)
     workload, module = _restored(workspace, job, spec, model, out)
-    if isinstance(workload, Pretrained):
-        raise FedjuryError("export a Hugging Face model with --format transformers")
     if not importlib.util.find_spec("onnxscript"):
         raise FedjuryError("ONNX needs onnxscript; in fedjury's folder, run: pip install '.[onnx]'")
     try:

@@ -10,6 +10,8 @@ from fedjury.roles.privacy.per_example import measurements
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier import summary
+from fedjury.roles.workloads.outcomes import concordance
+from fedjury.roles.workloads.outcomes.survival import Survival
 
 BINS, MERGED = 16, 2
 """Each bin adds noise, so a histogram has few: the summary's middle ones, so many to a bin."""
@@ -27,10 +29,26 @@ def class_counts(gate: Gate, cost: float, classes: int, data: Dataset) -> tuple[
     return tuple(sums.round().long().tolist())
 
 
+def _by_time_and_risk(
+    gate: Gate, cost: float, workload: Survival, network: Network, data: Dataset
+) -> tuple[int, ...]:
+    examples, rows = held_out(data), torch.eye(concordance.PRIVATE_LENGTH)
+
+    def per_example(positions: Array) -> torch.Tensor:
+        x, y = data.x[examples[positions]], data.y[examples[positions]]
+        risks = measurements(workload, network, {}, lambda z, _: workload.risk(z)[0], x, y)
+        return rows[concordance.coarse(workload.cells(risks, y))]
+
+    sums = gate.noisy_sum(per_example, data.patients[examples], len(rows), cost)
+    return tuple(sums.round().long().tolist())
+
+
 def figures(
     gate: Gate, cost: float, workload: Workload, network: Network, data: Dataset
 ) -> tuple[int, ...]:
     """The held-out patients, counted as `summary` lays out. The confusion gets half the cost."""
+    if isinstance(workload, Survival):
+        return _by_time_and_risk(gate, cost, workload, network, data)
     examples, classes = held_out(data), len(workload.classes)
     first = (summary.BINS - BINS * MERGED) // 2
     starts = classes**2 + summary.BINS * np.arange(2 * classes)

@@ -1,12 +1,17 @@
 """Training without noise: epochs of shuffled batches, or a learner's own loop."""
 
+import copy
 import inspect
+import json
+import sys
 from collections.abc import Iterator
+from hashlib import sha256
 
 import numpy as np
 import torch
 from torch import distributed
 
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.evidence import Tally
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
@@ -80,6 +85,8 @@ class OwnLoop(BatchLoop):
         if not learner.settings.epochs or not len(labels):
             return
         changed = {int(at): int(labels[at]) for at in np.flatnonzero(labels != data.y[data.train])}
+        self._log_own_figures(model, round)
+        frozen, dtypes = self._frozen(), {name: t.dtype for name, t in model.state_dict().items()}
         with seeded(round.seed):
             torch.manual_seed(round.seed)  # For a GPU too.
             network.set_training()
@@ -89,12 +96,39 @@ class OwnLoop(BatchLoop):
                 yield  # The model is tested here.
                 for layer, training in modes.items():
                     layer.training = training
-        if isinstance(result, torch.nn.Module):  # A copy, such as that of the best epoch.
+        # A copy, such as that of the best epoch, and no mere wrapper.
+        if isinstance(result, torch.nn.Module) and model not in result.modules():
             model.load_state_dict(result.state_dict())
         model.zero_grad()
+        for name, values in model.state_dict(keep_vars=True).items():
+            values.data = values.data.to(dtypes.get(name, values.dtype))
         network.place()
+        if thawed := [name for name, now in self._frozen().items() if now != frozen[name]]:
+            raise PermanentError(
+                f"the learner's `fit` trains {thawed[0]!r}, which is frozen and so is in no "
+                "update; leave it trainable in `model` and the job, and freeze it in `fit`"
+            )
         if not inspect.isgenerator(result):
             yield
+
+    def _frozen(self) -> dict[str, bytes]:
+        """As far as bfloat16 holds them, since a loop may train in that."""
+        pairs = zip(self._network.of_kind("frozen"), self._network.values("frozen"), strict=True)
+        return {
+            tensor.name: sha256(own.detach().bfloat16().float().cpu().numpy().tobytes()).digest()
+            for tensor, own in pairs
+            if isinstance(own, torch.nn.Parameter)
+        }
+
+    def _log_own_figures(self, model: torch.nn.Module, round: Round) -> None:
+        learner, data = self._workload, self._data
+        if type(learner).evaluate is Learner.evaluate or not len(data.test):
+            return
+        # On a copy, so that no test item leaves a trace in the update.
+        own = learner.evaluate(copy.deepcopy(model).eval(), subset(data.x[data.test], {}), round)
+        if own:
+            text = json.dumps(own, default=str)
+            print(f"round {round.number} starts from: {text}", file=sys.stderr)
 
 
 def exact_loop(workload: Workload) -> type[BatchLoop]:

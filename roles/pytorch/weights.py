@@ -44,9 +44,11 @@ def _check_export(path: Path, workload: Workload) -> None:
     if not (metadata := export_metadata(path)):
         return
     classes = json.loads(metadata["classes"])
-    features = json.loads(metadata["preprocessing"]).get("features")
-    other_classes = len(classes) == len(workload.classes) and classes != list(workload.classes)
-    if other_classes or features != workload.preprocessing().get("features"):
+    then, now = json.loads(metadata["preprocessing"]), workload.preprocessing()
+    outputs = [(classes, workload.classes)]
+    outputs += [(then.get(key, ()), now.get(key, ())) for key in ("labels", "regions")]
+    others = any(len(old) == len(new) and [*old] != [*new] for old, new in outputs)
+    if others or then.get("features") != now.get("features"):
         raise FedjuryError(
             f"{path} was trained for other classes or columns, or in another order; "
             "leave those out of the job"

@@ -34,8 +34,7 @@ from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.roles.workloads.inherited import with_settings_of
 from fedjury.roles.workloads.outcomes.survival import Survival
-from fedjury.roles.workloads.pretrained.workload import Pretrained
-from fedjury.roles.workloads.segmenter.workload import Segmenter
+from fedjury.roles.workloads.pretrained.workload import WITH_BACKBONE
 
 KEPT_DATASETS = 4
 
@@ -149,9 +148,11 @@ class Workspace:
             raise FedjuryError(f"the data {alias!r} is not at {path}; mend the path in node.toml")
         return path
 
-    def starting_from(self, weights: Path | None, spec: WorkloadSpec) -> WorkloadSpec:
+    def starting_from(
+        self, weights: Path | None, spec: WorkloadSpec, validates: bool = False
+    ) -> WorkloadSpec:
         """A draft, with the settings that these weights bring if they are an export."""
-        return with_settings_of(weights, spec, spec.name not in self.config.workloads)
+        return with_settings_of(weights, spec, spec.name not in self.config.workloads, validates)
 
     def complete(
         self,
@@ -216,7 +217,7 @@ class Workspace:
         """Jobs that read alike share what was decoded, until a file changes."""
         settings, scratch = workload.settings, Path(self.config.state)
         first, *more = map(existing, paths)
-        plain = type(workload) in {*catalogue.BUILT_IN.values(), Pretrained} - {Segmenter}
+        plain = type(workload) in (*WITH_BACKBONE, *WITH_BACKBONE.values())
         key = type(workload), repr(reading.terms(settings, first) if plain else settings), paths
         now = stamp(*paths, *(reading.listed_files(settings, first) if plain else ()))
         then, data = self._decoded.pop(key, (b"", None))

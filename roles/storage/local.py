@@ -1,15 +1,23 @@
 """What a site keeps between rounds and never sends: its own tensors, and its loop's state."""
 
 import io
+import pickle
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import cloudpickle
 import torch
 
+from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.tensors import Model, serialise
 from fedjury.roles.storage import files
 from fedjury.roles.storage.models import ModelFile
+
+
+def _parts(module: torch.nn.Module) -> dict[str, object]:
+    """A state refers to these by name. With copies, a kept optimiser would train nothing."""
+    return dict(module.named_modules()) | dict(module.named_parameters())
 
 
 class LocalTensors:
@@ -30,15 +38,31 @@ class LocalTensors:
     def save(self, round: int, model: Model) -> None:
         self._write(round, ".safetensors", serialise(model))
 
-    def state(self, up_to: int) -> dict[str, Any]:
-        # Any object will do: only this site's own workload writes the file.
-        saved = self._rounds(up_to, ".state")
-        return dict(torch.load(saved[-1], weights_only=False)) if saved else {}
+    def state(self, up_to: int, module: torch.nn.Module) -> dict[str, Any]:
+        if not (saved := self._rounds(up_to, ".state")):
+            return {}
 
-    def save_state(self, round: int, state: dict[str, Any]) -> None:
-        if state or self._rounds(round, ".state"):
-            torch.save(state, buffer := io.BytesIO())
-            self._write(round, ".state", [buffer.getvalue()])
+        class Reader(pickle.Unpickler):  # Only this site's own workload writes the file.
+            persistent_load = _parts(module).__getitem__
+
+        with saved[-1].open("rb") as file:
+            return dict(Reader(file).load())
+
+    def save_state(self, round: int, state: dict[str, Any], module: torch.nn.Module) -> None:
+        """Raises PermanentError."""
+        if not (state or self._rounds(round, ".state")):
+            return
+        names = {id(part): name for name, part in _parts(module).items()}
+
+        class Writer(cloudpickle.Pickler):  # type: ignore[misc]
+            def persistent_id(self, part: object) -> str | None:
+                return names.get(id(part))
+
+        try:
+            Writer(buffer := io.BytesIO()).dump(state)
+        except (pickle.PicklingError, TypeError, RuntimeError) as error:
+            raise PermanentError(f"`round.state` cannot be saved: {error}; take that out") from None
+        self._write(round, ".state", [buffer.getvalue()])
 
     def _write(self, round: int, suffix: str, parts: Iterable[Any]) -> None:
         files.write(self._folder / f"{round:08}{suffix}", parts, self._durable)

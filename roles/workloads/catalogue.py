@@ -19,7 +19,7 @@ from fedjury.roles.workloads.classifier.workload import Classifier
 from fedjury.roles.workloads.outcomes.multilabel import MultiLabel
 from fedjury.roles.workloads.outcomes.regressor import Regressor
 from fedjury.roles.workloads.outcomes.survival import Survival
-from fedjury.roles.workloads.pretrained.workload import PREFIX, Pretrained
+from fedjury.roles.workloads.pretrained.workload import PREFIX, WITH_BACKBONE
 from fedjury.roles.workloads.segmenter.workload import Segmenter
 
 BUILT_IN: dict[str, type[Workload]] = {
@@ -44,6 +44,9 @@ def _load(reference: str) -> tuple[type[Workload], bytes, bytes]:
     root = file.parents[found.__module__.count(".") + (file.stem == "__init__")]
     own = found.__name__, source_text(file)
     beside = [(p.relative_to(root).as_posix(), source_text(p)) for p in files_beside(file, root)]
+    named = Path(reference.rpartition(":")[0]).resolve()
+    if named.suffix == ".py" and named != file and named.is_file():  # It only imports the class.
+        beside += [("", source_text(p)) for p in (named, *files_beside(named, named.parent))]
     return found, digest("workload", *own, *beside), digest("workload", *own)
 
 
@@ -81,8 +84,8 @@ def configure(kind: type[Workload], settings: Mapping[str, Any]) -> Workload:
         raise PermanentError(f"mend the workload's settings: {text}") from None
     if typed.test_fraction + typed.final_fraction > 1:
         raise PermanentError("test_fraction and final_fraction add up to more than 1; lower them")
-    pretrained = kind is Classifier and settings.get("model", "").startswith(PREFIX)
-    chosen: type[Workload] = Pretrained if pretrained else kind
+    pretrained = kind in WITH_BACKBONE and settings.get("model", "").startswith(PREFIX)
+    chosen: type[Workload] = WITH_BACKBONE[kind] if pretrained else kind
     return chosen(typed)
 
 

@@ -22,7 +22,9 @@ INPUTS = (
 TRAINING = (*Settings.__struct_fields__, "balance", "class_counts")
 
 
-def with_settings_of(weights: Path | None, spec: WorkloadSpec, built_in: bool) -> WorkloadSpec:
+def with_settings_of(
+    weights: Path | None, spec: WorkloadSpec, built_in: bool, validates: bool
+) -> WorkloadSpec:
     """Unchanged, unless the weights are an export. A setting of the job stands."""
     if not (weights and (metadata := export_metadata(weights))):
         return spec
@@ -36,7 +38,8 @@ def with_settings_of(weights: Path | None, spec: WorkloadSpec, built_in: bool) -
         return replace(spec, settings=stored | given)
     if any(given.get(key, stored.get(key)) != stored.get(key) for key in SIZES):
         stored.pop("shape", None)
-    if any(given.get(key, stored.get(key)) != stored.get(key) for key in ("label", "time")):
+    renamed = any(given.get(key, stored.get(key)) != stored.get(key) for key in ("label", "time"))
+    if renamed and not validates:  # Another outcome is to be learned.
         stored = {key: value for key, value in stored.items() if not key.startswith("label_")}
     # The job's may be the sketch from which the export's was filled in.
     whole = {key: stored[key] for key in ("dictionary", "categories") if stored.get(key)}
@@ -50,4 +53,10 @@ def check_described(spec: WorkloadSpec) -> None:
         raise PermanentError(
             "a model is validated on inputs scaled as in its training; give an export as "
             "`weights`, or the model's `classes` and its `dictionary` or `center` and `spread`"
+        )
+    needed = ["label_center", "label_spread"] * (spec.name in ("regressor", "survival"))
+    needed += ["feature_center", "feature_spread"] * str(given.get("model")).startswith("hf:")
+    if missing := [key for key in needed if given.get(key) is None]:
+        raise PermanentError(
+            f"a model is validated as trained; give an export as `weights`, or `{missing[0]}`"
         )

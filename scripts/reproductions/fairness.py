@@ -16,14 +16,26 @@ from fedjury.node.cli.output import say, show_table
 from fedjury.node.simulation.plots import figure
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
-from fedjury.scripts.reproductions.fairness_runs import Run, Setting, decoded, play
+from fedjury.scripts.reproductions.fairness_runs import Run, Setting, decoded, kept_features, play
 
 ARMS = {"without the sampler": False, "with the sampler": True}
 
 
+def _file_name(model: str) -> str:
+    return model.replace(":", "-").replace("/", "-")
+
+
 def _played(images: Path, setting: Setting, seed: int, balance: bool) -> Run:
-    parts = (setting.size, setting.rounds, setting.epochs, setting.per_site, seed, balance)
-    name = "-".join(map(str, (setting.model.replace(":", "-"), *parts, bool(setting.weights))))
+    parts: tuple[object, ...] = (
+        setting.size,
+        setting.rounds,
+        setting.epochs,
+        setting.per_site,
+        seed,
+        balance,
+    )
+    parts += ("private",) * (setting.privacy == "private")
+    name = "-".join(map(str, (_file_name(setting.model), *parts, bool(setting.weights))))
     path = setting.out / f"{name}.json"
     if not path.exists():
         say(f"Seed {seed}, {'with' if balance else 'without'} the sampler", stderr=True)
@@ -91,21 +103,33 @@ def main(
     daemons: Annotated[bool, typer.Option(help="Run each site as a process.")] = False,
     baseline: Annotated[bool, typer.Option(help="Also run without the sampler.")] = True,
     weights: Annotated[Path | None, typer.Option(help="Starting weights.")] = None,
+    private: Annotated[bool, typer.Option(help="At the default epsilon.")] = False,
 ) -> None:
     out.mkdir(parents=True, exist_ok=True)
     weights = weights and weights.absolute()
-    setting = Setting(out.absolute(), model, size, rounds, epochs, per_site, daemons, weights)
+    setting = Setting(
+        out.absolute(),
+        model,
+        size,
+        rounds,
+        epochs,
+        per_site,
+        daemons,
+        weights,
+        "private" if private else "open",
+    )
     try:
         images = decoded(folder, setting)
-        arms = {
-            arm: [_played(images, setting, seed, balance) for seed in range(seeds)]
-            for arm, balance in ARMS.items()
-            if balance or baseline
-        }
+        with kept_features(setting):
+            arms = {
+                arm: [_played(images, setting, seed, balance) for seed in range(seeds)]
+                for arm, balance in ARMS.items()
+                if balance or baseline
+            }
     except FedjuryError as error:
         sys.exit(str(error))
     show(arms)
-    draw(out / f"{model.replace(':', '-')}.png", arms)
+    draw(out / f"{_file_name(model)}{'-private' * private}.png", arms)
 
 
 if __name__ == "__main__":

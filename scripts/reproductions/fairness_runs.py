@@ -1,6 +1,8 @@
 """One run of the fair sampler's experiment: three sites, and a test set that none of them has."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,13 +20,15 @@ from fedjury.node.launcher.homes import make_homes
 from fedjury.node.launcher.processes import Daemon, await_job, read_history, running
 from fedjury.node.store.history import JobHistory
 from fedjury.protocol.codec import Value, digest
-from fedjury.protocol.job import Job
+from fedjury.protocol.job import Job, Privacy
 from fedjury.protocol.work import Summarise
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.worker import Worker
 from fedjury.roles.workloads.classifier import completion, reading
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from fedjury.roles.workloads.classifier.summary import Summary, summarise
+from fedjury.roles.workloads.pretrained.backbone import backbone
+from fedjury.roles.workloads.pretrained.workload import PREFIX
 
 SITES = 3
 
@@ -39,6 +43,7 @@ class Setting:
     per_site: int
     daemons: bool
     weights: Path | None
+    privacy: Privacy = "open"
 
 
 class Run(Value, frozen=True):
@@ -59,6 +64,26 @@ def decoded(folder: Path, setting: Setting) -> Path:
         unique = {example.x.tobytes(): example for example in completion.sound(found, folder)}
         np.savez(path, x=[e.x for e in unique.values()], y=[e.y for e in unique.values()])
     return path
+
+
+@contextmanager
+def kept_features(setting: Setting) -> Iterator[None]:
+    """A pretrained model's, from one call of the script to the next. They take most of its time."""
+    if not setting.model.startswith(PREFIX):
+        yield
+        return
+    model = backbone(setting.model.removeprefix(PREFIX))
+    path = setting.out / f"features-{model.hash[:12]}.npz"
+    if path.exists():
+        with np.load(path) as kept:
+            model.known.update(zip(map(bytes, kept["keys"]), kept["features"], strict=True))
+    before = len(model.known)
+    try:
+        yield
+    finally:
+        if len(model.known) > before:
+            keys = [np.frombuffer(key, np.uint8) for key in model.known]
+            np.savez(path, keys=keys, features=list(model.known.values()))
 
 
 def _partition(images: Path, setting: Setting, seed: int, folder: Path) -> list[Path]:
@@ -97,12 +122,19 @@ def play(images: Path, setting: Setting, seed: int, balance: bool, folder: Path)
         "model": setting.model,
         "balance": balance,
         "epochs": setting.epochs,
-        "optimizer": "adam",
-        "learning_rate": 0.001,
     }
+    if not setting.model.startswith(PREFIX):
+        settings |= {"optimizer": "adam", "learning_rate": 0.001}
+    if setting.privacy == "private":  # The rare class is too rare for a private census to name.
+        with np.load(test) as labelled:
+            settings["classes"] = np.unique(labelled["y"]).tolist()
     weights = str(setting.weights or "")
     draft = Draft(
-        rounds=setting.rounds, privacy="open", settings=settings, seed=seed, weights=weights
+        rounds=setting.rounds,
+        privacy=setting.privacy,
+        settings=settings,
+        seed=seed,
+        weights=weights,
     )
     federate = _with_daemons if setting.daemons else _in_process
     history, models = asyncio.run(federate(data, draft, folder))

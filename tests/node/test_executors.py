@@ -18,24 +18,30 @@ from tests.programs import require
 from tests.roles.sites import JOB, config_for
 
 
-def test_a_job_runs_on_slurm_and_under_torchrun_and_outlives_a_cancelled_allocation(tmp_path):
-    for program in ("slurmctld", "slurmd", "srun"):
-        require(program, "install slurmctld, slurmd and slurm-client")
+def apart(module, folder):
+    """Slurm and torch listen on every interface, and here with no authentication."""
     if os.geteuid() and not os.environ.get("CI"):
-        pytest.skip("Slurm's daemons need root")
-    # Slurm and torch listen on every interface, and here with no authentication.
-    apart = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        pytest.skip("namespaces and Slurm's daemons need root")
+    unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
     subprocess.run(
-        [*apart, sys.executable, "-m", "tests.node.cluster", tmp_path],
+        [*unshare, sys.executable, "-m", module, folder],
         cwd=Path(__file__).parents[2],
-        env=os.environ | {"SLURM_CONF": str(tmp_path / "slurm.conf")},
+        env=os.environ | {"SLURM_CONF": str(folder / "slurm.conf")},
         check=True,
         timeout=230,
     )
-    found, everyone = (
-        json.loads((tmp_path / "result.json").read_text()),
-        ["site-0", "site-1", "site-2"],
-    )
+    return json.loads((folder / "result.json").read_text())
+
+
+def test_learners_under_torchrun_share_the_work_and_reach_one_processs_model(tmp_path):
+    differences = apart("tests.node.team", tmp_path)
+    assert all(0 < differences[name] < 1e-5 for name in ("Parallel", "Cycled"))
+
+
+def test_a_job_runs_on_slurm_and_under_torchrun_and_outlives_a_cancelled_allocation(tmp_path):
+    for program in ("slurmctld", "slurmd", "srun"):
+        require(program, "install slurmctld, slurmd and slurm-client")
+    found, everyone = apart("tests.node.cluster", tmp_path), ["site-0", "site-1", "site-2"]
     assert found["trained"][0] == found["trained"][2] == everyone
     assert found["accuracy"] > 0.8
     assert len(found["allocations"]) == 2 and not found["left"]

@@ -64,3 +64,74 @@ class Noisy(list):
     def __getitem__(self, index):
         item = super().__getitem__(index)
         return item | {"scan": item["scan"] + 0.01 * random.random()}
+
+
+class Habits(Learner):
+    """Its subclasses' loops do what people's loops do."""
+
+    classes = ("low", "high")
+
+    def model(self):
+        return nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+
+    def data(self, path):
+        x = torch.randn(100, 2, generator=torch.Generator().manual_seed(0))
+        return torch.utils.data.TensorDataset(x, (x.sum(1) > 0).long())
+
+    def step(self, model, data, optimizer):
+        x, y = torch.utils.data.default_collate(list(data))
+        optimizer.zero_grad()
+        self.loss(model(x), y).backward()
+        optimizer.step()
+
+    def fit(self, model, data, round):
+        optimizer = torch.optim.Adam(model.parameters(), 0.1 / 2 ** (round.number - 1))
+        if round.state:
+            optimizer.load_state_dict(round.state)
+            optimizer.param_groups[0]["lr"] /= 2
+        self.step(model, data, optimizer)
+        round.state.update(optimizer.state_dict())
+
+
+class KeepsObjects(Habits):
+    def fit(self, model, data, round):
+        if not round.state:
+            optimizer = round.state["optimizer"] = torch.optim.Adam(model.parameters(), 0.1)
+            round.state["schedule"] = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: 0.5**n)
+        self.step(model, data, round.state["optimizer"])
+        round.state["schedule"].step()
+
+
+class ReturnsWrapper(Habits):
+    def fit(self, model, data, round):
+        super().fit(wrapped := nn.DataParallel(model), data, round)
+        return wrapped
+
+
+class LeavesItWide(Habits):
+    def fit(self, model, data, round):
+        super().fit(model, data, round)
+        model.double()
+
+
+class WarmsUp(Habits):
+    def fit(self, model, data, round):
+        if round.number == 1:
+            model[0].requires_grad_(False)
+        self.step(model, data, torch.optim.SGD(model.parameters(), 0.1))
+
+
+class Thaws(Habits):
+    def fit(self, model, data, round):
+        super().fit(model.requires_grad_(), data, round)
+
+
+class KeepsAFile(Habits):
+    def fit(self, model, data, round):
+        round.state["rows"] = (row for row in data)
+
+
+class SplitsAPatient(Volumes):
+    def data(self, path):
+        items = super().data(path)
+        return items[:61], items[61:]

@@ -26,7 +26,7 @@ from fedjury.roles.data.features import (
 from fedjury.roles.data.folders import entries, files_under
 from fedjury.roles.data.labels import UNSTATED, column_key, is_unstated, label_key
 from fedjury.roles.data.mapping import mapping_file
-from fedjury.roles.data.pixels import Decoder
+from fedjury.roles.data.pixels import Decoder, Frame
 from fedjury.roles.data.problems import DataError, Problem, quoted, reading
 from fedjury.roles.data.table import Block, Row, Table
 from fedjury.roles.workloads.classifier import ranges
@@ -233,13 +233,16 @@ def terms(settings: ClassifierSettings, path: Path) -> list[object]:
     return [getattr(settings, name) for name in names]
 
 
-def decoder(settings: ClassifierSettings) -> Decoder:
+def decoder(settings: ClassifierSettings, frame: Frame | None = None) -> Decoder:
     s = settings
-    return Decoder(s.shape, s.bits, s.window, s.slices > 1, s.spacing)
+    return Decoder(s.shape, s.bits, s.window, s.slices > 1, s.spacing, frame)
 
 
 def _decoded(
-    settings: ClassifierSettings, path: Path, found: Iterable[images.Picture | Problem]
+    settings: ClassifierSettings,
+    path: Path,
+    found: Iterable[images.Picture | Problem],
+    frame: Frame | None,
 ) -> Found:
     def text(file: images.Picture) -> Example:
         with reading(file.path, "save it as UTF-8 text"):
@@ -255,11 +258,11 @@ def _decoded(
             f"the job's inputs are not images, which is all that {path} could give; "
             "give a table or an .npz file like the submitter's"
         )
-    yield from each(decode := decoder(settings), found)
+    yield from each(decode := decoder(settings, frame), found)
     decode.check_depth()
 
 
-def named_examples(settings: ClassifierSettings, path: Path) -> Found:
+def named_examples(settings: ClassifierSettings, path: Path, frame: Frame | None = None) -> Found:
     """With their labels as text. Raises FedjuryError if the path as a whole is unfit."""
     if is_arrays(path):
         _check_needs_no_table(settings, path)
@@ -267,10 +270,12 @@ def named_examples(settings: ClassifierSettings, path: Path) -> Found:
     if settings.columns:
         names = settings.class_names
         return each(lambda e: e._replace(y=names[e.y]), examples(settings, path))
-    return _decoded(settings, path, pictures(settings, path))
+    return _decoded(settings, path, pictures(settings, path), frame)
 
 
-def examples(settings: ClassifierSettings, path: Path) -> Iterable[Example | Problem]:
+def examples(
+    settings: ClassifierSettings, path: Path, frame: Frame | None = None
+) -> Iterable[Example | Problem]:
     """With each label as its class's index in the job."""
     if settings.columns and not is_arrays(path):
         return Batches(_batches(settings, path, labelled=True))
@@ -283,10 +288,14 @@ def examples(settings: ClassifierSettings, path: Path) -> Iterable[Example | Pro
             return Problem(example.where, _unknown_class(settings, example.y))
         return example._replace(y=np.int64(place))
 
-    return each(indexed, ranges.of_arrays(settings, path, named_examples(settings, path), False))
+    return each(
+        indexed, ranges.of_arrays(settings, path, named_examples(settings, path, frame), False)
+    )
 
 
-def unlabelled(settings: ClassifierSettings, path: Path) -> Iterable[Example | Problem]:
+def unlabelled(
+    settings: ClassifierSettings, path: Path, frame: Frame | None = None
+) -> Iterable[Example | Problem]:
     """Inputs to predict from: an image or a text, any folder of them, a table or an .npz file."""
     listed: Iterable[images.Picture | Problem]
     if is_arrays(path):
@@ -303,7 +312,7 @@ def unlabelled(settings: ClassifierSettings, path: Path) -> Iterable[Example | P
     else:
         wanted = images.is_text if settings.words else images.is_image
         listed = map(images.Picture, images.images_under(path, wanted) if path.is_dir() else [path])
-    found = _decoded(settings, path, images.identified(listed, settings.slices != 1, True))
+    found = _decoded(settings, path, images.identified(listed, settings.slices != 1, True), frame)
     return ranges.of_arrays(settings, path, found, True)
 
 

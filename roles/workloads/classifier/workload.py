@@ -104,7 +104,7 @@ class Classifier(Workload):
             return networks.from_timm(name.removeprefix("timm:"), shape, classes)
         raise FedjuryError(
             f'there is no model {name!r}; choose "linear", "wavelets", "mlp", "cnn", '
-            '"timm:NAME" or, for the classifier, "hf:NAME"'
+            '"timm:NAME" or "hf:NAME"'
         )
 
     def read(self, path: Path) -> Iterable[Example | Problem]:

@@ -1,6 +1,6 @@
 """The built-in multi-label classifier: it answers yes or no for each of several columns."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
@@ -16,9 +16,9 @@ from fedjury.roles.workloads.classifier.settings import MAX_CLASSES, OutcomeSett
 from fedjury.roles.workloads.outcomes.predictor import SCALE, Predictor
 
 
-def flags(block: Block, column: str) -> Array:
+def flags(block: Block, column: str, spellings: Mapping[str, int] = FLAGS) -> Array:
     """1, 0, or NaN for a blank."""
-    found = look_up(block.text(column), FLAGS)
+    found = look_up(block.text(column), spellings)
     remedy = block.table.advice(column, values={"SPELLING": "yes"})
     block.blame(found == UNKNOWN, column, f"is neither yes nor no; mend it, or {remedy}")
     return np.where(found <= BLANK, np.nan, found)

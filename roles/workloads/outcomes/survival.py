@@ -4,9 +4,10 @@ Unlike Cox's partial likelihood, its loss is each patient's own, so it adds up o
 be clipped for privacy.
 """
 
+import re
 from collections import OrderedDict
 from collections.abc import Collection, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -16,11 +17,17 @@ from torch.nn.functional import softplus
 
 from fedjury.protocol.job import Metric
 from fedjury.protocol.tensors import Array
+from fedjury.roles.data.features import FLAGS, look_up
 from fedjury.roles.data.table import Block
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings, OutcomeSettings
 from fedjury.roles.workloads.outcomes import concordance
 from fedjury.roles.workloads.outcomes.multilabel import flags
 from fedjury.roles.workloads.outcomes.predictor import SCALE, Predictor
+
+WORDS = dict.fromkeys(("event", "dead", "died", "death", "deceased", "1:deceased"), 1)
+WORDS |= dict.fromkeys(("censored", "alive", "living", "0:living"), 0)
+_SAYS_CENSORED = re.compile(r"(?<![a-z])cens|censor|cnsr|alive|living|survived", re.IGNORECASE)
+"""CDISC's CNSR is 1 for the censored, and many a "cens" is 1 for the event."""
 
 
 class SurvivalSettings(OutcomeSettings, frozen=True):
@@ -28,6 +35,8 @@ class SurvivalSettings(OutcomeSettings, frozen=True):
     """The column with the time to the event, or to the last contact."""
     event: str = ""
     """The column that says whether it happened."""
+    event_means: Literal["", "event", "censored"] = ""
+    """What a 1 or a yes in it says. The first, unless the column's name casts doubt on that."""
     horizon: Annotated[float, Meta(ge=0, le=1e30)] = 0.0
     """How far the model looks ahead; 0 for three spreads beyond the usual time."""
     intervals: Annotated[int, Meta(ge=1, le=200)] = 10
@@ -37,7 +46,11 @@ class SurvivalSettings(OutcomeSettings, frozen=True):
         return self.time, self.event
 
     def targets(self, block: Block) -> Array:
-        times, events = super().targets(block)[:, 0], flags(block, self.event)
+        spellings = {cell: yes ^ (self.event_means == "censored") for cell, yes in FLAGS.items()}
+        times, events = super().targets(block)[:, 0], flags(block, self.event, spellings | WORDS)
+        if not self.event_means and _SAYS_CENSORED.search(self.event):
+            text = 'could mean either; set event_means = "event" or "censored" in the job'
+            block.blame(look_up(block.text(self.event), FLAGS) >= 0, self.event, text)
         block.blame(times < 0, self.time, "is negative; mend it or remove it")
         block.blame(np.isnan(events), self.event, "is empty or unknown; fill it in or remove it")
         return np.stack([times, events], 1)
@@ -83,9 +96,9 @@ class Survival(Predictor):
     def risk(self, outputs: torch.Tensor) -> torch.Tensor:
         return outputs.float().mean(1) - self._start
 
-    def count(self, outputs: torch.Tensor, y: torch.Tensor) -> Array:
-        times, events = y.cpu().numpy().T
-        return concordance.count(self.risk(outputs).cpu().numpy(), times / self.horizon, events)
+    def cells(self, risks: torch.Tensor, y: Array) -> Array:
+        """Each example's place in the concordance's histogram."""
+        return concordance.cells(risks.cpu().numpy(), y[:, 0] / self.horizon, y[:, 1])
 
     def answers(self, outputs: torch.Tensor) -> dict[str, Sequence[str | float]]:
         chances = (-softplus(outputs.float())).cumsum(1).exp().T.tolist()

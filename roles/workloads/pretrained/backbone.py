@@ -2,7 +2,6 @@
 
 import hashlib
 import importlib
-import json
 import os
 import re
 from contextlib import suppress
@@ -10,13 +9,21 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 from fedjury.protocol.errors import FedjuryError, PermanentError
+from fedjury.protocol.tensors import Array
+from fedjury.roles.pytorch.network import to_device
 
 FOLDER_VARIABLE = "FEDJURY_MODELS"
-PINNED = ("*.safetensors", "config.json", "tokenizer.json", "preprocessor_config.json")
+PINNED = (
+    *("*.safetensors", "config.json", "preprocessor_config.json", "tokenizer.json"),
+    *("tokenizer_config.json", "vocab.*", "merges.txt", "*.model"),
+)
+KEPT_BYTES = 1 << 30
 
 
 def library(name: str) -> Any:
@@ -71,6 +78,8 @@ class Backbone:
             with path.open("rb") as file:
                 hashes.update(hashlib.file_digest(file, "sha256").digest())
         self.hash = hashes.hexdigest()
+        self.known: dict[bytes, Array] = {}
+        """Features by their input's hash, so that one new file costs one pass."""
 
     def whole(self, classes: tuple[str, ...]) -> tuple[Any, str]:
         """A fresh copy with its last layer, and that layer's name."""
@@ -129,13 +138,38 @@ class Backbone:
         return found
 
     @cached_property
+    def processor(self) -> Any:
+        # Pillow's, so that a site with torchvision reads the same pixels.
+        auto = library("transformers.models.auto.image_processing_auto").AutoImageProcessor
+        return auto.from_pretrained(self.folder, backend="pil", trust_remote_code=False)
+
+    def frame(self, image: Image.Image) -> Image.Image:
+        x = self.processor(image, do_rescale=False, do_normalize=False)["pixel_values"][0]
+        return Image.fromarray(np.asarray(x, np.uint8).transpose(1, 2, 0))
+
+    @cached_property
     def pixels(self) -> tuple[int, list[float], list[float]]:
-        """The side of its images, and each channel's mean and deviation on a scale of 0 to 1."""
-        config = json.loads((self.folder / "preprocessor_config.json").read_bytes())
-        size = (config.get("do_center_crop") and config.get("crop_size")) or config.get("size", 224)
-        side = size if isinstance(size, int) else size.get("height") or size["shortest_edge"]
-        scaling = config if config.get("do_normalize", True) else {}
-        return side, scaling.get("image_mean", [0.0] * 3), scaling.get("image_std", [1.0] * 3)
+        """The side of its images, and each channel's mean and deviation on a scale of 0 to 1.
+
+        Processors name their steps in many ways, so this is read from what they do.
+        """
+        ends = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white")]
+        black, white = (np.asarray(x) for x in self.processor(ends)["pixel_values"])
+        std = 1 / (white - black)[:, 0, 0]
+        return black.shape[-1], (-black[:, 0, 0] * std).tolist(), std.tolist()
+
+    def frozen_features(self, x: Array, device: torch.device) -> list[Array]:
+        if len(self.known) * self.width * 4 > KEPT_BYTES:
+            self.known.clear()
+        keys = [
+            hashlib.sha256(f"{row.dtype}{row.shape}".encode() + row.tobytes()).digest() for row in x
+        ]
+        if new := [at for at, key in enumerate(keys) if key not in self.known]:
+            self.body.to(device)
+            with torch.no_grad():
+                found = self.features(to_device(x[new], device)).cpu().numpy()
+            self.known.update(zip((keys[at] for at in new), found, strict=True))
+        return [self.known[key] for key in keys]
 
     def features(self, x: torch.Tensor) -> torch.Tensor:
         """Of images from 0 to 255, or of rows of token ids in which -1 is padding."""
@@ -144,7 +178,8 @@ class Backbone:
             mean, std = (
                 torch.tensor(own, device=x.device)[:, None, None] for own in self.pixels[1:]
             )
-            found: torch.Tensor = body(pixel_values=(x / 255 - mean) / std).logits
+            scaled = (x.float() / 255 - mean) / std
+            found: torch.Tensor = body(pixel_values=scaled).logits
         else:
             ids = torch.where(x < 0, self.tokenizer.pad_token_id, x).long()
             mask = _whole_mask(x >= 0) if self._whole_masks else (x >= 0).long()

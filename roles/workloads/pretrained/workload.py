@@ -1,4 +1,4 @@
-"""The classifier with `model = "hf:NAME"`.
+"""The built-in workloads with `model = "hf:NAME"`.
 
 Without LoRA, reading an example gives its features, so the backbone runs once for each example and
 all else sees a linear model.
@@ -22,10 +22,14 @@ from fedjury.roles.data import scaling
 from fedjury.roles.data.census import Census, fine
 from fedjury.roles.data.dictionary import Entry
 from fedjury.roles.data.examples import Example
+from fedjury.roles.data.pixels import Frame
 from fedjury.roles.data.problems import Problem
 from fedjury.roles.workloads.classifier import completion, networks, reading
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from fedjury.roles.workloads.classifier.workload import Classifier
+from fedjury.roles.workloads.outcomes.multilabel import MultiLabel
+from fedjury.roles.workloads.outcomes.regressor import Regressor
+from fedjury.roles.workloads.outcomes.survival import Survival
 from fedjury.roles.workloads.pretrained.backbone import backbone
 from fedjury.roles.workloads.pretrained.networks import AT_ONCE, Lora
 
@@ -62,14 +66,23 @@ class Pretrained(Classifier):
         settings = replace(self.settings, model_hash=self.backbone.hash)
         if self.backbone.sees_images:
             side = settings.image_size or self.backbone.pixels[0]
-            settings = replace(settings, image_size=side, channels=3)
+            settings = replace(settings, image_size=side)
             settings = replace(settings, center=(127.5,), spread=(64.0,))  # Only for the checks.
         else:
+            most = getattr(self.backbone.body.config, "max_position_embeddings", TOKENS << 10)
+            most = min(most, self.backbone.tokenizer.model_max_length)
+            if (settings.tokens or 0) > most:
+                raise PermanentError(
+                    f"{settings.model} reads {most} tokens at most; lower `tokens`"
+                )
             texts = dict.fromkeys(settings.columns, Entry("text", size=1)) | settings.dictionary
-            settings = replace(settings, dictionary=texts, tokens=settings.tokens or TOKENS)
+            settings = replace(
+                settings, dictionary=texts, tokens=settings.tokens or min(most, TOKENS)
+            )
         settings = completion.complete(settings, path, census)
         kinds = {entry.kind for entry in settings.entries.values()}
-        if self.backbone.sees_images and (len(settings.shape), settings.shape[0]) != (3, 3):
+        flat = len(settings.shape) == 3 and settings.shape[0] in (1, 3) and settings.slices < 2
+        if self.backbone.sees_images and not flat:
             raise PermanentError(
                 f"{settings.model} takes flat images; give those, or another model"
             )
@@ -83,12 +96,20 @@ class Pretrained(Classifier):
         if path is None:
             raise FedjuryError("this site has no data to scale the model's features by")
         census = census or Census()
-        center, spread = _scaling(census, Pretrained(settings)._sample(path, census))
+        reader = type(self)(settings)
+        reader.device = self.device
+        center, spread = _scaling(census, reader._sample(path, census))
         return replace(settings, feature_center=center, feature_spread=spread)
+
+    @property
+    def _frame(self) -> Frame | None:
+        """At any other size than the model's own, the whole image is stretched."""
+        own = self.backbone.sees_images and self.settings.image_size == self.backbone.pixels[0]
+        return self.backbone.frame if own else None
 
     def _sample(self, path: Path, census: Census) -> Array:
         def examples() -> Iterator[Example]:
-            return completion.sound(reading.examples(self.settings, path), path)
+            return completion.sound(reading.examples(self.settings, path, self._frame), path)
 
         owners = [example.group or f"\0{row}" for row, example in enumerate(examples())]
         rows = set(census.chosen(np.unique(owners, return_inverse=True)[1], SAMPLE).tolist())
@@ -123,14 +144,11 @@ class Pretrained(Classifier):
         self, found: Iterable[Example | Problem], features: bool
     ) -> Iterator[Example | Problem]:
         items = iter(found)
-        self.backbone.body.to(self.device)
         while batch := list(itertools.islice(items, AT_ONCE)):
             sound = [item for item in batch if isinstance(item, Example)]
             x: Any = [e.x if self.backbone.sees_images else self._tokens(e) for e in sound]
             if sound and features:
-                with torch.no_grad():
-                    ready = torch.from_numpy(np.stack(x)).to(self.device)
-                    x = self.backbone.features(ready).cpu().numpy()
+                x = self.backbone.frozen_features(np.stack(x), self.device)
             rows = iter(x)
             for item in batch:
                 # A data version binds the input: features differ in their last bits by machine.
@@ -141,10 +159,13 @@ class Pretrained(Classifier):
                 )
 
     def read(self, path: Path) -> Iterable[Example | Problem]:
-        return self._encoded(super().read(path), not self.settings.lora)
+        return self._encoded(
+            reading.examples(self.settings, path, self._frame), not self.settings.lora
+        )
 
     def unlabelled(self, path: Path) -> Iterable[Example | Problem]:
-        return self._encoded(super().unlabelled(path), not self.settings.lora)
+        found = reading.unlabelled(self.settings, path, self._frame)
+        return self._encoded(found, not self.settings.lora)
 
     def notes(self, path: Path, x: Array) -> Sequence[str]:
         return () if self.settings.columns else super().notes(path, x)
@@ -154,12 +175,24 @@ class Pretrained(Classifier):
             return x
         return (x - self._feature_center.to(x.device)) / self._feature_spread
 
+    def blank_batch(self) -> torch.Tensor:
+        """Of what the backbone takes."""
+        if self.backbone.sees_images:
+            return torch.zeros(2, *self.settings.shape)
+        return torch.zeros(2, self.settings.tokens or TOKENS, dtype=torch.int64)
+
     def preprocessing(self) -> dict[str, Any]:
         return {"model": self.settings.model, "model_hash": self.backbone.hash}
 
     def save_for_transformers(self, module: Any, folder: Path) -> None:
         """With the adapters merged in, and the features' scaling folded into the last layer."""
-        whole, name = self.backbone.whole(self.classes)
+        if not (names := self.classes or getattr(self.settings, "labels", ())):
+            raise FedjuryError(
+                "transformers' format is for classes or labels; choose --format onnx"
+            )
+        whole, name = self.backbone.whole(names)
+        if not self.classes:
+            whole.config.problem_type = "multi_label_classification"
         head = whole.get_submodule(name)
         weight = module.head.weight.detach().cpu() / self._feature_spread
         bias = module.head.bias.detach().cpu() - weight @ self._feature_center
@@ -170,7 +203,9 @@ class Pretrained(Classifier):
         for layer, adapter in module.lora.pairs() if self.settings.lora else ():
             whole.get_submodule(layer).weight.add_((adapter.up @ adapter.down).detach().cpu())
         whole.save_pretrained(folder)
-        if self.backbone.sees_images:
+        if self._frame:
+            self.backbone.processor.save_pretrained(folder)
+        elif self.backbone.sees_images:
             (_, height, width), (_, mean, std) = self.settings.shape, self.backbone.pixels
             steps = {
                 "size": {"height": height, "width": width},
@@ -183,3 +218,23 @@ class Pretrained(Classifier):
             tokenizer = copy.deepcopy(self.backbone.tokenizer)
             tokenizer.model_max_length = self.settings.tokens
             tokenizer.save_pretrained(folder)
+
+
+class PretrainedRegressor(Regressor, Pretrained):
+    pass
+
+
+class PretrainedMultiLabel(MultiLabel, Pretrained):
+    pass
+
+
+class PretrainedSurvival(Survival, Pretrained):
+    pass
+
+
+WITH_BACKBONE: dict[type, type[Pretrained]] = {
+    Classifier: Pretrained,
+    Regressor: PretrainedRegressor,
+    MultiLabel: PretrainedMultiLabel,
+    Survival: PretrainedSurvival,
+}

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ from fedjury.roles.data.folders import entries
 from fedjury.roles.data.problems import DataError, Problem, reading
 
 KEPT_BYTES = 1 << 30
-_ENDING = re.compile(r"([_-](mask|seg|label|0000))?\.(nii\.gz|\w+)$")
+_ENDING = re.compile(r"\.(nii\.gz|\w+)$")
+_SAYS_MASK = re.compile(r"[ _.-](mask|seg|segmentation|label|gt)s?$")
 
 
 def read_image(path: Path, window: tuple[float, float] | None) -> Array:
@@ -32,16 +33,30 @@ def read_image(path: Path, window: tuple[float, float] | None) -> Array:
     return np.asarray(x if len(x) == 1 else x[None], np.float32)
 
 
+def _drawn(image: Image.Image, numbered: bool) -> Array:
+    """A number for each pixel of a flat mask. Raises ValueError."""
+    if len(image.getbands()) == 1:
+        return np.asarray(image)
+    colours, alpha = np.split(np.asarray(image.convert("RGBA")), [3], 2)
+    if not alpha.all() and not numbered:  # Any ink, even black, on a clear ground.
+        return np.asarray(alpha[..., 0])
+    colours = colours * (alpha > 0)
+    values: Array = colours.max(2)
+    if (values != colours.min(2)).any():
+        if numbered:
+            raise ValueError("it has colours, and `regions` are numbers")
+        if values.all():
+            raise ValueError("it has no background that is black or clear")
+    return values
+
+
 def _read_mask(path: Path, regions: Mapping[str, int]) -> Array:
     with reading(path, "save it as PNG, TIFF or NIfTI, with a whole number for each pixel"):
         if scans.is_nifti(path):
             values = scans.read_nifti(path).pixels
         else:
             with Image.open(path, formats=("PNG", "TIFF", "BMP", "GIF")) as file:
-                own = ImageOps.exif_transpose(file)
-                coloured = len(own.getbands()) > 1
-                values = np.atleast_3d(np.asarray(own.convert("RGB") if coloured else own))
-                values = values.max(2)[None]
+                values = _drawn(ImageOps.exif_transpose(file), bool(regions))[None]
         if (values % 1).any():
             raise ValueError("it has been interpolated")
     values = values[0] if len(values) == 1 else values
@@ -64,13 +79,27 @@ def _by_name(path: Path, *names: str) -> dict[str, list[Path]]:
     return found
 
 
+def _image_of(mask: str, names: Collection[str]) -> str:
+    """nnU-Net's images end in the number of their channel."""
+    bare = _SAYS_MASK.sub("", mask)
+    return next((name for name in (mask, bare, f"{bare}_0000") if name in names), mask)
+
+
+def _patient(name: str, file: Path) -> str:
+    (found,) = images.identified([images.Picture(file)], False, True)
+    own = found.group if isinstance(found, images.Picture) else ""
+    return name.partition("/")[0] if "/" in name else own
+
+
 class Pairs(Dataset[Example]):
     """The images in one subfolder are one patient's. Raises DataError."""
 
     def __init__(self, path: Path, settings: Any) -> None:
         self._settings = settings
         self._images = _by_name(path, "images", "imagestr")
-        self._masks = _by_name(path, "masks", "labels", "labelstr")
+        self._masks: dict[str, list[Path]] = defaultdict(list)
+        for name, files in _by_name(path, "masks", "labels", "labelstr").items():
+            self._masks[_image_of(name, self._images)] += files
         self._names = sorted(self._images)
         self._kept: dict[int, Example] = {}
         self._kept_bytes = 0
@@ -96,7 +125,7 @@ class Pairs(Dataset[Example]):
             raise DataError(
                 Problem(str(image), f"{text}, in {settings.dimensions or 'the same'} dimensions")
             )
-        example = Example(x, y, name.partition("/")[0] if "/" in name else "", str(image))
+        example = Example(x, y, _patient(name, image), str(image))
         if self._kept_bytes < KEPT_BYTES:
             self._kept[index] = example
             self._kept_bytes += x.nbytes + y.nbytes

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from msgspec import Meta
 from msgspec.structs import replace
-from torch.nn.functional import cross_entropy, one_hot
+from torch.nn.functional import cross_entropy
 
 from fedjury.roles.data import images
 from fedjury.roles.data.examples import Reference
@@ -32,13 +32,17 @@ class SegmenterSettings(Settings, frozen=True):
     def __post_init__(self) -> None:
         if self.window and not self.window[0] < self.window[1]:
             raise ValueError("`window` must rise")
+        if len(set(self.regions.values())) < len(self.regions):
+            raise ValueError("two of the `regions` have the same value")
 
 
-def _dice(found: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+def _dice(found: Iterable[torch.Tensor], y: torch.Tensor) -> torch.Tensor:
     """For each example, the mean over the regions. One that is rightly absent scores 1."""
-    found, truth = found.flatten(2), one_hot(y.flatten(1).long(), found.shape[1]).mT
-    shared, both = (found * truth).sum(2), (found + truth).sum(2)
-    return ((2 * shared + 1e-3) / (both + 1e-3))[:, 1:].mean(1)
+    each = []
+    for region, own in enumerate(found, 1):  # In turn, since a volume is large.
+        own, truth = own.flatten(1), y.flatten(1) == region
+        each.append((2 * (own * truth).sum(1) + 1e-3) / (own.sum(1) + truth.sum(1) + 1e-3))
+    return torch.stack(each).mean(0)
 
 
 class Segmenter(Learner):
@@ -94,9 +98,10 @@ class Segmenter(Learner):
         return model.tiled(inputs, TILE)
 
     def measure(self, outputs: torch.Tensor, y: torch.Tensor) -> Sequence[torch.Tensor]:
-        found = one_hot(outputs.argmax(1), outputs.shape[1]).movedim(-1, 1)
+        best = outputs.max(1).indices
+        found = (best == region for region in range(1, outputs.shape[1]))
         entropy = cross_entropy(outputs, y.long(), reduction="none").flatten(1).mean(1)
-        return _dice(found, y), entropy + 1 - _dice(outputs.softmax(1), y)
+        return _dice(found, y), entropy + 1 - _dice(outputs.softmax(1).unbind(1)[1:], y)
 
     def unlabelled(self, path: Path) -> Iterable[Example | Problem]:
         for file in images.images_under(path):
@@ -105,6 +110,9 @@ class Segmenter(Learner):
                 yield Example(Reference([Example(x, 0)], 0, self.example), 0, where=str(file))
             else:
                 yield Problem(str(file), f"it is not in {self.settings.dimensions} dimensions")
+
+    def preprocessing(self) -> dict[str, Any]:
+        return {"regions": self._names, "window": self.settings.window}
 
     def answers(self, outputs: torch.Tensor) -> dict[str, Sequence[str | float]]:
         masks = outputs.argmax(1).flatten(1).cpu().numpy()

@@ -10,10 +10,12 @@ import torch
 from fedjury.node.audit.jobs import audit
 from fedjury.node.config.home import Home
 from fedjury.node.dashboard.report import write_report
-from fedjury.node.harness import Site, over_sockets
+from fedjury.node.harness import Site, in_memory, over_sockets
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
 from fedjury.roles.data.examples import content_of
+from fedjury.roles.deployment.export import export
 from fedjury.roles.deployment.predict import predict
 from fedjury.roles.workloads.outcomes import concordance
 from fedjury.roles.workloads.outcomes.survival import Survival, SurvivalSettings
@@ -101,10 +103,26 @@ def test_the_survival_loss_is_the_likelihood_of_what_was_seen():
 def test_the_histogram_gives_harrells_concordance():
     table = patients(2, 1000)
     risks, times, events = (table["age"].to_numpy() - 60) / 10, table["days"], table["died"]
-    counts = concordance.count(risks, times.to_numpy() / 2000, events.to_numpy())
+    cells = concordance.cells(risks, times.to_numpy() / 2000, events.to_numpy())
+    counts = np.bincount(cells, minlength=concordance.LENGTH)
     exact = tcga.harrell(risks, times.to_numpy(), events.to_numpy())
     assert concordance.figures(counts).concordance == pytest.approx(exact, abs=0.015)
+    coarse = np.bincount(concordance.coarse(cells), minlength=concordance.PRIVATE_LENGTH)
+    noise = coarse[64:].sum() / concordance.LEAST_EVENTS / 1.2
+    noisy = np.random.default_rng(0).normal(coarse, noise, (200, len(coarse))).round()
+    found = [own for row in noisy if (own := concordance.figures(row, noise**2).concordance)]
+    assert np.mean(found) == pytest.approx(exact, abs=0.025) and np.std(found) < 0.05
     assert tcga.harrell(*np.array([[3, 1, 2], [1, 2, 3], [1, 1, 0]])) == pytest.approx(2 / 3)
+
+
+@pytest.mark.parametrize(("count", "told"), [(8000, True), (400, False)])
+async def test_a_private_job_tells_its_concordance_unless_noise_drowns_it(tmp_path, count, told):
+    tables = [patients(site, count) for site in range(3)]
+    async with in_memory(list(map(Site, saved(tmp_path, *tables)))) as federation:
+        settings = JOBS["survival"] | {"patient": False, "private_steps": 10}
+        job = await federation.submit(workload="survival", settings=settings, rounds=1)
+        found = (await federation.conclude(job)).final_figures.concordance
+    assert 0.75 < found < 0.86 if told else found is None  # The true risk has 0.8.
 
 
 async def test_a_survival_job_pools_its_concordance_and_passes_its_audit(tmp_path):
@@ -134,6 +152,51 @@ async def test_a_survival_job_pools_its_concordance_and_passes_its_audit(tmp_pat
 )
 def test_an_outcome_that_cannot_be_meant_is_named(tmp_path, name, change, message):
     assert message in problems(tmp_path, name, patients(1).with_columns(change))
+
+
+@pytest.mark.parametrize(
+    ("column", "struck", "spared", "said"),
+    [
+        ("died", "Dead", "Alive", {}),
+        ("OS_STATUS", "1:DECEASED", "0:LIVING", {}),
+        ("censored", "event", "censored", {}),
+        ("censored", "0", "1", {"event_means": "censored"}),
+        ("cens", "TRUE", "FALSE", {"event_means": "event"}),
+    ],
+)
+def test_each_spelling_of_an_event_gives_the_same_targets(tmp_path, column, struck, spared, said):
+    table = patients(0, 60)
+    spelled = pl.Series(column, np.where(table["died"], struck, spared))
+    paths = saved(tmp_path, table.drop("died").with_columns(spelled))
+    job = JOBS["survival"] | {"patient": False, "event": column} | said
+    sites = Sites(tmp_path, paths, job, name="survival")
+    assert sites.workers[0].workspace.load(sites.spec).data.y[:, 1].tolist() == [*table["died"]]
+
+
+@pytest.mark.parametrize("column", ["censored", "Is alive", "CNSR", "survived"])
+def test_a_column_whose_name_says_the_opposite_of_an_event_is_asked_about(tmp_path, column):
+    (path,) = saved(tmp_path, patients(0, 60).rename({"died": column}))
+    job = JOBS["survival"] | {"patient": False, "event": column}
+    found = check(config_for(tmp_path, path), WorkloadSpec("survival", "data", job))
+    assert "event_means" in found.problems[0]
+
+
+def exported(sites, path):
+    export(sites.configs[0], JOB, sites.spec, sites.model, path, {})
+    return str(path)
+
+
+def test_an_exports_outputs_keep_their_meaning(tmp_path):
+    paths = saved(tmp_path, patients(0), patients(1).with_columns(los=pl.col("stay") + 90))
+    first = Sites(tmp_path, paths, JOBS["multilabel"] | {"patient": False}, name="multilabel")
+    start = {"name": "multilabel", "weights": exported(first, tmp_path / "m.safetensors")}
+    with pytest.raises(FedjuryError, match="in another order"):
+        Sites(tmp_path, paths, {"labels": ["sick", "old"]}, **start)
+
+    first = Sites(tmp_path, paths, JOBS["regressor"] | {"patient": False}, name="regressor")
+    start = {"name": "regressor", "weights": exported(first, tmp_path / "r.safetensors")}
+    tested = Sites(tmp_path, paths[1:], {"label": "los"}, validates=True, **start)
+    assert tested.spec.settings["label_center"] == first.spec.settings["label_center"]
 
 
 @pytest.mark.parametrize(("blank", "chance"), [("no", 0.5), ("unknown", 1)])

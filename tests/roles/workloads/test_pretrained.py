@@ -2,6 +2,7 @@
 
 import json
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,12 +10,14 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 from msgspec.structs import replace
+from onnx.reference import ReferenceEvaluator
 from PIL import Image
+from scipy.special import expit
 
 from fedjury.node.harness import Site, in_memory
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.work import CheckData
-from fedjury.roles.deployment.formats import to_transformers
+from fedjury.roles.deployment.formats import to_onnx, to_transformers
 from fedjury.roles.deployment.predict import predict
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.workloads.pretrained.backbone import Backbone
@@ -96,7 +99,9 @@ def small_vit(tmp_path_factory):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "image_size": 16, "patch_size": 8}
     config = transformers.ViTConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
     transformers.ViTModel(config).save_pretrained(folder / "small-vit")
-    steps = {"size": 16, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4]}
+    steps = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.4], "resample": 3}
+    steps |= {"image_processor_type": "BitImageProcessor", "size": {"shortest_edge": 20}}
+    steps |= {"crop_size": {"height": 16, "width": 16}}
     (folder / "small-vit/preprocessor_config.json").write_text(json.dumps(steps))
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDJURY_MODELS", str(folder))
@@ -106,7 +111,7 @@ def small_vit(tmp_path_factory):
 def pictures(folder):
     random = np.random.default_rng(0)
     for number in range(80):
-        pixels = random.integers(0, 150, (24, 20, 3)) + 100 * np.eye(3)[number % 2]
+        pixels = random.integers(0, 150, (36, 20, 3)) + 100 * np.eye(3)[number % 2]
         save_image(folder / ("red", "green")[number % 2] / f"{number}.png", np.uint8(pixels))
     return folder
 
@@ -122,7 +127,60 @@ def test_an_image_model_from_a_folder_exports_with_its_preprocessing(tmp_path, s
     classify = transformers.pipeline("image-classification", out)
     scores = {row["label"]: row["score"] for row in classify(Image.open(files[0]))}
     expected = log_odds(predict(*chosen, files), "red", "green")[0]
-    assert np.log(scores["red"] / scores["green"]) == pytest.approx(expected, abs=0.02)
+    assert np.log(scores["red"] / scores["green"]) == pytest.approx(expected, abs=1e-3)
+    steps = classify.image_processor
+    assert (steps.crop_size["height"], [*steps.image_mean]) == (16, [0.4, 0.5, 0.6])
+
+
+def test_new_files_alone_go_through_the_model(tmp_path, small_vit, monkeypatch):
+    sites = Sites(tmp_path, [pictures(tmp_path / "data")], small_vit)
+    sites.run()
+    seen, features = [], Backbone.features
+    monkeypatch.setattr(Backbone, "features", lambda own, x: seen.extend(x) or features(own, x))
+    save_image(tmp_path / "data/red/new.png", np.uint8(np.arange(400).reshape(20, 20) % 251))
+    sites.run()
+    assert len(seen) == 1
+
+
+def onnx_outputs(sites, x):
+    to_onnx(
+        sites.configs[0],
+        JOB,
+        sites.spec,
+        sites.model,
+        out := Path(sites.configs[0].models, "m.onnx"),
+    )
+    return ReferenceEvaluator(str(out)).run(None, {"x": x})[0]
+
+
+@pytest.mark.parametrize("lora", [0, 2])
+def test_several_labels_are_learned_from_a_backbone_and_exported(tmp_path, small_vit, lora):
+    files = sorted(pictures(tmp_path / "data").rglob("*.png"))
+    rows = [
+        (f"{f.parent.name}/{f.name}", *(f.parent.name == n for n in ("red", "green")))
+        for f in files
+    ]
+    table = save_table(tmp_path / "data/labels.csv", [("file", "red", "green"), *rows])
+    job = small_vit | {"labels": ["red", "green"], "patient": False, "lora": lora}
+    sites = Sites(tmp_path, [table], job, name="multilabel")
+    sites.run(2)
+    assert sites.quality() == 1
+    chosen = sites.configs[0], JOB, sites.spec, sites.model
+    expected = [row["p(red)"] for row in predict(*chosen, files[:3])]
+    to_transformers(*chosen, out := tmp_path / "exported")
+    classify, images = (
+        transformers.pipeline("image-classification", out),
+        [*map(Image.open, files[:3])],
+    )
+    found = [own["score"] for row in classify(images) for own in row if own["label"] == "red"]
+    assert found == pytest.approx(expected, rel=1e-3)
+    x = classify.image_processor(images, do_rescale=False, do_normalize=False)["pixel_values"]
+    assert expit(onnx_outputs(sites, np.float32(x))[:, 0]) == pytest.approx(expected, rel=1e-3)
+
+
+def test_more_tokens_than_the_model_reads_are_refused(tmp_path, minilm):
+    with pytest.raises(FedjuryError, match="reads 512 tokens at most"):
+        Sites(tmp_path, [notes(tmp_path, 0)[0]], NOTES | {"tokens": 600})
 
 
 def test_a_site_runs_only_the_pinned_files_that_it_already_holds(tmp_path, small_vit):

@@ -1,12 +1,17 @@
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import torch
+from pydicom.data import get_testdata_file
 
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.check import check
+from fedjury.roles.data.problems import DataError
 from fedjury.roles.deployment.predict import predict
+from fedjury.roles.workloads.segmenter.pairs import Pairs
 from fedjury.roles.workloads.segmenter.unet import UNet
+from fedjury.roles.workloads.segmenter.workload import SegmenterSettings
 from tests.roles.sites import JOB, Sites, config_for, save_image
 
 
@@ -61,6 +66,61 @@ def test_volumes_are_learned_though_their_masks_are_stored_mirrored(tmp_path):
     sites = Sites(tmp_path, [tmp_path / "data"], job, name="segmenter")
     sites.run()
     assert sites.spec.settings["dimensions"] == 3 and sites.quality() > 0.9
+
+
+def read(folder, image="a.png", mask="a.png", pixels=None, **settings):
+    save_image(folder / "images" / image, np.eye(4, dtype=np.uint8))
+    save_image(folder / "masks" / mask, np.uint8(np.eye(4) if pixels is None else pixels))
+    return Pairs(folder, SegmenterSettings(**settings))[0].y.tolist()
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("slice_0000.png", "slice_0000_mask.png"),
+        ("case_0000.png", "case.png"),
+        ("ISIC_1.jpg", "ISIC_1_segmentation.png"),
+        ("left_label.png", "left_label.png"),
+        ("1.2.840.png", "1.2.840-GT.tif"),
+    ],
+)
+def test_a_mask_is_found_by_the_usual_names(tmp_path, image, mask):
+    assert read(tmp_path, image, mask) == np.eye(4).tolist()
+
+
+@pytest.mark.parametrize(
+    ("inside", "outside"),
+    [
+        ((255, 255, 255, 255), (255, 255, 255, 0)),
+        ((0, 0, 0, 255), (0, 0, 0, 0)),
+        ((255, 0, 0, 255), (0, 0, 0, 255)),
+        ((255, 0, 0), (0, 0, 0)),
+    ],
+)
+def test_a_drawn_mask_is_what_was_drawn(tmp_path, inside, outside):
+    pixels = np.where(np.eye(4)[..., None], inside, outside)
+    assert read(tmp_path, pixels=pixels) == np.eye(4).tolist()
+
+
+def test_colours_are_never_taken_for_one_region_or_for_the_background(tmp_path):
+    pixels = np.zeros((4, 4, 3))
+    pixels[0, 0, 0] = pixels[1, 1, 1] = 128
+    with pytest.raises(DataError, match="colours"):
+        read(tmp_path, pixels=pixels, regions={"liver": 128})
+    with pytest.raises(DataError, match="no background"):
+        read(tmp_path, pixels=np.where(np.eye(4)[..., None], (255, 0, 0), 255))
+    with pytest.raises(ValueError, match="same value"):
+        SegmenterSettings(regions={"liver": 1, "tumour": 1})
+
+
+def test_the_slices_of_one_dicom_patient_stay_together(tmp_path):
+    scan = pydicom.dcmread(get_testdata_file("CT_small.dcm", download=False))
+    (tmp_path / "images").mkdir()
+    for number, patient in enumerate("aab"):
+        scan.PatientID = patient
+        scan.save_as(tmp_path / f"images/{number}.dcm")
+        save_image(tmp_path / f"masks/{number}.png", np.eye(128, dtype=np.uint8))
+    assert [example.group for example in Pairs(tmp_path, SegmenterSettings())] == [*"aab"]
 
 
 def test_tiles_give_the_whole_images_outputs():
