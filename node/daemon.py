@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,7 @@ from fedjury.node.config.home import BusyError, Home, Secret, load
 from fedjury.node.config.identity import Keyring
 from fedjury.node.curves import curves, mlflow, tensorboard
 from fedjury.node.driver.node import Node
-from fedjury.node.executors.compute import Compute, Executor
+from fedjury.node.executors.compute import Compute, Executor, no_hindrance
 from fedjury.node.executors.frames import Start
 from fedjury.node.executors.local import WorkerProcess
 from fedjury.node.runtime.clock import Clock
@@ -40,7 +40,11 @@ from fedjury.roles.storage.models import ModelStore
 
 @asynccontextmanager
 async def open_operator(
-    home: Home, executor: Executor, adversary: Adversary, works: bool = True
+    home: Home,
+    executor: Executor,
+    adversary: Adversary,
+    works: bool = True,
+    hindrance: Callable[[float], str] = no_hindrance,
 ) -> AsyncIterator[Operator]:
     """Run a node for the length of the block. The caller holds the home's lock."""
     # Not at the top, so that the worker can load torch while the daemon loads web3.
@@ -89,7 +93,7 @@ async def open_operator(
             Retention(
                 store, models, name, config.spare_updates_mib << 20, config.job_models_mib << 20
             ),
-            Compute(models, clock, executor),
+            Compute(models, clock, executor, hindrance=hindrance),
             peers,
             clock,
             diagnostics,
@@ -138,7 +142,9 @@ async def serve(home: Home, adversary: str = "") -> None:
         if config.data and not config.launcher:
             await worker.start()
         operator = await stack.enter_async_context(
-            open_operator(home, worker.ask, plugins.adversary(adversary))
+            open_operator(
+                home, worker.ask, plugins.adversary(adversary), hindrance=worker.hindrance
+            )
         )
         if config.launcher:
             drivers = operator.node.jobs.values()

@@ -20,7 +20,9 @@ from fedjury.protocol.privacy.secure_sum import Shares
 from fedjury.protocol.work import DataVersion, Epoch, Inspection
 
 MAX_MESSAGE_BYTES = 512 * 1024
+MAX_NOTICES = 15
 
+Duty = Literal["trainer", "tester"]
 Salt = Annotated[bytes, Meta(max_length=32)]
 
 
@@ -62,6 +64,14 @@ class CommitmentList(Value, frozen=True, tag="commitment list"):
 
 class Withdrawal(Value, frozen=True, tag="withdrawal"):
     """From a restored home: it has lost the update that it committed to, so nobody need wait."""
+
+
+class Absence(Value, frozen=True, tag="absence"):
+    """Nobody need wait for this part of a site's work. A reason could tell of its data."""
+
+    duty: Duty
+    number: Annotated[int, Meta(ge=1, le=MAX_NOTICES)]
+    """Each even one takes back the one before."""
 
 
 class Unmasking(Value, frozen=True, tag="unmasking"):
@@ -147,6 +157,7 @@ Message = (
     | UpdateCommitment
     | CommitmentList
     | Withdrawal
+    | Absence
     | Unmasking
     | MaskSeeds
     | Assignment
@@ -319,6 +330,8 @@ def slot(message: Message) -> tuple[object, ...]:
             return ("commitment list",)
         case Withdrawal():
             return ("withdrawal",)
+        case Absence(duty, number):
+            return ("absence", duty, number)
         case Unmasking():
             return ("unmasking",)
         case MaskSeeds(group):

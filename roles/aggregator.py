@@ -14,7 +14,7 @@ from fedjury.roles.storage.models import ModelStore, digest_of
 
 
 def inspect(models: ModelStore, base: bytes, update: bytes) -> Inspection:
-    """Check an untrusted update. Raises FedjuryError only if one of the files is absent."""
+    """Check an untrusted update. Raises FedjuryError only if a file is absent or damaged."""
     committed = models.open(base)
     try:
         offered = models.open(update)
@@ -50,7 +50,8 @@ def _average(
 ) -> Model | None:
     averager: Averager = resolve("average", rule)
     weighed = [(models.open(update), weight) for update, weight in parts if weight > 0]
-    return averager.average(models.open(base), weighed) if weighed else None
+    committed = models.open(base)
+    return averager.average(committed, weighed) if weighed else None
 
 
 def aggregate(

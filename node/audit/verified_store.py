@@ -25,7 +25,7 @@ from fedjury.protocol.crypto.sealing import fingerprint, key_needed, unwrap
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Envelope, Message, SignedMessage, read
 from fedjury.protocol.registry import JobEntry
-from fedjury.roles.storage.models import Hasher, hash_file
+from fedjury.roles.storage.models import Hasher
 
 T = TypeVar("T")
 State = Literal["sound", "missing", "altered"]
@@ -206,7 +206,7 @@ class VerifiedStore:
             if not source.is_file():
                 return "missing"
             _link(source.resolve(), target)
-            if hash_file(target).digest() == model:
+            if self.session.scratch.is_sound(model):
                 return "sound"
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -46,6 +46,9 @@ class Fetcher:
         """The job's keys that this node holds, by fingerprint."""
         self.transfers: dict[str, Transfer] = {}
         """By member: the models that have moved to or from it in this round."""
+        self.damaged: set[bytes] = set()
+        """Files that were found to be, and have not been replaced."""
+        self.found_damage = asyncio.Event()
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
         self._downloading = asyncio.Semaphore(MAX_DOWNLOADS)
         self._locks: WeakValueDictionary[tuple[bytes, int], asyncio.Lock] = WeakValueDictionary()
@@ -121,6 +124,18 @@ class Fetcher:
                 yield signed
             holders = holders[1:] + holders[:1]  # Or one could hand them out one by one.
 
+    async def is_sound(self, model: bytes) -> bool:
+        models = self.models
+        if models.is_trusted(model) or await self.clock.offload(models.is_sound, model):
+            self.damaged.discard(model)
+            return True
+        if models.has(model) and model not in self.damaged:
+            hint = "%s is damaged, and will be fetched again; check the disk"
+            self.diagnostics.log.warning(hint, models.path(model))
+            self.damaged.add(model)
+            self.found_damage.set()
+        return False
+
     async def model(
         self,
         model: bytes,
@@ -143,7 +158,7 @@ class Fetcher:
         )
 
         async def attempt() -> bool:
-            if not (self.store.knows(job, model) and self.models.has(model)):
+            if not (self.store.knows(job, model) and await self.is_sound(model)):
                 linked = list(filter(self.peers.is_linked, self._holders(source)))
                 try:
                     await self._pull(download, source)
@@ -168,3 +183,4 @@ class Fetcher:
             place.callback(self._downloading.release)
             place.callback(self.clock.call_later(TURN_SECONDS, place.close).cancel)
             await download.pull(self._holders(source))
+        self.damaged.discard(download.model)

@@ -147,6 +147,7 @@ class JobDriver:
         async with asyncio.TaskGroup() as owner:
             owner.create_task(self.provenance.collect_keys())
             owner.create_task(self.provenance.write_entries(self.rounds_done))
+            owner.create_task(self.keeper.repair())
             owner.create_task(self._read_for_account())
             owner.create_task(self._pool_statistics())
             preparing = owner.create_task(self._prepare())
@@ -167,7 +168,12 @@ class JobDriver:
         await self.changed.until(lambda: self.job)
         job, last, log = self.job, self.last, self.diagnostics.log
         assert job and last
-        attempt = partial(deploy, self.name, job, last, self.store, self.compute, log)
+
+        async def attempt() -> None:
+            for model in (job.model, last.record.model):
+                await self.fetcher.is_sound(model)  # If it is not, the keeper replaces it.
+            await deploy(self.name, job, last, self.store, self.compute, log)
+
         if job.rounds:
             await self.diagnostics.retry("deploy the final model", attempt)
         self.changed.notify()

@@ -79,16 +79,26 @@ class Keeper:
             self._purges -= 1
             self.purged = self._store.removed(self._job).purged
 
+    def _is_lost(self, model: bytes) -> bool:
+        return model in self._fetcher.damaged or not self._fetcher.models.has(model)
+
+    async def repair(self) -> None:
+        """For ever: replace the files that turn out to be damaged."""
+        while True:
+            await self._fetcher.found_damage.wait()
+            self._fetcher.found_damage.clear()
+            await self._fetcher.diagnostics.retry("replace a damaged file", self.refetch)
+
     async def refetch(self) -> int:
         """Get the lost files of finished rounds, as far as the others have them. Count those."""
         store, job, fetcher, fetched = self._store, self._job, self._fetcher, 0
-        lost = [x for x in store.holdings(job) if not fetcher.models.has(x[0])]
+        lost = [x for x in store.holdings(job) if self._is_lost(x[0])]
         if lost:
             await asyncio.gather(*map(self._peers.await_link, self._others))
         for model, kind, round in lost:
             outcome = store.outcome(job, round)
             sized = outcome.record if outcome else None if round else store.job(job)
-            if sized and kind in ("global", "update") and not fetcher.models.has(model):
+            if sized and kind in ("global", "update") and self._is_lost(model):
                 size, source = sized.model_bytes, self._job_entry.submitter
                 try:
                     async with self._clock.timeout(_patience(size)):

@@ -97,10 +97,14 @@ class RequestHandler:
         )
         if not (allowed and self.models.has(model)):
             raise PeerError("it holds no such model for this caller")
+        fetcher = self.jobs[job].fetcher
+        # An auditor is to see what is stored.
+        if not audits and (model in fetcher.damaged or not await fetcher.is_sound(model)):
+            raise PeerError("its copy is damaged")
         path = self.models.path(model)
         chunk = await self.clock.offload(_read, path, request.offset, request.length)
         if not audits and len(chunk) > 1:  # One byte only asks whether the model is here.
-            self.jobs[job].fetcher.note_transfer(caller.name, len(chunk))
+            fetcher.note_transfer(caller.name, len(chunk))
         return chunk
 
 

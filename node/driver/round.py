@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.config.identity import Keyring
+from fedjury.node.driver.absence import Turn
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.keeper import fetch_round
 from fedjury.node.driver.masking import Masking
@@ -20,10 +21,11 @@ from fedjury.node.store.database import Fault, ModelKind, Outcome, Store
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import Deliver
 from fedjury.protocol.codec import digest
-from fedjury.protocol.errors import InvalidError, PermanentError
+from fedjury.protocol.errors import FedjuryError, InvalidError, PermanentError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.ledger import Ledger, RefusedError, Settle
 from fedjury.protocol.messages import (
+    Absence,
     Assignment,
     Message,
     Report,
@@ -58,9 +60,12 @@ _DOING: dict[type, str] = {
     actions.JudgeReports: "judge the reports",
     actions.BuildModel: "build the global model",
     actions.Submit: "write to the ledger",
+    actions.Recheck: "check its own work",
     actions.Accuse: "save proof of a fault",
     actions.Finish: "save the round",
 }
+_REPEATABLE = actions.InspectUpdate | actions.OpenSum | actions.JudgeReports | actions.BuildModel
+"""What others' claims are compared with."""
 
 
 @dataclass(eq=False)
@@ -93,7 +98,15 @@ class RoundDriver:
         site = LocalMember(self._name, self.keyring.identity.signer, b"", self.fetcher.keys)
         self.state = RoundState(context, site, self.clock.now())
         for envelope in self.store.messages(self._job, context.round):
-            self.state.add(read(context.registry.domain, envelope))
+            try:
+                signed = read(context.registry.domain, envelope)
+                validate.check_message(context, signed)
+                self.state.add(signed)
+            except InvalidError as error:  # Beside the true one, it would look like a second.
+                self.diagnostics.log.warning("a stored message is damaged: %s", error)
+        self._worked: list[Action] = []
+        parts = self.state, self.compute.hindrance, self._sign_once, self.clock, self.diagnostics
+        self._training, self._testing = Turn("trainer", *parts), Turn("tester", *parts)
 
     def wake(self) -> None:
         """Have the round take another step."""
@@ -108,6 +121,9 @@ class RoundDriver:
     def _add(self, signed: SignedMessage[Message]) -> None:
         self.state.add(signed)
         self._unsaved.append(signed)
+        if isinstance(notice := signed.message, Absence) and notice.number == 1:
+            said = "round %d: %s cannot take its turn as a %s, and is not waited for"
+            self.diagnostics.log.info(said, self.context.round, signed.author, notice.duty)
         self.wake()
 
     async def save(self, flush: bool = False) -> None:
@@ -151,8 +167,54 @@ class RoundDriver:
 
     async def _pursue(self, action: Action) -> None:
         doing = f"{_DOING[type(action)]} in round {self.context.round}"
-        await self.diagnostics.retry(doing, partial(self._do, action))
+        await self.diagnostics.retry(doing, partial(self._attempt, action))
+        if isinstance(action, _REPEATABLE):
+            self._worked.append(action)
         self.wake()
+
+    async def _attempt(self, action: Action) -> None:
+        try:
+            await self._do(action)
+        except (FedjuryError, OSError) as error:
+            if not isinstance(error, PeerError | PermanentError):
+                await self._mend()
+            raise
+
+    async def _mend(self, afresh: bool = False) -> None:
+        """Fetch again whichever of the round's models is damaged or lost."""
+        context, state, fetcher = self.context, self.state, self.fetcher
+        job, start, submitter = context.job, context.start, context.job_entry.submitter
+        files: list[tuple[bytes, int, ModelKind, int, str]] = [
+            (job.model, job.model_bytes, "global", 0, submitter),
+            (start.base, start.base_bytes, "global", context.round - 1, submitter),
+        ]
+        for signed in (state.messages[name] for name in state.inspections):
+            update = signed.message
+            assert isinstance(update, Update)
+            if not validate.screen_update(context, signed.author, update):
+                files += [
+                    (update.model, update.model_bytes, "update", context.round, signed.author)
+                ]
+        for total in (total for total in state.sums.values() if total.model_bytes):
+            files += [(total.model, total.model_bytes, "update", context.round, submitter)]
+        for model, size, kind, round, source in files:
+            if afresh:
+                fetcher.models.distrust(model)
+            if not await fetcher.is_sound(model):
+                await fetcher.model(model, size, kind, round, source, may_be_gone=lambda: True)
+
+    async def _recheck(self) -> None:
+        start = self.context.start
+        if self.last_verdict and (last := self.store.outcome(self._job, start.round - 1)):
+            verdict = results.Judgement(start.standing, self.last_verdict, ()).id
+            named = last.record.model, last.record.verdict, last.record.seed
+            if (start.base, verdict, start.seed) != named:
+                raise PermanentError(
+                    f"what it has stored of round {last.round} is damaged; restore its home"
+                )
+        await self._mend(afresh=True)
+        for action in dict.fromkeys(self._worked):
+            await self._do(action)
 
     async def _do(self, action: Action) -> None:
         match action:
@@ -165,12 +227,14 @@ class RoundDriver:
             case actions.FetchKey(fingerprint, source):
                 await self.fetcher.key(fingerprint, source)
             case actions.TrainUpdate():
-                await self._train()
+                with self._training.attempt():
+                    await self._train()
             case actions.EnterProvenance(update, commitments):
                 await self.save()
                 self.provenance.add(self.context.round, update.message, commitments)
             case actions.RevealUpdate(update):
                 await self._hold(update.model, "update")
+                await self._check_own(update)
             case actions.InspectUpdate(signed):
                 await self._inspect(signed)
             case actions.UnmaskSum(dealt):
@@ -180,13 +244,17 @@ class RoundDriver:
                 await self._hold(found.model, "update")
                 self.state.sums[group] = found
             case actions.RunTests(assignment):
-                await self._test(assignment)
+                with self._testing.attempt():
+                    await self._test(assignment)
             case actions.JudgeReports(reports):
                 await self._judge(reports)
             case actions.BuildModel(reports):
                 await self._build(reports)
             case actions.Submit(settle):
                 await self._submit(settle)
+            case actions.Recheck(member):
+                await self._recheck()
+                self.state.rechecked.add(member)
             case actions.Accuse(member, reason, proof):
                 fault = Fault(self.context.round, member, reason, tuple(x.envelope for x in proof))
                 await self.clock.offload(self.store.save_fault, self._job, fault)
@@ -270,6 +338,11 @@ class RoundDriver:
             await self._hold(update.model, "update")
         self._sign_once(self.adversary.announcement(self._turn, update))
 
+    async def _check_own(self, update: Update) -> None:
+        """Perhaps no other site has it, and to train again would be a second release."""
+        if not await self.fetcher.is_sound(update.model):
+            self._training.give_up()
+
     async def _hold(self, model: bytes, kind: ModelKind) -> None:
         await self.clock.offload(self.store.hold, self._job, model, kind, self.context.round)
 
@@ -277,6 +350,8 @@ class RoundDriver:
         update = signed.message
         assert isinstance(update, Update)
         if not (found := validate.screen_update(self.context, signed.author, update)):
+            if signed.author == self._name:
+                await self._check_own(update)
             await self._fetch_update(signed.author, update)
             if self._size(update.model) != update.model_bytes:
                 # Only a site that had the file already can get here; others could not fetch it.
@@ -346,7 +421,10 @@ class RoundDriver:
         state, record = self.state, finish.record
         certificate = state.quorum_certificate("record")
         assert certificate
-        if self._built.get(as_report_ids(record.reports), record.model) != record.model:
+        reports = as_report_ids(record.reports)
+        if self._built.get(reports, record.model) != record.model:
+            await self._recheck()
+        if self._built.get(reports, record.model) != record.model:
             raise PermanentError(
                 "the committed model is not the one that the updates give here; "
                 "cancel the job and run `fedjury audit`"

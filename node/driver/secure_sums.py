@@ -13,6 +13,7 @@ from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.runtime.tasks import task_group
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Item, Outcome, Store
 from fedjury.node.store.history import final_figures
@@ -26,6 +27,7 @@ from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.privacy.pooled_counts import MaskedCounts, Topics
 from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, Group, Party
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.round.cutoff import majority
 from fedjury.protocol.round.timeouts import SLOWEST
 from fedjury.protocol.tensors import Array
 from fedjury.protocol.work import CountClasses, Counted, Summarise
@@ -103,8 +105,9 @@ class SecureSums:
         name, groups, began = self.keyring.name, secure_sum.count_groups(job), self.clock.now()
         party = self._party(groups, wanted)
         if party and (name, wanted.topics.counts) not in self.job_entry.posts:
-            await self._contribute(party, wanted)
+            await self._contribute_in_time(party, wanted)
         patience = max(4 * job.grace, SLOWEST * (self.clock.now() - began))
+        patience = job.grace if self._is_too_late(wanted) else patience
         totals, missing = [], list(secure_sum.cohort(job))
         for group in sorted(groups, key=lambda group: name not in group.members):
             own = party if name in group.members else None
@@ -131,6 +134,20 @@ class SecureSums:
                 sum_id = digest("sum", self.job_entry.id, wanted.topics.counts)
                 return Party(group, name, secret, keys, sum_id)
         return None
+
+    def _is_too_late(self, wanted: Sum) -> bool:
+        """Whether the others are past the class counts, and need this site for the rounds."""
+        job_entry = self.job_entry
+        trainers = [site for site, roles in job_entry.roles.items() if "trainer" in roles]
+        has_begun = len(job_entry.provenance_order.get(1, ())) >= majority(trainers) > 0
+        return wanted.topics == pooled_counts.CLASS_COUNTS and has_begun
+
+    async def _contribute_in_time(self, party: Party, wanted: Sum) -> None:
+        async with task_group() as owner:
+            contributing = owner.create_task(self._contribute(party, wanted))
+            contributing.add_done_callback(lambda _: self.changed.notify())
+            await self.changed.until(lambda: contributing.done() or self._is_too_late(wanted))
+            contributing.cancel()
 
     async def _contribute(self, party: Party, wanted: Sum) -> None:
         # Saved before it leaves: counting again after a crash would be a second release.

@@ -7,7 +7,8 @@ import threading
 import traceback
 from typing import BinaryIO, cast
 
-from fedjury.node.executors.frames import Result, Start, body, frame
+from fedjury.node.executors.frames import Result, Start, body
+from fedjury.node.executors.reporter import Reporter
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Request, Train
@@ -50,8 +51,11 @@ def main() -> None:
     if team := Team() if start.processes > 1 else None:
         team.share(encode(start))
     worker = Worker(start.setup, plugins.adversary(start.adversary))
+    reporter = Reporter(answers)
+    worker.workspace.reading = reporter.reading
     while True:
         request = decode(cast(type[Request], Request), inbox.get())
+        reporter.begin()
         # A private round draws its noise once, so it stays in one process.
         together = isinstance(request, Train) and not request.privacy_cost
         if team and together:
@@ -63,8 +67,7 @@ def main() -> None:
         except Exception as error:
             traceback.print_exc()
             result = Result(error=f"the workload failed with {error!r}; the log has the traceback")
-        answers.write(frame(result))
-        answers.flush()
+        reporter.answer(result)
         if team and together and result.error:
             os._exit(1)  # The others may be waiting for a step that will never come.
 

@@ -1,7 +1,7 @@
 """A node's models and all the computing that is done on them."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 from fedjury.node.runtime.clock import Clock
@@ -19,6 +19,10 @@ Executor = Callable[[Request], Awaitable[object]]
 """Has the site's worker answer a request. Raises FedjuryError."""
 
 
+def no_hindrance(grace: float) -> str:
+    return ""
+
+
 @dataclass
 class Compute:
     """Checking and averaging need no torch, so they never queue behind hours of training."""
@@ -26,6 +30,8 @@ class Compute:
     models: ModelStore
     clock: Clock
     executor: Executor
+    hindrance: Callable[[float], str] = field(default=no_hindrance, kw_only=True)
+    """As `WorkerProcess.hindrance`."""
 
     async def ask(self, request: Request, kind: type[T]) -> T:
         answer = await self.executor(request)

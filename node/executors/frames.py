@@ -1,6 +1,7 @@
 """What a daemon and its worker process say to each other over their pipes."""
 
 import base64
+from typing import Literal
 
 from fedjury.protocol.codec import Value, encode
 from fedjury.roles.runtime.config import WorkerConfig
@@ -13,10 +14,16 @@ class Start(Value, frozen=True):
     processes: int = 1
 
 
+Stage = Literal["starting", "reading", "working"]
+
+
 class Result(Value, frozen=True):
     answer: bytes = b""
     error: str = ""
     permanent: bool = False
+    stage: Stage | None = None
+    """If given, this is only news of the work, and the answer is still to come."""
+    idle: bool = False
 
 
 MARK = b"fedjury:"

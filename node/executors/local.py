@@ -8,12 +8,12 @@ from contextlib import suppress
 from typing import cast
 
 from fedjury.node.executors.frames import Result, Start, body, frame
+from fedjury.node.executors.watch import Watch
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Answer, Request
 
-ABANDONED_SECONDS = 5.0
-"""Work that nobody wants any more may take so long to finish before the worker is replaced."""
+STOP_SECONDS = 5.0
 IDLE_SECONDS = 60.0
 LONGEST_LINE = 1 << 30
 
@@ -34,6 +34,7 @@ class WorkerProcess:
         self._process: asyncio.subprocess.Process | None = None
         self._turn = asyncio.Lock()
         self._answer: asyncio.Task[Result | None] | None = None
+        self._watch = Watch()
 
     async def start(self) -> asyncio.subprocess.Process:
         if self._process is None or self._process.returncode is not None:
@@ -41,9 +42,15 @@ class WorkerProcess:
             self._process = await asyncio.create_subprocess_exec(
                 *self._command, stdin=pipe, stdout=pipe, limit=LONGEST_LINE
             )
+            self._watch.started()
             assert self._process.stdin
             self._process.stdin.write(frame(self._start))
         return self._process
+
+    def hindrance(self, grace: float) -> str:
+        """Why the others should not wait for the worker's answers just now, if so."""
+        is_busy = self._answer and not self._answer.done()
+        return self._watch.hindrance(grace) if is_busy else ""
 
     async def stop(self) -> None:
         process, self._process = self._process, None
@@ -57,7 +64,7 @@ class WorkerProcess:
             with suppress(ProcessLookupError, TimeoutError):
                 if self._command != command():
                     process.terminate()
-                    async with asyncio.timeout(ABANDONED_SECONDS):
+                    async with asyncio.timeout(STOP_SECONDS):
                         await process.wait()
             with suppress(ProcessLookupError):
                 process.kill()
@@ -74,15 +81,21 @@ class WorkerProcess:
     async def ask(self, request: Request) -> object:
         """Raises FedjuryError."""
         async with self._turn:
-            if self._answer and not self._answer.done():
-                _, running = await asyncio.wait([self._answer], timeout=ABANDONED_SECONDS)
-                if running:
+            while self._answer and not self._answer.done():
+                if (left := self._watch.seconds_left()) > 0:
+                    await asyncio.wait([self._answer], timeout=min(left, 1))
+                else:
+                    self._watch.killed()
                     await self.stop()
             process = await self.start()
             assert process.stdin and process.stdout
             process.stdin.write(frame(request))
-            self._answer = asyncio.create_task(_read(process.stdout))
-            result = await asyncio.shield(self._answer)
+            self._watch.asked((type(request), getattr(request, "job", None)))
+            self._answer = asyncio.create_task(self._read(process.stdout))
+            try:
+                result = await asyncio.shield(self._answer)
+            finally:
+                self._watch.abandoned()
             self._last_used = time.monotonic()
             if result is None:
                 await self.stop()
@@ -94,9 +107,12 @@ class WorkerProcess:
             raise (PermanentError if result.permanent else FedjuryError)(result.error)
         return decode(cast(type[Answer], Answer), result.answer)
 
-
-async def _read(pipe: asyncio.StreamReader) -> Result | None:
-    async for line in pipe:
-        if found := body(line):
-            return decode(Result, found)
-    return None
+    async def _read(self, pipe: asyncio.StreamReader) -> Result | None:
+        async for line in pipe:
+            if found := body(line):
+                result = decode(Result, found)
+                if not result.stage:
+                    self._watch.answered(failed=bool(result.error))
+                    return result
+                self._watch.heard(result.stage, result.idle)
+        return None

@@ -118,6 +118,13 @@ class Submit:
 
 
 @dataclass(frozen=True)
+class Recheck:
+    """Verify this node's files and do its work again, before a member is accused by the result."""
+
+    member: str
+
+
+@dataclass(frozen=True)
 class Accuse:
     """Keep signed messages that prove a member's fault."""
 
@@ -152,6 +159,7 @@ Action = (
     | JudgeReports
     | BuildModel
     | Submit
+    | Recheck
     | Accuse
     | Finish
 )

@@ -75,7 +75,7 @@ class ClosePhase(Phase):
                 if (yield from self._verify(signed.message, author)):
                     found[author] = signed.message
             except InvalidError as error:
-                self.state.accuse(f"its assignment is false: {error}", signed)
+                yield from self.state.dispute(f"its assignment is false: {error}", signed)
         return found
 
     def _verify(self, assignment: Assignment, source: str) -> Pending[bool]:
@@ -147,7 +147,7 @@ class ClosePhase(Phase):
                     validate.check_close(self.context, close, state.messages)
                     closes[proposal] = close
             except InvalidError as error:
-                state.accuse(f"its close is false: {error}", proposal)
+                yield from state.dispute(f"its close is false: {error}", proposal)
         return closes
 
     def _await_updates(self) -> Iterator[Action]:
@@ -160,7 +160,9 @@ class ClosePhase(Phase):
         # Whichever minority of the trainers is down, the others suffice.
         trainers = state.present(self.context.trainers)
         enough = len(expected) - (len(trainers) - majority(trainers))
-        self._updates.review(self.tick, expected, self._inspected, enough, self.timeouts.for_work)
+        self._updates.review(
+            self.tick, expected, self._inspected, enough, self.deadlines("trainer")
+        )
 
     def _to_forward(self, trainers: Iterable[str]) -> Iterator[SignedMessage[Message]]:
         """What an aggregator needs to assign these trainers' updates."""
@@ -178,7 +180,7 @@ class ClosePhase(Phase):
         wait = self.state.wait(assignment, self.tick.now)
         expected = self.state.present(self.context.testers(assignment))
         arrived = self._commitments(assignment)
-        wait.review(self.tick, expected, arrived, majority(expected), self.timeouts.for_work)
+        wait.review(self.tick, expected, arrived, majority(expected), self.deadlines("tester"))
         return wait
 
     def _lead(self, may_close: bool) -> Iterator[Action]:

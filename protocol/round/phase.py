@@ -1,12 +1,20 @@
 """What a close and a record have in common: whose turn it is, proposing, endorsing, submitting."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import ClassVar
 
 from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Settle, Stage
-from fedjury.protocol.messages import Close, Endorsement, Message, Proposal, Record, SignedMessage
+from fedjury.protocol.messages import (
+    Close,
+    Duty,
+    Endorsement,
+    Message,
+    Proposal,
+    Record,
+    SignedMessage,
+)
 from fedjury.protocol.round.actions import Action, InspectUpdate, Submit
 from fedjury.protocol.round.state import Pending, Progress, RoundState
 from fedjury.protocol.round.timeouts import QuorumWait, Tick, Timeouts
@@ -23,6 +31,15 @@ class Phase:
         self.tick = tick
         self.timeouts = Timeouts(state.context, tick)
         self.is_witness = "witness" in state.roles
+
+    def deadlines(self, duty: Duty) -> Callable[[str, float, float], float]:
+        """As `Timeouts.for_work`, but nobody waits for a member that has said that it cannot."""
+
+        def deadline(member: str, since: float, span: float) -> float:
+            is_absent = self.state.notices(member, duty) % 2
+            return since if is_absent else self.timeouts.for_work(member, since, span)
+
+        return deadline
 
     def queue_from(self, first: str) -> tuple[str, ...]:
         turn = self.context.aggregators.index(first)

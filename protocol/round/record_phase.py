@@ -102,7 +102,7 @@ class RecordPhase(Phase):
                 return
             for what, detail in validate.record_faults(record, rebuilt):
                 reason = f"it proposed a {what} that the evidence does not give: {detail}"
-                self.state.accuse(reason, proposal)
+                yield from self.state.dispute(reason, proposal)
                 return
         yield from self.answer(proposal, omitted)
 

@@ -10,8 +10,10 @@ from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal, un
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import Stage, endorsement_digest
 from fedjury.protocol.messages import (
+    Absence,
     Close,
     Commitment,
+    Duty,
     GroupSum,
     M,
     Message,
@@ -89,6 +91,8 @@ class RoundState:
         self.records: dict[ReportIds, Record] = {}
         self.faults: dict[str, actions.Accuse] = {}
         """By member: the first proof that it broke the protocol."""
+        self.rechecked: set[str] = set()
+        """Members whose claims this node has disputed, and has then done its own work again."""
         self.waits: dict[object, QuorumWait] = {}
         self.close: Close | None = None
         """The one on the ledger, once its messages are here and valid."""
@@ -148,6 +152,18 @@ class RoundState:
 
     def accuse(self, reason: str, *proof: SignedMessage[Message]) -> None:
         self.faults.setdefault(proof[0].author, actions.Accuse(proof[0].author, reason, proof))
+
+    def dispute(self, reason: str, proof: SignedMessage[Message]) -> Iterator[Action]:
+        """Accuse where the proof rests on this node's own work, which may be what is wrong."""
+        if proof.author in self.rechecked:
+            self.accuse(reason, proof)
+        else:
+            yield actions.Recheck(proof.author)
+
+    def notices(self, member: str, duty: Duty) -> int:
+        """The number of its latest Absence. If that is odd, it cannot take its turn."""
+        said = (signed.message for signed in self.all(Absence).get(member, ()))
+        return max((notice.number for notice in said if notice.duty == duty), default=0)
 
     def all(self, kind: type[M]) -> Mapping[str, list[SignedMessage[M]]]:
         """By author, each in the order of arrival."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import HistoryError
-from fedjury.protocol.messages import Close, Record
+from fedjury.protocol.messages import Absence, Close, Record
 from fedjury.protocol.registry import QuorumCertificate
 from fedjury.protocol.round import results, validate
 from fedjury.protocol.round.actions import (
@@ -13,6 +13,7 @@ from fedjury.protocol.round.actions import (
     EnterProvenance,
     Finish,
     JudgeReports,
+    Recheck,
     RevealUpdate,
 )
 from fedjury.protocol.round.close_phase import ClosePhase
@@ -49,6 +50,8 @@ def _actions(state: RoundState, tick: Tick) -> Iterator[Action]:
         yield RevealUpdate(update.message)
         yield EnterProvenance(update)
     if closed is None:
+        for signed in state.own(Absence):
+            yield from state.send(signed, state.context.job_entry.witnesses)
         closing = SummedPhase if state.context.groups else ClosePhase
         yield from (closing if cutoff else UpdatePhase)(state, tick).actions()
         return
@@ -85,6 +88,9 @@ def _finish(state: RoundState, close: Close, recorded: QuorumCertificate) -> Ite
         return
     validate.check_last(context, recorded.settle.last)
     if judgement.id != record.verdict:
+        if author not in state.rechecked:
+            yield Recheck(author)
+            return
         raise InvalidError("its verdict is not the one that this site computes")
     holds_all = all(a.message_id in state.inspections for a in close.assignment.updates)
     if holds_all and "witness" in state.roles and reports not in state.records:

@@ -45,7 +45,7 @@ class UpdatePhase(Phase):
         state, context = self.state, self.context
         wait, arrived = state.wait("commitments", state.began), (yield from self._arrived())
         expected = state.present(context.trainers)
-        wait.review(self.tick, expected, arrived, majority(expected), self.timeouts.for_work)
+        wait.review(self.tick, expected, arrived, majority(expected), self.deadlines("trainer"))
         if wait.ended_at is None:
             self.show_progress("training", context.aggregators, wait.missing)
             return

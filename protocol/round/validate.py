@@ -11,6 +11,7 @@ from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import (
     AUTHOR_ROLE,
+    Absence,
     AssignedUpdate,
     Assignment,
     Close,
@@ -34,7 +35,8 @@ def check_message(context: RoundContext, signed: SignedMessage[Message]) -> None
     """The author must have signed it, for this round, in a role that it has."""
     if (signed.envelope.job, signed.envelope.round) != (context.job_entry.id, context.round):
         raise InvalidError("the message belongs to another job or round")
-    role = AUTHOR_ROLE[type(signed.message)]
+    message = signed.message
+    role = message.duty if isinstance(message, Absence) else AUTHOR_ROLE[type(message)]
     if role not in context.job_entry.roles.get(signed.author, ()):
         raise InvalidError(f"{signed.author} does not have the {role} role in this job")
     author = context.registry.members[signed.author]

@@ -1,6 +1,8 @@
 """A site's data, workloads and stored models, as its trainer and its tester share them."""
 
 import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -134,6 +136,8 @@ class Workspace:
         self.device = choose_device(config.device)
         if config.threads:
             torch.set_num_threads(config.threads)
+        self.reading: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Is entered while data is decoded."""
         self._loaded: LoadedWorkload | None = None
         self._decoded: dict[object, tuple[bytes, Dataset]] = {}
 
@@ -223,9 +227,12 @@ class Workspace:
         then, data = self._decoded.pop(key, (b"", None))
         if data is None or then != now:
             self._decoded = dict(list(self._decoded.items())[1 - KEPT_DATASETS :])
-            examples = additions.merged(workload.read, paths) if more else workload.read(first)
-            split = settings.test_fraction, settings.final_fraction
-            data = gather(examples, first, scratch, *split, getattr(settings, "lookalikes", False))
+            with self.reading():
+                examples = additions.merged(workload.read, paths) if more else workload.read(first)
+                split = settings.test_fraction, settings.final_fraction
+                data = gather(
+                    examples, first, scratch, *split, getattr(settings, "lookalikes", False)
+                )
         self._decoded[key] = now, data
         return data.all_tested if settings.test_all else data
 

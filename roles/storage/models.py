@@ -1,5 +1,7 @@
 """A site's models: files named by their BLAKE3 hash, shared by the daemon and its worker."""
 
+import errno
+import time
 from collections.abc import Iterator
 from io import FileIO
 from pathlib import Path
@@ -14,6 +16,24 @@ from fedjury.roles.storage import files
 
 Hasher = blake3
 """A site hashes every update and global model, and SHA-256 would take five times as long."""
+
+TRUSTED_SECONDS = 30.0
+TRUSTED_BYTES = 10**7
+"""A file that shows no change is not hashed again for that long, and a second for these bytes."""
+MAX_TRUSTED = 4096
+_trusted: dict[Path, tuple[object, float]] = {}
+"""For the whole process, in which many stores may share a folder."""
+
+
+def _version(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _trust(path: Path, version: tuple[int, ...]) -> None:
+    if len(_trusted) >= MAX_TRUSTED:
+        _trusted.clear()
+    _trusted[path] = version, time.monotonic() + TRUSTED_SECONDS + version[0] / TRUSTED_BYTES
 
 
 def hash_file(path: Path) -> Hasher:
@@ -69,9 +89,35 @@ class ModelStore:
     def has(self, digest: bytes) -> bool:
         return self.path(digest).is_file()
 
+    def is_trusted(self, digest: bytes) -> bool:
+        """Whether it was found sound of late, and shows no change. This reads none of it."""
+        version, until = _trusted.get(path := self.path(digest), (None, 0))
+        try:
+            return time.monotonic() < until and version == _version(path)
+        except OSError:
+            return False
+
+    def distrust(self, digest: bytes) -> None:
+        _trusted.pop(self.path(digest), None)
+
+    def is_sound(self, digest: bytes) -> bool:
+        """Whether it is here, and has its hash."""
+        if self.is_trusted(digest):
+            return True
+        try:
+            version = _version(path := self.path(digest))
+            if is_sound := hash_file(path).digest() == digest:
+                _trust(path, version)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.EIO):
+                raise
+            return False
+        return is_sound
+
     def adopt(self, temp_file: Path, digest: bytes) -> None:
         """Move in a file, from the same file system, whose hash the caller has verified."""
-        files.move(temp_file, self.path(digest), self._durable)
+        files.move(temp_file, path := self.path(digest), self._durable)
+        _trust(path, _version(path))
 
     def put(self, model: Model) -> bytes:
         """Store a model and return its hash. Raises FedjuryError if the disk is full."""
@@ -87,7 +133,11 @@ class ModelStore:
         return hasher.digest()
 
     def open(self, digest: bytes) -> ModelFile:
-        """Raises FedjuryError if the model is absent, and InvalidError if it is malformed."""
+        """Raises FedjuryError if the model is absent or damaged, and InvalidError if malformed."""
+        if not self.is_sound(digest) and self.has(digest):
+            raise FedjuryError(
+                f"{self.path(digest)} is damaged, since it does not have its hash; check the disk"
+            )
         try:
             return ModelFile(self.path(digest))
         except FileNotFoundError:

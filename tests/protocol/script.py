@@ -114,7 +114,10 @@ class Script:
             self.tick = Tick(self.now, self.offline)
             wanted = step(self.state, self.tick)
             signing = [action for action in wanted if isinstance(action, actions.Sign)]
-            if not signing:
+            doubted = {action.member for action in wanted if isinstance(action, actions.Recheck)}
+            if doubted and kind is not actions.Recheck:
+                self.state.rechecked |= doubted
+            elif not signing:
                 return [action for action in wanted if isinstance(action, kind)]
             for action in signing:
                 self.receive(self.me, action.message)

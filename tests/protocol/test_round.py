@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from fedjury.protocol.ledger import HistoryError, Remove, Vote
 from fedjury.protocol.messages import (
+    Absence,
     Assignment,
     Close,
     Commitment,
@@ -260,3 +261,36 @@ def test_a_members_time_follows_its_transfer_only_while_that_is_on_pace(rate, st
         return tick.reached(Timeouts(context, tick).for_work("d", 0, 1))
 
     assert next(filter(is_late, range(10_000))) == ends
+
+
+def test_a_witness_checks_its_own_work_before_it_accuses():
+    script = Script("b")
+    script.train()
+    own = script.updates["c"].id
+    script.state.inspections[own] = Inspection(step=7.0)
+    script.receive("a", script.assignment())
+    assert script.step(actions.Recheck) == [actions.Recheck("a")]
+    assert not script.state.faults
+    script.state.inspections[own] = Inspection(step=1.0)
+    script.state.rechecked.add("a")
+    assert script.accused() == {}
+
+
+@pytest.mark.parametrize(
+    ("duty", "notices", "waits"),
+    [("trainer", 1, False), ("trainer", 2, True), ("trainer", 3, False), ("tester", 1, True)],
+)
+def test_a_member_is_waited_for_unless_its_last_word_is_that_it_cannot(duty, notices, waits):
+    script = Script("a")
+    script.announce("abc")
+    for number in range(notices, 0, -1):
+        script.receive("d", Absence(duty, number))
+    assert bool(script.step(actions.EnterProvenance)) != waits
+
+
+def test_absences_do_not_make_a_minority_enough():
+    script = Script("a")
+    script.announce("ab")
+    for name in "cd":
+        script.receive(name, Absence("trainer", 1))
+    assert not script.step(actions.EnterProvenance)
