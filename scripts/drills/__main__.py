@@ -5,7 +5,7 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from fedjury.scripts.drills import crashes, machines, networks
+from fedjury.scripts.drills import crashes, machines, networks, slowness
 
 DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
     "manual": networks.manual,
@@ -15,6 +15,10 @@ DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
     "failover": crashes.failover,
     "full-disk": machines.full_disk,
     "clocks": machines.clocks,
+    "slow-round": slowness.slow_round,
+    "slow-audit": slowness.slow_audit,
+    "slow-data": slowness.slow_data,
+    "no-turn": slowness.no_turn,
     "endurance": machines.endurance,
 }
 

@@ -18,7 +18,7 @@ def _sleep_while(flag: Path) -> None:
 
 
 class Moody(workload.Workload):
-    class Settings(workload.Settings):
+    class Settings(workload.Settings, frozen=True):
         seconds: float = 0
         """That each round's training takes at least."""
 

@@ -96,8 +96,6 @@ async def test_a_site_that_cannot_count_its_classes_still_joins_the_rounds(five_
 
     async with in_memory(five_sites[:4]) as federation:
         federation.work_seconds = work
-        history = await federation.run(
-            rounds=2, privacy="open", settings=QUICK | {"balance": True}
-        )
+        history = await federation.run(rounds=2, privacy="open", settings=QUICK | {"balance": True})
     assert "site-2" in counted
     assert trained(history)[-1]

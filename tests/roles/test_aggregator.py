@@ -10,7 +10,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Rule
 from fedjury.protocol.tensors import Layout, Tensor, in_memory
 from fedjury.roles.aggregator import aggregate, aggregate_digest, inspect, update_bytes
-from fedjury.roles.storage.models import ModelStore
+from fedjury.roles.storage.models import Hasher, ModelStore
 
 MEAN = Rule("mean", 1)
 GOOD = {"weight": ("F32", [0.0, 0.0], "parameter"), "count": ("I64", [7], "buffer")}
@@ -68,8 +68,9 @@ def test_a_malformed_update_is_refused_by_name(models, changes, refusal):
 )
 def test_a_damaged_file_is_refused(models, damage):
     base = put(models)
-    models.path(b"x" * 32).write_bytes(damage(models.path(base).read_bytes()))
-    assert inspect(models, base, b"x" * 32).refusal
+    content = damage(models.path(base).read_bytes())
+    models.path(name := Hasher(content).digest()).write_bytes(content)
+    assert inspect(models, base, name).refusal
 
 
 def test_an_absent_update_is_not_blamed_on_its_author(models):
