@@ -6,6 +6,8 @@ from contextlib import closing
 from operator import add
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from fedjury.node.admin.commands import Retrain
 from fedjury.node.admin.model_selection import SelectedModel
 from fedjury.node.config.home import Home
@@ -16,6 +18,7 @@ from fedjury.node.store.history import open_records
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
+from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.data import additions
 from fedjury.roles.deployment.monitor import MIN_EXAMPLES, Comparison, compare
@@ -30,6 +33,9 @@ class MonitorState(Value, frozen=True):
     paths: tuple[str, ...] = ()
     window: Measurement | None = None
     """The results so far on a window that is still open."""
+    tuning: Tuning = PLAIN
+    reference: Measurement | None = None
+    """Under that tuning, in place of the deployment's."""
 
     def extended(self, path: str, assessed: Assessed) -> "MonitorState":
         window = assessed.measurements[0]
@@ -39,9 +45,11 @@ class MonitorState(Value, frozen=True):
                 tuple(map(add, self.window.sums, window.sums)),
                 tuple(map(add, self.window.squares, window.squares)),
                 self.window.independent + window.independent,
+                tuple(map(add, self.window.classes, window.classes)),
+                tuple(map(add, self.window.right, window.right)),
             )
         seen, paths = {*self.seen, assessed.version}, {*self.paths, path}
-        return MonitorState(tuple(sorted(seen)), tuple(sorted(paths)), window)
+        return replace(self, seen=tuple(sorted(seen)), paths=tuple(sorted(paths)), window=window)
 
 
 class MonitorResult(Value, frozen=True, omit_defaults=False):
@@ -78,11 +86,21 @@ async def check_model(
         )
     with closing(Store(home.store)) as store:
         state = store.item(job.id, "watch", MonitorState) or MonitorState()
+
+    async def assessed(path: str = "", since: tuple[bytes, ...] = ()) -> Assessed:
+        model, tuning = (selected.model,), selected.tuning
+        found = await assess(Assess(job.id, job.workload, model, path, since, tuning=tuning))
+        assert isinstance(found, Assessed)
+        return found
+
+    if data and state.tuning != selected.tuning:
+        # What was measured so far is of other answers.
+        anew = (await assessed()).measurements[0] if selected.tuning.changes_answers else None
+        state = MonitorState((), state.paths, None, selected.tuning, anew)
     if data:
-        path, seen = str(data.absolute()), (*deployment.known, *state.seen)
-        assessed = await assess(Assess(job.id, job.workload, (selected.model,), path, seen))
-        assert isinstance(assessed, Assessed)
-        state = state.extended(path, assessed)
+        path = str(data.absolute())
+        state = state.extended(path, await assessed(path, (*deployment.known, *state.seen)))
+    reference = state.reference or reference
     metrics, window = job.workload.metrics, state.window
     comparison = compare(metrics, reference, window, threshold) if reference and window else None
     reason = "an operator asks for it" * force
@@ -92,10 +110,11 @@ async def check_model(
     retraining = await _ask_for_retraining(home, job, state.paths, reason) if reason else None
     examples = window.examples if window else 0
     if retraining or examples >= WINDOW_EXAMPLES:
-        state = MonitorState(state.seen, state.paths)
+        state = replace(state, window=None)
     with closing(Store(home.store)) as store:
         await asyncio.to_thread(store.save_item, job.id, "watch", state)
     metric = metrics[0].name if metrics else ""
+    metric = "balanced accuracy" if comparison and comparison.is_balanced else metric
     return MonitorResult(job.id, selected.model, metric, examples, comparison, retraining)
 
 

@@ -3,6 +3,7 @@
 from fedjury.protocol.codec import Count, Digest, Value
 from fedjury.protocol.evidence import ReportCosts, Tally, Task
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.tuning import Tuning
 
 
 class Prepare(Value, frozen=True, tag="prepare"):
@@ -146,6 +147,11 @@ class Assess(Value, frozen=True, tag="assess"):
     """Roots of data versions whose examples are to be left out."""
     trained_on: bool = False
     """Whether to use those that it trained on too."""
+    tuning: Tuning = Tuning()
+    headlines: bool = False
+    """Whether to give these too."""
+    balance: bool = False
+    """Whether a classifier's is balanced accuracy even if no class is rare."""
 
 
 class Measurement(Value, frozen=True):
@@ -159,6 +165,21 @@ class Measurement(Value, frozen=True):
     """A classifier's examples, and its right answers, by true class."""
 
 
+class Headline(Value, frozen=True):
+    """The one figure by which a site judges a model."""
+
+    name: str
+    higher_is_better: bool
+    value: float
+    constant: float
+    """That of the best answer that is the same for all."""
+    is_clear: bool
+    """Whether the model beats that answer by more than chance."""
+    can_tell: bool
+    """Whether the patients are enough to tell the two apart."""
+    patients: Count
+
+
 class Assessed(Value, frozen=True, tag=True):
     measurements: tuple[Measurement, ...]
     """One for each model."""
@@ -166,6 +187,8 @@ class Assessed(Value, frozen=True, tag=True):
     """The root of all that was read, for a later request's `since`."""
     class_counts: tuple[int, ...] = ()
     """Of all that was read."""
+    headlines: tuple[Headline, ...] = ()
+    """One for each model, if they were asked for and there are examples."""
 
 
 MAX_REFUSAL = 120

@@ -21,6 +21,8 @@ from fedjury.roles.adversary import Adversary, HookContext
 from fedjury.roles.data.additions import repeated
 from fedjury.roles.data.versions import split_hashes
 from fedjury.roles.deployment.headline import is_classifier
+from fedjury.roles.deployment.tuning import metric_values, restore
+from fedjury.roles.deployment.yardstick import yardstick
 from fedjury.roles.privacy.counts import class_counts, figures
 from fedjury.roles.privacy.reports import PrivateReporter, judges
 from fedjury.roles.pytorch.evaluator import Evaluator
@@ -133,7 +135,7 @@ class Tester:
 
         network = workspace.network(workload)
         evaluator = Evaluator(workload, data, indexes, workspace.device)
-        measurements = []
+        measurements, headlines = [], []
 
         def by_class(rows: Array) -> tuple[int, ...]:
             if not is_classifier(spec):
@@ -141,13 +143,18 @@ class Tester:
             return tuple(np.bincount(data.y[rows], minlength=len(spec.classes)).tolist())
 
         for model in request.models:
-            workspace.restore(network, model, workspace.local(request.job).latest())
-            scores = evaluator.results(network.module).values
+            restore(workspace, network, request.job, model, request.tuning)
+            module, y = network.module, data.y[indexes]
+            scores = metric_values(evaluator, module, request.tuning, spec.classes, y)
+            if request.headlines and len(indexes):
+                measure = yardstick(workload, spec, data, request.balance)
+                headlines.append(measure.headline(evaluator, module, scores[0], indexes))
             sums, squares = (tuple(rows.sum(axis=1).tolist()) for rows in (scores, scores**2))
             counts = by_class(indexes), by_class(indexes[scores[0] > 0])
             measurements.append(work.Measurement(len(indexes), sums, squares, independent, *counts))
         version = workspace.versions.record(spec, contents).root
-        return work.Assessed(tuple(measurements), version, by_class(np.arange(len(data.y))))
+        every = by_class(np.arange(len(data.y)))
+        return work.Assessed(tuple(measurements), version, every, tuple(headlines))
 
     def _classifier(self, spec: WorkloadSpec) -> LoadedWorkload:
         loaded = self._workspace.load(spec)

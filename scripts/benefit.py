@@ -22,8 +22,8 @@ from sklearn.preprocessing import StandardScaler
 
 from fedjury.node.harness import Site, in_memory
 from fedjury.node.store.history import JobHistory
+from fedjury.protocol.tuning import Tuning
 from fedjury.roles.deployment.compare import compare
-from fedjury.roles.deployment.findings import Tuning
 from fedjury.roles.deployment.predict import predict
 from fedjury.roles.runtime.config import WorkerConfig
 
@@ -72,11 +72,13 @@ async def _trial(
                 salt=b"",
             )
             found = compare(setup, job, shared.model)
-            scores = {"own": _own_accuracy(kept, tested, label)}
-            for choice, tuning in (("shared", Tuning()), ("adapted", Tuning(found.adaptation))):
-                scores[choice] = _accuracy(setup, shared, tuning, tested, label)
+            tunings = {"shared": Tuning(), "adapted": Tuning(found.adaptation), "own": found.own}
+            plain, advised = (
+                _accuracy(setup, shared, tunings[choice], tested, label)
+                for choice in ("shared", found.advice)
+            )
             helps = any(gain.low > 0 for gain in found.gains.values())
-            results.append([scores["own"], scores["shared"], scores[found.advice], helps])
+            results.append([_own_accuracy(kept, tested, label), plain, advised, helps])
     return results
 
 

@@ -24,7 +24,7 @@ from fedjury.protocol.job import (
 )
 from fedjury.protocol.ledger import Profile
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, MIN_EPSILON, cost_of
-from fedjury.protocol.privacy.secure_sum import default_colluders
+from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, default_colluders
 from fedjury.protocol.rules import Kind, newest
 from fedjury.protocol.work import Prepared
 
@@ -35,6 +35,8 @@ DEFAULT_RULES: dict[Kind, str] = {
     "average": "mean",
 }
 DEFAULT_EPSILON = 4.0
+MOST_PRIVATE_CLASSES = 4
+"""With more, the noise in a row of a confusion matrix is that of dozens of patients."""
 
 
 class SiteSettings(Value, frozen=True):
@@ -144,8 +146,12 @@ class Draft(Value, frozen=True, kw_only=True):
         # Not at the top: it imports numpy, which most commands do without.
         from fedjury.protocol.judging.recruit import allow_for_withholding
 
-        workload = prepared.workload
-        by_class = workload.survival or (self.validates and bool(workload.classes))
+        workload, classes = prepared.workload, len(prepared.workload.classes)
+        sites = sum(bool({"trainer", "tester"} & {*site.roles}) for site in roster)
+        # A private job pays for the matrix, so it must open and stand out from its noise.
+        legible = classes <= MOST_PRIVATE_CLASSES and sites >= SMALLEST_COHORT and self.testing
+        by_class = bool(classes) and (self.validates or legible) and not self.statistics
+        by_class |= workload.survival
         return Job(
             format=2,
             name=self.name,

@@ -10,7 +10,7 @@ from fedjury.node.store.history import open_records
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain
-from fedjury.roles.deployment.findings import Tuning
+from fedjury.protocol.tuning import Tuning
 from fedjury.roles.storage.models import ModelStore, hash_file
 
 

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedjury.node.admin.job_selection import short
-from fedjury.node.admin.model_selection import choose
-from fedjury.node.cli.models import Force, Positive, Threshold, check_target
+from fedjury.node.cli.models import Force, Positive, Threshold, check_target, usable
 from fedjury.node.cli.options import Folder, ModelSelector
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
 from fedjury.node.config.home import Home
@@ -22,20 +21,30 @@ from fedjury.roles.storage import files
 if TYPE_CHECKING:
     from fedjury.roles.deployment.evaluate import Group
 
-NAMES = {"ppv": "positive predictive value", "npv": "negative predictive value", "auc": "ROC AUC"}
+NAMES = {
+    "ppv": "positive predictive value",
+    "npv": "negative predictive value",
+    "auc": "ROC AUC",
+    "error": "mean absolute error",
+    "rmse": "root mean squared error",
+    "bias": "bias (predicted less true)",
+    "r2": "R²",
+    "events": "share with the event",
+}
 UNMEASURED = {
     "sensitivity": "no patient is positive",
     "specificity": "no patient is negative",
     "ppv": "none is called positive",
     "npv": "none is called negative",
     "auc": "it needs both kinds of patient",
+    "concordance": "it needs ten patients and five events",
+    "r2": "it needs patients who differ",
 }
 
 
 def compare(folder: Folder, job: ModelSelector = "", as_json: AsJson = False) -> None:
     home = Home(folder)
-    choice = choose(home, job, even_declined=True)
-    choice.check_intact(home)
+    choice = usable(home, job, even_declined=True)
     if choice.deployment is None:
         raise FedjuryError("that job has not finished at this site; let its daemon finish it")
     from fedjury.roles.deployment import compare as comparing  # Imports torch: slow.
@@ -50,21 +59,20 @@ def compare(folder: Folder, job: ModelSelector = "", as_json: AsJson = False) ->
     rows = [
         (str(name), f"{value:.3f}", gains.get(name, "")) for name, value in found.figures.items()
     ]
-    if found.common_answer is not None:
-        rows.append(("the common answer", f"{found.common_answer:.3f}", ""))
+    rows.append(("the same answer for all", f"{found.common_answer:.3f}", ""))
     header = ("model", found.metric, "gain over own (95% interval)")
-    show_table(f"On {found.patients:,} of this site's patients", header, rows)
+    show_table(
+        f"Job {short(choice.job.id)}, on {found.patients:,} of this site's patients", header, rows
+    )
     if found.cross_validated:
         say(
             "Too few are held out, so this is cross-validated. That favours the shared and adapted "
             "models, which trained on most of these patients."
         )
     say(found.conclusion)
-    if found.advice != "own":
+    if found.beats_constant:
         command = f"fedjury deploy {folder} --job {short(choice.job.id)}"
-        say(
-            f"To use the {found.advice} model: {command}{' --adapted' * (found.advice != 'shared')}"
-        )
+        say(f"To use the {found.advice} model: {command}{found.option}")
 
 
 def evaluate(
@@ -85,8 +93,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
-    choice = choose(home, job, even_declined=True)
-    choice.check_intact(home)
+    choice = usable(home, job, even_declined=True)
     spec = choice.job.workload
     tuning = retuned(choice.tuning, spec, positive, threshold)
     if is_classifier(spec) and not tuning.positive:
@@ -95,7 +102,7 @@ def evaluate(
         )
     if plot:
         check_target(plot, force)
-        if not tuning.positive or plot.suffix.lower() != ".png":
+        if not (tuning.positive or spec.name == "multilabel") or plot.suffix.lower() != ".png":
             raise FedjuryError("--plot draws a classifier's curves, into a file that ends in .png")
     from fedjury.roles.deployment import evaluate as evaluating  # Imports torch: slow.
 
@@ -106,11 +113,13 @@ def evaluate(
         show_json({"job": choice.job.id, "model": choice.model, "tuning": tuning, "groups": groups})
         return
     say(f"Model {short(choice.model)}{tuning.described}, on {data or 'the held-out patients'}.")
+    if seen := groups[0].trained_on:
+        say(f"It has trained on {seen:,} of these examples, so the figures flatter it.")
     for group in groups:
         rows = [
             (NAMES.get(name, name), f"{f.value:.3f}", f"{f.low:.3f} to {f.high:.3f}", f.examples)
             if f
-            else (NAMES.get(name, name), "-", UNMEASURED[name], 0)
+            else (NAMES.get(name, name), "-", UNMEASURED.get(name, "it needs two patients"), 0)
             for name, f in group.figures.items()
         ]
         header = ("figure", "value", "95% interval", "examples")

@@ -5,6 +5,7 @@ import json
 from fedjury.node.cli.disclosure import disclosure, verdict
 from fedjury.node.cli.output import say, show_table
 from fedjury.node.config.home import Home
+from fedjury.node.deployment.unmeasured import unmeasured
 from fedjury.node.store.account import Terms
 from fedjury.protocol.job import Job
 from fedjury.protocol.submission import mode_of, tolerance
@@ -48,6 +49,9 @@ def show_job(
     for line in disclosure(job, membership.name, home.config().policy, terms, size):
         say(line)
     if not workload.statistics:
+        say("What the job will not measure (`fedjury evaluate` gives a site its own figures):")
+        for clause in unmeasured(job):
+            say(f"  - {clause[0].upper()}{clause[1:]}.")
         say(tolerance(job, membership.host_name))
     if refusal := verdict(terms):
         say(refusal)

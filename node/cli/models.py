@@ -14,10 +14,12 @@ from fedjury.node.cli.options import Folder, ModelSelector, job_option
 from fedjury.node.cli.output import AsJson, answer, figure, say, show_json, show_table
 from fedjury.node.config.home import Home
 from fedjury.node.deployment.deployments import Deployments, retuned
+from fedjury.node.deployment.pooled import pooled_headline
 from fedjury.node.store.database import Store
 from fedjury.node.store.history import final_figures
 from fedjury.protocol.errors import FedjuryError
-from fedjury.roles.deployment.findings import Benefit, Tuning
+from fedjury.protocol.tuning import Tuning
+from fedjury.roles.deployment.findings import Benefit
 from fedjury.roles.storage import files
 
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
@@ -42,8 +44,8 @@ def check_target(path: Path, force: bool) -> None:
         raise FedjuryError(f"{path} exists; choose another name, or add --force to replace it")
 
 
-def usable(home: Home, job: str) -> SelectedModel:
-    choice = choose(home, job)
+def usable(home: Home, job: str, even_declined: bool = False) -> SelectedModel:
+    choice = choose(home, job, even_declined)
     choice.check_intact(home)
     if choice.warning:
         say(f"fedjury: {choice.warning}", stderr=True)
@@ -57,11 +59,21 @@ def export(
     kind: Annotated[
         Format, typer.Option("--format", help="For transformers, -o is a new folder.")
     ] = Format.safetensors,
+    as_used: Annotated[
+        bool | None,
+        typer.Option("--as-used/--shared", help="With or without what this site has changed."),
+    ] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     home = Home(folder)
     choice = usable(home, job)
+    if as_used is None and choice.tuning.changes_answers:
+        raise FedjuryError(
+            f"the model in use is the job's{choice.tuning.described}; add --as-used for that, "
+            "which tells of this site's patients without noise, or --shared for the plain model"
+        )
+    tuning = choice.tuning if as_used else Tuning()
     if kind is Format.transformers and out.exists():
         raise FedjuryError(f"{out} exists; give -o the name of a new folder")
     check_target(out, force)
@@ -74,16 +86,17 @@ def export(
         "chain_id": choice.domain.chain_id,
         "registry": choice.domain.registry.hex(),
     }
-    if choice.tuning.changes_answers:
-        say("fedjury: this site's adaptation and threshold are not in the file", stderr=True)
     setup = home.worker_setup()
     chosen = setup, choice.job.id, choice.job.workload, choice.model, out
     if kind is Format.safetensors:
-        exporting.export(*chosen, origin)
+        exporting.export(*chosen, origin, tuning)
     else:
-        (formats.to_onnx if kind is Format.onnx else formats.to_transformers)(*chosen)
+        (formats.to_onnx if kind is Format.onnx else formats.to_transformers)(*chosen, tuning)
     document = {"file": str(out), "job": choice.job.id, "model": choice.model} | origin
-    answer(as_json, document, f"Wrote {out}: model {short(choice.model)}, of {choice.job.name}.")
+    if tuning.rereads_logits and kind is Format.safetensors:
+        say("fedjury: to answer as this site does, apply the file's `tuning` metadata", stderr=True)
+    what = f"model {short(choice.model)}{tuning.described}, of {choice.job.name}"
+    answer(as_json, document, f"Wrote {out}: {what}.")
 
 
 def predict(
@@ -126,6 +139,9 @@ def deploy(
     adapted: Annotated[
         bool, typer.Option("--adapted", help="Use the copy that `fedjury compare` has adapted.")
     ] = False,
+    own: Annotated[
+        bool, typer.Option("--own", help="Use the model that `fedjury compare` has trained here.")
+    ] = False,
     positive: Positive = "",
     threshold: Threshold = None,
     as_json: AsJson = False,
@@ -134,26 +150,31 @@ def deploy(
     choice, tunes = choose(home, job, even_declined=True), bool(positive) or threshold is not None
     if (chosen := choice.deployment) is None:
         raise FedjuryError("that job has not finished at this site; let its daemon finish it")
-    if rollback and (adapted or tunes):
+    if adapted and own:
+        raise FedjuryError("give --adapted or --own, not both")
+    if rollback and (adapted or own or tunes):
         raise FedjuryError("roll back first, and then adapt that model or set its threshold")
-    if tunes and not (job or adapted) and chosen.state != "deployed":
+    if tunes and not (job or adapted or own) and chosen.state != "deployed":
         raise FedjuryError(choice.warning)
     with closing(Store(home.store)) as store:
         deployments = Deployments(store)
         if rollback:
             chosen = deployments.roll_back(chosen.name)
-        elif job or adapted or tunes:
+        elif job or adapted or own or tunes:
             tuning = chosen.tuning if tunes else Tuning()
-            if adapted:
-                found = store.item(chosen.job, "benefit", Benefit)
-                if not (found and found.adaptation):
-                    raise FedjuryError("run `fedjury compare` first, which adapts a classifier")
-                tuning = Tuning(found.adaptation, chosen.tuning.positive)
+            if adapted or own:
+                if (found := store.item(chosen.job, "benefit", Benefit)) is None:
+                    raise FedjuryError("run `fedjury compare` first, which makes that model")
+                if adapted and not found.adaptation:
+                    raise FedjuryError("only a classifier can be adapted")
+                tuning = found.own if own else Tuning(found.adaptation)
+                tuning = replace(tuning, positive=chosen.tuning.positive)
             tuning = retuned(tuning, choice.job.workload, positive, threshold)
             chosen = replace(chosen, state="deployed", reason="by the operator", tuning=tuning)
             deployments.save(chosen)
         store.flush()
         every, figures = deployments.all(), final_figures(store, chosen.job)
+        pooled = pooled_headline(store, store.job(chosen.job) or choice.job)
         rows = [
             (d.name, short(d.job), short(d.model), deployments.use_of(d), d.reason) for d in every
         ]
@@ -163,10 +184,14 @@ def deploy(
         show_json({"deployed": deployed, "quality": quality, "figures": figures, "models": every})
         return
     show_table("This site's models", ("name", "job", "model", "state", "why"), rows)
+    if chosen.tuning.changes_answers:
+        say("These figures are the shared model's; `fedjury evaluate` measures the one in use.")
+    if pooled and pooled.name not in quality:
+        say(f"Headline: {pooled}")
+    if pooled and pooled.constant is not None:
+        say(f"Always giving the same answer scores {pooled.constant:.3f} in {pooled.name}.")
     for metric, estimate in quality.items():
         say(f"Pooled {metric}: {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})")
-    if figures and isinstance(figures.concordance, float):
-        say(f"Concordance: {figure(figures.concordance)}")
     if figures and figures.classes:
         say(f"Balanced accuracy: {figure(figures.balanced_accuracy)}")
         recall, auc = map(figure, figures.recall), map(figure, figures.auc)

@@ -16,11 +16,14 @@ def report(
     folder: Folder,
     out: Annotated[Path, typer.Option("-o", "--out", metavar="FILE", help="The page to write.")],
     job: JobSelector = "",
+    local: Annotated[
+        bool, typer.Option("--local", help="Add this site's findings, which are not for others.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     if out.exists() and not _is_report(out):
         raise FedjuryError(f"{out} exists and is not an earlier report; give a new file name")
-    written = write_report(Home(folder), out, job)
+    written = write_report(Home(folder), out, job, local=local)
     document = {"job": written.id, "name": written.name, "file": str(out.absolute())}
     answer(as_json, document, f"Wrote the report on {written.name} ({written.id[:12]}) to {out}")
 

@@ -13,6 +13,7 @@ from fedjury.node.cli.job_summary import show_job
 from fedjury.node.cli.options import BeyondPolicy, Folder
 from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.node.config.home import Home
+from fedjury.node.deployment.unmeasured import unmeasured
 from fedjury.node.dispatch import ask
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.history import open_account
@@ -34,9 +35,8 @@ def submit(
     others = [site.member for site in job.roster if site.member != status.member]
     if as_json:
         tolerates = tolerance(job, home.membership().host_name)
-        show_json(
-            {"id": job.id, "job": job, "tolerates": tolerates, "to_approve": others, "terms": terms}
-        )
+        document = {"id": job.id, "job": job, "tolerates": tolerates, "to_approve": others}
+        show_json(document | {"terms": terms, "unmeasured": list(unmeasured(job))})
     else:
         show_job(job, status.member, home, terms)
         say("Submitted.")

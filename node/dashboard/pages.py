@@ -16,13 +16,12 @@ from fedjury.node.dashboard.classes import Classes
 from fedjury.node.dashboard.snapshot import JobSnapshot, Snapshot
 from fedjury.node.dashboard.timeline import RoundSpan, SiteActivity, Timeline
 from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.deployment.pooled import class_counts, noise, pooled_headline
 from fedjury.node.deployment.runs import compare_runs
+from fedjury.node.deployment.unmeasured import why_not_pooled
 from fedjury.node.runtime.text import listed, printable
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import final_figures
-from fedjury.protocol.job import Job
-from fedjury.protocol.privacy.budget import Budget
-from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.submission import mode_of
 from fedjury.roles.deployment.findings import Benefit
 
@@ -65,29 +64,36 @@ class Pages:
             variables["outcomes"] = self._outcomes(
                 timeline, [min(at or latest, len(timeline.rounds))]
             )
-        if job and timeline:
-            # Not in a report, which is for others: these rest on this site's exact figures.
-            deployments = Deployments(self._store)
-            variables |= {
-                "deployment": deployments.of(job.job_entry.id),
-                "in_use": deployments.current(job.name),
-                "benefit": self._store.item(job.job_entry.id, "benefit", Benefit),
-            }
+        if job:
+            variables |= self._own_findings(job)
         template, folder = _templates().get_template("live.html"), self._home.folder.absolute()
         return template.render(variables, view=view, live=True, folder=shlex.quote(str(folder)))
 
-    def report(self, snapshot: Snapshot, job: JobSnapshot, note: str = "") -> str:
+    def report(
+        self, snapshot: Snapshot, job: JobSnapshot, note: str = "", local: bool = False
+    ) -> str:
+        """Only a `local` one, which is not for others, has what this site has found for itself."""
         variables = self._variables(snapshot, job)
         if timeline := variables["timeline"]:
             fitting = max(2, REPORT_ROWS // len(job.job_entry.roles))
             variables["outcomes"] = self._outcomes(
                 timeline, (r.number for r in timeline.rounds[-fitting:])
             )
-        variables |= self._entries_of(snapshot, job) | {"note": note}
+        variables |= self._entries_of(snapshot, job) | {"note": note, "local": local}
+        variables |= self._own_findings(job) | {"folder": "DIR"} if local else {"deployment": None}
         template = _templates().get_template("report.html")
         return template.render(
             variables, live=False, written=time.time(), policy=assets.report_policy()
         )
+
+    def _own_findings(self, job: JobSnapshot) -> dict[str, Any]:
+        """They rest on this site's exact figures."""
+        deployments = Deployments(self._store)
+        return {
+            "deployment": deployments.of(job.job_entry.id),
+            "in_use": deployments.current(job.name),
+            "benefit": self._store.item(job.job_entry.id, "benefit", Benefit),
+        }
 
     def _entries_of(self, snapshot: Snapshot, job: JobSnapshot) -> dict[str, Any]:
         mirror, names = self._home.mirror, _names(snapshot)
@@ -101,9 +107,12 @@ class Pages:
         timeline = self._timeline(job)
         figures = final_figures(self._store, job.job_entry.id)
         classes = (
-            Classes(figures, _noise(job.job)) if figures and figures.classes and job.job else None
+            Classes(figures, noise(job.job)) if figures and figures.classes and job.job else None
         )
-        variables |= {"timeline": timeline, "headline": wording.headline(job, timeline, classes)}
+        pooled = pooled_headline(self._store, job.job) if job.job else None
+        counts = class_counts(timeline.verdict, figures) if timeline else ()
+        headline = wording.headline(job, timeline, wording.ByClass(counts, classes, pooled))
+        variables |= {"timeline": timeline, "headline": headline}
         if timeline:
             variables |= {
                 "metrics": timeline.job.workload.metrics,
@@ -112,7 +121,9 @@ class Pages:
                 "incidents": _incidents(timeline),
                 "faults": self._store.faults(job.job_entry.id)[::-1],
                 "classes": classes,
-                "concordance": figures.concordance if figures else None,
+                "figures": figures,
+                "pooled": pooled,
+                "why_not_pooled": why_not_pooled(timeline.job),
             }
         return variables
 
@@ -126,11 +137,6 @@ class Pages:
 
     def _outcomes(self, timeline: Timeline, rounds: Iterable[int]) -> dict[int, Outcome | None]:
         return {number: self._store.outcome(timeline.job_entry.id, number) for number in rounds}
-
-
-def _noise(job: Job) -> float:
-    """Its variance in a pooled confusion matrix, which takes half the figures' cost."""
-    return len(cohort(job)) * 2 / Budget.of(job).figures if job.privacy == "private" else 0
 
 
 def _names(snapshot: Snapshot) -> dict[bytes, str]:

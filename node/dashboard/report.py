@@ -12,7 +12,9 @@ from fedjury.node.store.history import open_records
 from fedjury.roles.storage import files
 
 
-def write_report(home: Home, path: Path, job: str = "", note: str = "") -> JobSnapshot:
+def write_report(
+    home: Home, path: Path, job: str = "", note: str = "", local: bool = False
+) -> JobSnapshot:
     """`job` is a name or the start of an id; by default the latest. A `note` follows the headline.
 
     The daemon may be running or not. Raises FedjuryError.
@@ -29,5 +31,7 @@ def write_report(home: Home, path: Path, job: str = "", note: str = "") -> JobSn
             troubles=(),
         )
         snapshot = take_snapshot(status, registry)
-        files.write(path, [Pages(home, store).report(snapshot, snapshot.jobs[0], note).encode()])
+        files.write(
+            path, [Pages(home, store).report(snapshot, snapshot.jobs[0], note, local).encode()]
+        )
     return snapshot.jobs[0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fedjury.node.store.database import Outcome, Store
-from fedjury.protocol.evidence import Estimate
+from fedjury.protocol.evidence import Estimate, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, QuorumCertificate
 
@@ -99,8 +99,8 @@ class Timeline:
         self.reputation: dict[str, float] = {}
         self.examples = 0
         """Behind the updates of the latest round that used any."""
-        self.class_counts: list[int] = []
-        """In a private job: the sum of the testers' noisy counts."""
+        self.verdict = Verdict(round=0, weights={})
+        """The latest."""
 
     def catch_up(self, store: Store, rounds: int) -> None:
         for number in range(len(self.rounds) + 1, rounds + 1):
@@ -157,9 +157,7 @@ class Timeline:
             self.credits[name] = self.credits.get(name, 0) + credit
         self.own_figures |= verdict.site_quality
         self.reputation |= verdict.reputation
-        if verdict.class_counts:
-            counts = zip(*verdict.class_counts.values(), strict=False)
-            self.class_counts = [max(1, sum(each)) for each in counts]
+        self.verdict = verdict
 
     def _note_trainers(self, number: int, outcome: Outcome) -> None:
         verdict, sources = outcome.verdict, outcome.record.sources

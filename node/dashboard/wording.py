@@ -2,16 +2,21 @@
 
 import datetime
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fedjury.node.dashboard.classes import Classes
 from fedjury.node.dashboard.snapshot import JobSnapshot
 from fedjury.node.dashboard.timeline import Round, RoundSpan, Timeline
+from fedjury.node.deployment.pooled import Pooled
+from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Metric
 from fedjury.roles.deployment.headline import has_rare_class
+from fedjury.roles.deployment.rates import Figure
 
 STEPS = ("Train", "Test", "Judge", "Record")
+VAGUE = 0.25
+"""The widest interval for which a headline gives a single share."""
 
 
 def is_share(metric: Metric) -> bool:
@@ -89,11 +94,20 @@ class Headline:
     caveats: tuple[str, ...] = ()
 
 
-def headline(job: JobSnapshot, timeline: Timeline | None, classes: Classes | None) -> Headline:
+@dataclass(frozen=True)
+class ByClass:
+    """What is known beyond the workload's metrics."""
+
+    counts: Sequence[int]
+    classes: Classes | None
+    pooled: Pooled | None
+
+
+def headline(job: JobSnapshot, timeline: Timeline | None, known: ByClass) -> Headline:
     if job.failed:
         return Headline("This job has failed", sentence(job.failed))
     if timeline and (measured := timeline.measured):
-        return _result(timeline, measured, classes)
+        return _result(timeline, measured, known)
     if job.state == "proposed":
         missing, sites = len(job.waiting_for), len(job.job_entry.roles)
         return Headline(
@@ -111,27 +125,43 @@ def headline(job: JobSnapshot, timeline: Timeline | None, classes: Classes | Non
     return Headline("No round has finished yet", "The first results will appear after round 1.")
 
 
-def _result(timeline: Timeline, measured: Round, classes: Classes | None) -> Headline:
+def _result(timeline: Timeline, measured: Round, known: ByClass) -> Headline:
     round, testers = measured.number - 1, len(measured.measured_by)
     metric = next(m for m in timeline.job.workload.metrics if m.name in measured.base_quality)
     result, start = measured.base_quality[metric.name], timeline.quality(0).get(metric.name)
     value, low, high = (figure(x, metric) for x in (result.value, result.low, result.high))
     model = "shared model" if round else "starting model"
     title, details = f"The {model}’s {label(metric)} is {value}", []
-    counts = [c.examples for c in classes.weakest] if classes else timeline.class_counts
+    counts, classes, pooled = known.counts, known.classes, known.pooled
     is_accuracy = metric.name == "accuracy"
-    if is_accuracy and has_rare_class(counts):
-        title = f"A class is rare, so accuracy cannot say how good the {model} is"
-        if classes and (weakest := classes.weakest[0]).recall is not None:
-            title = f"The {model} finds {percent(weakest.recall)} of the “{weakest.name}” cases"
-            details.append(f"Its balanced accuracy is {percent(classes.balanced_accuracy or 0)}.")
+    if pooled and pooled.name == "concordance":
+        title = f"The {model}’s concordance is {pooled.value:.3f}"
+        likely = "The true one is likely between {:.3f} and {:.3f}".format(*pooled.interval)
+        details.append(f"{likely}, and guessing scores 0.5. Its {label(metric)} is {value}.")
+    elif is_accuracy and (has_rare_class(counts) or timeline.job.workload.name == "multilabel"):
+        why = "A class is rare" if counts else "A label may be rare"
+        title = f"{why}, so accuracy cannot say how good the {model} is"
+        listed = classes.weakest if classes else ()
+        if each := [(c.name, rate) for c in listed if (rate := c.rates.sensitivity)]:
+            name, found = min(each, key=lambda pair: pair[1].low)
+            title = f"The {model} finds {_share(found)} of the “{name}” cases"
+            details.append(
+                f"That is on {counted(found.examples, 'case')}, so the true share is likely "
+                f"between {percent(found.low)} and {percent(found.high)}."
+            )
+        if pooled and pooled.name == "balanced accuracy" and pooled.constant:
+            details.append(
+                f"Its balanced accuracy is {percent(pooled.value)} "
+                f"({' to '.join(map(percent, pooled.interval))}), where guessing scores "
+                f"{percent(pooled.constant)}."
+            )
         details.append(f"Its plain accuracy is {value}.")
     elif is_accuracy:
-        title = f"The {model} is right {value} of the time"
+        title = f"The {model} is right {_share(result)} of the time"
     details.append(
         f"Measured {f'after round {round} ' if round else ''}by {counted(testers, 'site')} on "
         f"{'its' if testers == 1 else 'their'} own data. "
-        f"The true figure on such data is likely between {low} and {high}."
+        f"The true {label(metric)} on such data is likely between {low} and {high}."
     )
     if round and start:
         details.append(f"It began at {figure(start.value, metric)}.")
@@ -143,6 +173,13 @@ def _result(timeline: Timeline, measured: Round, classes: Classes | None) -> Hea
     elif is_accuracy:
         details.append("Accuracy flatters a model if one class is rare.")
     return Headline(title, " ".join(details), tuple(_caveats(timeline, measured, metric)))
+
+
+def _share(found: Estimate | Figure) -> str:
+    """A figure that could be anywhere must not stand in a headline."""
+    if found.high - found.low > VAGUE:
+        return f"between {found.low:.0%} and {found.high:.0%}"
+    return percent(found.value)
 
 
 def _caveats(timeline: Timeline, measured: Round, metric: Metric) -> Iterator[str]:

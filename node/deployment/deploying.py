@@ -1,19 +1,21 @@
 """The gate: a finished job's model goes into use only if it serves this site's patients."""
 
 import logging
+from collections.abc import Awaitable
 from dataclasses import dataclass
 
 from fedjury.node.deployment.deployments import Deployment, Deployments
+from fedjury.node.deployment.pooled import Pooled, first_metric, pooled_headline
 from fedjury.node.executors.compute import Compute
 from fedjury.node.store.database import Outcome, Store
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import Job, Metric
+from fedjury.protocol.job import Job
 from fedjury.protocol.privacy.secure_sum import cohort
-from fedjury.protocol.work import Assess, Assessed, DataChecked, Measurement
-from fedjury.roles.deployment.headline import balanced_classes, can_tell
+from fedjury.protocol.work import Assess, Assessed, DataChecked, Headline
 
 FRUITLESS_ROUNDS = 5
 """A job that has taken no update in so many is given up."""
+CONSTANT = "always giving the same answer, at"
 
 
 class DeclinedError(FedjuryError):
@@ -57,138 +59,158 @@ async def deploy(
     last: Outcome,
     store: Store,
     compute: Compute,
+    pooling: Awaitable[None],
     log: logging.LoggerAdapter[logging.Logger],
 ) -> None:
-    """Raises FedjuryError."""
+    """`pooling` ends once the job's final figures are in, if it has any. Raises FedjuryError."""
     deployments, model = Deployments(store), last.record.model
     if deployments.of(job.id):
         return
-    own = None
-    if member in cohort(job) and job.workload.metrics:
-        own = await compute.ask(Assess(job.id, job.workload, (model,)), Assessed)
+    gate = _Gate(job, last, store, compute, pooling)
+    own = await gate.assess(job, model) if member in cohort(job) and job.workload.metrics else None
+    default = deployments.current()
     try:
-        gate = _Gate(job, last, deployments.current(job.name), store, compute)
-        passed, reason = True, await gate.admit(own)
+        passed, reason = True, await gate.admit(own, deployments.current(job.name))
         log.info("model %s of %s is deployed: %s", model.hex()[:12], job.name, reason)
     except DeclinedError as error:
         passed, reason = False, str(error)
         log.warning("the new model of %s is not deployed: %s", job.name, reason)
-    await compute.clock.offload(
-        deployments.save,
-        Deployment(
-            job.id,
-            job.name,
-            model,
-            "deployed" if passed else "declined",
-            reason,
-            own.measurements[0] if own else None,
-            (own.version,) if own else (),
-        ),
+    # The commands use the latest of any name, so a new name must not get round the gate.
+    kept = []
+    rival = store.job(default.job) if passed and default and default.name != job.name else None
+    if default and rival and _question(rival) == _question(job):
+        try:
+            await gate.admit(own, default)
+        except DeclinedError as error:
+            kept = [default]
+            reason += f"; but without --job, {default.name} stays in use: {error}"
+    decision = Deployment(
+        job.id,
+        job.name,
+        model,
+        "deployed" if passed else "declined",
+        reason,
+        own.measurements[0] if own else None,
+        (own.version,) if own else (),
     )
+
+    def save() -> None:
+        for deployment in (decision, *kept):
+            deployments.save(deployment)
+
+    await compute.clock.offload(save)
 
 
 @dataclass
 class _Gate:
+    """A model must beat the best constant answer, and be no worse than the model in use.
+
+    The site's held-out patients decide. What they leave open goes to all its patients and the pool.
+    """
+
     job: Job
     last: Outcome
-    in_use: Deployment | None
     store: Store
     compute: Compute
+    pooling: Awaitable[None]
 
-    async def admit(self, own: Assessed | None) -> str:
+    async def assess(self, job: Job, model: bytes, trained_on: bool = False) -> Assessed:
+        balance = bool(self.job.workload.settings.get("balance"))
+        request = Assess(
+            job.id, job.workload, (model,), trained_on=trained_on, headlines=True, balance=balance
+        )
+        return await self.compute.ask(request, Assessed)
+
+    async def admit(self, own: Assessed | None, in_use: Deployment | None) -> str:
         """The grounds on which the model goes into use. Raises DeclinedError."""
         job = self.job
         if failed := failure(self.store, job, self.last, finished=True):
             raise DeclinedError(failed)
         if not job.workload.metrics:
             raise DeclinedError("its workload has no metric to test it by")
-        earlier = self._earlier_job()
-        if own is None:
-            return f"this site has no patients for it, and {self._by_pool(earlier)}"
-        balanced, held_out = balanced_classes(job.workload, own.class_counts), own.measurements[0]
-        if not can_tell(round(held_out.independent), held_out.classes):
-            every = await self._measure(job, self.last.record.model, trained_on=True)
-            await self._beats_a_guess(every, balanced, trained_on=True)
-            return f"this site has too few held-out patients, but {self._by_pool(earlier)}"
-        if earlier and self.in_use:
-            try:
-                old = await self._measure(earlier, self.in_use.model)
-            except FedjuryError as error:
-                raise DeclinedError(f"the model in use cannot be compared: {error}") from None
-            if not old.examples:
-                raise DeclinedError("the model in use has no held-out patients to be compared on")
-            self._compare(held_out, old, balanced, "the earlier model's", "held-out ")
-        return await self._beats_a_guess(held_out, balanced, trained_on=False)
-
-    @property
-    def _metric(self) -> Metric:
-        return self.job.workload.metrics[0]
-
-    def _earlier_job(self) -> Job | None:
-        """That of the model in use, if the new one could stand in for it."""
-        earlier = self.store.job(self.in_use.job) if self.in_use else None
-        if earlier and _question(earlier) != _question(self.job):
+        earlier = self.store.job(in_use.job) if in_use else None
+        if earlier and _question(earlier) != _question(job):
             raise DeclinedError("it predicts or measures something else than the model in use")
-        if self.in_use and self.in_use.tuning.changes_answers:
+        if in_use and in_use.tuning.changes_answers:
             raise DeclinedError(
-                "the model in use has this site's adaptation or threshold, which would be lost"
+                "the model in use has this site's own weights, adaptation or threshold"
             )
-        return earlier
+        if own is None:
+            return f"this site has no patients for it, and {await self._by_pool(earlier, False)}"
+        held_out = next((found for found in own.headlines if found.can_tell), None)
+        if held_out:
+            if earlier and in_use:
+                await self._matches(held_out, earlier, in_use.model)
+            grounds = _beats_constant(held_out, "held-out patients")
+            if held_out.is_clear:
+                return grounds
+        [every] = (await self.assess(job, self.last.record.model, trained_on=True)).headlines
+        grounds = _beats_constant(every, "patients, trained on or not,")
+        if held_out and every.is_clear and not self.last.verdict.quality:
+            return grounds
+        pooled = await self._by_pool(None if held_out else earlier, every.is_clear)
+        return f"this site has too few held-out patients to be sure; {grounds}; and {pooled}"
 
-    async def _measure(self, job: Job, model: bytes, trained_on: bool = False) -> Measurement:
-        request = Assess(job.id, job.workload, (model,), trained_on=trained_on)
-        return (await self.compute.ask(request, Assessed)).measurements[0]
+    async def _matches(self, new: Headline, earlier: Job, model: bytes) -> None:
+        try:
+            found = (await self.assess(earlier, model)).headlines
+        except FedjuryError as error:
+            raise DeclinedError(f"the model in use cannot be compared: {error}") from None
+        if [old.name for old in found] != [new.name]:
+            raise DeclinedError(f"the model in use has no held-out patients to give a {new.name}")
+        where = f"on this site's {new.patients:,} held-out patients"
+        _weigh(where, new, "the earlier model's", found[0].value, ties=True)
 
-    async def _beats_a_guess(self, new: Measurement, balanced: list[int], trained_on: bool) -> str:
-        """A workload without classes has no common answer, so its starting model stands in."""
-        which = "" if trained_on else "held-out "
-        if not new.classes:
-            start = await self._measure(self.job, self.job.model, trained_on)
-            return self._compare(new, start, [], "the starting model's", which)
-        common = max(new.classes)
-        right = [0] * len(new.classes)
-        right[new.classes.index(common)] = common
-        guess = Measurement(new.examples, (common,), (), 0, new.classes, tuple(right))
-        rival = "always giving the common answer, at"
-        return self._compare(new, guess, balanced, rival, which, ties=common == new.examples)
-
-    def _compare(
-        self,
-        new: Measurement,
-        old: Measurement,
-        balanced: list[int],
-        rival: str,
-        which: str,
-        ties: bool = True,
-    ) -> str:
-        def headline(m: Measurement) -> float:
-            recalls = [m.right[k] / m.classes[k] for k in balanced if m.classes[k]]
-            if recalls:
-                return sum(recalls) / len(recalls)
-            return m.sums[0] / m.examples / self._metric.scale
-
-        name = "balanced accuracy" if balanced else self._metric.name
-        where = f"on this site's {new.examples:,} {which}examples its {name}"
-        return self._weigh(where, headline(new), rival, headline(old), ties)
-
-    def _by_pool(self, earlier: Job | None) -> str:
-        # A job that starts from the model in use has measured that one on today's patients.
-        apart = earlier and earlier.id != self.job.parent and self.store.last_outcome(earlier.id)
-        before, name = apart or self.store.outcome(self.job.id, 1), self._metric.name
-        new, old = self.last.verdict.quality.get(name), before and before.verdict.quality.get(name)
-        if not (new and old):
+    async def _by_pool(self, earlier: Job | None, is_clear: bool) -> str:
+        """Unless the site's own patients have made it clear, the pool must rule out chance."""
+        await self.pooling
+        job, where = self.job, "by the pooled figures"
+        new, first = pooled_headline(self.store, job), first_metric(job, self.last.verdict)
+        opening = self.store.outcome(job.id, 1)
+        start = first_metric(job, opening.verdict) if opening else None
+        if not (new and first and start):
             raise DeclinedError("neither this site nor the testers had enough held-out patients")
-        rival = "the earlier model's" if earlier else "the starting model's"
-        return self._weigh(f"by the pooled figures its {name}", new.value, rival, old.value, True)
-
-    def _weigh(self, what: str, new: float, rival: str, old: float, ties: bool) -> str:
-        grounds = f"{what} is {new:.3f}, against {rival} {old:.3f}"
-        gain = new - old if self._metric.higher_is_better else old - new
-        if gain < 0 or (gain == 0 and not ties):
-            raise DeclinedError(grounds)
+        if earlier:
+            # A job that starts from the model in use has measured that one on today's patients.
+            old = start if earlier.id == job.parent else pooled_headline(self.store, earlier)
+            if old and old.name not in (new.name, first.name):
+                ended = self.store.last_outcome(earlier.id)
+                old = first_metric(earlier, ended.verdict) if ended else None
+            if old is None:
+                raise DeclinedError("the model in use has no pooled figure to be compared by")
+            alike = new if new.name == old.name else first
+            _weigh(where, alike, "the earlier model's", old.value, ties=True)
+        if new.constant is None:
+            grounds = _weigh(where, first, "the starting model's", start.value, ties=True)
+        else:
+            grounds = _weigh(where, new, CONSTANT, new.constant, ties=False)
+        if not (is_clear or new.is_clear):
+            pool = f"the pooled {new} " + ("does not" if new.constant else "cannot")
+            raise DeclinedError(
+                "it may be no better than always giving the same answer: this site's patients do "
+                f"not rule that out, and {pool}"
+            )
         return grounds
+
+
+def _beats_constant(new: Headline, which: str) -> str:
+    """Where all patients are of one class, no model can do better than get them right."""
+    where = f"on this site's {new.patients:,} {which}"
+    flawless = new.higher_is_better and new.constant == 1 and not new.can_tell
+    return _weigh(where, new, CONSTANT, new.constant, ties=flawless)
+
+
+def _weigh(where: str, new: Headline | Pooled, rival: str, old: float, ties: bool) -> str:
+    grounds = f"{where} its {new.name} is {new.value:.3f}, against {rival} {old:.3f}"
+    gain = round(new.value - old if new.higher_is_better else old - new.value, 9)
+    if gain < 0 or (gain == 0 and not ties):
+        raise DeclinedError(grounds)
+    return grounds
 
 
 def _question(job: Job) -> object:
     spec = job.workload
-    return spec.classes, spec.settings.get("label"), [metric.name for metric in spec.metrics[:1]]
+    outcomes = [spec.settings.get(name) for name in ("label", "time", "event", "regions")]
+    first = [metric.name for metric in spec.metrics[:1]]
+    labels = spec.settings.get("labels") if spec.name == "multilabel" else None
+    return sorted(spec.classes), sorted(labels) if labels else outcomes, first

@@ -9,8 +9,8 @@ from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.tuning import Tuning
 from fedjury.protocol.work import Measurement
-from fedjury.roles.deployment.findings import Tuning
 from fedjury.roles.deployment.headline import is_classifier
 
 
@@ -39,7 +39,7 @@ def retuned(tuning: Tuning, spec: WorkloadSpec, positive: str, threshold: float 
     if threshold is not None and not 0 <= threshold <= 1:
         raise FedjuryError("a threshold is a probability, from 0 to 1")
     if positive not in ("", tuning.positive):
-        tuning = Tuning(tuning.adaptation, positive)
+        tuning = replace(tuning, positive=positive, threshold=None)
     return tuning if threshold is None else replace(tuning, threshold=threshold)
 
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable
 
 from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.deployment.pooled import Pooled, pooled_headline
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.evidence import Estimate
@@ -24,13 +25,13 @@ class Run(Value, frozen=True, omit_defaults=False):
     """What this site has done with its model."""
     changes: dict[str, tuple[str, str]]
     """Each setting that differs from the last job of its name, or else the last job: old, new."""
+    headline: Pooled | None
 
     @property
     def result(self) -> str:
-        figures = (
-            f"{n} {e.value:.3f} ({e.low:.3f} to {e.high:.3f})" for n, e in self.quality.items()
-        )
-        return next(figures, "not measured")
+        if self.headline and self.headline.constant is not None:
+            return f"{self.headline}, against {self.headline.constant:.3f} for a constant answer"
+        return str(self.headline or "not measured")
 
     @property
     def summary(self) -> str:
@@ -61,6 +62,7 @@ def compare_runs(store: Store, jobs: Iterable[tuple[Job, str]]) -> list[Run]:
                 {metric.name: quality[metric.name] for metric in first if metric.name in quality},
                 deployments.use_of(deployment) if deployment else "",
                 {name: (old, new) for name, (old, new) in pairs.items() if old != new},
+                pooled_headline(store, job),
             )
         )
     return runs

@@ -16,6 +16,7 @@ from fedjury.node.driver.secure_sums import SecureSums
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.runtime.tasks import task_group
 from fedjury.node.store.account import Account, costs_nothing
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import notices
@@ -169,16 +170,24 @@ class JobDriver:
         job, last, log = self.job, self.last, self.diagnostics.log
         assert job and last
 
-        async def attempt() -> None:
+        async def check_files() -> None:
             for model in (job.model, last.record.model):
                 await self.fetcher.is_sound(model)  # If it is not, the keeper replaces it.
-            await deploy(self.name, job, last, self.store, self.compute, log)
 
-        if job.rounds:
-            await self.diagnostics.retry("deploy the final model", attempt)
-        self.changed.notify()
-        if not job.is_retired and self.account.terms(job).allowed:
-            await self.secure_sums.pool_figures(job, last)
+        async def pool() -> None:
+            if not job.is_retired and self.account.terms(job).allowed:
+                await self.secure_sums.pool_figures(job, last)
+
+        async def attempt() -> None:
+            await check_files()
+            await deploy(self.name, job, last, self.store, self.compute, pooling, log)
+
+        await self.diagnostics.retry("check the final model", check_files)
+        async with task_group() as owner:
+            pooling = owner.create_task(pool())
+            if job.rounds:
+                await self.diagnostics.retry("deploy the final model", attempt)
+            self.changed.notify()
         self.concluded = True
         self.changed.notify()
 

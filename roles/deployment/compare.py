@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Job
 from fedjury.protocol.tensors import Array
-from fedjury.roles.deployment.findings import Benefit, Choice, Tuning
-from fedjury.roles.deployment.headline import balanced_classes, can_tell, is_classifier
-from fedjury.roles.deployment.rates import Z_95
-from fedjury.roles.deployment.tuning import adapt, answers, logits_of
+from fedjury.protocol.tuning import Adaptation, Tuning
+from fedjury.roles.data.examples import Dataset
+from fedjury.roles.deployment.findings import Benefit, Choice
+from fedjury.roles.deployment.headline import FEW, balanced_classes, is_classifier
+from fedjury.roles.deployment.tuning import adapt, logits_of, metric_values
+from fedjury.roles.deployment.yardstick import Yardstick, yardstick
 from fedjury.roles.loop import Round
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.pytorch.training import exact_loop
@@ -26,69 +27,62 @@ FOLDS = 5
 
 
 def compare(config: WorkerConfig, job: Job, model: bytes) -> Benefit:
-    """Raises FedjuryError."""
+    """It keeps the site's own model. Raises FedjuryError."""
     workspace, spec = Workspace(config), job.workload
     loaded = workspace.load(spec)
-    data, classifies = loaded.data, is_classifier(spec)
+    data, local = loaded.data, workspace.local(job.id)
     if not job.rounds:
         raise FedjuryError("that job only validated a model, so there is no training to repeat")
-    if not (spec.metrics and can_tell(data.count_patients(data.train), ())):
+    if not spec.metrics or data.count_patients(data.train) < 2 * FEW:
         raise FedjuryError("a comparison needs a metric, and ten patients to train on at this site")
-    workspace.restore(loaded.network, model, workspace.local(job.id).latest())
-    balanced = balanced_classes(spec, loaded.class_counts()) if classifies else []
+    workspace.restore(shared := loaded.network, model, local.latest())
+    balance = bool(spec.settings.get("balance"))
+    measure = yardstick(loaded.workload, spec, data, balance)
 
-    def values(network: Network, rows: Array, fitted_on: Array | None = None) -> Array:
-        evaluator = loaded.evaluator(rows)
-        if fitted_on is None or not classifies:
-            return np.asarray(evaluator.results(network.module).values[0] / spec.metrics[0].scale)
-        seen = logits_of(loaded.evaluator(fitted_on), network.module)
-        tuning = Tuning(adapt(seen, data.y[fitted_on], balanced))
-        _, given = answers(logits_of(evaluator, network.module), tuning, spec.classes)
-        return np.asarray(given == data.y[rows], float)
+    def adapted(network: Network, rows: Array) -> Adaptation | None:
+        if not is_classifier(spec):
+            return None
+        seen = logits_of(loaded.evaluator(rows), network.module).numpy()
+        return adapt(seen, data.y[rows], balanced_classes(loaded.class_counts(), balance))
 
-    folds, parts = _folds(loaded, classifies), defaultdict[Choice, list[Array]](list)
+    def observed(network: Network, rows: Array, adaptation: Adaptation | None = None) -> Array:
+        evaluator, module = loaded.evaluator(rows), network.module
+        values = metric_values(evaluator, module, Tuning(adaptation), spec.classes, data.y[rows])
+        return measure.observe(evaluator, module, values[0])
+
+    folds, parts = _folds(data, measure), defaultdict[Choice, list[Array]](list)
     for train, test in folds:
-        parts["shared"].append(values(loaded.network, test))
-        if classifies:
-            parts["adapted"].append(values(loaded.network, test, train))
-        parts["own"].append(values(_train_alone(workspace, loaded, job, train), test, train))
+        parts["shared"].append(observed(shared, test))
+        if adaptation := adapted(shared, train):
+            parts["adapted"].append(observed(shared, test, adaptation))
+        own = _train_alone(workspace, loaded, job, train)
+        parts["own"].append(observed(own, test, adapted(own, train)))
+    if len(folds) > 1:
+        own = _train_alone(workspace, loaded, job, data.train)
     rows = np.concatenate([test for _, test in folds])
-    results = {name: np.concatenate(own) for name, own in parts.items()}
-
-    # The headline figure is a mean of the strata's means.
-    strata = [data.y[rows] == k for k in balanced] or [np.ones(len(rows), bool)]
-    strata = [stratum for stratum in strata if stratum.any()]
-    sign, patients = 1 if spec.metrics[0].higher_is_better else -1, data.patients[rows]
-    gains: dict[Choice, Estimate] = {
-        name: _mean(sign * (own - results["own"]), strata, patients)
-        for name, own in results.items()
-        if name != "own"
-    }
-    advice: Choice = max(gains, key=lambda name: gains[name].value)
-    common, adaptation = None, None
-    if classifies:
-        common = _mean(data.y[rows] == np.bincount(data.y[rows]).argmax(), strata, patients).value
-        seen = logits_of(loaded.evaluator(data.train), loaded.network.module)
-        adaptation = adapt(seen, data.y[data.train], balanced)
+    results = {name: np.concatenate(each) for name, each in parts.items()}
+    gains = {n: measure.gain(results[n], results["own"], rows) for n in results if n != "own"}
+    best = max(gains, key=lambda name: gains[name].value)
+    advice: Choice = "own" if gains[best].high < 0 else best
+    constant = measure.constant(loaded.evaluator(rows), shared.module, rows)
     return Benefit(
-        metric="balanced accuracy" if balanced else spec.metrics[0].name,
+        metric=measure.name,
         patients=data.count_patients(rows),
         cross_validated=len(folds) > 1,
-        figures={name: _mean(own, strata, patients).value for name, own in results.items()},
-        gains=gains,
-        common_answer=common,
-        advice="own" if gains[advice].high < 0 else advice,
-        adaptation=adaptation,
+        figures={name: measure.figure(each, rows)[0] for name, each in results.items()},
+        gains=dict(gains.items()),
+        common_answer=measure.figure(constant, rows)[0],
+        beats_constant=measure.gain(results[advice], constant, rows).value > 0,
+        advice=advice,
+        adaptation=adapted(shared, data.train),
+        own=Tuning(adapted(own, data.train), own=local.save_own(own.module)),
     )
 
 
-def _folds(loaded: LoadedWorkload, classifies: bool) -> list[tuple[Array, Array]]:
+def _folds(data: Dataset, measure: Yardstick) -> list[tuple[Array, Array]]:
     """The examples to train on and to test on, with each patient on one side."""
-    data = loaded.data
     held_out = data.unseen(np.concatenate([data.test, data.final]))
-    patients = data.count_patients(held_out)
-    counts = np.bincount(data.y[held_out]).tolist() if classifies else []
-    if patients >= ENOUGH_PATIENTS and can_tell(patients, counts):
+    if data.count_patients(held_out) >= ENOUGH_PATIENTS and measure.can_tell(held_out):
         return [(data.train, held_out)]
     rows = np.concatenate([data.train, held_out])
     _, groups = np.unique(data.groups[rows], return_inverse=True)
@@ -112,14 +106,3 @@ def _train_alone(workspace: Workspace, loaded: LoadedWorkload, job: Job, rows: A
             )
         )
     return network
-
-
-def _mean(values: Array, strata: list[Array], patients: Array) -> Estimate:
-    """The interval takes each patient's examples together."""
-    parts = np.zeros(len(values))
-    for stratum in strata:
-        parts[stratum] = (values[stratum] - values[stratum].mean()) / stratum.sum() / len(strata)
-    by_patient = np.bincount(np.unique(patients, return_inverse=True)[1], parts)
-    margin = Z_95 * float(np.linalg.norm(by_patient))
-    mean = float(np.mean([values[stratum].mean() for stratum in strata]))
-    return Estimate(mean, mean - margin, mean + margin)

@@ -11,6 +11,7 @@ from safetensors import SafetensorError, safe_open
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import whole
+from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.storage import files
 from fedjury.roles.storage.models import ModelStore
@@ -26,17 +27,19 @@ def export(
     model: bytes,
     out: Path,
     origin: Mapping[str, Any],
+    tuning: Tuning = PLAIN,
 ) -> None:
     """Write the whole state_dict, with this site's local tensors. Raises FedjuryError."""
     # Imported here, so that reading an export's origin needs no torch.
     from safetensors.torch import save
 
+    from fedjury.roles.deployment.tuning import restore
     from fedjury.roles.runtime.workspace import Workspace
 
     workspace = Workspace(config)
     workload = workspace.workload(spec)
     network = workspace.network(workload)
-    workspace.restore(network, model, workspace.local(job).latest())
+    restore(workspace, network, job, model, tuning)
     # Copies, because safetensors refuses tensors that share memory, as tied ones do.
     state = {n: t.cpu().contiguous().clone() for n, t in network.module.state_dict().items()}
     described = {
@@ -45,6 +48,8 @@ def export(
         "workload": {"name": spec.name, "settings": spec.settings},
         "origin": {**origin, "job": job.hex(), "model": model.hex()},
     }
+    if tuning.changes_answers:
+        described["tuning"] = msgspec.to_builtins(tuning)
     metadata = {key: json.dumps(value) for key, value in described.items()} | {
         "format": "pt",
         "fedjury_export": str(EXPORT_FORMAT),

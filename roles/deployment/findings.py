@@ -1,41 +1,12 @@
-"""What a site finds out about a model, and sets for it. None of it goes to another site."""
+"""What a site finds out about a model. None of it goes to another site."""
 
 from typing import Literal
 
 from fedjury.protocol.codec import Value
 from fedjury.protocol.evidence import Estimate
+from fedjury.protocol.tuning import Adaptation, Tuning
 
 Choice = Literal["shared", "adapted", "own"]
-
-
-class Adaptation(Value, frozen=True):
-    """A classifier's logits become `scale` times themselves, plus `shifts`."""
-
-    scale: float
-    shifts: tuple[float, ...]
-    weights: tuple[float, ...]
-    """The answer is the class whose probability times its weight is highest."""
-
-
-class Tuning(Value, frozen=True):
-    """How a site turns a classifier's logits into answers."""
-
-    adaptation: Adaptation | None = None
-    positive: str = ""
-    threshold: float | None = None
-    """The positive class is the answer exactly if its probability is at least this."""
-
-    @property
-    def changes_answers(self) -> bool:
-        return bool(self.adaptation) or self.threshold is not None
-
-    @property
-    def described(self) -> str:
-        """To follow a model's name."""
-        at = "" if self.threshold is None else f" from a probability of {self.threshold:g}"
-        return ", adapted" * bool(self.adaptation) + f", finding {self.positive}{at}" * bool(
-            self.positive
-        )
 
 
 class Benefit(Value, frozen=True, omit_defaults=False):
@@ -47,17 +18,27 @@ class Benefit(Value, frozen=True, omit_defaults=False):
     figures: dict[Choice, float]
     gains: dict[Choice, Estimate]
     """Over the site's own model; positive is better."""
-    common_answer: float | None
+    common_answer: float
+    """The figure of the best answer that is the same for all."""
+    beats_constant: bool
+    """Whether the advised model does better than that."""
     advice: Choice
     adaptation: Adaptation | None
+    own: Tuning
+    """What puts the site's own model in the shared one's place."""
+
+    @property
+    def option(self) -> str:
+        """That of `fedjury deploy`, for the advised model."""
+        return "" if self.advice == "shared" else f" --{self.advice}"
 
     @property
     def conclusion(self) -> str:
-        best: Choice = max(self.gains, key=lambda name: self.gains[name].value)
-        if self.advice == "own":
+        best = self.advice
+        if not self.beats_constant:
+            return "The federation does not help here: always giving the same answer does as well."
+        if best == "own":
             return "The federation does not help here: this site's own model is clearly better."
-        if self.common_answer is not None and self.figures[best] <= self.common_answer:
-            return "Neither shared nor adapted model beats always giving the common answer here."
         if self.gains[best].low > 0:
             helps = "seems to help" if self.cross_validated else "helps"
             return f"The federation {helps} here: the {best} model beats this site's own."

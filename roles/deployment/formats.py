@@ -11,8 +11,10 @@ from torch import nn
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.roles.data.examples import Example, Reference
 from fedjury.roles.data.items import fetch
+from fedjury.roles.deployment.tuning import answers, restore
 from fedjury.roles.pytorch.evaluator import forward_of
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace
@@ -22,39 +24,53 @@ from fedjury.roles.workloads.pretrained.workload import Pretrained
 
 
 def _restored(
-    workspace: Workspace, job: bytes, spec: WorkloadSpec, model: bytes, out: Path
+    workspace: Workspace,
+    job: bytes,
+    spec: WorkloadSpec,
+    model: bytes,
+    out: Path,
+    tuning: Tuning = PLAIN,
 ) -> tuple[Workload, nn.Module]:
     if not out.parent.is_dir():
         raise FedjuryError(f"cannot write {out}; give a name in a folder that exists")
     workload = workspace.workload(spec)
     network = workspace.network(workload)
-    workspace.restore(network, model, workspace.local(job).latest())
+    restore(workspace, network, job, model, tuning)
     return workload, network.module.cpu().eval()
 
 
 def to_transformers(
-    config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, out: Path
+    config: WorkerConfig,
+    job: bytes,
+    spec: WorkloadSpec,
+    model: bytes,
+    out: Path,
+    tuning: Tuning = PLAIN,
 ) -> None:
     """Write a new folder that `from_pretrained` loads. Raises FedjuryError."""
-    workload, module = _restored(Workspace(config), job, spec, model, out)
+    workload, module = _restored(Workspace(config), job, spec, model, out, tuning)
     if not isinstance(workload, Pretrained):
         raise FedjuryError('only a job with model = "hf:NAME" has that format; choose another')
+    if tuning.rereads_logits:
+        raise FedjuryError("that format cannot hold an adaptation or a threshold; add --shared")
     with tempfile.TemporaryDirectory(dir=out.parent) as scratch:
         workload.save_for_transformers(module, folder := Path(scratch, "model"))
         folder.replace(out)
 
 
 class _WithInputs(nn.Module):
-    def __init__(self, workload: Workload, module: nn.Module) -> None:
+    def __init__(self, workload: Workload, module: nn.Module, tuning: Tuning) -> None:
         super().__init__()
-        self.module, self._workload = module, workload
+        self.module, self._workload, self._tuning = module, workload, tuning
         if isinstance(workload, Pretrained):
             self.backbone = workload.backbone.body.cpu()
 
     def forward(self, x: torch.Tensor) -> Any:
         if isinstance(self._workload, Pretrained) and not self._workload.settings.lora:
             x = self._workload.backbone.features(x)
-        return forward_of(self._workload, self.module)(self._workload.inputs(x))
+        outputs = forward_of(self._workload, self.module)(self._workload.inputs(x))
+        tuned = self._tuning.rereads_logits
+        return answers(outputs, self._tuning, self._workload.classes) if tuned else outputs
 
 
 def _blank_batch(workspace: Workspace, workload: Workload, spec: WorkloadSpec) -> torch.Tensor:
@@ -68,15 +84,22 @@ def _blank_batch(workspace: Workspace, workload: Workload, spec: WorkloadSpec) -
     return torch.from_numpy(np.zeros((2, *x.shape), x.dtype))
 
 
-def to_onnx(config: WorkerConfig, job: bytes, spec: WorkloadSpec, model: bytes, out: Path) -> None:
+def to_onnx(
+    config: WorkerConfig,
+    job: bytes,
+    spec: WorkloadSpec,
+    model: bytes,
+    out: Path,
+    tuning: Tuning = PLAIN,
+) -> None:
     """Its input is a batch as the workload reads it, before scaling. Raises FedjuryError."""
     workspace = Workspace(config)
-    workload, module = _restored(workspace, job, spec, model, out)
+    workload, module = _restored(workspace, job, spec, model, out, tuning)
     if not importlib.util.find_spec("onnxscript"):
         raise FedjuryError("ONNX needs onnxscript; in fedjury's folder, run: pip install '.[onnx]'")
     try:
         program = torch.onnx.export(
-            _WithInputs(workload, module).eval(),
+            _WithInputs(workload, module, tuning).eval(),
             (_blank_batch(workspace, workload, spec),),
             input_names=["x"],
             dynamic_shapes=({0: "batch"},),

@@ -21,17 +21,12 @@ def has_rare_class(counts: Sequence[int]) -> bool:
     return any(count > 0 and RARE * count < max(counts) for count in counts)
 
 
-def balanced_classes(spec: WorkloadSpec, counts: Sequence[int]) -> list[int]:
+def balanced_classes(counts: Sequence[int], balance: bool = False) -> list[int]:
     """Those whose mean recall is the headline, for a site with these counts; none for accuracy.
 
     Plain accuracy would reward a model that never finds a rare class. A mean that took in a class
     of one or two patients would turn on them.
     """
     present = [k for k, count in enumerate(counts) if count >= FEW]
-    uneven = spec.settings.get("balance") or has_rare_class([counts[k] for k in present])
+    uneven = balance or has_rare_class([counts[k] for k in present])
     return present if uneven and len(present) > 1 else []
-
-
-def can_tell(patients: int, counts: Sequence[int]) -> bool:
-    """Whether these are enough to tell a model from always giving the common answer."""
-    return patients >= 2 * FEW and (not counts or sum(counts) - max(counts) >= FEW)

@@ -13,8 +13,9 @@ import torch
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.protocol.tensors import Array
-from fedjury.roles.deployment.findings import Tuning
+from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.roles.deployment.tuning import answers as tuned
+from fedjury.roles.deployment.tuning import restore
 from fedjury.roles.pytorch.evaluator import forward_of, make_batch, size_of
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace, existing
@@ -32,7 +33,7 @@ def predict(
     spec: WorkloadSpec,
     model: bytes,
     inputs: Sequence[Path],
-    tuning: Tuning | None = None,
+    tuning: Tuning = PLAIN,
 ) -> list[Prediction]:
     """A row for each input. One that cannot be read has a "problem" and no answer.
 
@@ -41,7 +42,7 @@ def predict(
     workspace = Workspace(config)
     workload = workspace.workload(spec)
     network = workspace.network(workload)
-    workspace.restore(network, model, workspace.local(job).latest())
+    restore(workspace, network, job, model, tuning)
     forward = forward_of(workload, network.module)
 
     def answers_for(x: Array) -> Iterator[Prediction]:
@@ -49,10 +50,10 @@ def predict(
             with torch.no_grad():
                 ready = make_batch(workload, x, np.zeros(len(x)), workspace.device)
                 outputs = forward(ready[0])
-                if tuning and tuning.changes_answers:
-                    chances, given = tuned(outputs.double().cpu().numpy(), tuning, spec.classes)
-                    columns = workload.answers(torch.from_numpy(chances).log())
-                    columns["prediction"] = [spec.classes[k] for k in given]
+                if tuning.rereads_logits:
+                    chances, given = tuned(outputs.cpu().double(), tuning, spec.classes)
+                    columns = workload.answers(chances.log())
+                    columns["prediction"] = [spec.classes[k] for k in given.tolist()]
                 else:
                     columns = workload.answers(outputs)
             for row in zip(*columns.values(), strict=True):

@@ -60,13 +60,20 @@ def rates(
     )
 
 
-def auc_figure(auc: float, positives: int, negatives: int, worth: float = 1) -> Figure:
-    """Newcombe's score interval (2006, method 5), which stays wide for a perfect few."""
+def auc_figure(
+    auc: float, positives: int, negatives: int, worth: float = 1, noise: float = 0
+) -> Figure:
+    """Newcombe's score interval (2006, method 5), which stays wide for a perfect few.
+
+    `noise` is the variance that each of the two histograms of scores has in all.
+    """
     m, n = max(positives * worth, 1), max(negatives * worth, 1)
 
     def is_within(t: float) -> bool:
         shared = ((m + n) / 2 - 1) * ((1 - t) / (2 - t) + t / (1 + t))
-        return (auc - t) ** 2 <= Z_95**2 * t * (1 - t) * (1 + shared) / (m * n)
+        # A stray count moves the area by t or by 1 - t, as it lies below the others or above.
+        stray = noise * (t * t + (1 - t) ** 2) / 2 * (m**-2 + n**-2)
+        return (auc - t) ** 2 <= Z_95**2 * (t * (1 - t) * (1 + shared) / (m * n) + stray)
 
     within = [auc, *filter(is_within, (step / 1000 for step in range(1001)))]
     return Figure(auc, min(within), max(within), positives + negatives)

@@ -3,6 +3,7 @@
 import numpy as np
 import torch
 
+from fedjury.protocol.privacy.figures import PRIVATE_BINS
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.privacy.gate import Gate
@@ -13,8 +14,8 @@ from fedjury.roles.workloads.classifier import summary
 from fedjury.roles.workloads.outcomes import concordance
 from fedjury.roles.workloads.outcomes.survival import Survival
 
-BINS, MERGED = 16, 2
-"""Each bin adds noise, so a histogram has few: the summary's middle ones, so many to a bin."""
+BINS, MERGED = PRIVATE_BINS, 2
+"""They are the summary's middle ones, so many to a bin."""
 
 
 def held_out(data: Dataset) -> Array:

@@ -1,4 +1,4 @@
-"""What a site keeps between rounds and never sends: its own tensors, and its loop's state."""
+"""What a site keeps and never sends: its own tensors and model, and its loop's state."""
 
 import io
 import pickle
@@ -8,8 +8,10 @@ from typing import Any
 
 import cloudpickle
 import torch
+from safetensors.torch import load, save
 
-from fedjury.protocol.errors import PermanentError
+from fedjury.protocol.codec import digest
+from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.tensors import Model, serialise
 from fedjury.roles.storage import files
 from fedjury.roles.storage.models import ModelFile
@@ -63,6 +65,23 @@ class LocalTensors:
         except (pickle.PicklingError, TypeError, RuntimeError) as error:
             raise PermanentError(f"`round.state` cannot be saved: {error}; take that out") from None
         self._write(round, ".state", [buffer.getvalue()])
+
+    def save_own(self, module: torch.nn.Module) -> bytes:
+        """Keep a model that the site has trained alone, and return its hash."""
+        state = {name: t.cpu().contiguous().clone() for name, t in module.state_dict().items()}
+        name = digest("own model", content := save(state))
+        files.write(self._folder / f"{name.hex()}.own", [content], self._durable)
+        return name
+
+    def own(self, name: bytes) -> dict[str, torch.Tensor]:
+        """Raises FedjuryError."""
+        path = self._folder / f"{name.hex()}.own"
+        if not path.is_file() or digest("own model", content := path.read_bytes()) != name:
+            raise FedjuryError(
+                f"this site's own model, {path}, is missing or altered; run `fedjury compare` "
+                "and then `fedjury deploy --own` again"
+            )
+        return load(content)
 
     def _write(self, round: int, suffix: str, parts: Iterable[Any]) -> None:
         files.write(self._folder / f"{round:08}{suffix}", parts, self._durable)

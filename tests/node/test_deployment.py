@@ -96,8 +96,8 @@ async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
             return super().training_labels(turn, labels, classes) if self.relapsed else labels
 
     trainer = Relapsing()
-    sites = [*(Site(site.data, trainer) for site in five_sites[:2]), Site()]
-    roles = {"site-0": {}, "site-1": {}, "site-2": {"roles": ["aggregator"]}}
+    sites = [*(Site(site.data, trainer) for site in five_sites[:3]), Site()]
+    roles = {"site-0": {}, "site-1": {}, "site-2": {}, "site-3": {"roles": ["aggregator"]}}
     async with in_memory(sites) as federation:
         draft = {
             "rounds": 2,

@@ -1,6 +1,7 @@
 """No bad model goes into use by itself."""
 
 import numpy as np
+import polars as pl
 import pytest
 from msgspec.structs import replace
 
@@ -10,22 +11,24 @@ from fedjury.node.config.settings import Policy
 from fedjury.node.deployment.deployments import Deployments
 from fedjury.node.harness import Site, in_memory, over_sockets
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.tuning import Tuning
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.attacks.sites import LabelFlipper
-from fedjury.roles.deployment.findings import Tuning
 from tests.roles.sites import clinic
 
 HONEST = Adversary()
 SETTINGS = {"label": "outcome", "patient": False, "classes": ["well", "ill"], "model": "linear"}
+MODES = pytest.mark.parametrize("privacy", ["private", "open"])
+NO_DATA = {"sites": {f"site-{n}": {} for n in range(3)} | {"site-3": {"roles": ["witness"]}}}
 
 
 def clinics(folder, adversary=HONEST, **kind):
     return [Site(clinic(folder, seed, **kind), adversary) for seed in range(3)]
 
 
-async def run(federation, rounds=2, rules=None, **settings):
-    draft = {"rounds": rounds, "privacy": "open", "rules": rules or {}}
-    job = await federation.submit(**draft, settings=SETTINGS | settings)
+async def run(federation, rounds=2, privacy="open", job=None, base=SETTINGS, **settings):
+    draft = {"rounds": rounds, "privacy": privacy} | (job or {})
+    job = await federation.submit(**draft, settings=base | settings)
     await federation.conclude(job)
     return [Deployments(node.store).of(job.id) for node in federation.nodes.values()]
 
@@ -79,20 +82,60 @@ async def test_a_small_site_refuses_a_model_that_fails_on_its_own_patients(tmp_p
     async with over_sockets(sites) as federation:
         decisions = await run(federation)
         assert [d.state for d in decisions] == ["deployed", "deployed", "declined"]
-        assert "46 examples" in decisions[2].reason
+        assert "46 patients" in decisions[2].reason
         assert "Not put to use: on this" in "".join(describe(federation.status("site-2"), "DIR"))
         home = federation.homes["site-2"]
         for selector in ("", decisions[2].name):
-            with pytest.raises(FedjuryError, match="always giving the common answer"):
+            with pytest.raises(FedjuryError, match="always giving the same answer"):
                 choose(home, selector)
         assert "not in use" in choose(home, decisions[2].job.hex()).warning
 
 
-async def test_a_model_that_never_finds_the_rare_class_is_not_used(tmp_path):
-    async with in_memory(clinics(tmp_path, patients=1000, ill=0.06, effect=0.2)) as federation:
-        decisions = await run(federation)
+@MODES
+async def test_a_model_that_never_finds_the_rare_class_is_not_used(tmp_path, privacy):
+    """Nor by a site that has only the pooled figures to go by."""
+    sites = clinics(tmp_path, patients=1000, ill=0.06, effect=0.2)
+    async with in_memory([*sites, sites[0]]) as federation:
+        *own, pooled = await run(federation, privacy=privacy, job=NO_DATA)
+        assert in_use(federation) == [None] * 4
+        assert all("balanced accuracy is 0.500" in d.reason for d in own)
+        assert "pooled" in pooled.reason and "balanced accuracy" in pooled.reason
+
+
+@MODES
+async def test_a_good_model_is_used_everywhere_but_a_worse_one_under_no_name(tmp_path, privacy):
+    sites = clinics(tmp_path, patients=600)
+    async with in_memory([*sites, sites[0]]) as federation:
+        good = await run(federation, privacy=privacy, job=NO_DATA)
+        assert in_use(federation) == good
+        renamed = NO_DATA | {"name": "second"}
+        worse = await run(federation, privacy=privacy, job=renamed, columns=["age", "weak"])
+        assert in_use(federation) == good
+        assert any("without --job, job stays in use" in d.reason for d in worse)
+
+
+async def test_a_model_that_wins_by_chance_is_not_used(tmp_path):
+    async with in_memory(clinics(tmp_path, effect=0)) as federation:
+        decisions = []
+        for seed in range(3):
+            decisions += await run(federation, job={"seed": seed}, test_fraction=0.2 + seed / 10)
         assert in_use(federation) == [None] * 3
-        assert all("balanced accuracy is 0.500" in d.reason for d in decisions)
+
+
+async def test_a_model_that_answers_no_for_every_label_is_not_used(tmp_path):
+    sites = clinics(tmp_path, ill=0.06, effect=0.1)
+    for site in sites:
+        table = pl.read_csv(site.data)
+        table = table.with_columns(ill=pl.col("outcome") == "ill", high=pl.col("strong") > 0)
+        table.with_columns(old=pl.col("age") > 50).write_csv(site.data)
+    job, base = {"workload": "multilabel"}, {"patient": False, "columns": ["age", "strong"]}
+    async with in_memory(sites) as federation:
+        useless = await run(federation, job=job, base=base, labels=["ill"])
+        assert all("balanced accuracy is 0.500" in d.reason for d in useless)
+        good = await run(federation, job=job, base=base, labels=["high", "ill"])
+        other = await run(federation, job=job, base=base, labels=["high", "old"])
+        assert in_use(federation) == good
+        assert all("something else" in d.reason for d in other)
 
 
 async def test_a_sites_threshold_is_not_dropped_for_a_new_model(tmp_path):
@@ -106,7 +149,7 @@ async def test_a_sites_threshold_is_not_dropped_for_a_new_model(tmp_path):
 
 async def test_a_first_model_that_is_worse_than_a_guess_is_not_used(tmp_path):
     async with in_memory(clinics(tmp_path, LabelFlipper())) as federation:
-        await run(federation, rules={"judge": "none"})
+        await run(federation, job={"rules": {"judge": "none"}})
         assert in_use(federation) == [None] * 3
 
 

@@ -5,7 +5,9 @@ import csv
 from functools import partial
 
 import numpy as np
+import polars as pl
 import pytest
+from safetensors.numpy import load_file
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
@@ -54,7 +56,7 @@ def predicted(run, home, table):
 
 def test_a_site_that_the_shared_model_fails_can_use_an_adapted_one(homes, run, tmp_path):
     home, new = homes[0][2], clinic(tmp_path, 9, patients=200, ill=0.98, effect=0)
-    assert "always giving the common answer" in run("predict", home, new).err
+    assert "always giving the same answer" in run("predict", home, new).err
     assert run("deploy", home, "--json").json["deployed"] is None
     assert "fedjury compare" in run("deploy", home, "--adapted").err
     found = run("compare", home, "--json").json["comparison"]
@@ -68,6 +70,8 @@ def test_a_site_that_the_shared_model_fails_can_use_an_adapted_one(homes, run, t
     assert run("report", home, "-o", tmp_path / "report.html").code == 0
     report = (tmp_path / "report.html").read_text("utf-8")
     assert "adapted" not in report and "declined" not in report
+    assert run("report", home, "-o", tmp_path / "report.html", "--local").code == 0
+    assert "does not help here" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_with_a_rare_class_the_adapted_model_finds_it(homes, run):
@@ -113,8 +117,60 @@ def test_clinical_figures_are_scikit_learns_on_what_predict_gives(homes, run, tm
         assert np.array(points) == pytest.approx(np.column_stack([shares, means]), abs=1e-5)
     assert plot.read_bytes().startswith(b"\x89PNG")
     assert "--by age:50,65" in run("evaluate", home, "--by", "age").err
-    assert "not among the columns" in run("evaluate", home, "--by", "ward").err
+    assert "flatter" not in run("evaluate", home, new).out
+    assert "flatter" in run("evaluate", home, home.parent / "clinic-1.csv").out
+    assert "has no column 'ward'" in run("evaluate", home, "--by", "ward").err
     assert "no patient is negative" in run("evaluate", home, clinic(tmp_path, 7, ill=1)).out
+
+
+def test_a_group_can_be_of_a_column_that_the_model_does_not_read(homes, run, tmp_path):
+    table = pl.read_csv(new := clinic(tmp_path, 8, ill=0.3, effect=1.2))
+    ward = ["North"] * 50 + [" north"] * 50 + ["South"] * 290 + [""] * 10
+    table.with_columns(ward=pl.Series(ward), year=2000 + pl.int_range(400) // 100).write_csv(new)
+
+    def groups(by):
+        found = run("evaluate", homes[0][1], new, "--positive", "ill", "--by", by, "--json")
+        return {
+            g["name"]: (g["patients"], (g["figures"]["sensitivity"] or {}).get("examples"))
+            for g in found.json["groups"][1:]
+        }
+
+    assert groups("ward") == {
+        "ward=North": (100, 100),
+        "ward=South": (290, 20),
+        "ward is missing": (10, None),
+    }
+    assert groups("year:2001") == {"year under 2001": (100, 100), "year 2001 or more": (300, 20)}
+
+
+async def test_every_command_takes_the_sites_own_model_once_it_is_in_use(tmp_path, run):
+    """The small site's marker points the other way, which no recalibration mends."""
+    kinds = (1000, 2.5), (1000, 2.5), (300, -2.5)
+    tables = [clinic(tmp_path, n, patients=size, effect=e) for n, (size, e) in enumerate(kinds)]
+    async with over_sockets(list(map(Site, tables)), folder=tmp_path) as federation:
+        await federation.conclude(await federation.submit(rounds=2, settings=SETTINGS))
+    home, new = tmp_path / "site-2", clinic(tmp_path, 9, effect=-2.5)
+
+    def use():
+        assert run("compare", home).out.endswith(" --own\n")
+        assert run("deploy", home, "--own").code == 0
+        ill, called, _, _ = predicted(run, home, new)
+        assert np.mean(ill == called) > 0.85
+        watched = run("monitor", home, new, "--json").json["comparison"]
+        assert watched["now"] == pytest.approx(np.mean(ill == called)) and watched["before"] > 0.8
+
+        assert "--as-used" in run("export", home, "-o", tmp_path / "own").err
+        for name, option in (("own", "--as-used"), ("shared", "--shared")):
+            assert run("export", home, "-o", tmp_path / name, option).code == 0
+        own, shared = (
+            np.diff(load_file(tmp_path / name)["head.weight"], axis=0).ravel()
+            for name in ("own", "shared")
+        )
+        assert own @ shared < 0
+        next(home.rglob("*.own")).write_bytes(b"")
+        assert "missing or altered" in run("predict", home, new).err
+
+    await asyncio.to_thread(use)
 
 
 def test_jobs_says_what_each_changed(homes, run):
@@ -133,7 +189,7 @@ async def test_a_regression_is_gated_compared_and_evaluated_in_its_own_metric(tm
         await federation.conclude(await federation.submit(**draft))
     home, command = tmp_path / "site-1", partial(asyncio.to_thread, run)
     deployed = (await command("deploy", home, "--json")).json["deployed"]
-    assert "against the starting model's" in deployed["reason"]
+    assert "against always giving the same answer" in deployed["reason"]
     assert "only a classifier" in (await command("deploy", home, "--threshold", 0.5)).err
 
     found = (await command("compare", home, "--json")).json["comparison"]
@@ -153,4 +209,14 @@ async def test_a_regression_is_gated_compared_and_evaluated_in_its_own_metric(tm
             "outcome=well": errors[100:].mean(),
         },
         abs=0.01,
+    )
+    given = [row["prediction"] for row in rows]
+    assert {name: f["value"] for name, f in groups[0]["figures"].items()} == pytest.approx(
+        {
+            "error": metrics.mean_absolute_error(truth, given),
+            "rmse": metrics.root_mean_squared_error(truth, given),
+            "bias": np.mean(given) - np.mean(truth),
+            "r2": metrics.r2_score(truth, given),
+        },
+        abs=1e-4,
     )

@@ -49,4 +49,5 @@ def figures(pooled: Sequence[int], noise: float = 0.0) -> Figures:
     halves = (struck * (2 * later.cumsum(1) - later)).sum()
     known = pairs > 0 and max(0, struck.sum()) ** 2 >= LEAST_EVENTS**2 * noise
     found = min(max(0, halves), 2 * pairs) / (2 * pairs) if known else None
-    return Figures((), (), (), None, (), None, found)
+    events, others = (min(max(0, own.sum()), 2**62) for own in (struck, censored))
+    return Figures((), (), (), None, (), None, found, (events, others))

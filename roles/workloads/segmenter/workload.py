@@ -51,7 +51,7 @@ class Segmenter(Learner):
     metrics = (Metric("dice", 1000, 1000, True), Metric("loss", 3000, 1000, False))
 
     @property
-    def _names(self) -> list[str]:
+    def region_names(self) -> list[str]:
         return sorted(self.settings.regions, key=self.settings.regions.__getitem__) or [
             "foreground"
         ]
@@ -62,11 +62,11 @@ class Segmenter(Learner):
         return replace(self.settings, dimensions=pairs[0].y.ndim)
 
     def model(self) -> UNet:
-        return UNet(self.settings.dimensions, self.settings.width, 1 + len(self._names))
+        return UNet(self.settings.dimensions, self.settings.width, 1 + len(self.region_names))
 
     def data(self, path: Path) -> Pairs:
         regions = {
-            name: self.settings.regions[name] for name in self._names if self.settings.regions
+            name: self.settings.regions[name] for name in self.region_names if self.settings.regions
         }
         return Pairs(path, replace(self.settings, regions=regions))
 
@@ -112,14 +112,14 @@ class Segmenter(Learner):
                 yield Problem(str(file), f"it is not in {self.settings.dimensions} dimensions")
 
     def preprocessing(self) -> dict[str, Any]:
-        return {"regions": self._names, "window": self.settings.window}
+        return {"regions": self.region_names, "window": self.settings.window}
 
     def answers(self, outputs: torch.Tensor) -> dict[str, Sequence[str | float]]:
         masks = outputs.argmax(1).flatten(1).cpu().numpy()
         columns: dict[str, Sequence[str | float]] = {
             "shape": [" ".join(map(str, outputs.shape[2:]))] * len(masks)
         }
-        for value, name in enumerate(self._names, 1):
+        for value, name in enumerate(self.region_names, 1):
             edges = (np.flatnonzero(np.diff(own, prepend=0, append=0)) for own in masks == value)
             columns[f"size({name})"] = (masks == value).sum(1).tolist()
             columns[f"runs({name})"] = [" ".join(map(str, own)) for own in edges]

@@ -18,7 +18,8 @@ def finished(tmp_path_factory):
 
     async def run():
         async with over_sockets(sites, folder=folder) as federation:
-            return await run_to_the_end(federation, rounds=4, settings=SETTINGS)
+            history = await run_to_the_end(federation, rounds=4, settings=SETTINGS)
+            return await federation.conclude(history.job)
 
     return Run(folder, asyncio.run(run()))
 

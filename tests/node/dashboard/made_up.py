@@ -25,7 +25,7 @@ def around(value, margin=0.01):
 
 
 class MadeUp:
-    def __init__(self, folder, sites, metrics=(ACCURACY,), **job):
+    def __init__(self, folder, sites, metrics=(ACCURACY,), classes=(), **job):
         folder.mkdir(exist_ok=True)
         home = Home(folder)
         self.sites = tuple(sites)
@@ -35,7 +35,7 @@ class MadeUp:
             format=1,
             nonce=b"",
             roster=tuple(Participant(site, ROLES) for site in sites),
-            workload=WorkloadSpec("made-up", "main", {}, metrics),
+            workload=WorkloadSpec("made-up", "main", {}, metrics, classes=classes),
             rules=Rules(*[Rule("jury", 1)] * 4),
             model=digest("start"),
             model_bytes=1,

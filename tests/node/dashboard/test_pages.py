@@ -65,6 +65,7 @@ def test_another_workload_is_shown_in_its_own_metric(made_up):
     for error in (41.0, 12.34):
         job.commit(quality={"mean_error": around(error, 1)}, contributions={"a": around(-0.256)})
     assert "The shared model’s mean error is 12.3 " in words(job.page())
+    assert "Pooled 12.3 (11.3 to 13.3)" in words(job.page("quality"))
     assert "Lower is better" in words(job.page())
     assert "a −0.26" in words(job.page("sites"))
     assert "accuracy" not in words(job.report()).lower()
@@ -137,16 +138,27 @@ def test_recall_comes_weakest_first_and_the_matrix_has_the_truth_in_rows(made_up
 
 
 def test_a_rare_class_is_never_headed_by_plain_accuracy(made_up):
-    job = made_up(figures=True)
+    job = made_up(figures=True, classes=("well", "ill"))
     for _ in range(2):
         job.commit(quality={"accuracy": around(0.94)}, class_counts={"a": (600, 45), "b": (42, -4)})
     assert "A class is rare, so accuracy cannot say" in words(job.page())
     job.store.save_item(job.job_entry.id, "figures", figures(("well", "ill"), ((642, 0), (41, 0))))
     overview = words(job.page())
     assert "The shared model finds 0.0% of the “ill” cases" in overview
+    assert "balanced accuracy is 50.0% (49.7% to 54.3%), where guessing scores 50.0%" in overview
+    assert "balanced accuracy 0.500 (0.497 to 0.543), against 0.500" in words(job.page("jobs"))
     assert "common answer would get about 94.0%" in overview and "is right" not in overview
     rates = "ill 0.0% of 41 (0.0% to 8.6%) 100.0% of 642 (99.4% to 100.0%) no such answer 94.0%"
     assert rates in words(job.page("quality"))
+
+
+def test_a_share_that_could_be_anywhere_is_headed_by_its_range(made_up):
+    job = made_up(figures=True, classes=("well", "ill"))
+    for _ in range(2):
+        job.commit(quality={"accuracy": Estimate(1, 0.278, 1)})
+    assert "The shared model is right between 28% and 100% of the time" in words(job.page())
+    job.store.save_item(job.job_entry.id, "figures", figures(("well", "ill"), ((98, 2), (0, 5))))
+    assert "finds between 57% and 100% of the “ill” cases" in words(job.page())
 
 
 def test_a_figure_comes_with_its_worst_site_its_range_and_those_who_measured_it(made_up):
@@ -162,6 +174,7 @@ def test_a_figure_comes_with_its_worst_site_its_range_and_those_who_measured_it(
     assert "Its accuracy is worst at b: 27.0%." in overview
     assert "figure would be 61.0% to 80.0%" in overview and "61.0% to 80.0% if as many" in lineage
     assert "Too few held-out patients to give a figure: d" in overview
+    assert "Pooled 73.0% (72.0% to 74.0%) a 80.0% b 27.0% " in words(job.page("quality"))
     assert "Tested by a, b Update from" in lineage
     entry = job.job_entry.quorum_certificates[1, "record"].position
     assert f"ledger?job={job.job.id.hex()}&amp;at={entry}" in job.page("lineage", at=1)

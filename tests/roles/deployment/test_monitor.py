@@ -49,3 +49,13 @@ def test_many_rows_of_two_patients_are_not_many_examples():
 
 def test_too_few_examples_give_no_answer():
     assert compare(ACCURACY, right(190, 200), right(0, 9), 0.05) is None
+
+
+def test_a_model_that_stops_finding_a_rare_class_has_degraded():
+    def found(ill):
+        right = (930 + ill,)
+        return Measurement(1000, right, right, 1000, (960, 40), (930, ill))
+
+    worse = compare(ACCURACY, found(36), found(4), 0.05)
+    assert worse.degraded and worse.drop == pytest.approx(32 / 40 / 2)
+    assert not compare(ACCURACY, found(36), found(30), 0.05).degraded

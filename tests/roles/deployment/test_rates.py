@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from scipy.special import expit, logit
 from scipy.stats import binomtest, norm
 from sklearn.metrics import roc_auc_score
 
+from fedjury.node.dashboard.classes import Classes
 from fedjury.roles.deployment.rates import auc_figure, proportion, rates
 from fedjury.roles.workloads.classifier import summary
 
@@ -38,3 +40,24 @@ def test_an_aucs_interval_covers_the_true_one_with_few_positives():
     ]
     assert np.mean([f.low <= norm.cdf(2**0.5) <= f.high for f in figures]) >= 0.93
     assert np.mean([f.high - f.low for f in figures]) < 0.35
+
+
+@pytest.mark.parametrize(
+    ("patients", "ill", "shift"), [(150, 70, 1.5), (700, 41, 1), (5000, 900, 2)]
+)
+def test_a_private_pools_auc_interval_covers_the_exact_one(patients, ill, shift):
+    random, y, variance = np.random.default_rng(0), np.arange(patients) < ill, 4 * 3.2**2
+    covered = []
+    for _ in range(100):
+        logits = shift * (random.normal(size=patients) + shift * (y - 0.5)) + logit(y.mean())
+        counts = summary.count(np.stack([expit(-logits), expit(logits)], 1), y.astype(int))
+        # As a site releases them: 16 bins, each of two of the middle 32, with twice the variance.
+        edges = np.r_[0, 18:48:2]
+        histograms = np.zeros((4, summary.BINS))
+        histograms[:, edges] = np.add.reduceat(counts[4:].reshape(4, -1), edges, axis=1)
+        histograms[:, edges] += random.normal(0, (2 * variance) ** 0.5, (4, 16))
+        pooled = np.r_[random.normal(counts[:4], variance**0.5), histograms.ravel()]
+        figures = summary.figures(pooled.round().astype(int).tolist(), ("well", "ill"))
+        auc = Classes(figures, variance).in_matrix[1].auc
+        covered.append(not auc or auc.low <= roc_auc_score(y, logits) <= auc.high)
+    assert np.mean(covered) >= 0.93

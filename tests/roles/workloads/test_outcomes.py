@@ -10,6 +10,7 @@ import torch
 from fedjury.node.audit.jobs import audit
 from fedjury.node.config.home import Home
 from fedjury.node.dashboard.report import write_report
+from fedjury.node.deployment.pooled import pooled_headline
 from fedjury.node.harness import Site, in_memory, over_sockets
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import WorkloadSpec
@@ -133,6 +134,8 @@ async def test_a_survival_job_pools_its_concordance_and_passes_its_audit(tmp_pat
             workload="survival", settings=settings, rounds=1, privacy="open"
         )
         found = (await federation.conclude(job)).final_figures.concordance
+        low, high = pooled_headline(federation.nodes["site-0"].store, job).interval
+    assert 0.7 < low < 0.8 < high < 0.9
     assert 0.76 < found < 0.85  # The true risk has 0.8.
     assert not (await audit(tmp_path / "site-1", OFFLINE)).findings
     write_report(Home(tmp_path / "site-1"), tmp_path / "report.html")
