@@ -65,6 +65,7 @@ contract Registry {
     uint8 constant WITNESS = 8;
     uint8 constant SEATED = 16;
     uint8 constant APPROVED = 32;
+    uint8 constant WITHDRAWN = 64;
 
     uint16 constant FOUNDER = 1;
     uint256 constant AUDITORS = type(uint256).max;
@@ -72,7 +73,7 @@ contract Registry {
     uint256 constant MAX_SEATS = 2000;
     uint256 constant HIGH_BITS = type(uint256).max / 255 * 128;
 
-    uint256 public constant format = 1;
+    uint256 public constant format = 2;
     /// The block that holds the first event.
     uint256 public immutable born = block.number;
 
@@ -80,6 +81,11 @@ contract Registry {
     /// True once a job has started: from then on a majority decides, not the founder.
     bool public governed;
     uint16 admitted;
+    /// Who deployed a successor, until it has written all that the successor inherits.
+    address loader;
+    /// The federation's first registry. Witnesses sign for that one, wherever it has moved.
+    uint256 firstChain = block.chainid;
+    address firstRegistry = address(this);
     uint16[] removals;
     bytes32[] jobIds;
     mapping(uint256 id => Member) members;
@@ -114,12 +120,39 @@ contract Registry {
         bytes signatures
     );
     event Post(Stamp stamp, bytes32 job, uint8 topic, bytes payload);
+    event Resign(Stamp stamp);
+    event Withdraw(Stamp stamp, bytes32 job);
+    event Revoke(Stamp stamp, address key);
+    event Dismiss(Stamp stamp, bytes32 job, bytes32 auditor);
+    event Inherit(Stamp stamp, bytes history, bytes slots, bool last);
 
+    /// With no founder at all, this is the successor of another registry.
     constructor(
         string memory name, address account, bytes memory certificate, bytes32 exchange,
         string memory endpoints
     ) {
-        admit(name, account, certificate, exchange, endpoints);
+        if (bytes(name).length == 0 && account == address(0)) {
+            loader = msg.sender;
+            emit Inherit(stamp(0), "", "", false);
+        } else {
+            admit(name, account, certificate, exchange, endpoints);
+        }
+    }
+
+    /// A piece of the earlier entries, and of the storage that they give: 32 bytes for a slot and
+    /// 32 for its value. The members check both before they move here.
+    function inherit(bytes calldata history, bytes calldata slots, bool last) external {
+        require(msg.sender == loader, "only a successor's deployer may load it");
+        for (uint256 start; start < slots.length; start += 64) {
+            assembly ("memory-safe") {
+                let from := add(slots.offset, start)
+                sstore(calldataload(from), calldataload(add(from, 32)))
+            }
+        }
+        // The slots may have covered `loader`. After a move the founder may be gone.
+        loader = last ? address(0) : msg.sender;
+        if (last) governed = true;
+        emit Inherit(stamp(0), history, slots, last);
     }
 
     // Members. Where gas has a price, coins sent with a call go on to the new key.
@@ -146,13 +179,27 @@ contract Registry {
         pass(carried ? key : msg.sender);
     }
 
+    /// Any one member can stop an invitation, carried or not: a token may be in a thief's hands.
+    function revoke(address key) external {
+        uint16 author = caller();
+        require(
+            key != address(0) && addressHolder[key] == 0 && !invitations[key].used,
+            "that key has been used; make a new invitation"
+        );
+        invitations[key] = Invitation(1, false, true, 0);
+        emit Revoke(stamp(author), key);
+    }
+
     function join(
         string calldata name, address account, bytes calldata certificate, bytes32 exchange,
         string calldata endpoints
     ) external payable {
         Invitation storage invitation = invitations[msg.sender];
-        require(invitation.expires != 0, "the members have not passed this invitation");
-        require(!invitation.used, "the invitation has been used; ask for a new one");
+        require(
+            invitation.expires != 0 && loader == address(0),
+            "the members have not passed this invitation"
+        );
+        require(!invitation.used, "the invitation has been used or withdrawn; ask for a new one");
         require(invitation.expires > block.timestamp, "the invitation has expired; make a new one");
         // Or the founder could keep invitations in hand and pack the jury later.
         require(
@@ -181,15 +228,16 @@ contract Registry {
     function remove(string calldata member) external {
         uint16 voter = caller();
         uint16 id = present(bytes(member));
-        require(memberCount > 1, "the last member cannot be removed");
-        require(governed || id != FOUNDER, "the founder stays until the first job has started");
+        checkRemovable(id);
         emit Remove(stamp(voter), member);
-        if (decide(keccak256(abi.encode(msg.sig, id)), voter)) {
-            delete acting[members[id].account];
-            delete members[id].account;
-            removals.push(id);
-            memberCount--;
-        }
+        if (decide(keccak256(abi.encode(msg.sig, id)), voter)) drop(id);
+    }
+
+    function resign() external {
+        uint16 id = caller();
+        checkRemovable(id);
+        emit Resign(stamp(id));
+        drop(id);
     }
 
     // Jobs.
@@ -230,6 +278,19 @@ contract Registry {
         state.over = true;
     }
 
+    /// The site keeps its votes, and may still make late entries. A proposal ends with this.
+    function withdraw(bytes32 job) external {
+        uint16 author = caller();
+        Job storage state = unfinished(job);
+        uint8 roles = state.seats[author];
+        require(roles != 0, "the sender is not on the job's roster");
+        require(roles & WITHDRAWN == 0, "the sender has withdrawn from this job already");
+        if (roles & WITNESS != 0) state.witnesses--;
+        state.seats[author] = roles & ~(AGGREGATOR | WITNESS) | WITHDRAWN;
+        state.over = !state.started;
+        emit Withdraw(stamp(author), job);
+    }
+
     function grant(
         bytes32 job, string calldata auditor, bytes calldata certificate, bytes32 exchange
     ) external {
@@ -240,6 +301,16 @@ contract Registry {
         emit Grant(stamp(voter), job, auditor, certificate, exchange);
         bytes32 motion = keccak256(abi.encode(msg.sig, job, auditor, fingerprint, exchange));
         if (poll(motion, voter, state)) certificateHolder[fingerprint] = AUDITORS;
+    }
+
+    /// Any one of a job's sites can end a grant, for good. `auditor` hashes its certificate.
+    function dismiss(bytes32 job, bytes32 auditor) external {
+        uint16 author = caller();
+        require(known(job).seats[author] != 0, "the sender is not on the job's roster");
+        Motion storage motion = motions[keccak256(abi.encode(msg.sig, job, auditor))];
+        require(!motion.carried, "that grant has been withdrawn already");
+        motion.carried = true;
+        emit Dismiss(stamp(author), job, auditor);
     }
 
     /// Something that all of a job's sites must see alike; one for each site and topic.
@@ -293,7 +364,7 @@ contract Registry {
         require(payload.length <= MAX_SEALED, "the sealed payload is over 256 KiB");
         Stamp memory by = stamp(author);
         bytes32 digest = sha256(abi.encodePacked(
-            "fedjury settlement", block.chainid, address(this), job, round, record, last,
+            "fedjury settlement", firstChain, firstRegistry, job, round, record, last,
             sha256(bytes(by.author)), sha256(payload)
         ));
         checkQuorum(state, digest, signatures);
@@ -334,7 +405,7 @@ contract Registry {
 
     function caller() private view returns (uint16 id) {
         id = acting[msg.sender];
-        require(id != 0, "the sender is not a member");
+        require(id != 0 && loader == address(0), "the sender is not a member");
     }
 
     function stamp(uint16 id) private view returns (Stamp memory) {
@@ -354,6 +425,18 @@ contract Registry {
     function unfinished(bytes32 job) private view returns (Job storage state) {
         state = known(job);
         require(!state.over, "the job is over");
+    }
+
+    function checkRemovable(uint16 id) private view {
+        require(memberCount > 1, "the last member cannot be removed");
+        require(governed || id != FOUNDER, "the founder stays until the first job has started");
+    }
+
+    function drop(uint16 id) private {
+        delete acting[members[id].account];
+        delete members[id].account;
+        removals.push(id);
+        memberCount--;
     }
 
     function pass(address to) private {

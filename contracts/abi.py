@@ -30,13 +30,16 @@ from fedjury.protocol.ledger import Call, Entry, Event, Profile, RefusedError
 
 Roster = tuple[tuple[str, tuple[Role, ...]], ...]
 
-REGISTRY_FORMAT = 1
+REGISTRY_FORMAT = 2
 REVERT = function_signature_to_4byte_selector("Error(string)")
 MAX_CALL = 400 * 1024
 ARTIFACT = json.loads(files("fedjury.contracts").joinpath("Registry.json").read_bytes())
 BYTECODE = bytes.fromhex(ARTIFACT["bytecode"])
+NO_FOUNDER = ledger.Join("", Profile(bytes(20), b"", bytes(32)))
+"""What a successor is deployed with."""
 
 _FLAGS: dict[Role, int] = {"trainer": 1, "tester": 2, "aggregator": 4, "witness": 8}
+_NO_REASON = "the call is malformed or needs more gas"
 _MALFORMED = (DecodingError, ValueError, OverflowError)
 
 
@@ -74,8 +77,6 @@ def _unpack_roster(packed: bytes) -> Iterator[tuple[str, tuple[Role, ...]]]:
 
 
 def _profile_fields(profile: Profile) -> tuple[object, ...]:
-    if any(not endpoint or " " in endpoint for endpoint in profile.endpoints):
-        raise ValueError("an endpoint is empty or has a space")
     return (
         profile.address,
         profile.certificate,
@@ -113,6 +114,16 @@ def _fields(call: Call) -> tuple[str, tuple[object, ...]]:
             return "provenance", (_word(job), round, data, model)
         case ledger.Post(job, topic, sealed):
             return "post", (_word(job), topic, sealed)
+        case ledger.Leave():
+            return "resign", ()
+        case ledger.Withdraw(job):
+            return "withdraw", (_word(job),)
+        case ledger.Revoke(address):
+            return "revoke", (address,)
+        case ledger.Dismiss(job, auditor):
+            return "dismiss", (_word(job), _word(auditor))
+        case ledger.Inherit(history, slots, last):
+            return "inherit", (history, slots, last)
         case ledger.Settle(job, round, stage, last, sealed, signatures):
             if any(len(signature) != 65 for signature in signatures):
                 raise ValueError("a signature is malformed")
@@ -151,15 +162,25 @@ _CALLS: dict[str, Callable[..., Call]] = {
     "provenance": ledger.Provenance,
     "settle": _settle,
     "post": ledger.Post,
+    "resign": ledger.Leave,
+    "withdraw": ledger.Withdraw,
+    "revoke": lambda address: ledger.Revoke(from_hex(address)),
+    "dismiss": ledger.Dismiss,
+    "inherit": ledger.Inherit,
 }
 
 
 def refusal(call: Call, reason: str) -> RefusedError:
+    if reason == _NO_REASON and isinstance(call, ledger.Retraction):
+        reason = "it is from fedjury 0.1.0, which has no such call; `fedjury move` renews it"
     kind = type(call.motion if isinstance(call, ledger.Vote) else call).__name__.lower()
     return RefusedError(f"the registry refused '{kind}': {reason}")
 
 
 def _arguments(call: Call) -> tuple[str, bytes]:
+    endpoints = call.profile.endpoints if isinstance(call, ledger.Join | ledger.Change) else ()
+    if any(not endpoint or " " in endpoint for endpoint in endpoints):
+        raise refusal(call, "an endpoint is empty or has a space")
     try:
         name, fields = _fields(call)
         data = encode(_INPUTS[name], fields)
@@ -178,6 +199,15 @@ def encode_call(call: Call) -> bytes:
 
 def encode_founding(founder: ledger.Join) -> bytes:
     return BYTECODE + _arguments(founder)[1]
+
+
+def encode_logged(call: Call, founding: bool) -> bytes:
+    """For a call that a registry has taken. On an external network it may have had any form."""
+    if isinstance(call, ledger.Submit):
+        roster = tuple((name, tuple(dict.fromkeys(roles))) for name, roles in call.roster)
+        call = ledger.Submit(call.job, roster, call.sealed)
+    name, fields = _fields(call)
+    return (BYTECODE if founding else _SELECTORS[name]) + encode(_INPUTS[name], fields)
 
 
 def decode_call(data: bytes) -> Call:
@@ -235,4 +265,4 @@ def revert_reason(output: bytes) -> str:
         text: str = decode(["string"], output[4:])[0][:200]
     except _MALFORMED:
         text = ""
-    return text if text and text.isprintable() else "the call is malformed or needs more gas"
+    return text if text and text.isprintable() else _NO_REASON

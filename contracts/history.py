@@ -3,13 +3,13 @@
 from contextlib import closing
 
 from fedjury.contracts import abi
-from fedjury.contracts.blocks import VANITY, Block, Header, Page, child
+from fedjury.contracts.blocks import VANITY, Block, Header, Page, child, domain_of
 from fedjury.contracts.database import Database
 from fedjury.contracts.ethereum import Log, Transaction, keccak, receipt, root_of_one
 from fedjury.contracts.wire import PAGE_BLOCKS, PAGE_BYTES
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.ledger import Domain, Entry, Join, RefusedError
+from fedjury.protocol.ledger import Domain, Entry, Inherit, Join, RefusedError
 from fedjury.protocol.registry import Registry
 
 
@@ -40,7 +40,7 @@ def derive_entries(
     block: Block, header: Header, parent: Header, authority: bytes, registry: Registry
 ) -> list[Entry]:
     """An authentic block's entries, if its sender signed for them. Raises InvalidError."""
-    domain, logs = registry.domain, tuple(Log(*log) for log in block.logs)
+    domain, logs = domain_of(authority), tuple(Log(*log) for log in block.logs)
     expected = child(
         parent,
         authority,
@@ -53,9 +53,11 @@ def derive_entries(
     if header.unsealed != expected.unsealed:
         raise InvalidError("it does not follow the block before it")
     transaction, sender = Transaction.decode(block.transaction, domain.chain_id)
+    entries = abi.decode_logs(logs, header.number, keccak(block.transaction))
+    if entries and isinstance(entries[0].event, Inherit):
+        return entries  # It counts only as part of a history that the members have signed.
     if transaction.nonce != registry.nonces.get(sender, 0):
         raise InvalidError("it repeats a transaction or takes one out of order")
-    entries = abi.decode_logs(logs, header.number, keccak(block.transaction))
     if not entries or (entries[0].sender, entries[0].time) != (sender, header.time):
         raise InvalidError("its logs do not name its sender and time")
     call = entries[0].event

@@ -1,6 +1,7 @@
 """A member's own copy of the ledger. Reading it needs neither web3 nor py-evm."""
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing, contextmanager
@@ -8,10 +9,12 @@ from pathlib import Path
 from typing import Self, TypeVar
 
 from fedjury.contracts.database import Database
+from fedjury.contracts.inheritance import Inheritance
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.ledger import Call, Change, Domain, Entry, Provenance
+from fedjury.protocol.ledger import Call, Carried, Change, Domain, Entry, Provenance, Started
 from fedjury.protocol.registry import Registry, by_call
+from fedjury.protocol.succession import Statement, registry_of
 
 T = TypeVar("T")
 
@@ -45,18 +48,33 @@ def read_entries(path: Path) -> list[Entry]:
         return list(stored_entries(database)) if database.format else []
 
 
+def mirrored_ledger(path: Path) -> Domain | None:
+    if not path.exists():
+        return None
+    with closing(Database(path, None)) as database:
+        saved = database.get("domain") if database.format else None
+    return decode(Domain, saved) if saved else None
+
+
 class Mirror:
     """Entries that follow the registry's rules, and what the client needs to fetch more.
 
     A commit can wait for the disk, so `database`, `registry` and the methods that use them belong
     to the mirror's own thread: call them through `run`. The event loop sees only what has been
     committed, in `entries` and through `reader`.
+
+    The mirror of a successor holds the inherited entries in place of the calls that carried them.
     """
 
-    def __init__(self, path: Path | None, domain: Domain, thread: ThreadPoolExecutor) -> None:
-        self.domain = domain
+    def __init__(
+        self, path: Path | None, first: Domain, moved: Statement | None, thread: ThreadPoolExecutor
+    ) -> None:
+        self.domain = domain = moved.successor if moved else first
+        self.inherited = moved.entries if moved else 0
+        self._first = first
+        self._moved = moved
         self._thread = thread
-        self._uncommitted: list[Entry] = []
+        self._inheritance: Inheritance | None = None
         self.database = Database(path, SCHEMA)
         try:
             mirrored = self.database.get("domain")
@@ -65,12 +83,17 @@ class Mirror:
             elif mirrored != encode(domain):
                 raise FedjuryError(f"{path} belongs to another federation; move it away")
             try:
-                self._entries = list(stored_entries(self.database))
                 self._rebuild_registry()
             except InvalidError:
                 raise FedjuryError(
                     f"{path} is damaged; run `fedjury doctor --repair` to have it fetched again"
                 ) from None
+            self.count = self.registry.position
+            """How many entries have been committed."""
+            if moved and not self.database.get("loaded"):  # Its pieces were only in memory.
+                with self.database.writing() as sql:
+                    sql.execute("DELETE FROM blocks")
+                    self.database.put("cursor", b"")
             self.reader = Database(path, None) if path else self.database
         except BaseException:
             self.database.close()
@@ -78,9 +101,12 @@ class Mirror:
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, path: Path | None, domain: Domain) -> AsyncIterator[Self]:
+    async def open(
+        cls, path: Path | None, first: Domain, moved: Statement | None = None
+    ) -> AsyncIterator[Self]:
+        """`moved` is the statement of the federation's last move, if it has left its `first`."""
         with ThreadPoolExecutor(1, "mirror") as thread:
-            mirror = await asyncio.wrap_future(thread.submit(cls, path, domain, thread))
+            mirror = await asyncio.wrap_future(thread.submit(cls, path, first, moved, thread))
             try:
                 yield mirror
             finally:
@@ -95,31 +121,44 @@ class Mirror:
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
 
     def _rebuild_registry(self) -> None:
-        self.registry = Registry(self.domain)
-        for entries in by_call(self._entries):
-            self.registry.apply_call(entries, verify_signatures=False)
+        self.registry = registry_of(self._first, stored_entries(self.database))
 
     @contextmanager
     def writing(self, *, afresh: bool = False) -> Iterator[None]:
         """All that is appended inside is kept, or none. `afresh` puts it in place of the rest."""
-        self._uncommitted = []
         try:
             with self.database.writing() as sql:
                 if afresh:
                     sql.execute("DELETE FROM entries")
                     sql.execute("DELETE FROM records")
-                    self.registry = Registry(self.domain)
+                    self.database.put("loaded", b"")
+                    self.registry, self._inheritance = Registry(self._first), None
                 yield
         except BaseException:
             self._rebuild_registry()
             raise
-        self._entries[0 if afresh else self.count :] = self._uncommitted
+        self.count = self.registry.position
+        if self._inheritance and self.database.get("loaded"):
+            self._inheritance = None
 
     def append(self, entries: Sequence[Entry]) -> None:
         """Add one call's entries, inside `writing()`. Raises InvalidError."""
+        if not self._moved or self.database.get("loaded"):
+            self._add(entries)
+            return
+        self._inheritance = self._inheritance or Inheritance(self._moved)
+        if inherited := self._inheritance.take(entries):
+            self.inherit(inherited)
+            self.database.put("loaded", b"yes")
+
+    def inherit(self, inherited: Sequence[Entry]) -> None:
+        """Inside `writing()`. A member has these from its peers before it reads the successor."""
+        for entries in by_call(inherited[self.registry.position :]):
+            self._add(entries)
+
+    def _add(self, entries: Sequence[Entry]) -> None:
         first = self.registry.position + 1
         self.registry.apply_call(entries)
-        self._uncommitted += entries
         for position, entry in enumerate(entries, first):
             event = digest("event", entry.event)
             self.database.sql.execute(
@@ -132,12 +171,21 @@ class Mirror:
                     (entry.author, entry.author, position),
                 )
 
-    @property
-    def count(self) -> int:
-        return len(self._entries)
-
-    def entries(self, after: int = 0) -> list[Entry]:
-        return self._entries[after:]
+    def entries(self, after: int = 0, most_bytes: float = math.inf) -> list[Entry]:
+        """From the disk. The one that goes past `most_bytes` is the last, but for its outcome."""
+        found: list[Entry] = []
+        query = "SELECT entry FROM entries WHERE position > ? AND position <= ? ORDER BY position"
+        with (
+            self.reader.guarded(),
+            closing(self.reader.sql.execute(query, (after, self.count))) as rows,
+        ):
+            for (stored,) in rows:
+                entry = decode(Entry, stored)
+                if most_bytes < 0 and not isinstance(entry.event, Carried | Started):
+                    break
+                found.append(entry)
+                most_bytes -= len(stored)
+        return found
 
     def record_count(self, member: str) -> int:
         return int(self.reader.blob(_RECORD_COUNT, member) or 0)

@@ -24,8 +24,10 @@ from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
+from fedjury.node.succession.home_ledgers import HomeLedgers, finish_move
+from fedjury.node.succession.mover import Mover, across_moves
 from fedjury.node.transport.copies import Process
-from fedjury.node.transport.ledger import open_chain, open_external
+from fedjury.node.transport.ledger import open_chain, open_external, without_key
 from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.session import Gossip
@@ -46,10 +48,14 @@ async def open_operator(
     works: bool = True,
     hindrance: Callable[[float], str] = no_hindrance,
 ) -> AsyncIterator[Operator]:
-    """Run a node for the length of the block. The caller holds the home's lock."""
+    """Run a node for the length of the block. The caller holds the home's lock.
+
+    Raises MovedError out of the block once the federation has moved. Open it again then.
+    """
     # Not at the top, so that the worker can load torch while the daemon loads web3.
     from fedjury.contracts.client.ledger import Client
 
+    await asyncio.to_thread(finish_move, home)
     membership, config, identity = home.membership(), home.config(), home.identity()
     plugins.load_rules(map(home.locate_code, config.rules))
     name, host, clock = membership.name, membership.host, Clock()
@@ -65,9 +71,12 @@ async def open_operator(
         elif host.name != name:
             relay = LedgerRelay(peers, clock, host.name)
             transport, peers.filter_request = relay.ask, relay.forward
+        elif not home.authority_file.exists():  # It can still take part in a move.
+            transport = partial(without_key, home)
         elif config.listen:
             authority = Signer(load(home.authority_file, Secret).secret)
-            transport = chain = await stack.enter_async_context(open_chain(home, authority))
+            opened = open_chain(home, authority, lambda: node.paused)
+            transport = chain = await stack.enter_async_context(opened)
             peers.filter_request = partial(refuse_lapsed_invitee, registry)
         else:
             raise FedjuryError(f"this site hosts the ledger; set `listen` in {home.config_file}")
@@ -79,11 +88,12 @@ async def open_operator(
                 identity.signer,
                 transport,
                 confirmations=confirmations,
+                moves=membership.moves,
             )
         )
         peers.gossip = Gossip(ledger.head, ledger.compare)
         models = ModelStore(home.models)
-        node = Node(
+        node: Node = Node(
             keyring,
             config.consent,
             config.policy,
@@ -103,10 +113,13 @@ async def open_operator(
             works,
         )
         profile_sync = ProfileSync(home, node, sockets, ledger)
+        mover = Mover(node, HomeLedgers(home, node.keyring))
         await stack.enter_async_context(running(profile_sync.run()))
         await stack.enter_async_context(running(node.run()))
+        if works:
+            await stack.enter_async_context(running(mover.run()))
         await node.following.wait()
-        yield Operator(node, profile_sync)
+        yield Operator(node, profile_sync, mover)
 
 
 @asynccontextmanager
@@ -130,13 +143,17 @@ async def execute_offline(home: Home, request: Command) -> object:
 
 async def serve(home: Home, adversary: str = "") -> None:
     """The daemon. It runs until it is cancelled."""
+    home.membership()
+    with home.sole_daemon(), await _take_over(home):
+        await across_moves(partial(_serve, home, adversary))
+
+
+async def _serve(home: Home, adversary: str) -> None:
     from fedjury.node.dashboard.server import serving_dashboard  # Commands have no use for it.
 
     name, config = home.membership().name, home.config()
     log = logging.LoggerAdapter(logging.getLogger("fedjury"), {"member": name})
     async with AsyncExitStack() as stack:
-        stack.enter_context(home.sole_daemon())
-        stack.enter_context(await _take_over(home))
         ModelStore(home.models).sweep()
         worker = await stack.enter_async_context(open_worker(home, adversary))
         if config.data and not config.launcher:
@@ -148,7 +165,9 @@ async def serve(home: Home, adversary: str = "") -> None:
         )
         if config.launcher:
             drivers = operator.node.jobs.values()
-            idle = worker.release_when(lambda: all(d.job_entry.has_ended for d in drivers))
+            idle = worker.release_when(
+                lambda: all(d.job_entry.has_ended or d.halted for d in drivers)
+            )
             await stack.enter_async_context(running(idle))
         if config.tensorboard:
             write = tensorboard(Path(home.locate(config.tensorboard)))

@@ -1,7 +1,8 @@
 """The registry's vocabulary: the calls that members make and the events that it records."""
 
 import hashlib
-from collections.abc import AsyncIterator, Sequence
+import math
+from collections.abc import AsyncIterator, Iterable
 from typing import Literal, Protocol
 
 from fedjury.protocol.codec import Address, Digest, Name, Signature, Value
@@ -12,7 +13,7 @@ Stage = Literal["close", "record"]
 
 
 class Domain(Value, frozen=True):
-    """One registry on one chain. All that is signed or sealed is bound to it."""
+    """One registry on one chain. All that is signed or sealed is bound to a federation's first."""
 
     chain_id: int
     registry: Address
@@ -28,6 +29,11 @@ class Profile(Value, frozen=True):
     """An X25519 public key."""
     endpoints: tuple[str, ...] = ()
     """Each `host:port`. A member with none only dials out."""
+
+    @property
+    def fingerprint(self) -> str:
+        """For operators to compare by telephone: the start of the certificate's SHA-256."""
+        return hashlib.sha256(self.certificate).hexdigest()[:16]
 
 
 # Motions: what takes votes.
@@ -130,7 +136,44 @@ class Post(Value, frozen=True, tag="post"):
     sealed: bytes
 
 
-Call = Vote | Join | Change | Submit | Approve | Provenance | Settle | Post
+# What a member may do alone, to take back its consent. Registries of format 1 have none of these.
+
+
+class Leave(Value, frozen=True, tag="leave"):
+    """As if the members had removed the sender."""
+
+
+class Withdraw(Value, frozen=True, tag="withdraw"):
+    """Take no further part in a job. One that has not started is cancelled."""
+
+    job: Digest
+
+
+class Revoke(Value, frozen=True, tag="revoke"):
+    """Use up an invitation, carried or not."""
+
+    address: Address
+
+
+class Dismiss(Value, frozen=True, tag="dismiss"):
+    """End an auditor's grant for a job, carried or not."""
+
+    job: Digest
+    auditor: Digest
+    """The SHA-256 of its certificate."""
+
+
+class Inherit(Value, frozen=True, tag="inherit"):
+    """A piece of what a successor starts from. Mirrors hold the entries that the pieces make up."""
+
+    history: bytes
+    slots: bytes
+    """Of the contract's storage, each with its value."""
+    last: bool
+
+
+Retraction = Leave | Withdraw | Revoke | Dismiss
+Call = Vote | Join | Change | Submit | Approve | Provenance | Settle | Post | Retraction | Inherit
 
 
 # Events: each call that the registry takes is one, under its sender's name, and so are these.
@@ -148,7 +191,13 @@ class Started(Value, frozen=True, tag="started"):
     job: Digest
 
 
-Event = Call | Carried | Started
+class Moved(Value, frozen=True, tag="moved"):
+    """Ends what a successor inherits, under the name of the member who set that ledger up."""
+
+    successor: Domain
+
+
+Event = Call | Carried | Started | Moved
 
 
 class Entry(Value, frozen=True):
@@ -204,7 +253,10 @@ class Ledger(Protocol):
     async def send(self, call: Call) -> None:
         """Return once the call is on the ledger, waiting out outages. Raises RefusedError."""
 
-    def follow(self) -> AsyncIterator[Sequence[Entry]]:
+    def entries(self, after: int = 0, most_bytes: float = math.inf) -> list[Entry]:
+        """Those that are mirrored locally, or about so many bytes of them."""
+
+    def follow(self) -> AsyncIterator[Iterable[Entry]]:
         """Yield every entry once, in order, for ever, waiting out outages.
 
         The first batch is all that is mirrored locally, even if that is nothing.

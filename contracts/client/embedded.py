@@ -92,8 +92,8 @@ class EmbeddedBackend(Backend):
         kept = unsaved or f"the signed proof is in {self.mirror.database.path or 'memory'}"
         self.fail(
             HistoryError(
-                f"the ledger's host {proof.fault} ({kept}); tell the other members, and found a "
-                "new federation on a ledger that they trust"
+                f"the ledger's host {proof.fault} ({kept}); tell the other members, and agree on "
+                "`fedjury move`"
             )
         )
 

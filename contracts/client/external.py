@@ -20,7 +20,7 @@ from fedjury.contracts.wire import UNKNOWN_METHOD, Hash, Quantity, RpcError, fro
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError, InvalidError
-from fedjury.protocol.ledger import Call, Entry, HistoryError
+from fedjury.protocol.ledger import Call, Entry, HistoryError, Inherit
 from fedjury.protocol.registry import by_call
 
 POLL = 0.25
@@ -128,6 +128,18 @@ class ExternalBackend(Backend):
                 self._first_block = None  # another chain may answer at this URL next
                 raise
 
+    async def loading_entries(self) -> list[Entry]:
+        """A successor's confirmed calls, as far as the last that loads it. Nothing is mirrored."""
+        found: list[Entry] = []
+        first_block = await self._check_chain()
+        target = await self._confirmed(await block_at(self.rpc, "latest"))
+        async for entries, _ in self._pages(first_block, target):
+            for entry in entries:
+                found.append(entry)
+                if not isinstance(entry.event, Inherit) or entry.event.last:
+                    return found
+        return found
+
     async def _check_chain(self) -> int:
         """Check that this is the federation's chain, and return the registry's first block."""
         chain_id = await self.rpc.number("eth_chainId")
@@ -149,11 +161,14 @@ class ExternalBackend(Backend):
         query = {"to": to_hex(self.domain.registry), "data": to_hex(abi.encode_query(name))}
         return int(abi.decode_answer(name, await self.rpc.data("eth_call", query, "latest"))[0])
 
-    async def _mirror_up_to(self, head: BlockSummary, first_block: int) -> None:
+    async def _confirmed(self, head: BlockSummary) -> int:
         if self._confirmations is None:
             final = head.is_final or await self._is_anvil()
             self._confirmations = 0 if final else CLIQUE_CONFIRMATIONS
-        target = head.height - self._confirmations
+        return head.height - self._confirmations
+
+    async def _mirror_up_to(self, head: BlockSummary, first_block: int) -> None:
+        target = await self._confirmed(head)
         if self._cursor and target < self._cursor.number:
             if head.height < self._cursor.number:
                 raise ConnectionError(f"it is behind this site's copy, at block {head.height}")
@@ -234,20 +249,23 @@ class ExternalBackend(Backend):
 
     async def _reconcile(self, first_block: int, target: int) -> None:
         """After a reorganisation, go on only if all that was mirrored has come back, in order."""
-        kept = self.mirror.entries()
+        kept = self.mirror.entries(self.mirror.inherited)
         found: list[Entry] = []
+        own: list[Entry] = []
         reached = None
         async for entries, cursor in self._pages(first_block, target):
             found += entries
+            own += (entry for entry in entries if not isinstance(entry.event, Inherit))
             reached = cursor
-            if len(found) > len(kept):
+            if len(own) > len(kept):
                 break
-        for entry, now in zip_longest(kept, found[: len(kept)]):
+        for entry, now in zip_longest(kept, own[: len(kept)]):
             if now is None and self._may_be_mined_again(target):
                 raise ConnectionError(f"a reorganisation has dropped block {entry.block}'s entries")
             if now is None or replace(now, block=entry.block, time=entry.time) != entry:
                 raise HistoryError(
                     f"the ledger was reorganised and no longer has what block {entry.block} held; "
-                    "restore the network's earlier chain, and raise this site's confirmations"
+                    "restore the network's earlier chain and raise this site's confirmations, "
+                    "or agree on `fedjury move`"
                 )
         await self.in_mirror(partial(self._store, found, reached, afresh=True))

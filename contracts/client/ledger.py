@@ -1,8 +1,10 @@
 """The `Ledger` port over web3, for the embedded chain and for external networks alike."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+import math
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -16,10 +18,11 @@ from fedjury.contracts.client.http import over_http
 from fedjury.contracts.client.rpc import Rpc
 from fedjury.contracts.history import FraudProof
 from fedjury.contracts.mirror import Mirror
-from fedjury.contracts.wire import OutageError, Transport
+from fedjury.contracts.wire import PAGE_BYTES, OutageError, Transport
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Call, Domain, Entry, Join, Profile
+from fedjury.protocol.succession import Move
 
 Connection = Transport | str
 """A transport, or an external ledger's URL."""
@@ -30,11 +33,26 @@ def _connect(connection: Connection) -> AbstractAsyncContextManager[Transport]:
 
 
 @contextmanager
-def _without_waiting(explain: Callable[[Exception], str] = describe) -> Iterator[None]:
+def without_waiting(explain: Callable[[Exception], str] = describe) -> Iterator[None]:
     try:
         yield
     except OUTAGES as outage:
         raise OutageError(explain(outage)) from None
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """A stretch of the mirror's entries, read a page at a time."""
+
+    mirror: Mirror
+    after: int
+    last: int
+
+    def __iter__(self) -> Iterator[Entry]:
+        seen = self.after
+        while page := self.mirror.entries(seen, PAGE_BYTES)[: self.last - seen]:
+            seen += len(page)
+            yield from page
 
 
 class Client:
@@ -54,15 +72,18 @@ class Client:
         connection: Connection,
         *,
         confirmations: int | None = None,
+        moves: Sequence[Move] = (),
     ) -> AsyncIterator[Self]:
         """Keep the mirror at `path`, or one in memory, up to date. The ledger need not be up.
 
+        `domain` is the federation's first ledger, and `moves` lead from there to the present one.
         An external ledger's block counts once `confirmations` more follow it: by default none
         under QBFT or on anvil, and two otherwise.
         """
-        async with _connect(connection) as transport, Mirror.open(path, domain) as mirror:
+        moved = moves[-1].statement if moves else None
+        async with _connect(connection) as transport, Mirror.open(path, domain, moved) as mirror:
             backend: Backend
-            if is_embedded(domain):
+            if is_embedded(mirror.domain):
                 backend = EmbeddedBackend(Rpc(transport), mirror, signer)
             else:
                 backend = ExternalBackend(Rpc(transport), mirror, signer, confirmations)
@@ -95,11 +116,11 @@ class Client:
         """
         await self._backend.send(call, abi.encode_call(call))
 
-    async def follow(self) -> AsyncIterator[Sequence[Entry]]:
+    async def follow(self) -> AsyncIterator[Iterable[Entry]]:
         seen = 0
         while True:
-            batch = self.mirror.entries(seen)
-            seen += len(batch)
+            batch = _Stored(self.mirror, seen, self.mirror.count)
+            seen = batch.last
             yield batch
             await self._beyond(seen)
 
@@ -109,11 +130,11 @@ class Client:
     async def sync(self) -> None:
         """Mirror all that the ledger has now. Raises OutageError if it cannot be reached."""
         self._backend.check()
-        with _without_waiting(self._backend.tolerate):
+        with without_waiting(self._backend.tolerate):
             await self._backend.catch_up()
 
-    def entries(self) -> list[Entry]:
-        return self.mirror.entries()
+    def entries(self, after: int = 0, most_bytes: float = math.inf) -> list[Entry]:
+        return self.mirror.entries(after, most_bytes)
 
     def head(self) -> bytes:
         """For peers to `compare`: signed by the embedded chain's host, and empty otherwise."""
@@ -133,7 +154,7 @@ class Client:
 async def deploy(connection: Connection, signer: Signer, name: str, profile: Profile) -> Domain:
     """Found a federation. On an embedded chain `signer` is its authority. Raises FedjuryError."""
     async with _connect(connection) as transport:
-        with _without_waiting():
+        with without_waiting():
             return await deploy_registry(Rpc(transport), signer, Join(name, profile))
 
 

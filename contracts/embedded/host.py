@@ -64,15 +64,17 @@ class EmbeddedChain:
         *,
         sync_timeout: float = 10.0,
         clock: Callable[[], float] = time.time,
+        paused: Callable[[], str] = str,
     ) -> AsyncIterator[Self]:
         """Open or begin the chain at `path`, or one in memory.
 
         A reopened chain may be an old backup, so it seals nothing until every member has shown how
-        far its own copy reaches, or `sync_timeout` seconds have passed.
+        far its own copy reaches. After `sync_timeout` seconds fewer may do: see `stop_waiting`.
+        Nor does it seal while `paused` gives a reason.
         """
         with ThreadPoolExecutor(1, "ledger") as thread:
             run: Run = partial(asyncio.get_running_loop().run_in_executor, thread)
-            methods = await run(lambda: Methods(Chain(path, authority), clock))
+            methods = await run(lambda: Methods(Chain(path, authority), clock, paused))
             host = cls(methods, run, sync_timeout)
             try:
                 yield host
@@ -135,7 +137,7 @@ class EmbeddedChain:
         while waited_until != self._deadline:
             waited_until = self._deadline
             await self._until(lambda: not self._state[1], waited_until)
-        self._methods.may_be_behind = False
+        await self._work(self._methods.stop_waiting)
 
     async def _work(self, function: Callable[..., Any], *arguments: object) -> Any:
         if self._closed:

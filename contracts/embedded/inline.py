@@ -46,6 +46,7 @@ class InlineChain:
     def __init__(
         self, founder: Signer, name: str, profile: Profile, clock: Callable[[], float]
     ) -> None:
+        """With the name and profile of `abi.NO_FOUNDER`, it is a successor."""
         self.domain = domain_of(founder.address)
         self.entries: list[Entry] = []
         self.clock = clock

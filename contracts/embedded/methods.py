@@ -10,6 +10,7 @@ from fedjury.contracts.blocks import Header, Page
 from fedjury.contracts.embedded.chain import Chain
 from fedjury.contracts.ethereum import keccak
 from fedjury.contracts.history import page_after
+from fedjury.contracts.original import is_original, renew_mark
 from fedjury.contracts.wire import RpcError, from_hex, to_hex
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.keys import recover
@@ -36,13 +37,17 @@ class _Filter(msgspec.Struct, rename="camel", forbid_unknown_fields=True):
 class Methods:
     """Runs on the chain's thread. Each method takes and returns JSON's values."""
 
-    def __init__(self, chain: Chain, clock: Callable[[], float]) -> None:
+    def __init__(self, chain: Chain, clock: Callable[[], float], paused: Callable[[], str]) -> None:
         self.chain = chain
         self._clock = clock
+        self._paused = paused
+        self._is_original = is_original(chain.database)
         self._heard: set[str] = set()
         self._spent: dict[str, tuple[float, float]] = {}
         self.may_be_behind = chain.head.number > 0
         """Whether some member may hold blocks that this copy, perhaps a backup, lacks."""
+        if not self.may_be_behind:
+            renew_mark(chain.database)
         self._highest_seen = int.from_bytes(chain.database.get("reached") or b"")
         self.table: dict[str, tuple[Callable[..., object], Any]] = {
             "eth_chainId": (lambda: hex(chain.domain.chain_id), tuple[()]),
@@ -131,6 +136,8 @@ class Methods:
                 f"its host has {self.chain.head.number} of {self._highest_seen} blocks, and waits "
                 "for the members' daemons to restore the rest",
             )
+        if self._paused():
+            raise RpcError(wire.UNAVAILABLE, "its host has agreed to move to another ledger")
         now = self._clock()
         sender, outcome = self.chain.dry_run(raw, int(now))
         author = abi.decode_logs(outcome.logs[:1], 0, b"")[0].author
@@ -161,10 +168,36 @@ class Methods:
             asker = recover(wire.head_digest(self.chain.domain, encoded), from_hex(signature))
             if member := self.chain.view("memberOf", asker):
                 self._heard.add(member)
-            self.may_be_behind = len(self._heard) < self.chain.view("memberCount")
+            if len(self._heard) >= self.chain.view("memberCount"):
+                self._confirm()
         if wait and number == height and (not height or encoded == self.chain.head.encoded):
             return None
         return to_hex(page_after(self.chain.database, number, height))
+
+    def stop_waiting(self) -> None:
+        """Go on without some members, if no witnessed round can be lost by it. Raises RpcError.
+
+        Any one member may have been the only other witness of a job that a backup does not know.
+        So a copy waits for all. The file that this host last wrote has lost nothing, unless its
+        whole machine was put back, and waits for one other member once a job has started.
+        """
+        if not self.may_be_behind:
+            return
+        heard, members = len(self._heard), self.chain.view("memberCount")
+        if self._is_original and (heard > 1 or not self.chain.view("governed")):
+            self._confirm()
+            return
+        whom = "another member" if self._is_original else f"all {members} members"
+        cause = "restarted" if self._is_original else "been restored, copied or upgraded"
+        raise RpcError(
+            wire.UNAVAILABLE,
+            f"its host has {cause}, and waits for {whom} to show how far the chain reaches "
+            f"({heard} did); start their daemons, or go on without them by `fedjury move`",
+        )
+
+    def _confirm(self) -> None:
+        renew_mark(self.chain.database)
+        self.may_be_behind, self._is_original = False, True
 
     def restore(self, page: bytes) -> int:
         """Return the chain's height afterwards."""
@@ -172,5 +205,7 @@ class Methods:
             height = self.chain.head.number
             self.chain.restore(block)
             # This copy may not be the longest, and may name members who have not been heard.
-            self.may_be_behind |= self.chain.head.number > height
+            if self.chain.head.number > height:
+                self.may_be_behind, self._is_original = True, False
+                self.chain.database.put("original", b"")
         return self.chain.head.number

@@ -3,6 +3,7 @@
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.motions import Ballot
 from fedjury.node.admin.tokens import Card
+from fedjury.node.config.settings import Access
 from fedjury.node.store.account import Terms
 from fedjury.node.transport.wire import GetChunk, GetKey, GetMessages
 from fedjury.protocol.codec import Name, Value
@@ -95,6 +96,37 @@ class MeetMember(Value, frozen=True, tag="meet"):
     card: Card
 
 
+class WithdrawFromJob(Value, frozen=True, tag="withdraw"):
+    """Answered with a Departed."""
+
+    selector: str = ""
+
+
+class LeaveFederation(Value, frozen=True, tag="leave"):
+    """Answered with a Departed."""
+
+
+class RevokeInvitation(Value, frozen=True, tag="revoke"):
+    """Answered with its id."""
+
+    selector: str
+
+
+class DismissAuditor(Value, frozen=True, tag="dismiss"):
+    """Answered with the job's id."""
+
+    auditor: str
+    selector: str = ""
+
+
+class MoveFederation(Value, frozen=True, tag="move"):
+    """Answered with a Moving, at once. With no leader, it takes this site's agreement back."""
+
+    leader: str
+    access: Access | None = None
+    abandon: bool = False
+
+
 class Relay(Value, frozen=True, tag="relay"):
     """Ask a peer for evidence over the daemon's own link. Answered with the peer's bytes."""
 
@@ -116,8 +148,27 @@ Command = (
     | SupportMotion
     | ReplaceKeys
     | MeetMember
+    | WithdrawFromJob
+    | LeaveFederation
+    | RevokeInvitation
+    | DismissAuditor
+    | MoveFederation
     | Relay
 )
+
+
+class Departed(Value, frozen=True, kw_only=True, omit_defaults=False):
+    job: bytes | None
+    recorded: bool
+    """Whether the ledger shows it yet."""
+    hosts_ledger: bool
+
+
+class Moving(Value, frozen=True, kw_only=True):
+    moves: int
+    """How many the federation has made before."""
+    needed: int
+    running: bool
 
 
 class Review(Value, frozen=True, kw_only=True, omit_defaults=False):
@@ -190,3 +241,9 @@ class Status(Value, frozen=True, kw_only=True, omit_defaults=False):
     """The model that this site has put to use."""
     dashboard: str = ""
     halted: str = ""
+    left: bool = False
+    """Whether this site's operator has left the federation."""
+    moving: str = ""
+    """Where a move to another ledger stands."""
+    newcomers: dict[str, str] = {}
+    """The fingerprint of each member that has joined after this site, and been in no job."""

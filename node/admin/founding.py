@@ -75,6 +75,7 @@ async def join(
                 invitee.signer,
                 transport,
                 confirmations=confirmations,
+                moves=invitation.moves,
             ) as ledger,
         ):
             remedy = "repeat this command when it is back"
@@ -87,7 +88,7 @@ async def join(
                 await with_outage_timeout(ledger, clock, ledger.send(own), remedy)
         if own.name != name:
             raise FedjuryError(f"this site has joined as {own.name}; repeat this with that name")
-        save(home.membership_file, Membership(1, name, invitation.domain, host))
+        save(home.membership_file, Membership(1, name, invitation.domain, host, invitation.moves))
 
 
 @contextmanager
@@ -154,8 +155,8 @@ async def _await_admission(peers: Peers, host: str) -> None:
         refusals += UNTRUSTED in peers.why_offline(host)
         if refusals >= REFUSED_SECONDS:
             raise FedjuryError(
-                f"{host} does not accept this invitation: it has been used, or the members have "
-                "yet to vote for it; `fedjury members` at any member tells which"
+                f"{host} does not accept this invitation: it has been used or withdrawn, or the "
+                "members have yet to vote for it; `fedjury members` at a member tells which"
             )
     raise FedjuryError(
         f"cannot reach {host} ({peers.reasons.get(host, 'no answer')}); check that its daemon "

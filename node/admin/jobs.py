@@ -11,6 +11,7 @@ from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on
 from fedjury.node.admin.status import needs_consent
 from fedjury.node.deployment.deploying import check_learnable
 from fedjury.node.deployment.retraining import retraining
+from fedjury.node.driver.departure import has_withdrawn
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.diagnostics import PeerError
@@ -182,7 +183,10 @@ class Jobs:
         return chosen[0].id
 
     def _check_open(self, job_entry: JobEntry) -> None:
-        if job_entry.has_ended and not needs_consent(self._node.name, self._node.store, job_entry):
+        node = self._node
+        if has_withdrawn(node.name, node.registry, node.store, job_entry):
+            raise FedjuryError(f"this site has withdrawn from job {short(job_entry.id)} for good")
+        if job_entry.has_ended and not needs_consent(node.name, node.store, job_entry):
             raise FedjuryError(
                 f"there is nothing to approve: job {short(job_entry.id)} is {job_entry.state}"
             )

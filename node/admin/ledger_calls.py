@@ -6,6 +6,7 @@ from typing import NoReturn, Protocol, TypeVar, runtime_checkable
 
 from fedjury.contracts.mirror import Mirror
 from fedjury.contracts.wire import OutageError
+from fedjury.node.driver.departure import has_left
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.tasks import running
@@ -98,7 +99,9 @@ class LedgerCalls:
 
     def _check(self) -> None:
         name, registry = self._node.name, self._node.registry
-        if self._node.halted:
-            raise FedjuryError(self._node.halted)
+        if self._node.halted or self._node.paused:
+            raise FedjuryError(self._node.paused or self._node.halted)
+        if has_left(self._node.store):
+            raise FedjuryError("this site has left the federation; ask for a new invitation")
         if registry.is_removed(name):
             raise FedjuryError(f"the members have removed {name}; ask for a new invitation")

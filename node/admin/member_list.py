@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from fedjury.node.admin.commands import Status
-from fedjury.node.admin.motions import Ballot, ballot, format_time, open_motions
+from fedjury.node.admin.motions import Ballot, ballot, format_time, invitation_id, open_motions
 from fedjury.node.admin.status import read_status
 from fedjury.node.admin.tokens import Card
 from fedjury.node.config.home import Home
@@ -30,6 +30,7 @@ class MemberInfo(Value, frozen=True):
 class OpenInvitation(Value, frozen=True):
     name: str
     expires: str
+    id: str
 
 
 class MemberList(Value, frozen=True):
@@ -48,7 +49,7 @@ def read_members(folder: Path) -> MemberList:
         status.running,
         tuple(_member_info(member, status, host) for member in registry.members.values()),
         tuple(
-            OpenInvitation(invite.name, format_time(invite.expires))
+            OpenInvitation(invite.name, format_time(invite.expires), invitation_id(address))
             for address, invite in registry.invitations.items()
             if not registry.invitation_fault(address, now)
         ),

@@ -11,7 +11,7 @@ from fedjury.node.config.settings import Host, check_name
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Invite, Motion, Remove, Vote
+from fedjury.protocol.ledger import Grant, Invite, Motion, Remove, Vote
 
 LONGEST_HOURS = 24 * 90
 MEETING_SECONDS = 30
@@ -36,17 +36,23 @@ class Members:
         invitee, expires = Identity.from_seed(seed), int(self._ledger.now() + hours * 3600)
         await self.vote(Invite(invitee.signer.address, invitee.certificate, expires, name))
         host, url = self._node.host, ""
+        moves = self._profile_sync.home.membership().moves if self._profile_sync else ()
         if host:
             host = Host(host.name, registry.members[host.name].profile, registry.position)
         elif self._profile_sync:
             url = self._profile_sync.home.access().public_url()
-        return Invitation(1, registry.domain, host, seed, name, url).token()
+        return Invitation(1, registry.domain, host, seed, name, url, moves).token()
 
     async def vote(self, motion: Motion) -> Ballot:
         registry, name = self._node.registry, self._node.name
         await self._ledger.catch_up()
         if isinstance(motion, Remove):
             self._check_removal(motion.member)
+        if isinstance(motion, Grant) and registry.jobs[motion.job].is_dismissed(motion):
+            raise FedjuryError(
+                f"a site has withdrawn {motion.auditor}'s grant for good; "
+                "the auditor needs new keys, from `fedjury auditor` in a new folder"
+            )
         if not is_carried(registry, motion):
             await self._ledger.send(Vote(motion))
             await self._ledger.until(
@@ -70,7 +76,7 @@ class Members:
         if host and member == host.name:
             raise FedjuryError(
                 f"{member} hosts the ledger, which would go with it; "
-                "to go on without it, found a new federation"
+                "move the ledger first, with `fedjury move`"
             )
 
     async def replace_keys(self) -> bytes:

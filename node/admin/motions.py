@@ -64,13 +64,29 @@ def open_motions(registry: Registry, now: float) -> list[Motion]:
 
     def is_open(motion: Motion) -> bool:
         match motion:
-            case Invite(expires=expires, name=name):
-                return expires > now and name not in registry.members
+            case Invite(address, expires=expires, name=name):
+                return (
+                    expires > now and name not in registry.members and not registry.is_used(address)
+                )
+            case Grant(job) if registry.jobs[job].is_dismissed(motion):
+                return False
             case Cancel(job):
                 return not registry.jobs[job].has_ended
         return not is_carried(registry, motion)
 
     return list(filter(is_open, registry.motions))
+
+
+def open_invitations(registry: Registry, now: float) -> list[Invite]:
+    """Those that admit a site, and then those that still await votes."""
+    carried = [
+        i for i in registry.invitations.values() if not registry.invitation_fault(i.address, now)
+    ]
+    return carried + [m for m in open_motions(registry, now) if isinstance(m, Invite)]
+
+
+def invitation_id(address: bytes) -> str:
+    return address.hex()[:12]
 
 
 def find_motion(registry: Registry, name: str) -> Motion | None:

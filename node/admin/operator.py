@@ -5,24 +5,32 @@ from msgspec.structs import replace
 from fedjury.node.admin import commands
 from fedjury.node.admin.commands import JobStatus, Status
 from fedjury.node.admin.jobs import Jobs
+from fedjury.node.admin.leaving import Leaving
 from fedjury.node.admin.members import Members
+from fedjury.node.admin.moving import agree
 from fedjury.node.admin.profile_sync import ProfileSync
 from fedjury.node.admin.purge import purge
 from fedjury.node.admin.status import job_status, stored_status, with_faults, with_progress
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
+from fedjury.node.succession.mover import Mover
 from fedjury.protocol.ledger import Cancel
 from fedjury.protocol.round.state import Progress
 
 
 class Operator:
-    def __init__(self, node: Node, profile_sync: ProfileSync | None = None) -> None:
+    def __init__(
+        self, node: Node, profile_sync: ProfileSync | None = None, mover: Mover | None = None
+    ) -> None:
         """A node with no home on the disk has no `profile_sync`."""
         self.node = node
         self.dashboard = ""
         """Its address, for the status."""
         self.jobs = Jobs(node)
         self.members = Members(node, profile_sync)
+        self.leaving = Leaving(node)
+        self._mover = mover
+        self._home = profile_sync.home if profile_sync else None
 
     async def execute(self, command: commands.Command) -> object:
         """Raises FedjuryError."""
@@ -54,6 +62,17 @@ class Operator:
                 return await self.members.replace_keys()
             case commands.MeetMember(card):
                 return await self.members.meet(card)
+            case commands.WithdrawFromJob(selector):
+                return await self.leaving.withdraw(selector)
+            case commands.LeaveFederation():
+                return await self.leaving.leave()
+            case commands.RevokeInvitation(selector):
+                return await self.leaving.revoke(selector)
+            case commands.DismissAuditor(auditor, selector):
+                return await self.leaving.dismiss(auditor, selector)
+            case commands.MoveFederation():
+                assert self._mover
+                return await agree(self.node, self._mover, self._home, command)
             case commands.Relay(peer, request):
                 await self.node.peers.await_link(peer)
                 return await self.node.peers.ask(peer, request, 30)
@@ -76,6 +95,7 @@ class Operator:
             troubles=tuple(dict.fromkeys(filter(None, troubles))),
             dashboard=self.dashboard,
             halted=self.node.halted,
+            moving=self._mover.progress() if self._mover else "",
         )
 
     def _job_status(self, driver: JobDriver, offline: dict[str, str]) -> JobStatus:

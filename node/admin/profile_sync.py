@@ -17,6 +17,7 @@ from fedjury.node.admin.ledger_calls import mirror_is_read, sync
 from fedjury.node.config.home import Home, load, save
 from fedjury.node.config.identity import Identity
 from fedjury.node.config.settings import Host
+from fedjury.node.driver.departure import has_left
 from fedjury.node.driver.node import Node
 from fedjury.node.transport.sockets import Sockets
 from fedjury.protocol.errors import PermanentError
@@ -69,7 +70,8 @@ class ProfileSync:
         return (self._next or self._node.keyring.identity).profile(self._advertise)
 
     def _is_out_of_date(self) -> bool:
-        return not self._node.halted and self._listed() not in (None, self._wanted())
+        is_stopped = self._node.halted or self._node.paused
+        return not is_stopped and self._listed() not in (None, self._wanted())
 
     def _has_next_keys_listed(self) -> bool:
         listed = self._listed()
@@ -144,4 +146,9 @@ class ProfileSync:
     async def _notice_removal(self) -> None:
         node = self._node
         await node.changed.until(lambda: node.registry.is_removed(node.name))
-        node.diagnostics.log.error("the members have removed this site; its daemon can be stopped")
+        if has_left(node.store):
+            node.diagnostics.log.info("this site has left; its daemon can be stopped")
+        else:
+            node.diagnostics.log.error(
+                "the members have removed this site; its daemon can be stopped"
+            )

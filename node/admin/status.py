@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
 
 from msgspec.structs import replace
 
@@ -11,6 +12,7 @@ from fedjury.node.admin.motions import ballot, open_motions
 from fedjury.node.config.home import BusyError, Home
 from fedjury.node.deployment.deploying import failure
 from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.driver.departure import WITHDRAWN, has_left, has_withdrawn
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import notices, open_records
@@ -66,6 +68,8 @@ def stored_status(name: str, registry: Registry, store: Store, jobs: Iterable[Jo
         member=name,
         running=False,
         removed=registry.is_removed(name),
+        left=has_left(store),
+        newcomers=_newcomers(name, registry),
         jobs=tuple(jobs),
         offline={},
         troubles=(),
@@ -76,11 +80,22 @@ def stored_status(name: str, registry: Registry, store: Store, jobs: Iterable[Jo
     )
 
 
+def _newcomers(name: str, registry: Registry) -> dict[str, str]:
+    """Until a job has started with it, nobody but its inviter need have looked at a member."""
+    seated = {site for job in registry.jobs.values() if job.started_at for site in job.roles}
+    later = (
+        list(takewhile(name.__ne__, reversed(registry.members))) if name in registry.members else []
+    )
+    members = registry.profiles()
+    return {n: members[n].fingerprint for n in reversed(later) if n in members and n not in seated}
+
+
 def needs_consent(name: str, store: Store, job_entry: JobEntry) -> bool:
     """A site that has lost its store consents again, also to fetch a job that has ended."""
     matters = not job_entry.has_ended or job_entry.committed_rounds > 0
     has_consented = name in job_entry.approvals and store.has_consent(job_entry.id)
-    return matters and name in job_entry.roles and not has_consented
+    stays = job_entry.takes_part(name) and not store.item(job_entry.id, "withdrawn", bool)
+    return matters and stays and name in job_entry.roles and not has_consented
 
 
 def job_status(
@@ -117,6 +132,8 @@ def job_status(
         else "",
         declined=deployment.reason if deployment and deployment.state == "declined" else "",
     )
+    if state in ("proposed", "running") and has_withdrawn(name, registry, store, job_entry):
+        return replace(status, state=job_entry.state, halted=WITHDRAWN)
     if unapproved and state != "cancelled" and not retired:
         return with_progress(status, name, Progress("approval", "", unapproved), {})
     return status
@@ -153,7 +170,7 @@ def with_progress(
 
 def _why_stuck(registry: Registry, job_entry: JobEntry) -> str:
     """Why removals keep the job from ever going on."""
-    gone = [site for site in job_entry.roles if not registry.is_member(site)]
+    gone = [site for site in job_entry.roles if not job_entry.takes_part(site)]
     if not gone or job_entry.has_ended:
         return ""
     left = [role for site, roles in job_entry.roles.items() if site not in gone for role in roles]
@@ -165,4 +182,5 @@ def _why_stuck(registry: Registry, job_entry: JobEntry) -> str:
         lack = "it has no aggregator"
     else:
         return ""
-    return f"without {listed(gone)}, whom the members removed, {lack}; cancel it and submit again"
+    why = "whom the members removed" if all(map(registry.is_removed, gone)) else "who withdrew"
+    return f"without {listed(gone)}, {why}, {lack}; cancel it and submit again"

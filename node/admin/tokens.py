@@ -8,6 +8,7 @@ from fedjury.node.config.settings import Host
 from fedjury.protocol.codec import Digest, Value, decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Domain
+from fedjury.protocol.succession import Move
 
 MAX_CHARACTERS = 2**16
 
@@ -51,6 +52,7 @@ class Invitation(Token, frozen=True):
     name: str = ""
     ledger: str = ""
     """An external ledger's URL, if the inviter's holds no credential."""
+    moves: tuple[Move, ...] = ()
 
 
 class Card(Token, frozen=True):

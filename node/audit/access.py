@@ -22,6 +22,7 @@ from fedjury.protocol.codec import Digest, Name, Value, decode, digest, encode
 from fedjury.protocol.crypto.sealing import exchange_key
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.ledger import Domain, Grant
+from fedjury.protocol.succession import Move
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class AuditPass(Value, frozen=True):
     domain: Domain
     job: Digest
     host: Host | None
+    moves: tuple[Move, ...] = ()
 
 
 class Auditor(Value, frozen=True):
@@ -110,4 +112,4 @@ async def grant(home: Home, request: AuditRequest, selector: str) -> tuple[Ballo
     host = membership.host
     if host and host.position <= registry.position:
         host = Host(host.name, registry.members[host.name].profile, registry.position)
-    return ballot, AuditPass(1, membership.domain, job_entry.id, host)
+    return ballot, AuditPass(1, membership.domain, job_entry.id, host, membership.moves)

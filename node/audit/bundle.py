@@ -2,7 +2,7 @@
 
 import shutil
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Literal
@@ -12,6 +12,7 @@ from fedjury.node.store.database import Store
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Domain
+from fedjury.protocol.succession import Move
 from fedjury.roles.storage import files
 from fedjury.roles.storage.models import ModelStore
 
@@ -24,6 +25,7 @@ class Manifest(Value, frozen=True):
     format: Literal[1]
     domain: Domain
     job: Digest
+    moves: tuple[Move, ...] = ()
 
 
 def is_bundle(folder: Path) -> bool:
@@ -36,17 +38,26 @@ class Bundle:
     def __init__(self, folder: Path) -> None:
         self.files = Home(folder)
         self.store = Store(self.files.store)
+        self.moves: Sequence[Move] = ()
         self._models = ModelStore(self.files.models)
 
     def keep_model(self, model: bytes, path: Path) -> None:
         if not self._models.has(model):
             shutil.copyfile(path, self._models.path(model))
 
-    def copy_ledger(self, mirror: Path) -> None:
+    def copy_ledgers(self, home: Home, moves: Sequence[Move]) -> None:
         """Safe while a daemon writes the mirror. Raises FedjuryError."""
+        self.moves = moves
+        self._copy(home.mirror, self.files.mirror)
+        for number in range(len(moves)):
+            if home.past(number).mirror.exists():
+                self.files.past(number).folder.mkdir(parents=True)
+                self._copy(home.past(number).mirror, self.files.past(number).mirror)
+
+    def _copy(self, mirror: Path, copy: Path) -> None:
         try:
             source = sqlite3.connect(f"{mirror.resolve().as_uri()}?mode=ro", uri=True)
-            with closing(source), closing(sqlite3.connect(self.files.mirror)) as target:
+            with closing(source), closing(sqlite3.connect(copy)) as target:
                 source.backup(target)
                 target.executescript("DELETE FROM pending; VACUUM")
         except sqlite3.Error as error:
@@ -56,11 +67,11 @@ class Bundle:
 
     def finish(self, domain: Domain, job: bytes) -> None:
         self.store.close()
-        for path in (self.files.store, self.files.mirror):
+        for path in list(self.files.folder.rglob("*.sqlite")):
             # With a write-ahead log a file cannot be opened on read-only media.
             with closing(sqlite3.connect(path)) as database:
                 database.execute("PRAGMA journal_mode = DELETE")
-        save(self.files.folder / MANIFEST, Manifest(1, domain, job))
+        save(self.files.folder / MANIFEST, Manifest(1, domain, job, tuple(self.moves)))
 
 
 @contextmanager

@@ -52,13 +52,16 @@ async def collect_as_auditor(
             progress("reading the ledger")
             await _mirror_ledger(bundle, links, audit_pass, options.ledger)
             mirror = bundle.files.mirror
-            chain = await check_ledger(mirror, audit_pass.domain, BUNDLE, findings, options.ledger)
+            moves = bundle.moves = audit_pass.moves
+            chain = await check_ledger(
+                mirror, audit_pass.domain, BUNDLE, findings, options.ledger, moves
+            )
             job_entry = chain.registry.jobs.get(audit_pass.job)
             granted = [grant.certificate for grant in job_entry.grants] if job_entry else []
             if not (job_entry and identity.certificate in granted):
                 raise FedjuryError(
-                    "a majority of the job's sites have not granted this auditor that job; "
-                    "ask them to run `fedjury grant`"
+                    "a majority of the job's sites have not granted this auditor that job, or one "
+                    "has withdrawn the grant; ask them to run `fedjury grant`"
                 )
             links.profiles = chain.registry.profiles()
             staging = bundle.files.folder
@@ -88,4 +91,4 @@ async def _mirror_ledger(
                 "check that its daemon runs and that most of the sites have run `fedjury grant`"
             )
         transport = LedgerRelay(peers, Clock(), host.name).ask
-    await read_ledger(bundle.files.mirror, audit_pass.domain, transport)
+    await read_ledger(bundle.files.mirror, audit_pass.domain, transport, audit_pass.moves)

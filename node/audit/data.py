@@ -33,7 +33,7 @@ MAX_PROVED = 100
 class OwnVersion:
     job: Job
     round: int
-    block: int
+    position: int
     version: DataVersion
 
 
@@ -119,7 +119,7 @@ async def check_own_data(session: AuditSession, own: list[OwnVersion], examples:
     """Data may change between rounds, and the ledger then shows it. So the examples at hand are
     held only to the newest version of each alias; the others need only stay provable.
     """
-    setup, ordered = _setup(session), sorted(own, key=lambda used: used.block)
+    setup, ordered = _setup(session), sorted(own, key=lambda used: used.position)
     lists: dict[bytes, list[bytes] | None] = {}
     for used in ordered:
         if used.version.root not in lists:

@@ -109,8 +109,8 @@ async def audit_job(
             model = round.record.model if round.record else None
         for (trainer, number), opened in provenance.opened.items():
             if trainer == session.member:
-                entry = job_entry.provenance[trainer, number]
-                own.append(OwnVersion(job, number, entry.block, opened.data))
+                position = job_entry.provenance_order[number][trainer]
+                own.append(OwnVersion(job, number, position, opened.data))
                 if not session.bundle and (update := provenance.models.get((trainer, number))):
                     await _check_own_update(verified, trainer, number, update)
         await check_figures(verified, job)

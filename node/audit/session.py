@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedjury.contracts.blocks import is_embedded
+from fedjury.contracts.mirror import mirrored_ledger
 from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import GetStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
@@ -19,10 +20,12 @@ from fedjury.node.audit.findings import Findings
 from fedjury.node.audit.peer_client import PeerClient, open_links, through_daemon
 from fedjury.node.audit.untrusted_store import UntrustedStore
 from fedjury.node.config.home import Home, load
+from fedjury.node.driver.departure import EVERY_JOB
 from fedjury.node.runtime.text import listed
 from fedjury.node.transport.ledger import open_external
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.succession import present_ledger
 from fedjury.roles import plugins
 from fedjury.roles.storage.models import ModelStore
 
@@ -71,8 +74,14 @@ class AuditSession:
         """Whether this store must have something that `keepers`, or else all sites, must keep."""
         if not self.member:
             return self.bundle is None
-        behind = self.running and round > self.untrusted.finished.get(job, -1)
+        excused = self.running or self._has_withdrawn(job)
+        behind = excused and round > self.untrusted.finished.get(job, -1)
         return not behind and (keepers is None or self.member in keepers)
+
+    def _has_withdrawn(self, job: bytes) -> bool:
+        noted = self.untrusted.database.rows("items", "job", item="withdrawn")
+        departed = not self.registry.jobs[job].takes_part(self.member)
+        return departed or any(row[0] in (job, EVERY_JOB) for row in noted)
 
     def choose(self, selector: str) -> list[JobEntry]:
         """The jobs with that name or start of an id; with none, all. Raises FedjuryError."""
@@ -113,14 +122,18 @@ async def open_session(
 @asynccontextmanager
 async def _open_bundle(folder: Path, options: Options) -> AsyncIterator[AuditSession]:
     manifest, findings = load(folder / MANIFEST, Manifest), Findings()
-    if is_embedded(manifest.domain) and not (options.block or options.ledger):
+    if is_embedded(present_ledger(manifest.domain, manifest.moves)) and not (
+        options.block or options.ledger
+    ):
         raise FedjuryError(
             "anyone can make a bundle that agrees with itself; give --block with the hash "
             "that `fedjury block` prints at a member"
         )
     with closing(UntrustedStore(folder)) as untrusted, open_scratch(folder) as scratch:
         mirror = untrusted.files.mirror
-        chain = await check_ledger(mirror, manifest.domain, BUNDLE, findings, options.ledger)
+        chain = await check_ledger(
+            mirror, manifest.domain, BUNDLE, findings, options.ledger, manifest.moves
+        )
         job_entry = chain.registry.jobs.get(manifest.job)
         if job_entry is None and not findings.exit_code:
             raise FedjuryError(f"the ledger has no job {short(manifest.job)}; collect it again")
@@ -136,17 +149,19 @@ async def _open_home(
     home, findings = Home(folder), Findings()
     membership, config = home.membership(), home.config()
     name, domain = membership.name, membership.domain
+    if membership.moves and mirrored_ledger(home.next.mirror) == membership.ledger:
+        raise FedjuryError("this site is in the middle of a move; start its daemon, and try again")
     plugins.load_rules(map(home.locate_code, config.rules))
     async with AsyncExitStack() as stack:
         # The store before the ledger, so that a running daemon cannot put the store ahead.
         untrusted = stack.enter_context(closing(UntrustedStore(folder)))
         if into:
-            await asyncio.to_thread(into.copy_ledger, home.mirror)
+            await asyncio.to_thread(into.copy_ledgers, home, membership.moves)
         mirror = (into.files if into else home).mirror
         transport: Transport | str = options.ledger
         if not (transport or membership.host):
             transport = await stack.enter_async_context(open_external(home))
-        chain = await check_ledger(mirror, domain, name, findings, transport)
+        chain = await check_ledger(mirror, domain, name, findings, transport, membership.moves)
         jobs = [job for job in chain.registry.jobs.values() if job.started_at and name in job.roles]
         workloads = {alias: home.locate_code(code) for alias, code in config.workloads.items()}
         scratch = stack.enter_context(open_scratch(folder))

@@ -69,9 +69,13 @@ def collect(
 def block(
     folder: Folder,
     number: Annotated[int | None, typer.Argument(min=1, help="[default: the last]")] = None,
+    past: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="Of a ledger that the federation has left; 1 is its first."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    number, name = block_hash(folder, number)
+    number, name = block_hash(folder, number, past)
     answer(as_json, {"block": number, "hash": name}, name.hex())
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fedjury.node.admin.commands import MakeInvitation
-from fedjury.node.admin.motions import ballot, format_time, invitation_for
+from fedjury.node.admin.motions import ballot, format_time, invitation_for, invitation_id
 from fedjury.node.admin.tokens import Invitation
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, say, show_json
@@ -32,5 +32,7 @@ def invite(
     say(token)
     say(f"Send it privately: it admits one site, until {format_time(motion.expires)}.", stderr=True)
     say("There, run: fedjury join DIR TOKEN --data PATH [--address HOST]", stderr=True)
+    undo = f"fedjury withdraw DIR --invitation {invitation_id(motion.address)}"
+    say(f"If it goes astray: {undo}", stderr=True)
     if not vote.carried:
         say(vote.outcome(), stderr=True)

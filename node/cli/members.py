@@ -68,8 +68,7 @@ def _list(folder: Path, as_json: bool) -> None:
         ),
     )
     for invitation in member_list.invitations:
-        say(
-            f"An invitation for {invitation.name or 'any name'} is open until {invitation.expires}."
-        )
+        whom = f"An invitation for {invitation.name or 'any name'}"
+        say(f"{whom} is open until {invitation.expires}. Its id is {invitation.id}.")
     for ballot in member_list.motions:
         say(f"{ballot.outcome()} (in favour: {', '.join(ballot.voters)})")

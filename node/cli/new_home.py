@@ -12,6 +12,7 @@ import typer
 from fedjury.contracts.wire import is_loopback
 from fedjury.node.admin import founding
 from fedjury.node.admin.tokens import Invitation
+from fedjury.node.cli.options import LedgerUrl, ledger_access
 from fedjury.node.cli.output import AsJson, say, show_json
 from fedjury.node.config.endpoints import DEFAULT_PORT, parse_endpoint, with_port
 from fedjury.node.config.home import Home
@@ -40,15 +41,6 @@ Proxy = Annotated[
         metavar="URL", envvar="FEDJURY_PROXY", help="An HTTP CONNECT proxy for calls to peers."
     ),
 ]
-LedgerUrl = Annotated[
-    str,
-    typer.Option(
-        "--ledger",
-        metavar="URL",
-        envvar="FEDJURY_LEDGER",
-        help="An external ledger's JSON-RPC URL. A bearer token goes in FEDJURY_LEDGER_TOKEN.",
-    ),
-]
 
 
 def init(
@@ -71,7 +63,7 @@ def init(
     addresses = address or [socket.gethostname()]
     config = configure(addresses, listen, data or [], workloads or [], proxy)
     name = name or folder.resolve().name
-    asyncio.run(founding.found(Home(folder), name, config, _ledger_access(ledger)))
+    asyncio.run(founding.found(Home(folder), name, config, ledger_access(ledger)))
     role = "on the external ledger" if ledger else "and hosts its ledger"
     _show_home(folder, name, config, f"{name} has founded a federation {role}.", as_json)
 
@@ -99,7 +91,7 @@ def join(
     invitation = Invitation.from_token(token)
     config = configure(address or [], listen, data or [], workloads or [], proxy)
     name = name or invitation.name or folder.resolve().name
-    access = _ledger_access(ledger)
+    access = ledger_access(ledger)
     if invitation.ledger and not access:
         access = Access(1, invitation.ledger)  # This site's token goes to no URL of another's.
     asyncio.run(founding.join(Home(folder), invitation, name, config, access))
@@ -128,10 +120,6 @@ def configure(
     )
     config.check()
     return config
-
-
-def _ledger_access(url: str) -> Access | None:
-    return Access(1, url, os.environ.get("FEDJURY_LEDGER_TOKEN", "")) if url else None
 
 
 def _data(entry: str) -> tuple[str, str]:
@@ -166,6 +154,8 @@ def _show_home(folder: Path, name: str, config: Config, news: str, as_json: bool
         show_json({"home": str(folder.absolute()), "member": name, "advertise": config.advertise})
         return
     say(news)
+    fingerprint = Home(folder).identity().profile(()).fingerprint
+    say(f"Its fingerprint is {fingerprint}. The other sites are shown it, and may ask you for it.")
     if config.advertise:
         say(f"The other sites will call it at {' or '.join(config.advertise)}.")
     else:

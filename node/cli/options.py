@@ -1,10 +1,12 @@
 """Arguments and options that several commands share."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from fedjury.node.config.settings import Access
 from fedjury.protocol.errors import FedjuryError
 
 BeyondPolicy = Annotated[
@@ -12,6 +14,19 @@ BeyondPolicy = Annotated[
     typer.Option("--beyond-policy", help="Consent to this one job even if [policy] refuses it."),
 ]
 Folder = Annotated[Path, typer.Argument(metavar="DIR", help="The node's home.")]
+LedgerUrl = Annotated[
+    str,
+    typer.Option(
+        "--ledger",
+        metavar="URL",
+        envvar="FEDJURY_LEDGER",
+        help="An external ledger's JSON-RPC URL. A bearer token goes in FEDJURY_LEDGER_TOKEN.",
+    ),
+]
+
+
+def ledger_access(url: str) -> Access | None:
+    return Access(1, url, os.environ.get("FEDJURY_LEDGER_TOKEN", "")) if url else None
 
 
 def job_option(help: str) -> Any:

@@ -25,11 +25,18 @@ def describe(state: Status, folder: str) -> Iterator[str]:
         yield f"{state.member} is running, linked to {listed(state.linked) or 'nobody'}."
     else:
         yield f"{state.member} is stopped; start it with: fedjury run {folder}"
-    if state.removed:
+    if state.left:
+        yield "This site has left the federation. It keeps what it has, and works on no job."
+    elif state.removed:
         yield "The members have removed this site. It keeps what it has, and gets nothing new."
     if state.halted:
         yield f"Halted: {state.halted}"
+    if state.moving:
+        yield f"Moving: {state.moving}"
     if not state.removed:
+        yield from _some(
+            [f"{name} has joined, with the fingerprint {f}" for name, f in state.newcomers.items()]
+        )
         yield from _some([f"No link to {name}: {why}" for name, why in state.offline.items()])
         yield from _some([f"Trouble: {trouble}" for trouble in state.troubles])
         yield from _some([ballot.outcome() for ballot in state.motions])

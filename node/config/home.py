@@ -47,6 +47,16 @@ class Home:
         self.chain = folder / "chain.sqlite"
         self.models = folder / "models"
         self.control_file = folder / "control.json"
+        self.pledge_file = self.keys / "move.json"
+
+    @property
+    def next(self) -> "Home":
+        """The files of the ledger that the federation is moving to."""
+        return Home(self.folder / "ledgers" / "next")
+
+    def past(self, number: int) -> "Home":
+        """Those of a ledger that it has left. The first is 0."""
+        return Home(self.folder / "ledgers" / str(number))
 
     def membership(self) -> Membership:
         if not self.membership_file.exists():

@@ -15,6 +15,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Privacy
 from fedjury.protocol.ledger import Domain, Profile
 from fedjury.protocol.privacy.accounting import MAX_EPSILON
+from fedjury.protocol.succession import Move, present_ledger
 
 
 class Consent(Value, frozen=True):
@@ -141,6 +142,12 @@ class Membership(Value, frozen=True):
     domain: Domain
     host: Host | None
     """None on an external ledger."""
+    moves: tuple[Move, ...] = ()
+    """From `domain`, the federation's first ledger, to its present one."""
+
+    @property
+    def ledger(self) -> Domain:
+        return present_ledger(self.domain, self.moves)
 
     @property
     def host_name(self) -> str:

@@ -80,6 +80,16 @@ def _event(event: Event, names: JobNames) -> str:
             return f"{did} {which} of {_job(job, names)}, signed by {signers}"
         case ledger.Post(job):
             return f"Posted its part of a secure sum for {_job(job, names)}"
+        case ledger.Leave():
+            return "Left the federation"
+        case ledger.Withdraw(job):
+            return f"Withdrew from {_job(job, names)}"
+        case ledger.Revoke():
+            return "Withdrew an invitation"
+        case ledger.Dismiss(job):
+            return f"Withdrew an auditor's grant for {_job(job, names)}"
+        case ledger.Moved() | ledger.Inherit():
+            return "Set up the ledger that the federation moved to"
 
 
 def _motion(motion: Motion, names: JobNames) -> str:

@@ -1,13 +1,14 @@
 """One member's node: it follows the ledger, keeps its links, and drives its jobs."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
 from fedjury.contracts.wire import Transport
 from fedjury.node.config.identity import Keyring
 from fedjury.node.config.settings import Consent, Host, Policy
+from fedjury.node.driver.departure import EVERY_JOB, WITHDRAWN, Departure, has_left, has_withdrawn
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.provenance import ProvenanceLog
@@ -23,7 +24,7 @@ from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
 from fedjury.node.transport.peers import Caller, Peers
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Carried, Change, Entry, Join, Ledger, Submit
+from fedjury.protocol.ledger import Entry, Join, Ledger, Post, Provenance, Settle
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.roles.adversary import Adversary
 
@@ -62,11 +63,32 @@ class Node:
         """Why the ledger can no longer be followed."""
         self.following = asyncio.Event()
         """Set once all that is mirrored of the ledger has been read."""
+        self.paused = ""
+        """Why this node signs and sends nothing for now."""
+        self.links_to_all = False
+        self.answer_move: Callable[[Caller, bytes], Awaitable[bytes]] | None = None
+        self._departure = Departure(
+            self.name, self.registry, self.ledger, self.diagnostics, self.changed
+        )
+        self._owner: asyncio.TaskGroup | None = None
+        self._driving: dict[bytes, asyncio.Task[None]] = {}
+        self._telling: dict[bytes, asyncio.Task[None]] = {}
+        """By job, the tasks that put a withdrawal on the ledger."""
+
+    @property
+    def hosts(self) -> bool:
+        return self.host is not None and self.host.name == self.name
 
     async def run(self) -> None:
         """Run until cancelled."""
         handler = RequestHandler(
-            self.jobs, self.registry, self.store, self.compute.models, self.clock, self.chain
+            self.jobs,
+            self.registry,
+            self.store,
+            self.compute.models,
+            self.clock,
+            self.chain,
+            self.answer_move,
         )
         async with asyncio.TaskGroup() as owner:
             owner.create_task(self.peers.run(handler.answer))
@@ -90,21 +112,87 @@ class Node:
             if driver.round:
                 driver.round.wake()
 
+    def pause(self, reason: str) -> None:
+        """Stop all work on jobs, as a crash would. With no reason, take it up again."""
+        if reason == self.paused:
+            return
+        self.paused = reason
+        self.diagnostics.log.info("%s", reason or "this site's jobs go on")
+        for tasks in (self._driving, self._telling):
+            while tasks:
+                tasks.popitem()[1].cancel()
+        if not reason:
+            self.jobs.update({job: self._new_job(x.job_entry) for job, x in self.jobs.items()})
+        self._assign_tasks()
+        self.changed.notify()
+
+    def link_to_all(self, wanted: bool) -> None:
+        self.links_to_all = wanted
+        self._configure_links()
+
+    async def withdraw(self, job: bytes) -> None:
+        """Stop working on a job, or on `EVERY_JOB`, for good."""
+        await self.clock.offload(self.store.save_item, job, "withdrawn", True)
+        self._assign_tasks()
+        self.changed.notify()
+        await self.clock.offload(self.store.flush)
+
     async def _follow(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as self._owner:
+                async for entries in self.ledger.follow():
+                    self._take(entries)
+        finally:
+            self._owner = None
+
+    def _take(self, entries: Iterable[Entry]) -> None:
+        only_rounds = self.following.is_set()
+        for entry in entries:
+            self.registry.apply(entry)
+            only_rounds &= isinstance(entry.event, Provenance | Settle | Post)
+            if isinstance(entry.event, Join) and self.following.is_set():
+                self._announce(entry.event)
+        if not only_rounds:
+            for job_entry in self.registry.jobs.values():
+                if job_entry.id not in self.jobs and self._should_drive(job_entry):
+                    self.jobs[job_entry.id] = self._new_job(job_entry)
+            self._assign_tasks()
+            self._configure_links()
+        self.following.set()
+        self.changed.notify()
+        self.wake_rounds()
+
+    def _announce(self, join: Join) -> None:
+        if self.name in self.registry.members and join.name != self.name:
+            self.diagnostics.log.info(
+                "%s has joined, with the fingerprint %s; ask its operator whether that is theirs",
+                join.name,
+                join.profile.fingerprint,
+            )
+
+    def _assign_tasks(self) -> None:
+        """Each job is worked on, or else this site's withdrawal from it is made known."""
+        owner, registry = None if self.paused else self._owner, self.registry
+        for job, driver in self.jobs.items():
+            if has_withdrawn(self.name, registry, self.store, driver.job_entry):
+                driver.halted = WITHDRAWN * (not driver.is_over)
+                if job in self._driving:
+                    self._driving.pop(job).cancel()
+                if owner and job not in self._telling:
+                    self._telling[job] = owner.create_task(self._withdraw(driver))
+            elif owner and self.works and job not in self._driving:
+                self._driving[job] = owner.create_task(self._drive(driver))
+        # A host stays a member until the others have moved, or its ledger would go with it.
+        is_leaving = has_left(self.store) and registry.is_member(self.name) and not self.hosts
+        if owner and is_leaving and EVERY_JOB not in self._telling:
+            self._telling[EVERY_JOB] = owner.create_task(self._departure.leave())
+
+    async def _withdraw(self, driver: JobDriver) -> None:
+        """An update that has already gone out still gets its provenance entry."""
         async with asyncio.TaskGroup() as owner:
-            async for entries in self.ledger.follow():
-                for entry in entries:
-                    self.registry.apply(entry)
-                for job_entry in self.registry.jobs.values():
-                    if job_entry.id not in self.jobs and self._should_drive(job_entry):
-                        driver = self.jobs[job_entry.id] = self._new_job(job_entry)
-                        if self.works:
-                            owner.create_task(self._drive(driver))
-                if not self.following.is_set() or _changes_links(entries):
-                    self._configure_links()
-                self.following.set()
-                self.changed.notify()
-                self.wake_rounds()
+            if self.registry.is_member(self.name):
+                owner.create_task(driver.provenance.write_entries(driver.rounds_done))
+                await self._departure.withdraw(driver.job_entry)
 
     def _should_drive(self, job_entry: JobEntry) -> bool:
         """A member's further proposals wait until earlier ones have started or been cancelled."""
@@ -200,8 +288,9 @@ class Node:
         for job_entry in registry.jobs.values():
             if self.chain or me in job_entry.roles:
                 callers += (Caller("auditor", g.auditor, g.certificate) for g in job_entry.grants)
-        if self.chain:
+        if self.chain or self.links_to_all:
             wanted.update(profiles)  # So that a host that has moved is found again.
+        if self.chain:
             invitations = registry.invitations.values()
             callers += (Caller("invitee", i.name, i.certificate) for i in invitations)
         callers += (Caller("member", name, p.certificate) for name, p in profiles.items())
@@ -209,7 +298,3 @@ class Node:
             {caller.certificate: caller for caller in callers if caller.name != me},
             {name: profiles[name] for name in sorted(wanted - {me}) if name in profiles},
         )
-
-
-def _changes_links(entries: Sequence[Entry]) -> bool:
-    return any(isinstance(entry.event, Join | Change | Carried | Submit) for entry in entries)

@@ -1,7 +1,7 @@
 """Answers peers' requests, and decides who may have what."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -29,6 +29,7 @@ class RequestHandler:
     models: ModelStore
     clock: Clock
     chain: Transport | None
+    answer_move: Callable[[Caller, bytes], Awaitable[bytes]] | None = None
 
     async def answer(self, caller: Caller, request: wire.Request) -> bytes:
         """Raises PeerError or InvalidError, whose text goes to the caller."""
@@ -37,6 +38,10 @@ class RequestHandler:
                 if self.chain is None:
                     raise PeerError("it does not host the ledger")
                 return await self.chain(body)
+            case wire.AskMove(body):
+                if self.answer_move is None:
+                    raise PeerError("it takes no part in moves")
+                return await self.answer_move(caller, body)
             case wire.Deliver(envelope):
                 if self._authorise(caller, envelope.job):
                     raise InvalidError("an auditor may only read")

@@ -8,13 +8,15 @@ from typing import Any
 
 import msgspec
 
-from fedjury.node.admin.commands import Status
+from fedjury.node.admin.commands import MoveFederation, Status
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.operator import Operator
+from fedjury.node.driver.departure import EVERY_JOB, WITHDRAWN
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.store.history import JobHistory, job_history
+from fedjury.node.succession.mover import across_moves
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
 
@@ -28,36 +30,37 @@ class Federation(ABC):
         self.names = names
         self.clock = clock
         self.nodes: dict[str, Node] = {}
-        """Those that are running."""
+        """Those that are running. A site gets a new one when it moves to another ledger."""
+        self.operators: dict[str, Operator] = {}
         self._owner = owner
         self._seed = seed
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._bugs: list[BaseException] = []
 
     @abstractmethod
-    def _open(self, name: str) -> AbstractAsyncContextManager[Node]: ...
+    def _open(self, name: str) -> AbstractAsyncContextManager[Operator]: ...
 
     async def start(self, name: str) -> Node:
         """Start a site, or start it again from what it had saved."""
         started = asyncio.Event()
 
         async def live() -> None:
-            async with self._open(name) as node:
-                self.nodes[name] = node
+            async with self._open(name) as operator:
+                self.operators[name], self.nodes[name] = operator, operator.node
                 started.set()
                 try:
                     await asyncio.Event().wait()
                 finally:
-                    del self.nodes[name]
-                    self._bugs += node.diagnostics.bugs
+                    del self.operators[name], self.nodes[name]
+                    self._bugs += operator.node.diagnostics.bugs
 
-        self._tasks[name] = self._owner.create_task(live())
+        self._tasks[name] = self._owner.create_task(across_moves(live))
         await started.wait()
         return self.nodes[name]
 
     async def start_all(self) -> None:
         for name in self.names:
-            if name not in self.nodes:
+            if name not in self._tasks:
                 await self.start(name)
 
     async def stop(self, *names: str) -> None:
@@ -80,6 +83,19 @@ class Federation(ABC):
         nonce = digest("harness", self._seed, len(registry.jobs))
         return await Jobs(founder).submit(msgspec.convert(draft, Draft), nonce)
 
+    async def withdraw(self, site: str, job: Job) -> None:
+        """As `fedjury withdraw`, but it does not wait for the ledger."""
+        await self.nodes[site].withdraw(job.id)
+
+    async def leave(self, site: str) -> None:
+        """Likewise, as `fedjury leave`."""
+        await self.nodes[site].withdraw(EVERY_JOB)
+
+    async def move(self, to: str, *agreeing: str) -> None:
+        """Run `fedjury move --to` at these sites. The federation moves as it runs on."""
+        for site in agreeing:
+            await self.operators[site].execute(MoveFederation(to))
+
     async def until(self, condition: Callable[[], object], seconds: float = 600) -> None:
         """Let the federation run until the condition holds. Raises TimeoutError, saying why."""
         end = self.clock.now() + seconds
@@ -95,22 +111,25 @@ class Federation(ABC):
     ) -> JobHistory:
         """Wait until these sites, or all that run, have the whole job. Return the first's view."""
         on_roster, name = {participant.member for participant in job.roster}, job.id
-        waited = list(
-            sites or (site for site in self.names if site in on_roster & self.nodes.keys())
-        )
+        working = {s for s in on_roster & self._tasks.keys() if not self._has_withdrawn(s, job)}
+        waited = list(sites or (site for site in self.names if site in working))
 
         def is_over(site: str) -> bool:
-            driver = self.nodes[site].jobs.get(name)
+            driver = self.nodes[site].jobs.get(name) if site in self.nodes else None
             return driver is not None and driver.is_over
 
         await self.until(lambda: all(map(is_over, waited)), seconds)
         return self.history(waited[0], job)
 
+    def _has_withdrawn(self, site: str, job: Job) -> bool:
+        driver = self.nodes[site].jobs.get(job.id) if site in self.nodes else None
+        return driver is not None and driver.halted == WITHDRAWN
+
     async def conclude(self, job: Job) -> JobHistory:
         """Also wait until every site has deployed the model and holds the pooled figures."""
         await self.finish(job)
         drivers = [node.jobs[job.id] for node in self.nodes.values() if job.id in node.jobs]
-        await self.until(lambda: all(driver.concluded for driver in drivers))
+        await self.until(lambda: all(d.concluded or d.halted == WITHDRAWN for d in drivers))
         return await self.finish(job)
 
     async def run(self, **draft: Any) -> JobHistory:
@@ -122,7 +141,7 @@ class Federation(ABC):
         return job_history(node.store, node.registry.jobs[job.id])
 
     def status(self, site: str) -> Status:
-        return Operator(self.nodes[site]).status()
+        return self.operators[site].status()
 
     def _raise_bugs(self) -> None:
         for node in self.nodes.values():
@@ -139,4 +158,4 @@ def _describe(status: Status) -> str:
         f" {job.halted}"
         for job in status.jobs
     ]
-    return f"{status.member}: {'; '.join((*jobs, *status.troubles, status.halted))}"
+    return f"{status.member}: {'; '.join((*jobs, *status.troubles, status.halted, status.moving))}"

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from fedjury.contracts.embedded.inline import InlineChain
+from fedjury.node.admin.operator import Operator
 from fedjury.node.config.identity import Identity, Keyring
 from fedjury.node.config.settings import Config, Consent
 from fedjury.node.driver.node import Node
 from fedjury.node.executors.compute import Compute
 from fedjury.node.harness.federation import Federation
-from fedjury.node.harness.ledger import MemoryLedger, SharedChain
+from fedjury.node.harness.ledger import Chains, MemoryLedger, SharedChain
 from fedjury.node.harness.network import Network, Port
 from fedjury.node.harness.sharing import KeepAll, SharedCompute
 from fedjury.node.harness.sites import Site
@@ -28,6 +29,7 @@ from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
 from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
+from fedjury.node.succession.mover import Mover
 from fedjury.node.transport.peers import Peers
 from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Invite, Join, Profile, Vote
@@ -90,13 +92,28 @@ class MemoryFederation(Federation):
         self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
         self._stores = {name: (SharedStore if share else RestorableStore)(None) for name in sites}
         self._entropy = {n: np.random.default_rng([seed, i]).bytes for i, n in enumerate(sites)}
-        host = self.names[0]
-        self.chain = self._found()
-        shared = SharedChain(self.chain, host, lambda: host in self._tasks)
-        self._ledgers = {
-            name: MemoryLedger(shared, self.network, clock, name, identity.signer)
+        first = SharedChain(self._found(), self.names[0])
+        self.domain = first.chain.domain
+        chains = Chains(self.domain, {self.domain: first}, self._is_served)
+        self.ledgers = {
+            name: MemoryLedger(
+                chains, self.network, clock, name, identity.signer, self._stores[name]
+            )
             for name, identity in self._identities.items()
         }
+
+    @property
+    def chain(self) -> InlineChain:
+        """The latest that any site has moved to."""
+        return max(self.ledgers.values(), key=lambda ledger: len(ledger.moves)).shared.chain
+
+    def _is_served(self, shared: SharedChain) -> bool:
+        is_paused = shared.host in self.nodes and self.nodes[shared.host].paused
+        return (
+            shared.host in self._tasks
+            and self.ledgers[shared.host].shared is shared
+            and not is_paused
+        )
 
     def back_up(self, name: str) -> Backup:
         """Copy a site's home as it is now."""
@@ -134,7 +151,7 @@ class MemoryFederation(Federation):
         return chain
 
     @asynccontextmanager
-    async def _open(self, name: str) -> AsyncIterator[Node]:
+    async def _open(self, name: str) -> AsyncIterator[Operator]:
         site, identity, clock = self._sites[name], self._identities[name], self.clock
         home = self._home(name)
         models = ModelStore((home if self._shared is None else self._folder) / "models", False)
@@ -159,12 +176,14 @@ class MemoryFederation(Federation):
 
         diagnostics = Diagnostics(name, clock)
         store, shared = self._stores[name], self._shared
+        ledger = self.ledgers[name]
+        ledger.finish_move()
         node = Node(
             Keyring(name, identity),
             Consent(submitters=(self.names[0],) * site.consents),
             site.policy,
-            Registry(self.chain.domain),
-            self._ledgers[name],
+            Registry(self.domain),
+            ledger,
             store,
             (Retention if shared is None else KeepAll)(store, models, name, SPARE_BYTES),
             Compute(models, clock, executor)
@@ -175,9 +194,10 @@ class MemoryFederation(Federation):
             diagnostics,
             site.adversary,
         )
-        async with running(node.run()):
+        mover = Mover(node, ledger)
+        async with running(node.run()), running(mover.run()):
             await node.following.wait()
-            yield node
+            yield Operator(node, mover=mover)
 
     async def close(self) -> None:
         try:

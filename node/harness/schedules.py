@@ -66,7 +66,7 @@ class Releases:
     """Watches the network for updates and reports."""
 
     def __init__(self, federation: MemoryFederation) -> None:
-        self._domain = federation.chain.domain
+        self._domain = federation.domain
         self._sent: dict[tuple[str, int, str], set[bytes]] = {}
         federation.network.tap = self._watch
 

@@ -7,10 +7,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 
 from fedjury.node.admin.control import serving
+from fedjury.node.admin.operator import Operator
 from fedjury.node.config.home import Home
 from fedjury.node.config.settings import Consent
 from fedjury.node.daemon import open_operator
-from fedjury.node.driver.node import Node
 from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.task_cache import TaskCache
@@ -49,7 +49,7 @@ class SocketFederation(Federation):
         }
 
     @asynccontextmanager
-    async def _open(self, name: str) -> AsyncIterator[Node]:
+    async def _open(self, name: str) -> AsyncIterator[Operator]:
         home, adversary = self.homes[name], self._sites[name].adversary
         worker = self._cache.worker(home.worker_setup(), adversary)
 
@@ -62,4 +62,4 @@ class SocketFederation(Federation):
                 open_operator(home, executor, adversary) as operator,
                 serving(home, operator.execute),
             ):
-                yield operator.node
+                yield operator

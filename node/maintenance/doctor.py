@@ -47,7 +47,7 @@ class Doctor:
             await self._ledger()
         if home.chain.exists():
             with self._checking("chain"):
-                add(await asyncio.to_thread(damage.chain, home, self._membership.domain))
+                add(await asyncio.to_thread(damage.chain, home, self._membership.ledger))
         with self._checking("keys"):
             add(self._keys())
         needed = await asyncio.to_thread(self._files, config)
@@ -99,10 +99,10 @@ class Doctor:
             return
         where = (home.mirror, membership.domain, membership.name, findings)
         if membership.host:
-            await check_ledger(*where)
+            await check_ledger(*where, "", membership.moves)
         else:
             async with open_external(home) as transport:
-                await check_ledger(*where, transport)
+                await check_ledger(*where, transport, membership.moves)
         # What the host has signed falsely is proof to keep, and no damage.
         if found := sorted(findings.found, key=lambda finding: finding.kind != "false")[:1]:
             detail = f"block {found[0].name}: {found[0].detail}"
@@ -123,7 +123,7 @@ class Doctor:
         profiles = [load(path, Identity).profile(()) for path in paths]
         if self._membership.host_name == name:
             authority = Signer(load(home.authority_file, Secret).secret)
-            if domain_of(authority.address) != self._membership.domain:
+            if domain_of(authority.address) != self._membership.ledger:
                 return Check("keys", "failed", f"{home.authority_file} is damaged; restore it")
         if self._registry.is_removed(name):
             return Check("keys", "failed", "this site is no longer a member")

@@ -183,7 +183,7 @@ class Account:
 
     def _charges(self, job_entries: Iterable[JobEntry]) -> list[Charge]:
         """Raises FedjuryError."""
-        charges = []
+        charges = self.store.items("abandoned", Charge)
         for entry in job_entries:
             is_free = costs_nothing(entry, self.member) and not self._is_spent(entry)
             if is_free or not self._has_consented(entry):

@@ -62,6 +62,8 @@ Item = Literal[
     "benefit",
     "watch",
     "beyond policy",
+    "withdrawn",
+    "abandoned",
     "spent",
     "removed",
 ]
@@ -225,6 +227,15 @@ class Store:
         with self._transaction() as db:
             db.execute("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?)", row)
             db.executemany("DELETE FROM letters WHERE id = ?", ((name,) for name in spent))
+
+    def forget_rounds(self, job: bytes, done: int, kept: Iterable[SignedMessage[Message]]) -> None:
+        """Go back to the end of round `done`, but for some messages."""
+        rows = [(m.id, m.envelope.job, m.envelope.round, encode(m.envelope)) for m in kept]
+        with self._transaction() as db:
+            for table in ("outcomes", "letters"):
+                db.execute(f"DELETE FROM {table} WHERE job = ? AND round > ?", (job, done))
+            db.execute("DELETE FROM items WHERE job = ? AND item LIKE 'figures%'", (job,))
+            db.executemany("INSERT INTO letters VALUES (?, ?, ?, ?)", rows)
 
     def outcomes(self, job: bytes) -> list[Outcome]:
         query = "body FROM outcomes WHERE job = ? ORDER BY round"

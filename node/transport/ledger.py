@@ -1,6 +1,6 @@
 """Opening the transport to a home's ledger. Each kind is slow to import, and a site needs one."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from fedjury.contracts.wire import Transport
@@ -9,11 +9,20 @@ from fedjury.protocol.crypto.keys import Signer
 
 
 @asynccontextmanager
-async def open_chain(home: Home, authority: Signer) -> AsyncIterator[Transport]:
+async def open_chain(
+    home: Home, authority: Signer, paused: Callable[[], str] = str
+) -> AsyncIterator[Transport]:
     from fedjury.contracts.embedded.host import EmbeddedChain  # Only the host needs the EVM.
 
-    async with EmbeddedChain.open(home.chain, authority) as chain:
+    async with EmbeddedChain.open(home.chain, authority, paused=paused) as chain:
         yield chain.answer
+
+
+async def without_key(home: Home, request: bytes) -> bytes:
+    raise ConnectionError(
+        f"this site hosts it, but {home.authority_file} is missing; restore that and restart, "
+        "or agree on `fedjury move`"
+    )
 
 
 def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:

@@ -57,7 +57,13 @@ class AskLedger(Value, frozen=True, tag="ledger"):
     body: bytes
 
 
-Request = Deliver | GetMessages | GetKey | GetChunk | Keep | AskLedger
+class AskMove(Value, frozen=True, tag="move"):
+    """One of `succession.messages`."""
+
+    body: bytes
+
+
+Request = Deliver | GetMessages | GetKey | GetChunk | Keep | AskLedger | AskMove
 
 
 class ProveRunning(Value, frozen=True, tag="prove running"):

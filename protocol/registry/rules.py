@@ -82,7 +82,7 @@ class Registry(RegistryState):
             self._fold(entry, signers)
 
     def quorum(self, job: JobEntry) -> int:
-        return ledger.quorum(len(job.witnesses), sum(map(self.is_member, job.witnesses)))
+        return ledger.quorum(len(job.witnesses), sum(map(job.takes_part, job.witnesses)))
 
     def electorate(self, motion: Motion) -> list[str]:
         """Those of whom a majority carries the motion."""
@@ -93,7 +93,7 @@ class Registry(RegistryState):
     def invitation_fault(self, address: bytes, now: float) -> str:
         """Why the holder of this key cannot join; empty if it can."""
         if address in self._used_invitations:
-            return "the invitation has been used"
+            return "the invitation has been used or withdrawn"
         if address not in self.invitations:
             return "the members have not passed this invitation"
         if self.invitations[address].expires <= now:
@@ -105,6 +105,9 @@ class Registry(RegistryState):
     def _check(self, entry: Entry) -> Entry | None:
         """Return the outcome that must follow this call, if it has one."""
         call = entry.event
+        if isinstance(call, ledger.Moved):  # No contract logs it: see `succession.inherited`.
+            return None
+        _require(not isinstance(call, ledger.Inherit), "only a successor's deployer may load it")
         author = call.name if isinstance(call, ledger.Join) else self.accounts.get(entry.sender)
         if author is None:
             raise InvalidError("the sender is not a member")
@@ -129,6 +132,18 @@ class Registry(RegistryState):
                 self._check_post(author, call)
             case ledger.Settle():
                 self._check_settle(author, call)
+            case ledger.Leave():
+                self._check_removable(author)
+            case ledger.Withdraw(job):
+                _require(author in self._unfinished_job(job).roles, _NOT_ON_ROSTER)
+                again = "the sender has withdrawn from this job already"
+                _require(self.jobs[job].takes_part(author), again)
+            case ledger.Revoke(address):
+                self._check_unused(address)
+            case ledger.Dismiss(job, auditor):
+                _require(author in self._job(job).roles, _NOT_ON_ROSTER)
+                again = "that grant has been withdrawn already"
+                _require(auditor not in self.jobs[job].dismissed, again)
             case _:
                 raise InvalidError("it has an outcome without a call")
         _require(entry.author == author, _WRONG_OUTCOME)
@@ -163,24 +178,30 @@ class Registry(RegistryState):
         current = self._certificate_owners.get(certificate, owner)
         _require(current == owner, "that certificate is taken")
 
+    def _check_unused(self, invitation: bytes) -> None:
+        used = invitation in self._address_owners or invitation in self._used_invitations
+        _require(any(invitation) and not used, "that key has been used")
+
+    def _check_removable(self, member: str) -> None:
+        _require(len(self.accounts) > 1, "the last member cannot be removed")
+        _require(
+            self.governed or member != self.founder,
+            "the founder stays until the first job has started",
+        )
+
     # Votes.
 
     def _check_motion(self, motion: Motion, time: int) -> None:
         match motion:
             case ledger.Invite(address, certificate, expires, name):
                 _require(expires > time, "the invitation has expired")
-                used = address in self._address_owners or address in self._used_invitations
-                _require(any(address) and not used, "that key has been used")
+                self._check_unused(address)
                 if name:
                     self._check_free_name(name)
                 self._check_certificate(certificate, address)
             case ledger.Remove(member):
                 _require(self.is_member(member), "a named site is not a member")
-                _require(len(self.accounts) > 1, "the last member cannot be removed")
-                _require(
-                    self.governed or member != self.founder,
-                    "the founder stays until the first job has started",
-                )
+                self._check_removable(member)
             case ledger.Cancel(job):
                 self._unfinished_job(job)
             case ledger.Grant(job, auditor, certificate):
@@ -262,8 +283,8 @@ class Registry(RegistryState):
     def _check_settle(self, author: str, call: ledger.Settle) -> None:
         job = self._unfinished_job(call.job)
         _require(job.started_at, _NOT_STARTED)
-        roles = job.roles.get(author, ())
-        _require("aggregator" in roles, "the sender is not one of the job's aggregators")
+        leads = "aggregator" in job.roles.get(author, ()) and job.takes_part(author)
+        _require(leads, "the sender is not one of the job's aggregators")
         _require(1 <= call.round <= job.current_round, "that round has not begun")
         _require((call.round, call.stage) not in job.quorum_certificates, _REWRITTEN)
         _require(
@@ -282,7 +303,7 @@ class Registry(RegistryState):
         digest = ledger.endorsement_digest(
             self.domain, call.job, call.round, call.stage, call.last, entry.author, call.sealed
         )
-        witnesses, signers = set(job.witnesses), set()
+        witnesses, signers = set(filter(job.takes_part, job.witnesses)), set()
         for signature in call.signatures:
             signer = self.accounts.get(recover(digest, signature))
             if signer not in witnesses:

@@ -1,5 +1,6 @@
 """What the ledger's entries add up to: members, motions, jobs and their settled rounds."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -27,9 +28,6 @@ class Member:
         history = [*self.former, (self.profile, until + 1)]
         last = next(place for place, (_, replaced) in enumerate(history) if replaced > until)
         return [profile for profile, replaced in history[: last + 1] if replaced > since]
-
-    def present_at(self, position: int) -> bool:
-        return self.removed_at is None or self.removed_at > position
 
     def signs_with(self, address: bytes, since: int) -> bool:
         """Whether the address has been this member's at any time after a position."""
@@ -61,12 +59,26 @@ class JobEntry:
     posts: dict[tuple[str, int], bytes] = field(default_factory=dict)
     """Sealed, by member and topic."""
     grants: list[ledger.Grant] = field(default_factory=list)
+    """Those in force."""
+    dismissed: set[bytes] = field(default_factory=set)
+    """As `Dismiss.auditor`."""
+    departed: dict[str, int] = field(default_factory=dict)
+    """The position at which each site withdrew, left or was removed."""
 
     def __post_init__(self) -> None:
         self.id = self.submit.job
         self.submitter = self.entry.author
         self.roles: dict[str, tuple[Role, ...]] = dict(self.submit.roster)
         self.witnesses = tuple(name for name, roles in self.roles.items() if "witness" in roles)
+
+    def takes_part(self, site: str, position: int | None = None) -> bool:
+        """Whether a site of the roster was still in the job at a position, by default the last."""
+        return site not in self.departed or (
+            position is not None and position < self.departed[site]
+        )
+
+    def is_dismissed(self, grant: ledger.Grant) -> bool:
+        return hashlib.sha256(grant.certificate).digest() in self.dismissed
 
     @property
     def has_ended(self) -> bool:
@@ -92,6 +104,10 @@ class RegistryState:
 
     def __init__(self, domain: Domain) -> None:
         self.domain = domain
+        self.ledger = domain
+        """Where the federation is now."""
+        self.moved_at = 0
+        """The position of its last move."""
         self.position = 0
         self.removals = 0
         self.governed = False
@@ -100,7 +116,7 @@ class RegistryState:
         self.accounts: dict[bytes, str] = {}
         """The current members, by the address that each signs with."""
         self.nonces: dict[bytes, int] = {}
-        """How many calls the registry has taken from each address."""
+        """How many calls the present ledger has taken from each address."""
         self.invitations: dict[bytes, ledger.Invite] = {}
         """Carried and not yet used, by address. See `invitation_fault` for which still hold."""
         self.motions: dict[Motion, set[str]] = {}
@@ -122,6 +138,10 @@ class RegistryState:
 
     def is_removed(self, name: str) -> bool:
         return name in self.members and not self.is_member(name)
+
+    def is_used(self, invitation: bytes) -> bool:
+        """Whether that one-time key has admitted a site, or been withdrawn."""
+        return invitation in self._used_invitations
 
     def profiles(self) -> dict[str, Profile]:
         """The current members', in the order in which they joined."""
@@ -164,6 +184,30 @@ class RegistryState:
                 self.jobs[job].quorum_certificates[round, stage] = certificate
                 if last and stage == "record":
                     self.jobs[job].state = "finished"
+            case ledger.Leave():
+                self._remove(entry.author)
+            case ledger.Withdraw(job):
+                self.jobs[job].departed[entry.author] = self.position
+                if not self.jobs[job].started_at:
+                    self.jobs[job].state = "cancelled"
+            case ledger.Revoke(address):
+                self.invitations.pop(address, None)
+                self._used_invitations.add(address)
+            case ledger.Dismiss(job, auditor):
+                audited = self.jobs[job]
+                audited.dismissed.add(auditor)
+                audited.grants = [g for g in audited.grants if not audited.is_dismissed(g)]
+            case ledger.Moved(successor):
+                self.ledger, self.moved_at, self.nonces = successor, self.position, {}
+                self._govern()
+
+    def _remove(self, member: str) -> None:
+        self.members[member].removed_at = self.position
+        del self.accounts[self.members[member].profile.address]
+        self.removals += 1
+        for job in self.jobs.values():
+            if member in job.roles:
+                job.departed.setdefault(member, self.position)
 
     def _bind(self, name: str, profile: Profile) -> None:
         self.accounts[profile.address] = self._address_owners[profile.address] = name
@@ -171,6 +215,9 @@ class RegistryState:
 
     def _start(self, job: JobEntry) -> None:
         job.state, job.started_at = "running", self.position
+        self._govern()
+
+    def _govern(self) -> None:
         if not self.governed:
             # Or the founder could keep invitations in hand and pack the jury later.
             self._lapsed_invitations = set(self.invitations)
@@ -188,11 +235,10 @@ class RegistryState:
                 self._lapsed_invitations.discard(address)
                 self._certificate_owners[certificate] = address
             case ledger.Remove(member):
-                self.members[member].removed_at = self.position
-                del self.accounts[self.members[member].profile.address]
-                self.removals += 1
+                self._remove(member)
             case ledger.Cancel(job):
                 self.jobs[job].state = "cancelled"
             case ledger.Grant(job, _, certificate):
-                self.jobs[job].grants.append(motion)
+                if not self.jobs[job].is_dismissed(motion):
+                    self.jobs[job].grants.append(motion)
                 self._certificate_owners[certificate] = ledger.Grant

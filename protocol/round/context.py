@@ -86,8 +86,8 @@ class RoundContext:
         return self.panels[seed]
 
     def _recruit(self, seed: bytes) -> tuple[str, ...]:
-        members = self.registry.members
-        pool = [m for m in self.job.members("tester") if members[m].present_at(self.opened_at)]
+        takes_part = self.job_entry.takes_part
+        pool = [m for m in self.job.members("tester") if takes_part(m, self.opened_at)]
         if not (self.job.testing and pool):
             return ()
         if self.job.is_retired:

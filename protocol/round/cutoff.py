@@ -50,12 +50,11 @@ def find_cutoff(
 ) -> Cutoff | None:
     """Once there is one, no later entry changes it."""
     opened, entries = job_entry.opened_at(round), job_entry.provenance_order.get(round, {})
-    members = [registry.members[trainer] for trainer in trainers]
-    if len(entries) < majority([m.name for m in members if m.removed_at is None]):
+    if len(entries) < majority(list(filter(job_entry.takes_part, trainers))):
         return None
-    removals = (m.removed_at for m in members if m.removed_at and m.removed_at > opened)
-    for position in sorted((opened, *entries.values(), *removals)):
-        present = [member.name for member in members if member.present_at(position)]
+    departures = (at for at in job_entry.departed.values() if at > opened)
+    for position in sorted((opened, *entries.values(), *departures)):
+        present = [trainer for trainer in trainers if job_entry.takes_part(trainer, position)]
         entered = [trainer for trainer, at in entries.items() if at <= position]
         if len(set(entered).intersection(present)) >= majority(present):
             calls = (job_entry.provenance[trainer, round].event for trainer in entered)

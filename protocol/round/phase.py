@@ -139,6 +139,6 @@ class Phase:
             except InvalidError as error:
                 state.accuse(f"its endorsement is false: {error}", signed)
                 continue
-            if signer == witness.profile.address and witness.removed_at is None:
+            if signer == witness.profile.address and state.present([signed.author]):
                 signatures.setdefault(signed.author, message.signature)
         return signatures

@@ -151,7 +151,9 @@ class RoundState:
             self.accuse(f"it signed two conflicting {place[0]} messages", *in_slot)
 
     def accuse(self, reason: str, *proof: SignedMessage[Message]) -> None:
-        self.faults.setdefault(proof[0].author, actions.Accuse(proof[0].author, reason, proof))
+        # In a round that a move interrupted, a message may be true of a history that was dropped.
+        if self.context.opened_at >= self.context.registry.moved_at:
+            self.faults.setdefault(proof[0].author, actions.Accuse(proof[0].author, reason, proof))
 
     def dispute(self, reason: str, proof: SignedMessage[Message]) -> Iterator[Action]:
         """Accuse where the proof rests on this node's own work, which may be what is wrong."""
@@ -198,8 +200,8 @@ class RoundState:
         return self.waits.setdefault(purpose, QuorumWait(now))
 
     def present(self, members: Iterable[str]) -> list[str]:
-        """Those who have not been removed."""
-        return [member for member in members if self.context.registry.is_member(member)]
+        """Those who have not withdrawn or been removed."""
+        return list(filter(self.context.job_entry.takes_part, members))
 
     def quorum_certificate(self, stage: Stage) -> QuorumCertificate | None:
         return self.context.job_entry.quorum_certificates.get((self.context.round, stage))

@@ -40,8 +40,8 @@ def check_message(context: RoundContext, signed: SignedMessage[Message]) -> None
     if role not in context.job_entry.roles.get(signed.author, ()):
         raise InvalidError(f"{signed.author} does not have the {role} role in this job")
     author = context.registry.members[signed.author]
-    if not author.present_at(context.opened_at):
-        raise InvalidError(f"{signed.author} has been removed")
+    if not context.job_entry.takes_part(signed.author, context.opened_at):
+        raise InvalidError(f"{signed.author} has been removed or has withdrawn")
     if not author.signs_with(signed.signer, context.opened_at):
         raise InvalidError(f"the message is not signed by {signed.author}")
 

@@ -35,10 +35,13 @@ class Host:
         self.chain = None
         self._stack = AsyncExitStack()
 
-    async def start(self, path, **options):
+    async def start(self, path, rash=False, **options):
+        """A rash host seals at once, whatever it may have lost."""
         await self.stop()
         opened = EmbeddedChain.open(path, AUTHORITY, **options)
         self.chain = await self._stack.enter_async_context(opened)
+        if rash:
+            await self.chain._work(self.chain._methods._confirm)
 
     async def stop(self):
         self.chain = None

@@ -3,6 +3,7 @@
 They must take the same calls with the same outcomes, and refuse the others for the same reason.
 """
 
+import hashlib
 import random
 import re
 from itertools import count
@@ -11,7 +12,9 @@ from typing import get_args
 import pytest
 from msgspec.structs import replace
 
+from fedjury.contracts.abi import NO_FOUNDER
 from fedjury.contracts.embedded.inline import InlineChain
+from fedjury.contracts.embedded.replay import loading_calls
 from fedjury.contracts.ethereum import HALF_ORDER
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import (
@@ -20,21 +23,28 @@ from fedjury.protocol.ledger import (
     Cancel,
     Carried,
     Change,
+    Dismiss,
     Entry,
     Grant,
     HistoryError,
+    Inherit,
     Invite,
     Join,
+    Leave,
     Motion,
+    Moved,
     Post,
     Provenance,
     RefusedError,
     Remove,
+    Revoke,
     Started,
     Submit,
     Vote,
+    Withdraw,
 )
 from fedjury.protocol.registry import Registry
+from fedjury.protocol.succession import inheritance
 from tests.contracts.members import EVERY_ROLE, key, profile, settle, word
 from tests.contracts.networks import ROOT
 
@@ -160,6 +170,20 @@ class Calls:
         job, certificate = word(self.job("running")[0]), self.certificate("auditor")
         return self.vote(Grant(job, self.name("auditor"), certificate, job))
 
+    def retraction(self):
+        label, job = self.job("proposed", "running", "running")
+        auditor = hashlib.sha256(profile("auditor").certificate).digest()
+        invited = self.pick((key(label).address for label in self.invitees), bytes(20))
+        calls = [
+            Leave(),
+            Withdraw(word(label)),
+            Withdraw(word(label)),
+            Dismiss(word(label), auditor),
+        ]
+        calls += [Revoke(self.mostly(invited, *self.labels, chance=0.2))]
+        call = self.mostly(self.random.choice(calls), Inherit(b"", bytes(64), True))
+        return self.sender(job.roles if job else None), call
+
     def submit(self):
         names = [name for name in self.registry.members if self.random.random() < 0.8]
         names = [name for name in names if self.mostly(self.registry.is_member(name), True)]
@@ -193,7 +217,9 @@ class Calls:
         label, job = self.job("running")
         author = self.member(job.roles if job else None)
         stages = ["close", "record"][:: -1 if job and len(job.quorum_certificates) % 2 else 1]
-        witnesses = [w for w in (job.witnesses if job else ()) if self.registry.is_member(w)]
+        witnesses = [
+            w for w in (job.witnesses if job else ()) if self.mostly(job.takes_part(w), True)
+        ]
         number = self.mostly(len(witnesses) // 2 + 1, len(witnesses) // 2, chance=0.2)
         signers = [
             self.label(name)
@@ -219,6 +245,7 @@ class Calls:
             kinds += [self.invite, self.join] * 6
         else:
             kinds += [self.submit, self.cancel, self.grant, self.post, self.provenance]
+            kinds += [self.retraction] * 2
             states = {job.state for job in self.registry.jobs.values()}
             kinds += [self.approve] * 5 * ("proposed" in states) + [self.vote_again] * 3
             kinds += (
@@ -241,6 +268,16 @@ def with_either_outcome(entry):
     return [entry], [entry, replace(entry, event=outcome)]
 
 
+def succeed(old, first, authority):
+    """A successor must take and refuse just what the rules do, given all of the past."""
+    chain = InlineChain(key(authority), NO_FOUNDER.name, NO_FOUNDER.profile, old.clock)
+    inherited = inheritance(old.entries, "0", chain.domain)
+    for call in loading_calls(first, inherited):
+        chain.apply(key(authority), call)
+    chain.entries[:] = inherited
+    return chain
+
+
 def compare(seed):
     """Return the reasons for which calls were refused, and the kinds of event that were logged."""
     chain = InlineChain(key("0"), "0", profile("0"), lambda: 0)
@@ -250,7 +287,11 @@ def compare(seed):
     registry.apply_call(chain.entries)
     follower.apply(chain.entries[0])
     reasons = set()
-    for _ in range(CALLS):
+    for number in range(CALLS):
+        if seed % 2 and number in (CALLS // 3, CALLS // 2):
+            chain = succeed(chain, registry.domain, f"authority {number}")
+            registry.apply_call(chain.entries[-1:])
+            follower.apply(chain.entries[-1])
         signer, call = calls.draw()
         try:
             entries = chain.apply(signer, call)
@@ -291,7 +332,7 @@ def test_the_python_rules_agree_with_the_contract():
     source = (ROOT / "contracts" / "Registry.sol").read_text()
     every_reason = set(re.findall(r'require\([^;"]*"([^"]+)"', source))
     assert every_reason - reasons == UNREACHED
-    assert kinds == {*get_args(Call), *get_args(Motion), Started} - {Vote}
+    assert kinds == {*get_args(Call), *get_args(Motion), Started, Moved} - {Vote, Inherit}
 
 
 def test_the_python_rules_refuse_a_roster_too_long_to_draw_in_the_contracts_words():

@@ -47,7 +47,10 @@ async def view(chain, name, *arguments):
 @pytest.fixture
 async def chain(tmp_path, founded_chains):
     shutil.copy(founded_chains / "ab", tmp_path / "chain")
-    async with EmbeddedChain.open(tmp_path / "chain", AUTHORITY, sync_timeout=0) as chain:
+    async with EmbeddedChain.open(tmp_path / "chain", AUTHORITY) as chain:
+        for name in "ab":  # It is a copy, so it waits for them.
+            async with Client.open(None, chain.domain, key(name), chain.answer) as member:
+                await member.sync()
         yield chain
 
 
@@ -362,6 +365,6 @@ async def test_a_file_of_another_kind_is_refused_and_left_alone(chain, client, t
     with pytest.raises(FedjuryError, match="newer fedjury"):
         read_entries(tmp_path / "newer")
     (tmp_path / "text").write_text("not a database" * 20)
-    with pytest.raises(FedjuryError, match="cannot use"):
+    with pytest.raises(FedjuryError, match="is damaged"):
         await EmbeddedChain.open(tmp_path / "text", AUTHORITY).__aenter__()
     assert (tmp_path / "text").read_text() == "not a database" * 20

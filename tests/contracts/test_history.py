@@ -29,12 +29,12 @@ async def host(tmp_path, founded_chains):
     """Three members and a running job, in 6 blocks. `backup` is a copy of the chain."""
     host = Host()
     shutil.copy(founded_chains / "abc", tmp_path / "chain")
-    await host.start(tmp_path / "chain", sync_timeout=0)
+    await host.start(tmp_path / "chain", rash=True)
     async with Client.open(None, DOMAIN, key("a"), host) as client:
         await client.send(submit("job", "a"))
     await host.stop()
     shutil.copy(tmp_path / "chain", tmp_path / "backup")
-    await host.start(tmp_path / "chain", sync_timeout=0)
+    await host.start(tmp_path / "chain", rash=True)
     yield host
     await host.stop()
 
@@ -60,7 +60,7 @@ async def halts(client, reason):
 async def fork(host, tmp_path, blocks):
     """A second host with the same key, which has sealed other blocks after the backup's."""
     twin = Host()
-    await twin.start(tmp_path / "backup", sync_timeout=0)
+    await twin.start(tmp_path / "backup", rash=True)
     async with Client.open(None, DOMAIN, key("c"), twin) as client:
         for number in range(blocks):
             await client.send(submit(f"forked {number}", "ac"))
@@ -70,12 +70,12 @@ async def fork(host, tmp_path, blocks):
 async def test_a_client_opens_and_sends_while_the_host_is_down(host, member, tmp_path):
     await host.stop()
     client = await member("b")
-    assert await anext(client.follow()) == []
+    assert list(await anext(client.follow())) == []
     sending = asyncio.create_task(client.send(submit("next", "b")))
     await eventually(lambda: "host is down" in client.trouble)
     with pytest.raises(OutageError, match="host is down"):
         await client.sync()
-    await host.start(tmp_path / "chain", sync_timeout=0)
+    await host.start(tmp_path / "chain", rash=True)
     await sending
     await eventually(lambda: not client.trouble)
 
@@ -151,7 +151,7 @@ async def test_a_rewritten_chain_is_noticed(host, member, tmp_path, length):
     client = await member("a")
     await client.send(submit("first", "ab"))
     await client.send(submit("second", "ab"))
-    await host.start(tmp_path / "backup", sync_timeout=0)
+    await host.start(tmp_path / "backup", rash=True)
     await halts(client, "two histories")
     assert client.entries()[-1].event == submit("second", "ab")
 
@@ -277,8 +277,35 @@ async def test_a_host_that_lost_blocks_gets_them_back_before_it_seals(
 
 async def test_a_reopened_chain_goes_on_without_a_member_that_stays_away(host, member, tmp_path):
     await host.start(tmp_path / "chain", sync_timeout=0.2)
-    await (await member("a")).send(submit("next", "ab"))
+    client = await member("a")
+    sending = asyncio.create_task(client.send(submit("next", "ab")))
+    await eventually(lambda: "waits for another member" in client.trouble)
+    await member("b")
+    await sending
     assert host.chain.height == 7
+
+
+@pytest.mark.parametrize("copied", ["to another name", "over the file"])
+async def test_a_backup_seals_nothing_until_every_member_has_shown_its_head(
+    host, member, tmp_path, copied
+):
+    async with Client.open(tmp_path / "c", DOMAIN, key("c"), host) as ahead:
+        await ahead.send(submit("seen only by c", "ac"))
+    before, path = await all_blocks(host), tmp_path / "backup"
+    await host.stop()
+    if copied == "over the file":
+        path = shutil.copyfile(path, tmp_path / "chain")
+    for _ in range(2):  # A restart does not make it forget that it is a copy.
+        await host.start(path, sync_timeout=0)
+        async with Client.open(None, DOMAIN, key("b"), host) as behind:
+            await behind.sync()
+    client, _ = await member("a"), await member("b")
+    sending = asyncio.create_task(client.send(submit("next", "ab")))
+    await eventually(lambda: "waits for all 3 members to show" in client.trouble)
+    assert host.chain.height == 6
+    await member("c")
+    await sending
+    assert (await all_blocks(host))[:-1] == before
 
 
 async def restore(host, blocks):
@@ -319,4 +346,4 @@ async def test_restored_blocks_renew_the_wait_of_a_call_that_is_already_waiting(
     skipped = 800
     assert not (await asyncio.wait([sending], timeout=0.5))[0]
     skipped = 1200
-    assert "result" in json.loads(await sending)
+    assert "waits for all 3 members" in json.loads(await sending)["error"]["message"]

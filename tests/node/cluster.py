@@ -66,7 +66,7 @@ class Federation(SocketFederation):
             return answer
 
         async with open_worker(home) as worker, open_operator(home, ask, Adversary()) as operator:
-            yield operator.node
+            yield operator
 
 
 def queue():

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from functools import partial
 
 import msgspec
 
@@ -15,6 +16,7 @@ from fedjury.node.config.home import Home
 from fedjury.node.config.settings import ANY_JOB, Config, Consent
 from fedjury.node.daemon import open_operator
 from fedjury.node.dispatch import execute_in
+from fedjury.node.succession.mover import across_moves
 from fedjury.protocol.job import Job
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.worker import Worker
@@ -74,11 +76,13 @@ class Homes:
     async def start(self, *names, adversary=None):
         for name in names:
             started = asyncio.get_running_loop().create_future()
-            task = asyncio.create_task(self._live(name, started, adversary or Adversary()))
+            task = asyncio.create_task(
+                across_moves(partial(self._live, name, started, adversary or Adversary()))
+            )
             await asyncio.wait([task, started], return_when=asyncio.FIRST_COMPLETED)
             if task.done():
                 task.result()
-            self._tasks[name], self.operators[name] = task, started.result()
+            self._tasks[name] = task
 
     async def _live(self, name, started, adversary):
         home, loop = self[name], asyncio.get_running_loop()
@@ -92,7 +96,9 @@ class Homes:
                 open_operator(home, executor, adversary) as operator,
                 serving(home, operator.execute),
             ):
-                started.set_result(operator)
+                self.operators[name] = operator
+                if not started.done():
+                    started.set_result(None)
                 await asyncio.Event().wait()
 
     async def stop(self, *names):

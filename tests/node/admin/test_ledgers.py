@@ -13,6 +13,7 @@ import pytest
 from aiohttp import web
 
 from fedjury.contracts.embedded.host import EmbeddedChain
+from fedjury.contracts.embedded.methods import Methods
 from fedjury.node.admin.commands import MakeInvitation, ReplaceKeys
 from fedjury.node.admin.founding import found, join
 from fedjury.node.admin.tokens import Invitation
@@ -131,6 +132,7 @@ async def rewind(homes, backup):
 def rash_host(monkeypatch):
     """An honest host would wait for the members to show what it has lost."""
     monkeypatch.setattr(EmbeddedChain, "open", partial(EmbeddedChain.open, sync_timeout=0))
+    monkeypatch.setattr(Methods, "stop_waiting", Methods._confirm)
 
 
 async def test_a_daemon_notices_that_the_host_has_rewritten_the_chain(homes, tmp_path, rash_host):
