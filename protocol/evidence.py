@@ -101,11 +101,6 @@ class ReportCosts(Value, frozen=True):
     def of_all_patients(self) -> float:
         return self.harm + self.lesson + self.probe + self.classes
 
-    def noise(self, part: Literal["harm", "lesson", "probe"]) -> float:
-        """Its deviation in each of that part's sums."""
-        cost: float = getattr(self, part)
-        return 1 / math.sqrt(cost) if cost else 0.0
-
     @staticmethod
     def lesson_scale(solos: int) -> float:
         """A patient has a lesson from every update, so each takes so many times the noise."""

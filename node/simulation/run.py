@@ -22,6 +22,7 @@ from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import Header, Trace, TracedRound, writing
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
+from fedjury.protocol.job import Job
 from fedjury.protocol.rules import resolve
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.data.partition import Partition
@@ -62,8 +63,11 @@ async def simulate(
             job_entry = federation.nodes[federation.names[0]].registry.jobs[job.id]
             with writing(trace or folder / "trace", header) as write:
                 while job_entry.state != "finished" or len(rounds) < job_entry.committed_rounds:
-                    async with running(_guard(federation, STALL_GRACES * job.grace, attackers)):
+                    async with running(_guard(federation, job, attackers, shared_rounds)):
                         committed = await shared_rounds.committed.get()
+                    if not committed:
+                        progress("the job is given up, since it takes no update")
+                        break
                     rounds.append(_traced(committed, attackers, holdout, scenario.correlate))
                     write(rounds[-1])
                     progress(progress_line(header, rounds[-1]))
@@ -94,25 +98,29 @@ def _sites(scenario: Scenario, partition: Partition, attackers: Attackers) -> li
     ]
 
 
-async def _guard(federation: Federation, timeout: float, attackers: Attackers) -> None:
+async def _guard(
+    federation: Federation, job: Job, attackers: Attackers, shared_rounds: SharedRounds
+) -> None:
     """Real nodes wait for an operator to mend things. Here nobody will, so raise FedjuryError."""
-    end = federation.clock.now() + timeout
+    end = federation.clock.now() + STALL_GRACES * job.grace
     # An attack on the round's messages gives honest nodes trouble that they are meant to outlast.
     strict = all(injected.sides for injected in attackers.planted)
     while federation.clock.now() < end:
         await federation.clock.sleep(POLL_SECONDS)
+        if federation.nodes[federation.names[0]].registry.jobs[job.id].state == "cancelled":
+            shared_rounds.committed.put_nowait(None)
         for name, node in federation.nodes.items():
             if node.diagnostics.bugs:
                 raise node.diagnostics.bugs.popleft()
             status = federation.status(name)
-            troubles = [status.halted, *(job.halted for job in status.jobs)]
+            troubles = [status.halted, *(own.halted for own in status.jobs)]
             troubles += status.troubles if strict else ()
             if trouble := next(filter(None, troubles), ""):
                 raise FedjuryError(f"{name} has stopped the run: {trouble}")
-    job = federation.status(federation.names[0]).jobs[0]
+    stuck = federation.status(federation.names[0]).jobs[0]
     raise FedjuryError(
-        f"round {job.rounds_done + 1} is stuck at {job.phase}, waiting for "
-        f"{listed(job.waiting_for)}; make fewer sites of each role go silent"
+        f"round {stuck.rounds_done + 1} is stuck at {stuck.phase}, waiting for "
+        f"{listed(stuck.waiting_for)}; make fewer sites of each role go silent"
     )
 
 

@@ -33,7 +33,8 @@ class Committed:
 
 class SharedRounds:
     def __init__(self, founder: str) -> None:
-        self.committed: asyncio.Queue[Committed] = asyncio.Queue()
+        self.committed: asyncio.Queue[Committed | None] = asyncio.Queue()
+        """None if the nodes have given the job up."""
         self.states: dict[int, RoundState] = {}
         """The founder's, for the rounds in play."""
         self.outcomes: dict[int, Outcome] = {}
@@ -62,7 +63,8 @@ class _Lender(_Sharing):
         shared.states[context.round] = state
         shared.changed.notify()
         outcome = await super().run()
-        assert outcome and state.close, "nobody cancels a simulated job"
+        if not (outcome and state.close):
+            return outcome
         evidence = results.evidence(context, state.close, outcome.record.reports, state.messages)
         models = results.candidate_models(context, state.close.assignment, state.messages)
         shared.committed.put_nowait(Committed(context.start.base, models, evidence, outcome))

@@ -32,6 +32,8 @@ MOST_PRAISE = 3.0
 """In deviations. Chance hardly gives more, and an accomplice could."""
 HONEST_RATES, LYING_RATES = (0.05, 0.6), (0.45, 0.95)
 """Of disagreement on faint and on strong probes. The second pair sets only how soon a lie shows."""
+SPOILT = 0.6
+"""Of the median tester's largest fall."""
 REASONS = (
     "its results move far under noise that barely moves the other testers'",
     "its results stay good under noise that spoils the other testers'",
@@ -45,9 +47,8 @@ def teaches_wrong_labels(
 
     An accusation stands until those testers find the lesson positive.
     """
-    evidence, noise, counts = sheet.evidence, 0.0, 0.0
+    evidence, noise, counts = sheet.evidence, sheet.noise("lesson"), 0.0
     if (costs := evidence.costs) and costs.classes:
-        noise = costs.noise("lesson") * costs.lesson_scale(len(sheet.columns("solo")))
         # The noise in a tester's class counts is the same in every round, and so never cancels.
         counts = 1 / (costs.classes * evidence.round * evidence.round)
 
@@ -74,12 +75,12 @@ class Agreement:
     disagreements: tuple[Flags, Flags]
 
 
-def agreement(sheet: Sheet, noise: float) -> Agreement | None:
+def agreement(sheet: Sheet) -> Agreement | None:
     """The signal is how far a probe moves a tester's result.
 
-    Unlike the result's level or direction, that is much the same on any mix of classes. `noise` is
-    the deviation of the privacy noise in one sum.
+    Unlike the result's level or direction, that is much the same on any mix of classes.
     """
+    noise = sheet.noise("probe")
     average, probes = sheet.first("global"), sheet.columns("probe")
     # Another system may have no probes. Its averages without one update then have to serve.
     faint = probes[: len(probes) // 2] or ([] if noise else sheet.columns("loo", "with"))
@@ -95,7 +96,8 @@ def agreement(sheet: Sheet, noise: float) -> Agreement | None:
 
     largest = moves[:, faint + probes].max(axis=1, keepdims=True)
     moved_alone = moves > np.maximum(np.maximum(floor, largest / 6), 3 * median(moves))
-    spoils = median(falls) > 2 * floor
+    # A probe that leaves part of the model's skill tells no liar from a site with easy patients.
+    spoils = median(falls) > np.maximum(2 * floor, SPOILT * median(falls)[strong].max(initial=0))
     unspoilt = (falls < median(falls) / 8 + floor) & (merits > median(merits) + floor)
     signals = grades(moves[:, probes if len(probes) >= 3 else faint + probes])
     return Agreement(

@@ -8,6 +8,8 @@ from collections.abc import Collection, Container, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median, median_low
 
+from msgspec.structs import replace
+
 from fedjury.protocol.evidence import BASE_WEIGHT, Candidate
 from fedjury.protocol.judging.bound import OUTLYING, honest_limit, tolerated
 from fedjury.protocol.judging.memory import Testimony
@@ -20,6 +22,8 @@ Z_RUNNING, Z_ROUND = 1.0, 2.0
 TOLERANCE = 0.04
 """The harm, shared among the updates, that is put down to the sites' differences. It is the share
 of patients who do clearly worse, less the share who do clearly better."""
+LESSON_TOLERANCE = 0.05
+Z_LESSON = 1.0
 NEWS_TOLERANCE = 0.1
 """The same for a strong update, by the account of the testers who mind it most."""
 LOSS_TOLERANCE = 0.1
@@ -117,30 +121,38 @@ def pool(
 
 
 def harmful(
-    sheet: Sheet, running: Hearing, hearing: Hearing, doubted: Collection[str], noise: float
+    sheet: Sheet, running: Hearing, hearing: Hearing, doubted: Collection[str]
 ) -> list[str]:
     """The updates to leave unused, worst first: at most as many as may be dishonest.
 
-    A site whose update is `doubted`, or taken, is not heard on others'. `noise` is the deviation of
-    the privacy noise in one sum.
+    A site whose update is `doubted`, or taken, is not heard on others'.
     """
-    most = max(tolerated(sheet.evidence.roster, "trainer", len(hearing)), 1)
+    count = max(len(hearing), 1)
+    most = max(tolerated(sheet.evidence.roster, "trainer", count), 1)
+    # Harm is shared among the updates. A lesson is one update's alone.
+    unlearnt = {
+        trainer: {tester: replace(own, harm=-own.lesson / count) for tester, own in heard.items()}
+        for trainer, heard in running.items()
+    }
+    trials = (
+        (running, TOLERANCE, Z_RUNNING * sheet.noise("harm")),
+        (hearing, TOLERANCE, Z_ROUND * sheet.noise("harm")),
+        (unlearnt, LESSON_TOLERANCE, Z_LESSON * sheet.noise("lesson") / count),
+    )
     unused: list[str] = []
-    while len(unused) < min(most, len(hearing) - 1):
+    while len(unused) < min(most, count - 1):
         left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
         # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
         framing = max(sheet.dishonest - len({*unused} & {*sheet.testers}), 0)
         excess = dict.fromkeys(left, 0.0)
-        for means, z in ((running, Z_RUNNING), (hearing, Z_ROUND)):
+        for means, tolerance, noise in trials:
             harms = {
                 t: pool(means[t], unheard, framing, framing - (t in sheet.testers)) for t in left
             }
             usual = max(median(harm.least for harm in harms.values()), 0)
-            allowed = TOLERANCE / len(hearing) + PEER_MULTIPLE * usual
+            allowed = tolerance / count + PEER_MULTIPLE * usual
             for trainer, harm in harms.items():
-                excess[trainer] = max(
-                    excess[trainer], harm.least - z * noise * harm.noise - allowed
-                )
+                excess[trainer] = max(excess[trainer], harm.least - noise * harm.noise - allowed)
         worst = max(left, key=excess.__getitem__)
         if not excess[worst]:
             break
@@ -148,25 +160,25 @@ def harmful(
     return unused
 
 
-def cleared(sheet: Sheet, hearing: Hearing, strong: Collection[str], noise: float) -> str | None:
+def cleared(sheet: Sheet, hearing: Hearing, strong: Collection[str]) -> str | None:
     """Of the updates that were tried beyond the bound, the best that clearly does no harm.
 
     Only one, since they have not been tried together. Harm hardly shows a model that is merely too
     sure of itself, so the plain loss must hold too. A private report has none.
     """
     most = {}
-    for name in strong if not noise else ():
+    for name in strong if not sheet.evidence.costs else ():
         if median(sheet.loss_gains(sheet.subjects("with")[name]).tolist()) >= -LOSS_TOLERANCE:
             most[name] = pool(hearing[name], (), sheet.dishonest, 0).most
     best = min(most, key=most.__getitem__, default=None)
     return best if best and most[best] <= NEWS_TOLERANCE / len(hearing) else None
 
 
-def is_ruinous(sheet: Sheet, noise: float) -> bool:
+def is_ruinous(sheet: Sheet) -> bool:
     """Whether the last model beats the round's average by far."""
     if (base := sheet.first("base")) is None or sheet.first("global") is None:
         return False
     rows = zip(sheet.testers, *sheet.scores(base), strict=True)
     heard = {t: Testimony(1, float(n), float(gain * n), 0.0, 1.0) for t, gain, n in rows if n}
     harm = pool(heard, (), sheet.dishonest, sheet.dishonest)
-    return harm.least - Z_ROUND * noise / BASE_WEIGHT * harm.noise > RUIN
+    return harm.least - Z_ROUND * sheet.noise("harm") / BASE_WEIGHT * harm.noise > RUIN

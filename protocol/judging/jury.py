@@ -77,13 +77,12 @@ class Jury(Value, frozen=True):
         }
         weights = {name: weight for name, weight in weights.items() if name not in held_out}
         hearing = {name: heard for name, heard in hearing.items() if weights.get(name)}
-        noise = evidence.costs.noise("harm") if evidence.costs else 0
-        harmful = choose.harmful(sheet, running, hearing, {*memory.unused, *held_out}, noise)
+        harmful = choose.harmful(sheet, running, hearing, {*memory.unused, *held_out})
         tried = {t.subject: t.weights.get(t.subject, 0) for t in evidence.tasks if t.kind == "with"}
         strong = [name for name in hearing if tried.get(name, 0) > weights[name] and hearing[name]]
-        if best := choose.cleared(sheet, hearing, strong, noise):
+        if best := choose.cleared(sheet, hearing, strong):
             weights[best] = tried[best]
-        unused = dict.fromkeys(weights if choose.is_ruinous(sheet, noise) else (), RUINOUS)
+        unused = dict.fromkeys(weights if choose.is_ruinous(sheet) else (), RUINOUS)
         unused |= {name: NO_WEIGHT for name, weight in weights.items() if not weight}
         unused |= {name: HARMFUL for name in harmful if name != best}
         weights = {name: weight for name, weight in weights.items() if name not in unused}
@@ -116,9 +115,9 @@ def _judge_testers(
     memory: Memory, verdict: Verdict, standing: Standing, sheet: Sheet, threshold: float
 ) -> tuple[Memory, Verdict]:
     """A tester is excluded when its odds reach the threshold, and returns when they are even."""
-    costs, firsts = sheet.evidence.costs, dict(zip(sheet.testers, sheet.tallies(0), strict=True))
+    firsts = dict(zip(sheet.testers, sheet.tallies(0), strict=True))
     odds, excluded, scores = dict(memory.odds), dict(standing.excluded_testers), {}
-    if found := accuse.agreement(sheet, costs.noise("probe") if costs else 0):
+    if found := accuse.agreement(sheet):
         scores = dict(zip(sheet.testers, found.scores.tolist(), strict=True))
         for row, name in enumerate(sheet.testers):
             earlier = odds.get(name, (0, 0, 0))

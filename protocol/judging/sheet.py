@@ -1,12 +1,14 @@
 """A round's reports as arrays: a row for each tester and a column for each task."""
 
+import math
 from collections.abc import Container
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
-from fedjury.protocol.evidence import SCORE_SCALE, Evidence, Tally, TaskKind
+from fedjury.protocol.evidence import SCORE_SCALE, Evidence, ReportCosts, Tally, TaskKind
 from fedjury.protocol.judging.arithmetic import Floats
 from fedjury.protocol.judging.bound import tolerated
 
@@ -74,6 +76,12 @@ class Sheet:
     def top(self, metric: int) -> float:
         """The most that one example can add, in the metric's own unit."""
         return self.evidence.metrics[metric].ceiling / self.evidence.metrics[metric].scale
+
+    def noise(self, part: Literal["harm", "lesson", "probe"]) -> float:
+        """The deviation of the privacy noise in each of that part's sums."""
+        cost: float = getattr(self.evidence.costs, part, 0.0)
+        scale = ReportCosts.lesson_scale(len(self.columns("solo"))) if part == "lesson" else 1
+        return scale / math.sqrt(cost) if cost else 0.0
 
     def columns(self, *kinds: TaskKind) -> list[int]:
         return [column for column, task in enumerate(self.evidence.tasks) if task.kind in kinds]

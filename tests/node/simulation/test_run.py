@@ -161,3 +161,11 @@ async def test_a_cheating_aggregator_is_outlasted():
     attack = {"name": "fedjury.roles.attacks.aggregators:Tamperer", "sites": ["site-1"]}
     cheated = scenario(4, rounds=2, sites={"aggregators": 3}, attacks=[attack])
     assert (await simulate(cheated)).rounds[-1].model == (await simulate(honest)).rounds[-1].model
+
+
+async def test_a_run_ends_where_the_nodes_give_its_job_up():
+    plan = scenario(3, rounds=20, job={"settings": QUICK | {"learning_rate": 10.0, "epochs": 20}})
+    lines = []
+    trace = await simulate(plan, progress=lines.append)
+    assert 5 <= len(trace.rounds) < 20
+    assert "given up" in lines[-1]
