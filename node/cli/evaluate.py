@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedjury.node.admin.job_selection import short
+from fedjury.node.admin.model_selection import choose
 from fedjury.node.cli.models import Force, Positive, Threshold, check_target, usable
 from fedjury.node.cli.options import Folder, ModelSelector
 from fedjury.node.cli.output import AsJson, say, show_json, show_table
@@ -44,7 +45,8 @@ UNMEASURED = {
 
 def compare(folder: Folder, job: ModelSelector = "", as_json: AsJson = False) -> None:
     home = Home(folder)
-    choice = usable(home, job, even_declined=True)
+    choice = choose(home, job, even_declined=True)
+    choice.check_intact(home)
     if choice.deployment is None:
         raise FedjuryError("that job has not finished at this site; let its daemon finish it")
     from fedjury.roles.deployment import compare as comparing  # Imports torch: slow.
@@ -70,9 +72,7 @@ def compare(folder: Folder, job: ModelSelector = "", as_json: AsJson = False) ->
             "models, which trained on most of these patients."
         )
     say(found.conclusion)
-    if found.beats_constant:
-        command = f"fedjury deploy {folder} --job {short(choice.job.id)}"
-        say(f"To use the {found.advice} model: {command}{found.option}")
+    say(f"{found.proposal}: fedjury deploy {folder} --job {short(choice.job.id)}{found.option}")
 
 
 def evaluate(

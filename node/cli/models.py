@@ -14,12 +14,14 @@ from fedjury.node.cli.options import Folder, ModelSelector, job_option
 from fedjury.node.cli.output import AsJson, answer, figure, say, show_json, show_table
 from fedjury.node.config.home import Home
 from fedjury.node.deployment.deployments import Deployments, retuned
-from fedjury.node.deployment.pooled import pooled_headline
+from fedjury.node.deployment.pooled import class_auc, noise, pooled_headline
 from fedjury.node.store.database import Store
 from fedjury.node.store.history import final_figures
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.privacy.figures import Figures
 from fedjury.protocol.tuning import Tuning
 from fedjury.roles.deployment.findings import Benefit
+from fedjury.roles.deployment.rates import Figure, rates
 from fedjury.roles.storage import files
 
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
@@ -174,7 +176,8 @@ def deploy(
             deployments.save(chosen)
         store.flush()
         every, figures = deployments.all(), final_figures(store, chosen.job)
-        pooled = pooled_headline(store, store.job(chosen.job) or choice.job)
+        its_job = store.job(chosen.job) or choice.job
+        pooled = pooled_headline(store, its_job)
         rows = [
             (d.name, short(d.job), short(d.model), deployments.use_of(d), d.reason) for d in every
         ]
@@ -193,7 +196,23 @@ def deploy(
     for metric, estimate in quality.items():
         say(f"Pooled {metric}: {estimate.value:.3f} ({estimate.low:.3f} to {estimate.high:.3f})")
     if figures and figures.classes:
-        say(f"Balanced accuracy: {figure(figures.balanced_accuracy)}")
-        recall, auc = map(figure, figures.recall), map(figure, figures.auc)
-        by_class = zip(figures.classes, map(sum, figures.confusion), recall, auc, strict=True)
-        show_table("By class, at all sites", ("class", "examples", "recall", "ROC AUC"), by_class)
+        if not pooled or pooled.name in quality:
+            say(f"Balanced accuracy: {figure(figures.balanced_accuracy)}")
+        _show_classes(figures, noise(its_job))
+
+
+def _show_classes(figures: Figures, variance: float) -> None:
+    def cell(found: Figure | None) -> str:
+        return f"{found.value:.3f} ({found.low:.3f} to {found.high:.3f})" if found else "-"
+
+    rows = (
+        (
+            name,
+            sum(figures.confusion[k]),
+            cell(rates(figures.confusion, k, noise=variance).sensitivity),
+            cell(class_auc(figures, k, variance)),
+        )
+        for k, name in enumerate(figures.classes)
+    )
+    title = "By class, at all sites" + ", with privacy noise" * bool(variance)
+    show_table(title, ("class", "examples", "recall", "ROC AUC"), rows)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fedjury.protocol.privacy.figures import PRIVATE_BINS, Figures
-from fedjury.roles.deployment.rates import Figure, Rates, auc_figure, rates
+from fedjury.node.deployment.pooled import class_auc
+from fedjury.protocol.privacy.figures import Figures
+from fedjury.roles.deployment.rates import Figure, Rates, rates
 
 MOST_IN_MATRIX = 16
 
@@ -37,7 +38,7 @@ class Classes:
                 name,
                 sum(confusion[k]),
                 figures.recall[k],
-                _auc(figures, k, noise),
+                class_auc(figures, k, noise),
                 rates(confusion, k, noise=noise),
             )
             for k, name in enumerate(figures.classes)
@@ -54,13 +55,6 @@ class Classes:
             [_cell(true, answer, confusion[true.index][answer.index]) for answer in self.in_matrix]
             for true in self.in_matrix
         ]
-
-
-def _auc(figures: Figures, k: int, noise: float) -> Figure | None:
-    """A bin of a histogram has as much noise as a whole row of the matrix."""
-    own, every = sum(figures.confusion[k]), sum(map(sum, figures.confusion))
-    area, strays = figures.auc[k], noise * len(figures.classes) * PRIVATE_BINS
-    return None if area is None else auc_figure(area, own, every - own, noise=strays)
 
 
 def _most_confused(confusion: Sequence[Sequence[int]]) -> list[int]:

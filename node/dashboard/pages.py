@@ -112,7 +112,7 @@ class Pages:
         pooled = pooled_headline(self._store, job.job) if job.job else None
         counts = class_counts(timeline.verdict, figures) if timeline else ()
         headline = wording.headline(job, timeline, wording.ByClass(counts, classes, pooled))
-        variables |= {"timeline": timeline, "headline": headline}
+        variables |= {"timeline": timeline, "headline": headline, "counts": counts}
         if timeline:
             variables |= {
                 "metrics": timeline.job.workload.metrics,

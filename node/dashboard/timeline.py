@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from fedjury.node.store.database import Outcome, Store
-from fedjury.protocol.evidence import Estimate, Verdict
+from fedjury.protocol.evidence import Estimate, Standing, Verdict
 from fedjury.protocol.job import Job
+from fedjury.protocol.judging.memory import recall
+from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.registry import JobEntry, QuorumCertificate
+from fedjury.roles.deployment.rates import Figure, proportion
 
 Status = Literal["counted", "out", "unused", "idle"]
 
@@ -96,6 +99,8 @@ class Timeline:
         self.credits = dict.fromkeys(job_entry.roles, 0)
         self.own_figures: dict[str, dict[str, float]] = {}
         """By tester and metric: what each last reported of the shared model."""
+        self._standing = Standing()
+        """After the latest round that measured a model."""
         self.reputation: dict[str, float] = {}
         self.examples = 0
         """Behind the updates of the latest round that used any."""
@@ -121,6 +126,24 @@ class Timeline:
     def measured(self) -> Round | None:
         """The latest round that put a figure on a model."""
         return next((round for round in reversed(self.rounds) if round.base_quality), None)
+
+    def own_shares(self) -> dict[str, Figure | None]:
+        """Each measuring site's first metric with its size and interval, if that counts answers."""
+        metrics, measured = self.job.workload.metrics, self.measured
+        if not measured or metrics[0].ceiling > 1:
+            return {}
+        # A private report's count and sums are one release, on a scale of -1 to 1.
+        costs = Budget.of(self.job).report(measured.number, measured.only_tests)
+        noise = (1 + len(metrics)) / costs.figure / 2 if costs else 0
+        sizes, shares = self.own_sizes(), {}
+        for name in sizes.keys() & self.own_figures.keys():
+            hits = round(self.own_figures[name][metrics[0].name] * sizes[name])
+            shares[name] = proportion(hits, sizes[name] - hits, noise=(noise, noise))
+        return shares
+
+    def own_sizes(self) -> dict[str, int]:
+        """The examples behind each tester's figures, if the judge keeps them."""
+        return recall(self._standing).sizes
 
     def quality(self, round: int) -> dict[str, Estimate]:
         """Of the model that a round made, once the next has tested it. Round 0 is the start."""
@@ -158,6 +181,8 @@ class Timeline:
         self.own_figures |= verdict.site_quality
         self.reputation |= verdict.reputation
         self.verdict = verdict
+        if verdict.quality:
+            self._standing = outcome.next_start.standing
 
     def _note_trainers(self, number: int, outcome: Outcome) -> None:
         verdict, sources = outcome.verdict, outcome.record.sources

@@ -8,15 +8,13 @@ from dataclasses import dataclass
 from fedjury.node.dashboard.classes import Classes
 from fedjury.node.dashboard.snapshot import JobSnapshot
 from fedjury.node.dashboard.timeline import Round, RoundSpan, Timeline
-from fedjury.node.deployment.pooled import Pooled
+from fedjury.node.deployment.pooled import VAGUE, Pooled
 from fedjury.protocol.evidence import Estimate
 from fedjury.protocol.job import Metric
 from fedjury.roles.deployment.headline import has_rare_class
 from fedjury.roles.deployment.rates import Figure
 
 STEPS = ("Train", "Test", "Judge", "Record")
-VAGUE = 0.25
-"""The widest interval for which a headline gives a single share."""
 
 
 def is_share(metric: Metric) -> bool:
@@ -134,6 +132,7 @@ def _result(timeline: Timeline, measured: Round, known: ByClass) -> Headline:
     title, details = f"The {model}’s {label(metric)} is {value}", []
     counts, classes, pooled = known.counts, known.classes, known.pooled
     is_accuracy = metric.name == "accuracy"
+    noise = ", with noise for privacy" * (timeline.job.privacy == "private")
     if pooled and pooled.name == "concordance":
         title = f"The {model}’s concordance is {pooled.value:.3f}"
         likely = "The true one is likely between {:.3f} and {:.3f}".format(*pooled.interval)
@@ -146,8 +145,8 @@ def _result(timeline: Timeline, measured: Round, known: ByClass) -> Headline:
             name, found = min(each, key=lambda pair: pair[1].low)
             title = f"The {model} finds {_share(found)} of the “{name}” cases"
             details.append(
-                f"That is on {counted(found.examples, 'case')}, so the true share is likely "
-                f"between {percent(found.low)} and {percent(found.high)}."
+                f"It found {percent(found.value)} of {counted(found.examples, 'such case')} "
+                f"({percent(found.low)} to {percent(found.high)}{noise})."
             )
         if pooled and pooled.name == "balanced accuracy" and pooled.constant:
             details.append(
@@ -163,7 +162,7 @@ def _result(timeline: Timeline, measured: Round, known: ByClass) -> Headline:
         f"{'its' if testers == 1 else 'their'} own data. "
         f"The true {label(metric)} on such data is likely between {low} and {high}."
     )
-    if round and start:
+    if round and start and not (is_accuracy and has_rare_class(counts)):
         details.append(f"It began at {figure(start.value, metric)}.")
     if not metric.higher_is_better:
         details.append("Lower is better.")
@@ -188,6 +187,9 @@ def _caveats(timeline: Timeline, measured: Round, metric: Metric) -> Iterator[st
     if len(known) > 1:
         worst = (min if metric.higher_is_better else max)(known, key=known.__getitem__)
         noise = ", with noise for privacy" * (timeline.job.privacy == "private")
+        if found := timeline.own_shares().get(worst):
+            span = f"{percent(found.low)} to {percent(found.high)}"
+            noise = f" of {found.examples:,} ({span}){noise}"
         yield f"Its {label(metric)} is worst at {worst}: {figure(known[worst], metric)}{noise}."
     if span := if_lied(measured, metric):
         yield f"If as many sites had lied as the job tolerates, the others’ figure would be {span}."

@@ -9,11 +9,13 @@ from fedjury.protocol.codec import Value
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.privacy.budget import Budget
-from fedjury.protocol.privacy.figures import Figures
+from fedjury.protocol.privacy.figures import PRIVATE_BINS, Figures
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.roles.deployment.headline import balanced_classes, is_classifier
-from fedjury.roles.deployment.rates import auc_figure, rates
+from fedjury.roles.deployment.rates import Figure, auc_figure, rates
 
+VAGUE = 0.25
+"""With a wider interval, a share misleads more than it tells."""
 PRIVATE_CELLS = 64
 """Of a private job's histogram of events, by time and risk."""
 
@@ -38,6 +40,16 @@ class Pooled(Value, frozen=True, omit_defaults=False):
 def noise(job: Job) -> float:
     """Its variance in a cell of the pooled confusion matrix, which takes half the figures' cost."""
     return len(cohort(job)) * 2 / Budget.of(job).figures if job.privacy == "private" else 0
+
+
+def class_auc(figures: Figures, k: int, variance: float) -> Figure | None:
+    """None if it has no cases of one kind, or if noise could as well have given any other."""
+    own, every = sum(figures.confusion[k]), sum(map(sum, figures.confusion))
+    if (area := figures.auc[k]) is None:
+        return None
+    # A bin of a histogram has as much noise as a whole row of the matrix.
+    found = auc_figure(area, own, every - own, noise=variance * len(figures.classes) * PRIVATE_BINS)
+    return None if variance and found.high - found.low > VAGUE else found
 
 
 def class_counts(verdict: Verdict, figures: Figures | None) -> Sequence[int]:

@@ -170,19 +170,15 @@ class JobDriver:
         job, last, log = self.job, self.last, self.diagnostics.log
         assert job and last
 
-        async def check_files() -> None:
-            for model in (job.model, last.record.model):
-                await self.fetcher.is_sound(model)  # If it is not, the keeper replaces it.
-
         async def pool() -> None:
             if not job.is_retired and self.account.terms(job).allowed:
                 await self.secure_sums.pool_figures(job, last)
 
         async def attempt() -> None:
-            await check_files()
+            for model in (job.model, last.record.model):
+                await self.fetcher.is_sound(model)  # If it is not, the keeper replaces it.
             await deploy(self.name, job, last, self.store, self.compute, pooling, log)
 
-        await self.diagnostics.retry("check the final model", check_files)
         async with task_group() as owner:
             pooling = owner.create_task(pool())
             if job.rounds:

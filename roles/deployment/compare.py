@@ -72,7 +72,7 @@ def compare(config: WorkerConfig, job: Job, model: bytes) -> Benefit:
         figures={name: measure.figure(each, rows)[0] for name, each in results.items()},
         gains=dict(gains.items()),
         common_answer=measure.figure(constant, rows)[0],
-        beats_constant=measure.gain(results[advice], constant, rows).value > 0,
+        beats_constant=measure.is_clear(results[advice], constant, rows),
         advice=advice,
         adaptation=adapted(shared, data.train),
         own=Tuning(adapted(own, data.train), own=local.save_own(own.module)),

@@ -21,11 +21,18 @@ class Benefit(Value, frozen=True, omit_defaults=False):
     common_answer: float
     """The figure of the best answer that is the same for all."""
     beats_constant: bool
-    """Whether the advised model does better than that."""
+    """Whether the advised model does better than that, by more than chance."""
     advice: Choice
     adaptation: Adaptation | None
     own: Tuning
     """What puts the site's own model in the shared one's place."""
+
+    @property
+    def proposal(self) -> str:
+        """To stand before the command."""
+        if self.beats_constant:
+            return f"To use the {self.advice} model"
+        return f"If you use one all the same, take the {self.advice} model"
 
     @property
     def option(self) -> str:
@@ -36,7 +43,9 @@ class Benefit(Value, frozen=True, omit_defaults=False):
     def conclusion(self) -> str:
         best = self.advice
         if not self.beats_constant:
-            return "The federation does not help here: always giving the same answer does as well."
+            return (
+                "No model clearly beats a constant answer here, so the federation is no help yet."
+            )
         if best == "own":
             return "The federation does not help here: this site's own model is clearly better."
         if self.gains[best].low > 0:

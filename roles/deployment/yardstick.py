@@ -50,7 +50,7 @@ class Yardstick(ABC):
 
     @abstractmethod
     def figure(self, observed: Array, rows: Array) -> tuple[float, Array]:
-        """With each example's part in its error, the *influence* (Hampel 1974)."""
+        """With each example's part in its error, its *influence*."""
 
     def can_tell(self, rows: Array) -> bool:
         """Whether these examples are enough to tell a model from a constant answer."""
@@ -59,26 +59,36 @@ class Yardstick(ABC):
     def interval(self, value: float, influence: Array, rows: Array) -> Estimate:
         """It takes each patient's examples together."""
         owners = np.unique(self.data.patients[rows], return_inverse=True)[1]
-        margin = Z_95 * float(np.linalg.norm(np.bincount(owners, influence)))
+        margin = Z_95 * float(
+            np.linalg.norm([*np.bincount(owners, influence), *self._unseen(rows)])
+        )
         return Estimate(value, value - margin, value + margin)
+
+    def _unseen(self, rows: Array) -> list[float]:
+        """The influence of patients who could have differed, though none of these did."""
+        return []
 
     def gain(self, observed: Array, rival: Array, rows: Array) -> Estimate:
         """Positive is better."""
         (new, its), (old, theirs) = self.figure(observed, rows), self.figure(rival, rows)
         return self.interval(new - old if self.higher_is_better else old - new, its - theirs, rows)
 
+    def is_clear(self, observed: Array, rival: Array, rows: Array) -> bool:
+        """Whether it is better by more than chance."""
+        gain = self.gain(observed, rival, rows)
+        return self.can_tell(rows) and gain.value > (gain.value - gain.low) / Z_95 * Z_ONE_SIDED
+
     def headline(
         self, evaluator: Evaluator, module: torch.nn.Module, first: Array, rows: Array
     ) -> Headline:
         observed = self.observe(evaluator, module, first)
         constant = self.constant(evaluator, module, rows)
-        gain = self.gain(observed, constant, rows)
         return Headline(
             self.name,
             self.higher_is_better,
             self.figure(observed, rows)[0],
             self.figure(constant, rows)[0],
-            self.can_tell(rows) and gain.value > (gain.value - gain.low) / Z_95 * Z_ONE_SIDED,
+            self.is_clear(observed, constant, rows),
             self.can_tell(rows),
             self.data.count_patients(rows),
         )
@@ -128,6 +138,11 @@ class _Classes(Yardstick):
             shares.append((right := observed[mask, question]).mean())
             influence[mask] += (right - shares[-1]) / len(right) / len(strata)
         return float(np.mean(shares)), influence
+
+    def _unseen(self, rows: Array) -> list[float]:
+        """One in each stratum."""
+        strata = self._strata(rows)
+        return [1 / mask.sum() / len(strata) for _, mask in strata]
 
     def can_tell(self, rows: Array) -> bool:
         counts = (np.bincount(own[own >= 0], minlength=1) for own in self._truth[rows].T)

@@ -2,17 +2,21 @@
 
 import asyncio
 import csv
+import shutil
+import struct
 from functools import partial
 
 import numpy as np
 import polars as pl
 import pytest
 from safetensors.numpy import load_file
+from scipy.stats import binomtest
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from fedjury.node.harness import Site, over_sockets
 from tests.node.audit.runs import fedjury
+from tests.node.dashboard.test_pages import words
 from tests.node.test_gate import SETTINGS
 from tests.roles.sites import clinic
 
@@ -62,6 +66,7 @@ def test_a_site_that_the_shared_model_fails_can_use_an_adapted_one(homes, run, t
     found = run("compare", home, "--json").json["comparison"]
     assert (found["advice"], found["cross_validated"], found["patients"]) == ("adapted", True, 46)
     assert found["gains"]["shared"]["high"] < -0.3
+    assert found["gains"]["adapted"]["low"] < 0 < found["gains"]["adapted"]["high"]
     assert "favours the shared" in run("compare", home).out
     assert run("deploy", home, "--adapted").code == 0
     assert "of job job, adapted" in run("status", home).out
@@ -71,7 +76,7 @@ def test_a_site_that_the_shared_model_fails_can_use_an_adapted_one(homes, run, t
     report = (tmp_path / "report.html").read_text("utf-8")
     assert "adapted" not in report and "declined" not in report
     assert run("report", home, "-o", tmp_path / "report.html", "--local").code == 0
-    assert "does not help here" in (tmp_path / "report.html").read_text("utf-8")
+    assert "federation is no help" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_with_a_rare_class_the_adapted_model_finds_it(homes, run):
@@ -143,6 +148,16 @@ def test_a_group_can_be_of_a_column_that_the_model_does_not_read(homes, run, tmp
     assert groups("year:2001") == {"year under 2001": (100, 100), "year 2001 or more": (300, 20)}
 
 
+def test_submit_says_what_will_go_unmeasured(homes, run, tmp_path):
+    home = shutil.copytree(homes[0][0], tmp_path / "home")
+    job = tmp_path / "job.toml"
+    settings = '[settings]\nlabel = "outcome"\npatient = false\n'
+    job.write_text(f"rounds = 1\n{settings}")
+    assert "sensitivity" not in run("submit", home, job).out
+    job.write_text(f"rounds = 1\n[sites.site-0]\n[sites.site-1]\n{settings}")
+    assert "sensitivity, specificity and AUC, since that takes 3" in run("submit", home, job).out
+
+
 async def test_every_command_takes_the_sites_own_model_once_it_is_in_use(tmp_path, run):
     """The small site's marker points the other way, which no recalibration mends."""
     kinds = (1000, 2.5), (1000, 2.5), (300, -2.5)
@@ -171,6 +186,30 @@ async def test_every_command_takes_the_sites_own_model_once_it_is_in_use(tmp_pat
         assert "missing or altered" in run("predict", home, new).err
 
     await asyncio.to_thread(use)
+
+
+def test_the_report_gives_each_sites_figure_with_its_size_and_interval(homes, run, tmp_path):
+    own = run("deploy", homes[0][0], "--json").json["models"]
+    own = next(found["reference"] for found in own if found["job"] == homes[1])
+    right, size = own["sums"][0], own["examples"]
+    low, high = binomtest(right, size).proportion_ci(method="wilson")
+    run("report", homes[0][1], "-o", tmp_path / "report.html")
+    row = f"site-0 {size} {right / size:.1%} ({low:.1%} to {high:.1%})"
+    assert row in words((tmp_path / "report.html").read_text("utf-8"))
+
+
+def test_nothing_that_a_site_finds_for_itself_is_in_its_bundle(homes, run, tmp_path):
+    home = homes[0][2]
+    shift = run("compare", home, "--json").json["comparison"]["adaptation"]["shifts"][0]
+    assert run("collect", home, tmp_path / "bundle").code == 0
+    secrets = b"same answer", b"declined", b"cross_validated", struct.pack(">d", shift)
+
+    def found(folder):
+        content = b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+        return [secret in content for secret in secrets]
+
+    assert all(found(home)) and not any(found(tmp_path / "bundle"))
+    assert not found(homes[0][1])[3]
 
 
 def test_jobs_says_what_each_changed(homes, run):

@@ -133,7 +133,7 @@ def test_recall_comes_weakest_first_and_the_matrix_has_the_truth_in_rows(made_up
     confusion = ((9, 1, 0), (20, 20, 0), (0, 0, 0))
     job.store.save_item(job.job_entry.id, "figures", figures(("well", "ill", "rare"), confusion))
     text = words(job.page("quality"))
-    assert "ill 50.0% 40 – well 90.0% 10 – rare no examples" in text
+    assert "ill 50.0% 40 well 90.0% 10 rare no examples" in text
     assert "well 9 1 0 ill 20 20 0 rare 0 0 0" in text
 
 
@@ -174,7 +174,7 @@ def test_a_figure_comes_with_its_worst_site_its_range_and_those_who_measured_it(
     assert "Its accuracy is worst at b: 27.0%." in overview
     assert "figure would be 61.0% to 80.0%" in overview and "61.0% to 80.0% if as many" in lineage
     assert "Too few held-out patients to give a figure: d" in overview
-    assert "Pooled 73.0% (72.0% to 74.0%) a 80.0% b 27.0% " in words(job.page("quality"))
+    assert "Pooled 73.0% (72.0% to 74.0%) a – 80.0% b – 27.0% " in words(job.page("quality"))
     assert "Tested by a, b Update from" in lineage
     entry = job.job_entry.quorum_certificates[1, "record"].position
     assert f"ledger?job={job.job.id.hex()}&amp;at={entry}" in job.page("lineage", at=1)

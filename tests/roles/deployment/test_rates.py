@@ -6,7 +6,8 @@ from scipy.special import expit, logit
 from scipy.stats import binomtest, norm
 from sklearn.metrics import roc_auc_score
 
-from fedjury.node.dashboard.classes import Classes
+from fedjury.node.deployment.pooled import class_auc
+from fedjury.protocol.privacy.figures import Figures
 from fedjury.roles.deployment.rates import auc_figure, proportion, rates
 from fedjury.roles.workloads.classifier import summary
 
@@ -43,7 +44,7 @@ def test_an_aucs_interval_covers_the_true_one_with_few_positives():
 
 
 @pytest.mark.parametrize(
-    ("patients", "ill", "shift"), [(150, 70, 1.5), (700, 41, 1), (5000, 900, 2)]
+    ("patients", "ill", "shift"), [(1200, 500, 1.2), (5000, 400, 1), (5000, 900, 2)]
 )
 def test_a_private_pools_auc_interval_covers_the_exact_one(patients, ill, shift):
     random, y, variance = np.random.default_rng(0), np.arange(patients) < ill, 4 * 3.2**2
@@ -58,6 +59,12 @@ def test_a_private_pools_auc_interval_covers_the_exact_one(patients, ill, shift)
         histograms[:, edges] += random.normal(0, (2 * variance) ** 0.5, (4, 16))
         pooled = np.r_[random.normal(counts[:4], variance**0.5), histograms.ravel()]
         figures = summary.figures(pooled.round().astype(int).tolist(), ("well", "ill"))
-        auc = Classes(figures, variance).in_matrix[1].auc
-        covered.append(not auc or auc.low <= roc_auc_score(y, logits) <= auc.high)
+        auc = class_auc(figures, 1, variance)
+        covered.append(auc.low <= roc_auc_score(y, logits) <= auc.high)
     assert np.mean(covered) >= 0.93
+
+
+def test_an_auc_that_noise_has_drowned_is_not_given():
+    figures = Figures(("ill", "well"), ((88, 21), (14, 43)), (), None, (0.95, 0.94), None)
+    assert class_auc(figures, 0, 0).value == 0.95
+    assert class_auc(figures, 0, 4 * 3.2**2) is None
