@@ -33,7 +33,7 @@ def exact_report(
     average = next((c for c, task in enumerate(tasks) if task.kind == "global"), None)
     scoring = average is not None and len(tasks) > 1
     wanted = min(LEAST_JUDGES, workload.settings.max_test_examples or LEAST_JUDGES) * scoring
-    added = loaded.if_enough(data.train[: max(0, wanted - len(tested))])
+    added = loaded.reportable_training(max(0, wanted - len(tested)))
     examples = np.concatenate([tested, added])
     too_few = len(examples) < workload.settings.min_test_examples or tasks[0].kind != "base"
     if not len(tested) and too_few:

@@ -9,7 +9,7 @@ from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.job_selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
 from fedjury.node.admin.status import needs_consent
-from fedjury.node.deployment.deploying import check_learnable
+from fedjury.node.deployment.fruitless import check_learnable
 from fedjury.node.deployment.retraining import retraining
 from fedjury.node.driver.departure import has_withdrawn
 from fedjury.node.driver.job import JobDriver

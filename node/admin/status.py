@@ -10,8 +10,8 @@ from fedjury.node.admin.commands import GetStatus, JobStatus, Status
 from fedjury.node.admin.control import NotRunningError, command
 from fedjury.node.admin.motions import ballot, open_motions
 from fedjury.node.config.home import BusyError, Home
-from fedjury.node.deployment.deploying import failure
 from fedjury.node.deployment.deployments import Deployments
+from fedjury.node.deployment.fruitless import failure
 from fedjury.node.driver.departure import WITHDRAWN, has_left, has_withdrawn
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Outcome, Store

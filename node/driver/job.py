@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from fedjury.node.config.settings import Consent
-from fedjury.node.deployment.deploying import check_learnable, deploy, is_fruitless
+from fedjury.node.deployment.deploying import deploy
+from fedjury.node.deployment.fruitless import check_learnable, is_fruitless
 from fedjury.node.deployment.retraining import only_retrains
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.keeper import Keeper

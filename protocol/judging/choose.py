@@ -23,7 +23,7 @@ TOLERANCE = 0.04
 """The harm, shared among the updates, that is put down to the sites' differences. It is the share
 of patients who do clearly worse, less the share who do clearly better."""
 LESSON_TOLERANCE = 0.05
-Z_LESSON = 1.0
+"""The same for a negative lesson, which shows wrong labels sooner than harm does."""
 NEWS_TOLERANCE = 0.1
 """The same for a strong update, by the account of the testers who mind it most."""
 LOSS_TOLERANCE = 0.1
@@ -137,7 +137,7 @@ def harmful(
     trials = (
         (running, TOLERANCE, Z_RUNNING * sheet.noise("harm")),
         (hearing, TOLERANCE, Z_ROUND * sheet.noise("harm")),
-        (unlearnt, LESSON_TOLERANCE, Z_LESSON * sheet.noise("lesson") / count),
+        (unlearnt, LESSON_TOLERANCE, Z_RUNNING * sheet.noise("lesson") / count),
     )
     unused: list[str] = []
     while len(unused) < min(most, count - 1):

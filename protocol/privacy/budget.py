@@ -7,7 +7,7 @@ from fedjury.protocol.evidence import ReportCosts
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry
 
-HARM, LESSON, PROBE, CLASSES = 0.13, 0.05, 0.04, 0.03
+HARM, LESSON, PROBE, CLASSES = 0.09, 0.09, 0.04, 0.03
 """The shares of the jury's reports, which every patient pays."""
 REST = 1 - HARM - LESSON - PROBE - CLASSES
 """Patients who are trained on pay this for updates, and held-out patients for figures."""

@@ -57,14 +57,10 @@ class Setting:
         exploring, exploiting = self.lengths[experiment - 1]
         recruit: dict[str, Any] = {"exploring_rounds": exploring, "examples": self.examples}
         liars = [f"site-{self.clients - 1 - number}" for number in range(LIARS)]
+        # The paper holds no update out. So the models are those that every judge would train.
         rules = {"recruit": recruit | {"name": "published"}, "plan": "published", "judge": "none"}
         if experiment == 2:
-            # The paper holds no update out. So the models are those that every judge would train.
-            trainers = [f"site-{number}" for number in range(self.trainers)]
-            rules = {
-                "recruit": recruit | {"name": "blind", "always": liars},
-                "judge": {"vouched": trainers},
-            }
+            rules = {"recruit": recruit | {"name": "blind", "always": liars}, "judge": "none"}
         settings = {
             "model": "cnn",
             "optimizer": "sgd",

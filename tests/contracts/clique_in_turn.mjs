@@ -1,8 +1,9 @@
-// Loaded into each @ethereumjs/client validator. It changes when one seals, and nothing else.
+// Loaded into each @ethereumjs/client validator. It mends when and what one seals.
 //
 // The client announces a block once, and neither of two validators may seal twice in a row. So a
 // block sealed before they have met, or by both at once, stops the chain for good. And one that
-// seals before it has run the last block stops with an uncaught error.
+// seals before it has run the last block stops with an uncaught error. And a transaction that
+// stays in the pool once it is mined blocks all of its sender's later ones.
 import { Miner } from "../../node_modules/@ethereumjs/client/dist/esm/src/miner/miner.js";
 
 const assemble = Miner.prototype.assembleBlock;
@@ -22,10 +23,21 @@ async function mayAssemble({ service: { chain, pool }, config, execution, period
   );
 }
 
+async function dropMined({ service: { txPool }, execution }) {
+  const { stateManager } = await execution.vm.shallowCopy();
+  for (const { tx, hash } of [...txPool.pool.values()].flat()) {
+    const sender = await stateManager.getAccount(tx.getSenderAddress());
+    if (tx.nonce < (sender?.nonce ?? 0n)) txPool.removeByHash(hash, tx);
+  }
+}
+
 Miner.prototype.assembleBlock = async function () {
   if (busy) return;
   busy = true;
-  if (await mayAssemble(this)) await assemble.call(this);
+  if (await mayAssemble(this)) {
+    await dropMined(this);
+    await assemble.call(this);
+  }
   busy = false;
   await this.queueNextAssembly(200);
 };

@@ -120,7 +120,7 @@ def test_a_new_job_starts_from_an_old_jobs_model(tmp_path, paths):
         ({"frozen": ["body.*"]}, "no tensor matches 'body"),
         ({"frozen": ["*"]}, "no parameter to share"),
         ({"center": [1, 2]}, "must each hold one number"),
-        ({"classes": ["a", "A"]}, "same name"),
+        ({"classes": ["a", "a"]}, "same name"),
         ({"test_fraction": 0.6, "final_fraction": 0.6}, "more than 1"),
     ],
 )

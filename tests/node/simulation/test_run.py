@@ -164,7 +164,7 @@ async def test_a_cheating_aggregator_is_outlasted():
 
 
 async def test_a_run_ends_where_the_nodes_give_its_job_up():
-    plan = scenario(3, rounds=20, job={"settings": QUICK | {"learning_rate": 10.0, "epochs": 20}})
+    plan = scenario(3, rounds=20, job={"settings": QUICK | {"learning_rate": 100, "epochs": 9}})
     lines = []
     trace = await simulate(plan, progress=lines.append)
     assert 5 <= len(trace.rounds) < 20
