@@ -15,7 +15,7 @@ from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
 from fedjury.node.succession.mover import Mover
 from fedjury.protocol.ledger import Cancel
-from fedjury.protocol.round.state import Progress
+from fedjury.protocol.round.progress import Progress
 
 
 class Operator:

@@ -18,7 +18,7 @@ from fedjury.node.store.database import Outcome, Store
 from fedjury.node.store.history import notices, open_records
 from fedjury.protocol.job import Job
 from fedjury.protocol.registry import JobEntry, Registry
-from fedjury.protocol.round.state import Progress
+from fedjury.protocol.round.progress import Progress
 from fedjury.protocol.submission import RETIRED
 
 POOLED = "its statistics are pooled"

@@ -16,7 +16,8 @@ from fedjury.protocol.messages import (
     SignedMessage,
 )
 from fedjury.protocol.round.actions import Action, InspectUpdate, Submit
-from fedjury.protocol.round.state import Pending, Progress, RoundState
+from fedjury.protocol.round.progress import Progress
+from fedjury.protocol.round.state import Pending, RoundState
 from fedjury.protocol.round.timeouts import QuorumWait, Tick, Timeouts
 
 

@@ -29,6 +29,7 @@ from fedjury.protocol.registry import QuorumCertificate
 from fedjury.protocol.round import actions, validate
 from fedjury.protocol.round.actions import Action, ReportIds
 from fedjury.protocol.round.context import RoundContext
+from fedjury.protocol.round.progress import Progress
 from fedjury.protocol.round.results import Judgement
 from fedjury.protocol.round.timeouts import QuorumWait
 from fedjury.protocol.work import Inspection
@@ -66,15 +67,6 @@ class LocalMember:
     """Its own key for the job."""
     keys: Mapping[bytes, bytes]
     """The job's keys that it holds, by fingerprint."""
-
-
-@dataclass
-class Progress:
-    """For people: where the round stands."""
-
-    phase: str = "training"
-    aggregator: str = ""
-    waiting_for: tuple[str, ...] = ()
 
 
 class RoundState:

@@ -17,8 +17,9 @@ from fedjury.protocol.round.actions import (
     RevealUpdate,
 )
 from fedjury.protocol.round.close_phase import ClosePhase
+from fedjury.protocol.round.progress import Progress
 from fedjury.protocol.round.record_phase import RecordPhase, as_report_ids
-from fedjury.protocol.round.state import Pending, Progress, RoundState
+from fedjury.protocol.round.state import Pending, RoundState
 from fedjury.protocol.round.summed_phase import SummedPhase
 from fedjury.protocol.round.timeouts import Tick
 from fedjury.protocol.round.update_phase import UpdatePhase

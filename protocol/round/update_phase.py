@@ -13,7 +13,8 @@ from fedjury.protocol.messages import (
 from fedjury.protocol.round.actions import Action, EnterProvenance, TrainUpdate
 from fedjury.protocol.round.cutoff import first_of_each, majority, signature_check
 from fedjury.protocol.round.phase import Phase
-from fedjury.protocol.round.state import Pending, Progress, RoundState
+from fedjury.protocol.round.progress import Progress
+from fedjury.protocol.round.state import Pending, RoundState
 from fedjury.protocol.round.timeouts import Tick
 
 

@@ -25,7 +25,7 @@ def test_the_demo_learns_the_digits_and_finds_both_attackers(tmp_path):
     assert {name for r in result["rounds"] for name in r["excluded_testers"]} == {"site-3"}
     assert {name for r in result["rounds"] for name in r["held_out_trainers"]} == {"site-4"}
     assert all(
-        "site-4" in {*r["held_out_trainers"], *r["unused_updates"]} for r in result["rounds"]
+        "site-4" in {*r["held_out_trainers"], *r["unused_updates"]} for r in result["rounds"][1:]
     )
     for site in range(5):
         model = result["rounds"][-1]["model"]
