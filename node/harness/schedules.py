@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file
 
-from fedjury.node.harness import Site, in_memory
+from fedjury.node.harness import DIGITS, Site, in_memory
 from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.store.history import JobHistory
 from fedjury.node.transport.wire import Ask, Deliver, read_frame
@@ -19,6 +19,14 @@ from fedjury.roles.adversary import Adversary, HookContext, Tensors
 from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
 
 FAULTS = ("noise", "partition", "heal", "restart", "stop", "restart all", "back up", "restore")
+TINY = DIGITS | {
+    "hidden": [8],
+    "epochs": 1,
+    "classes": 10,
+    "shape": [64],
+    "center": [0.25],
+    "spread": [0.5],
+}
 GRACE = 3.0
 ROUNDS = 2
 RECOVERY_SECONDS = 300

@@ -2,19 +2,11 @@ from typing import get_args
 
 import pytest
 
-from fedjury.node.harness import DIGITS, digit_sites
-from fedjury.node.harness.schedules import BrokenPromiseError, run_schedule
+from fedjury.node.harness import digit_sites
+from fedjury.node.harness.schedules import TINY, BrokenPromiseError, run_schedule
 from fedjury.protocol.job import Privacy
 from fedjury.roles import aggregator
 
-TINY = DIGITS | {
-    "hidden": [8],
-    "epochs": 1,
-    "classes": 10,
-    "shape": [64],
-    "center": [0.25],
-    "spread": [0.5],
-}
 MODES = get_args(Privacy)
 
 

@@ -9,12 +9,12 @@ from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.session import Options
 from fedjury.node.cli.purge import purge
 from fedjury.node.harness import in_memory
+from fedjury.node.harness.schedules import TINY
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.store.retention import LEAST_BYTES
 from fedjury.node.transport.wire import Keep
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.storage.local import LocalTensors
-from tests.node.test_schedules import TINY
 
 JOB = {"privacy": "open", "settings": TINY, "figures": False, "grace": 3}
 

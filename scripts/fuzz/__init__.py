@@ -1,0 +1,1 @@
+"""A seeded fuzzer for the parsers that fedjury has written itself."""
