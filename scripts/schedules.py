@@ -12,8 +12,8 @@ from typing import get_args
 
 import torch
 
-from fedjury.node.harness import DIGITS, digit_sites
-from fedjury.node.harness.schedules import BrokenPromiseError, run_schedule
+from fedjury.node.harness import digit_sites
+from fedjury.node.harness.schedules import TINY, BrokenPromiseError, run_schedule
 from fedjury.protocol.job import Privacy
 
 MODES = get_args(Privacy)
@@ -23,32 +23,26 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)
+    parser.add_argument("--verbose", action="store_true", help="print each run's fingerprint")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
-    settings = DIGITS | {
-        "hidden": [8],
-        "epochs": 1,
-        "classes": 10,
-        "shape": [64],
-        "center": [0.25],
-        "spread": [0.5],
-    }
     runs = []
     with tempfile.TemporaryDirectory() as folder:
         sites = digit_sites(Path(folder), 4)
         for seed in range(options.first, options.first + options.count):
             try:
-                runs.append(
-                    asyncio.run(run_schedule(sites, settings, seed, MODES[seed % len(MODES)]))
-                )
+                runs.append(asyncio.run(run_schedule(sites, TINY, seed, MODES[seed % len(MODES)])))
+                if options.verbose:
+                    print(f"seed {seed}: {runs[-1].fingerprint}", flush=True)
             except (BrokenPromiseError, TimeoutError) as error:
                 print(f"seed {seed}: {error}", flush=True)
     recoveries = [run.recovery_seconds for run in runs] or [0]
     print(f"{len(runs)} of {options.count} schedules kept every promise")
     print(f"aggregators: {dict(Counter(run.cheat for run in runs))}")
     print(f"updates in committed models: {sum(run.updates for run in runs)}")
-    print(f"faults that struck a running job: {sum(run.faults for run in runs)}")
+    faults = sum((run.faults for run in runs), Counter[str]())
+    print(f"faults that struck a running job: {faults.total()}, {dict(sorted(faults.items()))}")
     print(
         f"virtual seconds from the last fault to the job's end: "
         f"median {statistics.median(recoveries):.0f}, most {max(recoveries):.0f}"

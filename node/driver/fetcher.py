@@ -126,7 +126,7 @@ class Fetcher:
 
     async def is_sound(self, model: bytes) -> bool:
         models = self.models
-        if models.is_trusted(model) or await self.clock.offload(models.is_sound, model):
+        if await self.clock.offload(models.is_sound, model):
             self.damaged.discard(model)
             return True
         if models.has(model) and model not in self.damaged:

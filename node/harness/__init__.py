@@ -16,7 +16,7 @@ from fedjury.node.harness.federation import Federation
 from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.harness.sites import Site
 from fedjury.node.harness.sockets import SocketFederation
-from fedjury.node.harness.virtual import VirtualClock
+from fedjury.node.harness.virtual import VirtualClock, numbered_tasks
 from fedjury.node.runtime.tasks import running, task_group
 
 __all__ = ["DIGITS", "Federation", "Site", "digit_sites", "in_memory", "over_sockets"]
@@ -36,7 +36,7 @@ async def in_memory(
     With `share`, the nodes keep their models in one folder and do each pure computation once.
     """
     clock = VirtualClock()
-    with _workspace(folder) as workspace:
+    with _workspace(folder) as workspace, numbered_tasks():
         async with running(clock.run()), task_group() as owner:
             federation = MemoryFederation(_named(sites), workspace, clock, owner, seed, share)
             async with _started(federation):

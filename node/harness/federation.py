@@ -58,6 +58,11 @@ class Federation(ABC):
         await started.wait()
         return self.nodes[name]
 
+    @property
+    def started(self) -> list[str]:
+        """The sites that run, with any that is between two ledgers and so has no node."""
+        return list(self._tasks)
+
     async def start_all(self) -> None:
         for name in self.names:
             if name not in self._tasks:

@@ -32,7 +32,7 @@ from fedjury.node.store.retention import Retention
 from fedjury.node.succession.mover import Mover
 from fedjury.node.transport.peers import Peers
 from fedjury.protocol.codec import digest
-from fedjury.protocol.ledger import Invite, Join, Profile, Vote
+from fedjury.protocol.ledger import Domain, Invite, Join, Profile, Vote
 from fedjury.protocol.registry import Registry
 from fedjury.protocol.work import Request
 from fedjury.roles.privacy.gate import Gate
@@ -64,6 +64,7 @@ class Backup:
     site: str
     store: bytes
     files: Path
+    mirrored: dict[Domain, int]
 
 
 class MemoryFederation(Federation):
@@ -119,16 +120,21 @@ class MemoryFederation(Federation):
         """Copy a site's home as it is now."""
         files = Path(tempfile.mkdtemp(prefix="backup-", dir=self._folder))
         shutil.copytree(self._home(name), files, dirs_exist_ok=True)
-        return Backup(name, self._stores[name].snapshot(), files)
+        return Backup(name, self._stores[name].snapshot(), files, dict(self.ledgers[name].mirrored))
 
     async def restore(self, backup: Backup) -> None:
-        """Start a site again from a backup. The ledger stays as it is."""
-        name = backup.site
-        await self.stop(*{name} & self.nodes.keys())
+        """Start a site again from a backup. A chain that it hosts, and its part in a move, stay."""
+        name, ledger = backup.site, self.ledgers[backup.site]
+        await self.stop(*{name}.intersection(self.started))
+        if ledger.shared.host != name and not ledger.pledge.wish:
+            ledger.mirrored |= {d: n for d, n in backup.mirrored.items() if d == ledger.domain}
         shutil.rmtree(self._home(name))
         shutil.copytree(backup.files, self._home(name))
         self._stores[name].restore(backup.store)
         await self.start(name)
+
+    def models(self, name: str) -> Path:
+        return (self._home(name) if self._shared is None else self._folder) / "models"
 
     def _home(self, name: str) -> Path:
         return self._folder / f"site-{self.names.index(name)}"
@@ -154,7 +160,7 @@ class MemoryFederation(Federation):
     async def _open(self, name: str) -> AsyncIterator[Operator]:
         site, identity, clock = self._sites[name], self._identities[name], self.clock
         home = self._home(name)
-        models = ModelStore((home if self._shared is None else self._folder) / "models", False)
+        models = ModelStore(self.models(name), False)
         setup = WorkerConfig(
             member=name,
             models=str(models.folder),
@@ -166,6 +172,7 @@ class MemoryFederation(Federation):
             min_patients=site.policy.min_patients,
         )
         worker, turn = self._worker(setup, site.adversary), asyncio.Lock()
+        worker.workspace.versions.now = lambda: EPOCH + clock.now()
         worker.workspace.gate = Gate(self._entropy[name])
 
         async def executor(request: Request) -> object:

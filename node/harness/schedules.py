@@ -1,7 +1,9 @@
 """Seeded schedules of faults, and the promises that must hold through every one."""
 
 import copy
+import hashlib
 import random
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,15 +12,16 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from fedjury.node.harness import DIGITS, Site, in_memory
+from fedjury.node.harness.faults import Faults
 from fedjury.node.harness.memory import MemoryFederation
 from fedjury.node.store.history import JobHistory
 from fedjury.node.transport.wire import Ask, Deliver, read_frame
+from fedjury.protocol.codec import encode
 from fedjury.protocol.job import Job, Privacy
 from fedjury.protocol.messages import Message, Report, Unmasking, Update, read
 from fedjury.roles.adversary import Adversary, HookContext, Tensors
 from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
 
-FAULTS = ("noise", "partition", "heal", "restart", "stop", "restart all", "back up", "restore")
 TINY = DIGITS | {
     "hidden": [8],
     "epochs": 1,
@@ -40,11 +43,13 @@ class BrokenPromiseError(Exception):
 @dataclass(frozen=True)
 class Run:
     cheat: str
-    faults: int
-    """Of those that struck before the job had ended."""
+    faults: Counter[str]
+    """Those that struck before the job had ended."""
     recovery_seconds: float
     updates: int
     """That the committed models were made from."""
+    fingerprint: str
+    """Of who sent what kind of frame when, and of each round's record. A seed gives only one."""
 
 
 class FalseShares(Adversary):
@@ -76,10 +81,14 @@ class Releases:
     def __init__(self, federation: MemoryFederation) -> None:
         self._domain = federation.domain
         self._sent: dict[tuple[str, int, str], set[bytes]] = {}
+        self._clock = federation.clock
+        self.traffic = hashlib.sha256()
         federation.network.tap = self._watch
 
     def _watch(self, source: str, target: str, data: bytes) -> None:
         frame = read_frame(data)
+        kind = type(frame.request if isinstance(frame, Ask) else frame).__name__
+        self.traffic.update(f"{self._clock.now()} {source} {target} {kind}".encode())
         if isinstance(frame, Ask) and isinstance(frame.request, Deliver):
             signed = read(self._domain, frame.request.envelope)
             # Of two masked updates, only the one that the cut-off names is ever unmasked.
@@ -114,65 +123,35 @@ async def run_schedule(
         )
         founder = federation.nodes["site-0"].registry
         await federation.until(lambda: founder.jobs[job.id].state == "running")
-        faults, restored = await _strike(federation, job, chance)
+        leaders = [name for name, site in zip(federation.names, sites, strict=True) if site.listens]
+        faults = Faults(federation, job, chance, leaders[1:])
+        await faults.run(RECOVERY_SECONDS)
         healed = federation.clock.now()
         honest = [name for name in federation.names if name != f"site-{cheat}"]
-        await federation.finish(job, honest, RECOVERY_SECONDS)
-        _check(federation, job, honest, restored)
+        working = [name for name in honest if name != faults.withdrawn]
+        history = await federation.finish(job, working, RECOVERY_SECONDS)
+        _check(federation, job, honest, faults.withdrawn)
         releases.check()
-        history = federation.history(honest[0], job)
-        _check_models(federation, honest[0], history, trained)
+        _check_models(federation, working[0], history, trained)
         used = sum(bool(s.weight) for r in history.rounds for s in r.record.sources.values())
-        return Run(type(adversary).__name__, faults, federation.clock.now() - healed, used)
+        releases.traffic.update(encode([round.record for round in history.rounds]))
+        seconds, fingerprint = federation.clock.now() - healed, releases.traffic.hexdigest()[:16]
+        return Run(type(adversary).__name__, faults.struck, seconds, used, fingerprint)
 
 
-async def _strike(
-    federation: MemoryFederation, job: Job, chance: random.Random
-) -> tuple[int, set[str]]:
-    """Return how many faults struck the running job, and which sites were restored."""
-    network, names, struck = federation.network, federation.names, 0
-    backup, restored = federation.back_up(chance.choice(names)), set()
-    for _ in range(chance.randint(4, 12)):
-        drivers = [node.jobs.get(job.id) for node in federation.nodes.values()]
-        struck += not any(driver and driver.is_over for driver in drivers)
-        name = chance.choice(names)
-        match chance.choice(FAULTS):
-            case "back up":
-                backup = federation.back_up(backup.site)
-            case "restore":
-                await federation.restore(backup)
-                restored.add(backup.site)
-            case "noise":
-                network.loss = chance.choice([0, 0.02, 0.1, 0.3])
-                network.duplication = chance.choice([0, 0.3])
-                network.delay = (0, chance.choice([0.01, 0.3, 2]))
-            case "partition":
-                network.partition(chance.sample(names, chance.randint(1, len(names) // 2)))
-            case "heal":
-                network.partition()
-                await federation.start_all()
-            case "restart all":
-                await federation.stop(*federation.nodes)
-                await federation.start_all()
-            case fault:
-                await federation.stop(*{name} & federation.nodes.keys())
-                if fault == "restart":
-                    await federation.start(name)
-        await federation.clock.sleep(chance.expovariate(1 / 3))
-    network.heal()
-    await federation.start_all()
-    return struck, restored
-
-
-def _check(federation: MemoryFederation, job: Job, honest: list[str], restored: set[str]) -> None:
-    histories = [federation.history(name, job) for name in honest]
-    views = [[(r.record, r.verdict) for r in history.rounds] for history in histories]
-    if len(views[0]) != ROUNDS or any(view != views[0] for view in views):
-        raise BrokenPromiseError("honest sites hold different rounds")
-    for fault in (fault for history in histories for fault in history.faults):
-        forgot = fault.member in restored and "two conflicting" in fault.reason
-        if fault.member in honest and not forgot:
-            raise BrokenPromiseError(f"honest {fault.member} is accused: {fault.reason}")
+def _check(federation: MemoryFederation, job: Job, honest: list[str], withdrawn: str) -> None:
+    histories = {name: federation.history(name, job) for name in honest}
+    views = {name: [(r.record, r.verdict) for r in x.rounds] for name, x in histories.items()}
+    whole = next(view for name, view in views.items() if name != withdrawn)
+    for name, view in views.items():
+        if len(whole) != ROUNDS or view != (whole[: len(view)] if name == withdrawn else whole):
+            raise BrokenPromiseError("honest sites hold different rounds")
+    charges = [(f.member, f.reason) for history in histories.values() for f in history.faults]
+    for _, verdict in whole:
+        charges += [*verdict.held_out_trainers.items(), *verdict.excluded_testers.items()]
+    for member, reason in charges:
+        if member in honest:
+            raise BrokenPromiseError(f"honest {member} is accused: {reason}")
 
 
 def _check_models(
@@ -183,7 +162,7 @@ def _check_models(
     stores = [node.compute.models for node in federation.nodes.values()]
 
     def tensors(model: bytes) -> dict[str, Any]:
-        return load_file(next(store.path(model) for store in stores if store.has(model)))
+        return load_file(next(store.path(model) for store in stores if store.is_sound(model)))
 
     base = history.job.model
     for round in history.rounds:

@@ -3,9 +3,10 @@
 import asyncio
 import heapq
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from fedjury.node.runtime.clock import Clock, Timer
 
@@ -19,6 +20,27 @@ class _Timer:
 
     def cancel(self) -> None:
         self.callback = None
+
+
+@contextmanager
+def numbered_tasks() -> Iterator[None]:
+    """A TaskGroup cancels tasks in the order of their hashes, which are otherwise addresses."""
+    loop, numbers = asyncio.get_running_loop(), itertools.count()
+
+    class Task(asyncio.Task[Any]):
+        def __init__(self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> None:
+            self._number = next(numbers)
+            super().__init__(coroutine, loop=loop, **options)
+
+        def __hash__(self) -> int:
+            return self._number
+
+    former = loop.get_task_factory()
+    loop.set_task_factory(Task)
+    try:
+        yield
+    finally:
+        loop.set_task_factory(former)
 
 
 class VirtualClock(Clock):

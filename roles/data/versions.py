@@ -40,6 +40,7 @@ class Versions:
         self._folder = state / "versions"
         self._secret = digest("data version", salt)
         self._durable = durable
+        self.now = time.time
 
     def record(self, workload: WorkloadSpec, contents: bytes, private: bool = False) -> DataVersion:
         """Unchanged data keeps the time at which it was first read."""
@@ -50,7 +51,7 @@ class Versions:
         path = self._folder / root.hex()
         if path.exists():
             return self.stored(root).version
-        version = DataVersion(root, len(hashes), int(time.time()))
+        version = DataVersion(root, len(hashes), int(self.now()))
         files.write(
             path,
             [encode(StoredVersion(VERSION_FORMAT, version, workload, contents, private))],

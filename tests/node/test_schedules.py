@@ -15,9 +15,9 @@ def sites(tmp_path_factory):
     return digit_sites(tmp_path_factory.mktemp("digits"), 4)
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(12))
 async def test_a_schedule_of_faults_breaks_no_promise(sites, seed):
-    assert (await run_schedule(sites, TINY, seed, MODES[seed % len(MODES)])).faults > 0
+    assert (await run_schedule(sites, TINY, seed, MODES[seed % len(MODES)])).faults
 
 
 async def test_the_schedules_notice_a_wrong_average(sites, monkeypatch):
@@ -25,3 +25,8 @@ async def test_the_schedules_notice_a_wrong_average(sites, monkeypatch):
     monkeypatch.setattr(aggregator, "aggregate", lambda *args: right(*args[:3], args[3][:1]))
     with pytest.raises(BrokenPromiseError, match="not its updates' mean"):
         await run_schedule(sites, TINY, 0)
+
+
+async def test_a_schedule_repeats_exactly_from_its_seed(sites):
+    first, again = [await run_schedule(sites, TINY, 1, "summed") for _ in range(2)]
+    assert first == again

@@ -15,6 +15,7 @@ from fedjury.node.store.retention import LEAST_BYTES
 from fedjury.node.transport.wire import Keep
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.storage.local import LocalTensors
+from fedjury.roles.storage.models import ModelStore
 
 JOB = {"privacy": "open", "settings": TINY, "figures": False, "grace": 3}
 
@@ -29,7 +30,9 @@ async def test_purging_hands_on_the_evidence_until_the_last_site_insists(homes):
     with pytest.raises(FedjuryError, match="has not ended"):
         await homes.ask("a", PurgeJob("digits"), Purge)
     model = await homes.finish(job)
-    LocalTensors(homes["b"].folder / "worker", job.id).save_state(1, {"momentum": 1})
+    LocalTensors(homes["b"].folder / "worker", job.id).save(
+        1, ModelStore(homes["b"].models).open(model)
+    )
 
     done = await homes.ask("b", PurgeJob("digits"), Purge)
     assert done.in_use and files(homes["b"].models) == {model, job.model}
@@ -38,7 +41,7 @@ async def test_purging_hands_on_the_evidence_until_the_last_site_insists(homes):
     await asyncio.to_thread(purge, homes["b"].folder, "digits", deployed=True)
     await homes.start("b")
     await homes.linked("b", "a", "c")
-    assert not files(homes["b"].models) and not list(homes["b"].folder.rglob("*.state"))
+    assert not files(homes["b"].models) and not list(homes["b"].folder.rglob("*.safetensors"))
     with pytest.raises(FedjuryError, match="was purged"):
         choose(homes["b"], job.id.hex())
 
