@@ -132,7 +132,7 @@ class Mirror:
                     sql.execute("DELETE FROM entries")
                     sql.execute("DELETE FROM records")
                     self.database.put("loaded", b"")
-                    self.registry, self._inheritance = Registry(self._first), None
+                    self.registry, self._inheritance = Registry.for_rules(self._first), None
                 yield
         except BaseException:
             self._rebuild_registry()

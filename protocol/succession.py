@@ -89,8 +89,8 @@ def inheritance(entries: Sequence[Entry], leader: str, successor: Domain) -> lis
 
 
 def registry_of(first: Domain, entries: Iterable[Entry]) -> Registry:
-    """For entries that have been checked before."""
-    registry = Registry(first)
+    """For entries that have been checked before. It holds none of their sealed values."""
+    registry = Registry.for_rules(first)
     for call in by_call(entries):
         registry.apply_call(call, verify_signatures=False)
     return registry

@@ -15,11 +15,15 @@ from fedjury.contracts.wire import RpcError, from_hex, to_hex
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.ledger import Change, Dismiss, Revoke, Submit, Vote
 
 # What one member may add to everyone's disk: at once, and then each second.
 BURST_BYTES = 256 * 2**20
 BYTES_PER_SECOND = 32 * 2**10
 BLOCK_OVERHEAD = 4096
+# The same for its calls that belong to no round. Every node holds those in memory.
+BURST_CALLS = 2048
+CALLS_PER_SECOND = 1 / 60
 
 
 class _Query(msgspec.Struct):
@@ -43,7 +47,7 @@ class Methods:
         self._paused = paused
         self._is_original = is_original(chain.database)
         self._heard: set[str] = set()
-        self._spent: dict[str, tuple[float, float]] = {}
+        self._spent: dict[object, tuple[float, float]] = {}
         self.may_be_behind = chain.head.number > 0
         """Whether some member may hold blocks that this copy, perhaps a backup, lacks."""
         if not self.may_be_behind:
@@ -140,17 +144,20 @@ class Methods:
             raise RpcError(wire.UNAVAILABLE, "its host has agreed to move to another ledger")
         now = self._clock()
         sender, outcome = self.chain.dry_run(raw, int(now))
-        author = abi.decode_logs(outcome.logs[:1], 0, b"")[0].author
-        self._rate_limit(author, 2 * len(raw) + BLOCK_OVERHEAD, now)
+        entry = abi.decode_logs(outcome.logs[:1], 0, b"")[0]
+        if isinstance(entry.event, Vote | Change | Submit | Revoke | Dismiss):
+            self._rate_limit((entry.author, "calls"), 1, BURST_CALLS, CALLS_PER_SECOND, now)
+        size = 2 * len(raw) + BLOCK_OVERHEAD
+        self._rate_limit((entry.author, "bytes"), size, BURST_BYTES, BYTES_PER_SECOND, now)
         self.chain.append(raw, sender, outcome, int(now))
         return to_hex(keccak(raw))
 
-    def _rate_limit(self, member: str, size: int, now: float) -> None:
-        spent, then = self._spent.get(member, (0.0, now))
-        spent = max(0.0, spent - max(0.0, now - then) * BYTES_PER_SECOND) + size
-        if spent > BURST_BYTES:
+    def _rate_limit(self, key: object, size: int, burst: int, rate: float, now: float) -> None:
+        spent, then = self._spent.get(key, (0.0, now))
+        spent = max(0.0, spent - max(0.0, now - then) * rate) + size
+        if spent > burst:
             raise RpcError(wire.UNAVAILABLE, "this member is writing faster than the chain allows")
-        self._spent[member] = (spent, now)
+        self._spent[key] = (spent, now)
 
     def blocks(self, head_header: str, signature: str, wait: bool) -> str | None:
         """The page after the header that the asker holds; None if it would rather wait for more."""

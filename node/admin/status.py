@@ -27,6 +27,7 @@ PURGED = "purged from this home"
 # By phase, what is awaited from a peer, and what this site is doing if it is the one.
 _AWAITED = {
     "approval": ("it has not approved", "approve it with `fedjury approve`"),
+    "reconnecting": ("it has not answered since this site started", ""),
     "training": ("its update has not arrived", "this site is training"),
     "assigning": ("it has not assigned the tests", "this site is assigning the tests"),
     "testing": ("its tests have not ended", "this site is testing"),

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from fedjury.node.config.settings import Consent
@@ -25,7 +25,7 @@ from fedjury.protocol.crypto.sealing import key_needed
 from fedjury.protocol.errors import FedjuryError, InvalidError, PermanentError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
-from fedjury.protocol.ledger import Approve, Cancel, Ledger, Vote
+from fedjury.protocol.ledger import Approve, Cancel, Ledger, Submit, Vote
 from fedjury.protocol.messages import Message, SignedMessage
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.context import RoundContext, RoundStart
@@ -68,6 +68,8 @@ class JobDriver:
         self.concluded = False
         """Whether the finished job's model is deployed or declined, and its figures are pooled."""
         self._ready = False
+        self._unsure_until = self.rounds_done + 1
+        """The last round in which this site may have signed what its store does not have."""
 
     @property
     def rounds_done(self) -> int:
@@ -97,6 +99,10 @@ class JobDriver:
         if self.job is None:
             job_entry = self.job_entry
             await self.fetcher.own_key()
+            if not job_entry.submit.sealed:  # A daemon leaves it on the disk.
+                submit = self.ledger.entries(job_entry.submitted_at - 1, 0)[0].event
+                assert isinstance(submit, Submit)
+                job_entry = replace(job_entry, submit=submit)
             key = await self.fetcher.key(key_needed(job_entry.submit.sealed), job_entry.submitter)
             try:
                 job = open_job(self.registry.domain, job_entry, key)
@@ -275,7 +281,12 @@ class JobDriver:
         self.round = self.new_round(context, self.last.verdict if self.last else None)
         self.changed.notify()
         try:
+            if start.round <= self._unsure_until:
+                await self.round.recover(self.changed)
             outcome = await self.round.run()
+            if recovery := self.round.recovery:
+                # With no answer, the ledger was ahead, and the next round may be known too.
+                self._unsure_until = max(self._unsure_until, recovery.furthest or start.round + 1)
             await self._prune(leftovers=True, outcome=outcome)
         finally:
             self.round = None

@@ -26,6 +26,7 @@ from fedjury.node.transport.peers import Caller, Peers
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Entry, Join, Ledger, Post, Provenance, Settle
 from fedjury.protocol.registry import JobEntry, Registry
+from fedjury.protocol.registry.state import EVERY_ROUND
 from fedjury.roles.adversary import Adversary
 
 MAX_OPEN_PROPOSALS = 32
@@ -52,9 +53,12 @@ class Node:
     works: bool = True
     """A node that stands in for a stopped daemon during one command does not work on jobs."""
     round_driver: Callable[..., RoundDriver] = RoundDriver
+    sheds: bool = True
+    """Whether it lets go of sealed values that it is done with. Simulated nodes share them."""
 
     def __post_init__(self) -> None:
         self.name = self.keyring.name
+        self.registry.sheds = self._rounds_done_with if self.sheds else None
         self.account = Account(self.name, self.policy, self.registry, self.store)
         self.jobs: dict[bytes, JobDriver] = {}
         self.changed = Notifier()
@@ -68,7 +72,7 @@ class Node:
         self.links_to_all = False
         self.answer_move: Callable[[Caller, bytes], Awaitable[bytes]] | None = None
         self._departure = Departure(
-            self.name, self.registry, self.ledger, self.diagnostics, self.changed
+            self.keyring, self.registry, self.ledger, self.peers, self.diagnostics, self.changed
         )
         self._owner: asyncio.TaskGroup | None = None
         self._driving: dict[bytes, asyncio.Task[None]] = {}
@@ -150,17 +154,40 @@ class Node:
         for entry in entries:
             self.registry.apply(entry)
             only_rounds &= isinstance(entry.event, Provenance | Settle | Post)
+            if self.sheds and isinstance(entry.event, Settle) and entry.event.job in self.jobs:
+                driver = self.jobs[entry.event.job]
+                has_stopped = driver.halted == WITHDRAWN
+                driver.job_entry.shed(EVERY_ROUND if has_stopped else driver.rounds_done)
             if isinstance(entry.event, Join) and self.following.is_set():
                 self._announce(entry.event)
         if not only_rounds:
+            void = [job.id for job in self.registry.jobs.values() if self._is_void(job)]
+            forgotten = set(void[:-MAX_OPEN_PROPOSALS])
+            for job in forgotten & self.jobs.keys():
+                del self.jobs[job]
+                for tasks in (self._driving, self._telling):
+                    if job in tasks:
+                        tasks.pop(job).cancel()
             for job_entry in self.registry.jobs.values():
-                if job_entry.id not in self.jobs and self._should_drive(job_entry):
+                is_new = job_entry.id not in self.jobs and job_entry.id not in forgotten
+                if is_new and self._should_drive(job_entry):
                     self.jobs[job_entry.id] = self._new_job(job_entry)
             self._assign_tasks()
             self._configure_links()
         self.following.set()
         self.changed.notify()
         self.wake_rounds()
+
+    def _rounds_done_with(self, job_entry: JobEntry) -> int:
+        if self.name not in job_entry.roles:
+            return EVERY_ROUND
+        last = self.store.last_outcome(job_entry.id)
+        return last.round if last else 0
+
+    def _is_void(self, job_entry: JobEntry) -> bool:
+        """A proposal that ended before this site approved it. Any member can make many."""
+        is_asked = self.name in job_entry.roles and self.name not in job_entry.approvals
+        return is_asked and job_entry.has_ended
 
     def _announce(self, join: Join) -> None:
         if self.name in self.registry.members and join.name != self.name:

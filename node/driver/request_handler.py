@@ -52,6 +52,8 @@ class RequestHandler:
             case wire.GetMessages(job, names):
                 self._authorise(caller, job)
                 return self._messages(job, names)
+            case wire.GetOwnMessages(job, round):
+                return encode(self._own_messages(caller, job, round))
             case wire.GetKey(job, fingerprint):
                 return self._key(caller, job, fingerprint)
             case wire.GetChunk():
@@ -85,6 +87,19 @@ class RequestHandler:
                 if size > wire.CHUNK_BYTES:
                     break
         return encode(found)
+
+    def _own_messages(self, caller: Caller, job: bytes, round: int) -> wire.OwnMessages:
+        if job not in self.jobs:
+            return wire.OwnMessages(0, ())
+        if self._authorise(caller, job):
+            raise InvalidError("an auditor has signed nothing")
+        found: list[Envelope] = []
+        size = 0
+        for envelope in self.store.messages(job, round):
+            if envelope.author == caller.name and size <= wire.CHUNK_BYTES:
+                found.append(envelope)
+                size += len(envelope.body) + 512
+        return wire.OwnMessages(self.jobs[job].rounds_done + 1, tuple(found))
 
     def _key(self, caller: Caller, job: bytes, fingerprint: bytes) -> bytes:
         recipient = self._authorise(caller, job) or self.registry.members[caller.name].profile

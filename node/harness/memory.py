@@ -200,6 +200,7 @@ class MemoryFederation(Federation):
             clock,
             diagnostics,
             site.adversary,
+            sheds=shared is None,
         )
         mover = Mover(node, ledger)
         async with running(node.run()), running(mover.run()):

@@ -28,6 +28,20 @@ class GetMessages(Value, frozen=True, tag="letters"):
     names: Annotated[tuple[Digest, ...], Meta(max_length=MAX_MESSAGES)]
 
 
+class GetOwnMessages(Value, frozen=True, tag="own"):
+    """Answered with OwnMessages."""
+
+    job: Digest
+    round: Count
+
+
+class OwnMessages(Value, frozen=True):
+    round: Count
+    """The one that the peer is in."""
+    envelopes: Annotated[tuple[Envelope, ...], Meta(max_length=MAX_MESSAGES)]
+    """What the peer has of the asker's, from the round that was asked for."""
+
+
 class GetKey(Value, frozen=True, tag="key"):
     """Answered with the key, wrapped for the caller."""
 
@@ -63,7 +77,7 @@ class AskMove(Value, frozen=True, tag="move"):
     body: bytes
 
 
-Request = Deliver | GetMessages | GetKey | GetChunk | Keep | AskLedger | AskMove
+Request = Deliver | GetMessages | GetOwnMessages | GetKey | GetChunk | Keep | AskLedger | AskMove
 
 
 class ProveRunning(Value, frozen=True, tag="prove running"):

@@ -7,6 +7,7 @@ tests/contracts/test_differential.py holds the two together. No check changes th
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from fedjury.protocol.crypto.keys import recover
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Role
 from fedjury.protocol.ledger import Entry, Event, HistoryError, Motion, Profile
-from fedjury.protocol.registry.state import JobEntry, RegistryState
+from fedjury.protocol.registry.state import EVERY_ROUND, JobEntry, RegistryState
 
 MAX_SEALED = 256 * 1024
 _NOT_ON_ROSTER = "the sender is not on the job's roster"
@@ -53,6 +54,11 @@ class Registry(RegistryState):
     """The state after the entries so far, each of which has passed the rules."""
 
     _outcome_due: Entry | None = None
+
+    @classmethod
+    def for_rules(cls, domain: ledger.Domain) -> Self:
+        """One that holds no sealed value, since the rules need none."""
+        return cls(domain, lambda job: EVERY_ROUND)
 
     def apply(self, entry: Entry) -> None:
         """Add the next entry. Raises HistoryError if the contract cannot have logged it."""

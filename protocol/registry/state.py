@@ -1,14 +1,22 @@
 """What the ledger's entries add up to: members, motions, jobs and their settled rounds."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from msgspec.structs import replace
+
 from fedjury.protocol import ledger
+from fedjury.protocol.crypto.sealing import key_needed
 from fedjury.protocol.job import Role
 from fedjury.protocol.ledger import Domain, Entry, Motion, Profile, Stage
 
 JobState = Literal["proposed", "running", "finished", "cancelled"]
+
+EVERY_ROUND = 2**32
+TOPICS = 16
+"""No release reads a post with this topic or a higher one."""
 
 
 @dataclass
@@ -64,6 +72,9 @@ class JobEntry:
     """As `Dismiss.auditor`."""
     departed: dict[str, int] = field(default_factory=dict)
     """The position at which each site withdrew, left or was removed."""
+    submitted_at: int = 0
+    shed_rounds: int = 0
+    """The entries of the rounds up to this one are held without their sealed values."""
 
     def __post_init__(self) -> None:
         self.id = self.submit.job
@@ -76,6 +87,22 @@ class JobEntry:
         return site not in self.departed or (
             position is not None and position < self.departed[site]
         )
+
+    def shed(self, rounds: int) -> None:
+        """Let go of the sealed job, and of the first rounds' sealed values, even future ones."""
+        if self.submit.sealed:
+            self.submit = replace(self.submit, sealed=b"")
+            self.entry = replace(self.entry, event=self.submit)
+        for round in range(self.shed_rounds + 1, min(rounds, self.current_round) + 1):
+            for trainer in self.provenance_order.get(round, ()):
+                self.provenance[trainer, round] = _bare(self.provenance[trainer, round])
+            for stage in ("close", "record"):
+                if full := self.quorum_certificates.get((round, stage)):
+                    entry = _bare(full.entry)
+                    assert isinstance(entry.event, ledger.Settle)
+                    bare = QuorumCertificate(entry, entry.event, full.signers, full.position)
+                    self.quorum_certificates[round, stage] = bare
+        self.shed_rounds = max(rounds, self.shed_rounds)
 
     def is_dismissed(self, grant: ledger.Grant) -> bool:
         return hashlib.sha256(grant.certificate).digest() in self.dismissed
@@ -99,11 +126,24 @@ class JobEntry:
         )
 
 
+def _bare(entry: Entry) -> Entry:
+    match call := entry.event:
+        case ledger.Provenance():
+            return replace(entry, event=replace(call, data=key_needed(call.data), model=b""))
+        case ledger.Settle():
+            return replace(entry, event=replace(call, sealed=b"", signatures=()))
+        case ledger.Post():
+            return replace(entry, event=replace(call, sealed=b""))
+    return entry
+
+
 class RegistryState:
     """Folds entries in order. `Registry` adds the rules, and folds only what passes them."""
 
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, domain: Domain, sheds: Callable[[JobEntry], int] | None = None) -> None:
+        """`sheds` says of each new job how many rounds to `shed`. By default all is held."""
         self.domain = domain
+        self.sheds = sheds
         self.ledger = domain
         """Where the federation is now."""
         self.moved_at = 0
@@ -151,6 +191,8 @@ class RegistryState:
         self.position += 1
         if not isinstance(entry.event, ledger.Carried | ledger.Started):
             self.nonces[entry.sender] = self.nonces.get(entry.sender, 0) + 1
+        if self._is_shed(entry.event):
+            entry = _bare(entry)
         match entry.event:
             case ledger.Join(name, profile):
                 self.members[name] = Member(name, profile)
@@ -169,7 +211,9 @@ class RegistryState:
             case ledger.Carried(motion):
                 self._carry(motion)
             case ledger.Submit(job) as submit:
-                self.jobs[job] = JobEntry(entry, submit, {entry.author})
+                self.jobs[job] = JobEntry(entry, submit, {entry.author}, submitted_at=self.position)
+                if self.sheds:
+                    self.jobs[job].shed(self.sheds(self.jobs[job]))
             case ledger.Approve(job):
                 self.jobs[job].approvals.add(entry.author)
             case ledger.Started(job):
@@ -200,6 +244,13 @@ class RegistryState:
             case ledger.Moved(successor):
                 self.ledger, self.moved_at, self.nonces = successor, self.position, {}
                 self._govern()
+
+    def _is_shed(self, event: ledger.Event) -> bool:
+        if self.sheds and isinstance(event, ledger.Post):
+            return event.topic >= TOPICS or self.jobs[event.job].shed_rounds == EVERY_ROUND
+        if isinstance(event, ledger.Provenance | ledger.Settle):
+            return event.round <= self.jobs[event.job].shed_rounds
+        return False
 
     def _remove(self, member: str) -> None:
         self.members[member].removed_at = self.position

@@ -1,5 +1,6 @@
 """An update is seen only after the cut-off, and one charge never buys two releases."""
 
+import asyncio
 import shutil
 from dataclasses import replace
 
@@ -7,6 +8,7 @@ import pytest
 
 from fedjury.node.audit.jobs import audit
 from fedjury.node.cli.audit_output import show_audit
+from fedjury.node.driver.round import RoundDriver
 from fedjury.node.harness import digit_sites, in_memory, over_sockets
 from fedjury.node.harness.schedules import BrokenPromiseError, Releases
 from fedjury.node.runtime.diagnostics import PeerError
@@ -89,6 +91,7 @@ async def test_a_restored_home_with_other_data_computes_again_and_releases_once(
 
 
 async def test_a_second_release_would_be_noticed(five_sites, tmp_path, monkeypatch):
+    monkeypatch.setattr(RoundDriver, "recover", lambda driver, changed: asyncio.sleep(0))
     monkeypatch.setattr(
         RoundState,
         "publish",

@@ -211,3 +211,20 @@ async def test_a_withdrawal_holds_without_the_ledger_and_across_a_restart(five_s
         assert C not in asked and C not in history.rounds[-1].record.sources
         assert not history.job_entry.takes_part(C)
         assert federation.status(C).jobs[0].halted == "this site has withdrawn from it"
+
+
+@pytest.mark.parametrize("alone", [False, True])
+async def test_a_restored_home_recovers_what_it_signed_and_contradicts_nothing(five_sites, alone):
+    async with in_memory(five_sites[:3]) as federation:
+        job = await begin(federation, privacy="private")
+        backup = federation.back_up(C)
+        federation.work_seconds = lambda site, request: 1 if site == C else 5
+        await federation.until(lambda: done(federation, C, job) == 2)
+        store = federation.nodes[B].store
+        await federation.until(lambda: any(e.author == C for e in store.messages(job.id, 3)))
+        await federation.stop(*[A, B] * alone)
+        await federation.restore(backup)
+        await federation.clock.sleep(20 * alone)
+        await federation.start_all()
+        await federation.finish(job)
+        assert_all_agree(federation, job, [A, B, C])
