@@ -49,7 +49,7 @@ class VerifiedStore:
         self.job_entry = job_entry
         self._job = job_entry.id
         self._keys: dict[bytes, bytes | None] = {}
-        certificates = reversed(job_entry.quorum_certificates.values())
+        certificates = reversed([*job_entry.quorum_certificates.values()])
         uses = [(key_needed(x.settle.sealed), x.settle.round, x.entry.author) for x in certificates]
         uses.append((key_needed(job_entry.submit.sealed), 0, job_entry.submitter))
         self._shared_keys = {use[0]: Reference("key", *use) for use in uses}

@@ -1,7 +1,6 @@
 """Trainers' provenance entries on the ledger: writing this site's, and keeping others' keys."""
 
 import asyncio
-import itertools
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,7 +9,7 @@ from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.store.database import Store
 from fedjury.protocol.codec import encode
-from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal
+from fedjury.protocol.crypto.sealing import AssociatedData, seal
 from fedjury.protocol.ledger import Ledger, Provenance
 from fedjury.protocol.messages import EpochLog, ListedCommitment, Update, read
 from fedjury.protocol.registry import JobEntry, Registry
@@ -35,7 +34,9 @@ class ProvenanceLog:
 
     def add(self, round: int, update: Update, listed: tuple[ListedCommitment, ...] = ()) -> None:
         """Take this site's own update, once it is saved. After the cut-off no list is needed."""
-        if round not in self._taken:
+        entered = self.job_entry.provenance
+        self._taken = {taken for taken in self._taken if (self.name, taken) not in entered}
+        if round not in self._taken and (self.name, round) not in entered:
             self._taken.add(round)
             self._unwritten[round] = (update, listed)
             self.changed.notify()
@@ -74,19 +75,15 @@ class ProvenanceLog:
         """A witness holds each trainer's keys, so that its entries open without its help."""
         if self.name not in self.job_entry.witnesses:
             return
-        provenance, seen = self.job_entry.provenance, 0
-        searches: dict[str, dict[bytes, asyncio.Task[bytes]]] = {}
+        sought: set[tuple[str, bytes]] = set()
         async with asyncio.TaskGroup() as owner:
             while True:
-                for entry in itertools.islice(provenance.values(), seen, None):
-                    assert isinstance(entry.event, Provenance)
-                    wanted = key_needed(entry.event.data)
-                    sought = searches.setdefault(entry.author, {})
-                    # An honest trainer has one key, and one more for each removal or key change.
-                    changes = len(self.registry.members[entry.author].retired)
-                    if wanted not in sought and len(sought) <= self.registry.removals + changes:
-                        fetch = partial(self.fetcher.key, wanted, entry.author)
-                        search = self.diagnostics.retry(f"fetch {entry.author}'s key", fetch)
-                        sought[wanted] = owner.create_task(search)
-                seen = len(provenance)
+                for trainer, keys in self.job_entry.provenance_keys.items():
+                    for wanted in keys:
+                        if (trainer, wanted) not in sought:
+                            sought.add((trainer, wanted))
+                            fetch = partial(self.fetcher.key, wanted, trainer)
+                            owner.create_task(
+                                self.diagnostics.retry(f"fetch {trainer}'s key", fetch)
+                            )
                 await self.changed.next.wait()

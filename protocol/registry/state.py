@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Literal
 
 from msgspec.structs import replace
@@ -11,6 +12,7 @@ from fedjury.protocol import ledger
 from fedjury.protocol.crypto.sealing import key_needed
 from fedjury.protocol.job import Role
 from fedjury.protocol.ledger import Domain, Entry, Motion, Profile, Stage
+from fedjury.protocol.registry.by_round import BLOCK_ROUNDS, ByRound
 
 JobState = Literal["proposed", "running", "finished", "cancelled"]
 
@@ -59,11 +61,19 @@ class JobEntry:
     approvals: set[str]
     state: JobState = "proposed"
     started_at: int = 0
-    quorum_certificates: dict[tuple[int, Stage], QuorumCertificate] = field(default_factory=dict)
-    provenance: dict[tuple[str, int], Entry] = field(default_factory=dict)
+    quorum_certificates: ByRound[tuple[int, Stage], QuorumCertificate] = field(
+        default_factory=lambda: ByRound(tuple[tuple[int, Stage], QuorumCertificate], itemgetter(0))
+    )
+    provenance: ByRound[tuple[str, int], Entry] = field(
+        default_factory=lambda: ByRound(tuple[tuple[str, int], Entry], itemgetter(1))
+    )
     """By trainer and round."""
-    provenance_order: dict[int, dict[str, int]] = field(default_factory=dict)
+    provenance_order: ByRound[int, dict[str, int]] = field(
+        default_factory=lambda: ByRound(tuple[int, dict[str, int]], int)
+    )
     """Those entries' positions, by round and trainer."""
+    provenance_keys: dict[str, list[bytes]] = field(default_factory=dict)
+    """The fingerprints of those that each trainer has sealed with, as many as an honest one has."""
     posts: dict[tuple[str, int], bytes] = field(default_factory=dict)
     """Sealed, by member and topic."""
     grants: list[ledger.Grant] = field(default_factory=list)
@@ -103,6 +113,12 @@ class JobEntry:
                     bare = QuorumCertificate(entry, entry.event, full.signers, full.position)
                     self.quorum_certificates[round, stage] = bare
         self.shed_rounds = max(rounds, self.shed_rounds)
+
+    def pack(self) -> None:
+        """Compress what is left of the rounds that were shed and are long over."""
+        rounds = min(self.shed_rounds, self.committed_rounds - BLOCK_ROUNDS // 4)
+        for held in (self.quorum_certificates, self.provenance, self.provenance_order):
+            held.pack(rounds)
 
     def is_dismissed(self, grant: ledger.Grant) -> bool:
         return hashlib.sha256(grant.certificate).digest() in self.dismissed
@@ -218,14 +234,15 @@ class RegistryState:
                 self.jobs[job].approvals.add(entry.author)
             case ledger.Started(job):
                 self._start(self.jobs[job])
-            case ledger.Provenance(job, round):
-                self.jobs[job].provenance[entry.author, round] = entry
-                self.jobs[job].provenance_order.setdefault(round, {})[entry.author] = self.position
+            case ledger.Provenance() as provenance:
+                self._enter(entry, provenance)
             case ledger.Post(job, topic, sealed):
                 self.jobs[job].posts[entry.author, topic] = sealed
             case ledger.Settle(job, round, stage, last) as settle:
                 certificate = QuorumCertificate(entry, settle, signers, self.position)
                 self.jobs[job].quorum_certificates[round, stage] = certificate
+                if round % (BLOCK_ROUNDS // 2) == 0 and stage == "record":
+                    self.jobs[job].pack()
                 if last and stage == "record":
                     self.jobs[job].state = "finished"
             case ledger.Leave():
@@ -244,6 +261,15 @@ class RegistryState:
             case ledger.Moved(successor):
                 self.ledger, self.moved_at, self.nonces = successor, self.position, {}
                 self._govern()
+
+    def _enter(self, entry: Entry, call: ledger.Provenance) -> None:
+        job, trainer = self.jobs[call.job], entry.author
+        job.provenance[trainer, call.round] = entry
+        job.provenance_order.setdefault(call.round, {})[trainer] = self.position
+        # An honest trainer has one key, and one more for each removal or key change.
+        keys, key = job.provenance_keys.setdefault(trainer, []), key_needed(call.data)
+        if key not in keys and len(keys) <= self.removals + len(self.members[trainer].retired):
+            keys.append(key)
 
     def _is_shed(self, event: ledger.Event) -> bool:
         if self.sheds and isinstance(event, ledger.Post):

@@ -3,6 +3,7 @@
 import argparse
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from fedjury.scripts.drills import crashes, machines, networks, slowness
@@ -20,6 +21,7 @@ DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
     "slow-data": slowness.slow_data,
     "no-turn": slowness.no_turn,
     "endurance": machines.endurance,
+    "long-endurance": partial(machines.endurance, rounds=2000),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

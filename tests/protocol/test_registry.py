@@ -9,6 +9,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Job, Participant, Rule, Rules, WorkloadSpec
 from fedjury.protocol.messages import Assignment, Commitment, read, sign
 from fedjury.protocol.registry import Registry
+from fedjury.protocol.registry.state import EVERY_ROUND
 from fedjury.protocol.round.context import RoundContext, RoundStart
 from fedjury.protocol.round.validate import check_message
 
@@ -127,3 +128,31 @@ def test_a_replaced_key_counts_to_the_end_of_the_round_and_no_longer(registry):
     check_message(context(registry, 2), sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
     with pytest.raises(InvalidError, match="not signed by b"):
         check_message(context(registry, 2), sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))
+
+
+def test_old_rounds_are_packed_and_read_the_same(registry):
+    job, positions = registry.jobs[JOB.id], {}
+    job.shed(EVERY_ROUND)
+
+    def enter(round):
+        record(registry, "a", ledger.Provenance(JOB.id, round, b"k" * 40, b"sealed"))
+        positions[round] = {"a": registry.position}
+
+    for round in range(1, 101):
+        if round != 5:
+            enter(round)
+        if round == 70:  # Late, into a block that has been packed.
+            assert ("a", 5) not in job.provenance
+            enter(5)
+        for stage in ("close", "record"):
+            record(registry, "a", settle("ab", round, stage))
+    assert len(job.provenance._open) == 100 - 64
+    assert dict(job.provenance_order) == positions
+    assert set(job.provenance) == {("a", round) for round in positions}
+    assert (job.committed_rounds, len(job.provenance)) == (100, 100)
+    assert job.opened_at(2) == positions[1]["a"] + 2
+    assert job.quorum_certificates[40, "close"].signers == ("a", "b")
+    assert job.provenance["a", 5].event.round == 5
+    assert job.provenance_keys == {"a": [b"k" * 32]}
+    with pytest.raises(ledger.HistoryError):
+        enter(6)
