@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from fedjury.node.admin.commands import Purge, PurgeJob
 from fedjury.node.admin.job_selection import jobs_of, matching, short
 from fedjury.node.deployment.deployments import Deployments
-from fedjury.node.driver.departure import WITHDRAWN
+from fedjury.node.driver.departure import has_withdrawn
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.text import listed
@@ -59,8 +59,10 @@ def _choose(node: Node, selector: str) -> JobDriver:
         ids = listed(short(entry.id) for entry in found)
         raise FedjuryError(f"{len(found)} jobs are named {selector!r}; give one id: {ids}")
     driver = node.jobs[found[0].id]
-    if not (driver.job_entry.has_ended or driver.halted == WITHDRAWN):
-        raise FedjuryError(f"job {short(found[0].id)} has not ended; cancel it, or let it finish")
+    if has_withdrawn(node.name, node.registry, node.store, driver.job_entry):
+        return driver
+    if not driver.job_entry.has_ended:
+        raise FedjuryError(f"job {short(found[0].id)} has not ended; withdraw, or let it finish")
     is_done = driver.is_over and (driver.concluded or driver.job_entry.state != "finished")
     if node.works and not (is_done or driver.halted):
         raise FedjuryError(

@@ -12,7 +12,7 @@ from fedjury.node.transport.wire import Keep
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Record
-from fedjury.protocol.round.results import Offer
+from fedjury.protocol.round.results import Offer, keepers_needed
 from fedjury.protocol.round.timeouts import SLOWEST_LINK
 
 ANSWER_SECONDS = 20.0
@@ -54,8 +54,9 @@ class Duty:
 
     round: int
     model: bytes
-    author: str
-    record: Record
+    copies: int
+    author: str = ""
+    keepers: tuple[str, ...] = ()
 
 
 class Keeper:
@@ -115,14 +116,26 @@ class Keeper:
 
     def duties(self) -> list[Duty]:
         """It waits for the disk."""
-        with self._store.write_lock:
-            inherited = {m for m, kind, _ in self._store.holdings(self._job) if kind == "inherited"}
-        return [
-            Duty(outcome.round, source.model, author, outcome.record)
-            for outcome in self._store.outcomes(self._job)
+        store, job, job_entry = self._store, self._job, self._job_entry
+        with store.write_lock:
+            inherited = {model for model, kind, _ in store.holdings(job) if kind == "inherited"}
+        outcomes = store.outcomes(job)
+        duties = [
+            Duty(outcome.round, source.model, outcome.record.copies, author, keepers)
+            for outcome in outcomes
             for author, source in outcome.record.candidates.items()
-            if self._name in outcome.record.keepers_of(author) or source.model in inherited
-            if self._store.knows(self._job, source.model) and self._fetcher.models.has(source.model)
+            if self._name in (keepers := outcome.record.keepers_of(author))
+            or source.model in inherited
+        ]
+        # A site that has stopped in mid-round never read the record, which may name it.
+        round = len(outcomes) + 1
+        closed = job_entry.quorum_certificates.get((round, "close"))
+        is_void = job_entry.has_ended and round > job_entry.committed_rounds
+        if closed and self._name in closed.signers and not is_void:
+            copies = keepers_needed(job_entry)
+            duties += (Duty(round, model, copies) for model in store.held(job, round, "update"))
+        return [
+            d for d in duties if store.knows(job, d.model) and self._fetcher.models.has(d.model)
         ]
 
     async def hand_on(self, duty: Duty, failed: dict[str, str]) -> bool:
@@ -130,7 +143,7 @@ class Keeper:
 
         `failed` collects why each witness has not. One that has timed out is not asked again.
         """
-        keepers, wanted = duty.record.keepers_of(duty.author), duty.record.copies
+        keepers, wanted = duty.keepers, duty.copies
         size = self._fetcher.models.path(duty.model).stat().st_size
         for heir in sorted(
             self._others, key=lambda name: (name not in keepers, name == duty.author)
@@ -152,15 +165,16 @@ class Keeper:
             raise PeerError(f"{heir}: {_TOO_SLOW}") from None
 
     async def inherit(self, request: Keep, caller: str) -> bool:
-        """Whether the update is now kept here; if not, it is on its way. Raises PeerError."""
+        """False while the update is still on its way here. Raises PeerError."""
         store, job, round, model = self._store, self._job, request.round, request.model
         if not {self._name, caller}.issubset(self._job_entry.witnesses):
             raise PeerError("only witnesses keep updates")
         if not ((outcome := store.outcome(job, round)) and (spec := store.job(job))):
             raise PeerError(f"it has not yet reached round {round}")
-        is_named = any(source.model == model for source in outcome.record.candidates.values())
-        if not is_named or request.size > 2 * spec.model_bytes + 2**20:
-            raise InvalidError(f"round {round} has no such update")
+        if all(source.model != model for source in outcome.record.candidates.values()):
+            return True  # No audit will ask for it.
+        if request.size > 2 * spec.model_bytes + 2**20:
+            raise InvalidError("no update is so large")
         self._check_willing(round)
         try:
             async with self._clock.timeout(ANSWER_SECONDS):

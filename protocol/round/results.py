@@ -13,6 +13,7 @@ from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdi
 from fedjury.protocol.job import Job
 from fedjury.protocol.judging.bound import tolerated
 from fedjury.protocol.messages import Assignment, Close, Messages, Record, Report, Source, Update
+from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.round import validate
 from fedjury.protocol.round.context import RoundContext, RoundStart
 from fedjury.protocol.rules import Judge, Planner, resolve
@@ -140,6 +141,11 @@ def judge(
     return Judgement(standing, verdict, parts)
 
 
+def keepers_needed(job_entry: JobEntry) -> int:
+    """One more than may be dishonest."""
+    return (len(job_entry.witnesses) - 1) // 3 + 1
+
+
 def record(
     context: RoundContext,
     close: Close,
@@ -165,7 +171,7 @@ def record(
     signers = context.job_entry.quorum_certificates[context.round, "close"].signers
     seed = context.seed(close.assignment)
     order = sorted(signers, key=lambda witness: digest("keep", seed, witness))
-    copies = (len(context.job_entry.witnesses) - 1) // 3 + 1
+    copies = keepers_needed(context.job_entry)
     keepers = tuple(order[: copies + 1])
     carried = b"" if context.job.is_retired else seed
     return Record(

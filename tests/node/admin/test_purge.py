@@ -10,9 +10,7 @@ from fedjury.node.audit.session import Options
 from fedjury.node.cli.purge import purge
 from fedjury.node.harness import in_memory
 from fedjury.node.harness.schedules import TINY
-from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.store.retention import LEAST_BYTES
-from fedjury.node.transport.wire import Keep
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.storage.local import LocalTensors
 from fedjury.roles.storage.models import ModelStore
@@ -69,10 +67,26 @@ async def test_two_that_purge_at_once_do_not_rely_on_each_other(five_sites):
         await asyncio.gather(*purges, return_exceptions=True)
         left = set().union(*(files(node.compute.models.folder) for node in nodes))
         assert {s.model for round in history.rounds for s in round.record.sources.values()} <= left
-        with pytest.raises(PeerError, match="has no such update"):
-            await federation.nodes["site-0"].peers.ask(
-                "site-1", Keep(history.job.id, 1, bytes(32), 9)
-            )
+
+
+async def test_a_site_that_withdraws_in_mid_round_hands_on_that_rounds_updates_too(five_sites):
+    async with in_memory(five_sites[:3]) as federation:
+        federation.network.delay = (0.2, 0.3)
+        for node in federation.nodes.values():
+            node.retention.spare_bytes = 0
+        job = await federation.submit(rounds=3, **JOB)
+        settled = federation.nodes["site-0"].registry.jobs[job.id].quorum_certificates
+        await federation.until(lambda: (2, "close") in settled)
+        leaver = next(name for name in settled[2, "close"].signers if name != "site-0")
+        await federation.withdraw(leaver, job)
+        history, node = await federation.finish(job), federation.nodes[leaver]
+        assert node.jobs[job.id].rounds_done == 1
+        for _ in range(2):
+            await federation.operators[leaver].execute(PurgeJob("job"))
+        assert not files(federation.models(leaver))
+        for source in history.rounds[1].record.sources.values():
+            stores = [node.store for node in federation.nodes.values()]
+            assert any(store.holds(job.id, source.model, "inherited") for store in stores)
 
 
 async def test_a_long_job_fits_its_budget_and_a_site_that_was_away_still_catches_up(five_sites):
