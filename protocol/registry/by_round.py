@@ -17,7 +17,7 @@ class ByRound(Mapping[K, V]):
     """A mapping whose keys each name a round. As objects, a round would take 20 times as much."""
 
     def __init__(self, kind: type[tuple[K, V]], round_of: Callable[[K], int]) -> None:
-        self._kind = kind
+        self._kind: Any = kind
         self._round_of = round_of
         self._open: dict[K, V] = {}
         self._blocks: dict[int, bytes] = {}
