@@ -23,7 +23,7 @@ TOLERANCE = 0.04
 """The harm, shared among the updates, that is put down to the sites' differences. It is the share
 of patients who do clearly worse, less the share who do clearly better."""
 LESSON_TOLERANCE = 0.05
-"""The same for a negative lesson, which shows wrong labels sooner than harm does."""
+"""The same for a negative lesson, which shows through privacy noise sooner than harm does."""
 NEWS_TOLERANCE = 0.1
 """The same for a strong update, by the account of the testers who mind it most."""
 LOSS_TOLERANCE = 0.1
@@ -129,16 +129,17 @@ def harmful(
     """
     count = max(len(hearing), 1)
     most = max(tolerated(sheet.evidence.roster, "trainer", count), 1)
-    # Harm is shared among the updates. A lesson is one update's alone.
-    unlearnt = {
-        trainer: {tester: replace(own, harm=-own.lesson / count) for tester, own in heard.items()}
-        for trainer, heard in running.items()
-    }
-    trials = (
+    trials = [
         (running, TOLERANCE, Z_RUNNING * sheet.noise("harm")),
         (hearing, TOLERANCE, Z_ROUND * sheet.noise("harm")),
-        (unlearnt, LESSON_TOLERANCE, Z_RUNNING * sheet.noise("lesson") / count),
-    )
+    ]
+    if sheet.evidence.costs:
+        # Harm is shared among the updates. A lesson is one update's alone.
+        unlearnt = {
+            trainer: {t: replace(own, harm=-own.lesson / count) for t, own in heard.items()}
+            for trainer, heard in running.items()
+        }
+        trials.append((unlearnt, LESSON_TOLERANCE, Z_RUNNING * sheet.noise("lesson") / count))
     unused: list[str] = []
     while len(unused) < min(most, count - 1):
         left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}

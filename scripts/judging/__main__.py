@@ -68,7 +68,7 @@ def main(
     dialysis: Annotated[Path | None, typer.Option(help="SurvSet's Dialysis, as CSV.")] = None,
     cifar: Annotated[Path | None, typer.Option(help="CIFAR-100 as train/ and test/.")] = None,
     fashion: Path = fashion_mnist.FOLDER,
-    seed: Annotated[int, typer.Option(help="The rules were tuned on seeds under 1000.")] = 1000,
+    seed: Annotated[int, typer.Option(help="The rules were set on other seeds.")] = 2000,
     jobs: Annotated[int, typer.Option(min=1, help="To draw, honest and attacked each.")] = 200,
     part: Annotated[list[str] | None, typer.Option(help=f"Only: {', '.join(PARTS)}.")] = None,
 ) -> None:

@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 
 from fedjury.protocol.codec import digest
-from fedjury.protocol.evidence import Candidate, ReportCosts, Standing, Tally
+from fedjury.protocol.evidence import SCORE_SCALE, Candidate, ReportCosts, Standing, Tally
 from fedjury.protocol.job import Participant
 from fedjury.protocol.judging import accuse, memory
 from fedjury.protocol.judging.jury import Jury
@@ -167,12 +167,40 @@ def test_framers_and_privacy_noise_do_not_raise_the_rate_of_accusations(patients
     )
 
     def is_accused():
-        lessons = [chance.gauss(-accuse.MARGIN * patients, noise) for _ in range(13)]
+        lessons = [chance.gauss(-accuse.PRIVATE_MARGIN * patients, noise) for _ in range(13)]
         heard = [memory.Testimony(1, patients, 0, lesson, 1) for lesson in lessons]
         framers = [memory.Testimony(1, 1, 0, -1e9, 1)] * 6
         return accuse.teaches_wrong_labels(heard + framers, sheet, 0.02, accused=False)
 
     assert 20 < sum(is_accused() for _ in range(2000)) < 55
+
+
+@pytest.mark.parametrize(
+    ("lesson", "unused", "held_out"), [(-0.06, [], []), (-0.12, ["s6"], []), (-0.4, [], ["s6"])]
+)
+def test_a_private_job_judges_by_the_lesson_where_noise_hides_the_harm(lesson, unused, held_out):
+    def taught(report, tasks):
+        return tuple(
+            tally.with_details(score=round(lesson * SCORE_SCALE))
+            if (task.kind, task.subject) == ("solo", "s6")
+            else tally
+            for task, tally in zip(tasks, report, strict=True)
+        )
+
+    court = Court()
+    assert len(court.hear(lies=dict.fromkeys(SITES, taught)).weights) == 7
+    private = replace(court.evidence, costs=ReportCosts(1, 0.01, 0.01, 0.003, 1))
+    verdict = Jury().judge(Standing(), private)[1]
+    assert (list(verdict.unused_updates), accused(verdict)) == (unused, held_out)
+
+
+def test_a_tester_that_reports_wrong_answers_as_right_is_excluded():
+    def inverted(report, tasks):
+        return tuple(replace(t, sums=(t.examples - t.sums[0], t.sums[1])) for t in report)
+
+    court = Court()
+    verdicts = [court.hear(lies={"s3": inverted}) for _ in range(10)]
+    assert accused(verdicts[-1]) == ["s3"]
 
 
 def test_an_update_that_makes_the_model_less_sure_but_does_no_harm_accuses_nobody():
