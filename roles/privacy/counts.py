@@ -37,7 +37,7 @@ def _by_time_and_risk(
 
     def per_example(positions: Array) -> torch.Tensor:
         x, y = data.x[examples[positions]], data.y[examples[positions]]
-        risks = measurements(workload, network, {}, lambda z, _: workload.risk(z)[0], x, y)
+        risks = measurements(workload, network, lambda z, _: workload.risk(z)[0], x, y)
         return rows[concordance.coarse(workload.cells(risks, y))]
 
     sums = gate.noisy_sum(per_example, data.patients[examples], len(rows), cost)
@@ -61,7 +61,7 @@ def figures(
 
     def per_example(positions: Array) -> torch.Tensor:
         x, y = data.x[examples[positions]], data.y[examples[positions]]
-        chances = measurements(workload, network, {}, lambda z, _: z[0].float().softmax(0), x, y)
+        chances = measurements(workload, network, lambda z, _: z[0].float().softmax(0), x, y)
         cells = torch.from_numpy(places[summary.cells(chances.cpu().numpy(), y)])
         return torch.zeros(len(y), len(kept)).scatter_(1, cells, 1) * scales
 

@@ -66,7 +66,7 @@ class FrozenFeatures:
         x, y = self._data.x, self._data.y
 
         def run(rows: Array) -> Array:
-            found = measurements(workload, first, {}, lambda out, _: out[0], x[rows], y[rows])
+            found = measurements(workload, first, lambda out, _: out[0], x[rows], y[rows])
             if len(rows) > 1 and not found.isfinite().all():
                 return np.concatenate([*map(run, np.array_split(rows, 2))])  # As the gate does.
             return found.cpu().numpy()

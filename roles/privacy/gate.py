@@ -63,12 +63,13 @@ class Gate:
         width: int,
         cost: float,
         factored: Callable[[Array], Factored] | None = None,
+        at_once: int = FACTORED_CHUNK_EXAMPLES,
     ) -> torch.Tensor:
         """Sum each patient's mean row, clipped to length 1, and add noise of variance 1 / cost.
 
-        `patients` has a number for each example. `factored` may give the same rows more cheaply.
-        A patient whose row fails or is not finite counts as zero, so that a crafted model cannot
-        signal through an error or a NaN.
+        `patients` has a number for each example. `factored` may give the same rows more cheaply,
+        for `at_once` examples at a time. A patient whose row fails or is not finite counts as zero,
+        so that a crafted model cannot signal through an error or a NaN.
         """
         # Dropout by a seed that peers know would let one patient shift all the others' masks.
         torch.manual_seed(int.from_bytes(self._entropy(7)))
@@ -77,8 +78,8 @@ class Gate:
         left = np.ones(len(owners), bool)
         if factored:
             alone = np.flatnonzero(sizes[owners] == 1)
-            for start in range(0, len(alone), FACTORED_CHUNK_EXAMPLES):
-                chunk = alone[start : start + FACTORED_CHUNK_EXAMPLES]
+            for start in range(0, len(alone), at_once):
+                chunk = alone[start : start + at_once]
                 try:
                     total += factored(chunk).clipped_sum().cpu()
                 except (RuntimeError, IndexError):

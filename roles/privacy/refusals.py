@@ -48,7 +48,7 @@ def check_private(workload: Workload, network: Network, data: Dataset) -> None:
             factored_gradients(workload, network, x, y)
         except RuntimeError:
             gradients(workload, network, x, y)
-        measurements(workload, network, {}, lambda *b: torch.cat([*workload.measure(*b)]), x, y)
+        measurements(workload, network, lambda *b: torch.cat([*workload.measure(*b)]), x, y)
     except (RuntimeError, ValueError) as error:
         said = " ".join(str(error).split()).partition(". ")[0][:160]
         raise _refusal(

@@ -140,7 +140,7 @@ class PrivateReporter:
             return torch.cat([part.float() for part in parts])
 
         def rows(chunk: Array) -> torch.Tensor:
-            return measurements(workload, self.network, {}, row, data.x[chunk], data.y[chunk])
+            return measurements(workload, self.network, row, data.x[chunk], data.y[chunk])
 
         self.load(task)
         step = max(1, CHUNK_VALUES // data.x[0].size)

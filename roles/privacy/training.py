@@ -12,7 +12,12 @@ from fedjury.roles.data.examples import Dataset
 from fedjury.roles.loop import Loop, Round
 from fedjury.roles.privacy.gate import Factored, Gate
 from fedjury.roles.privacy.pace import MOMENTUM, Pace
-from fedjury.roles.privacy.per_example import factored_gradients, gradients, trainable
+from fedjury.roles.privacy.per_example import (
+    factored_chunk,
+    factored_gradients,
+    gradients,
+    trainable,
+)
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
@@ -56,9 +61,12 @@ class PrivateLoop(Loop):
         start = torch.cat([p.detach().flatten().cpu().double() for p in parameters])
         values, velocity = start, torch.zeros_like(start)
         patients = self._data.patients[self._data.train]
+        at_once = factored_chunk(self._network, self._data.x)
         for cost in pace.costs if settings.epochs else ():
             self._network.set_training()
-            total = self._gate.noisy_sum(self._rows, patients, len(start), cost, self._factored)
+            total = self._gate.noisy_sum(
+                self._rows, patients, len(start), cost, self._factored, at_once
+            )
             velocity = MOMENTUM * velocity + total / count
             # The two pulls are taken at the step's end, where no rate can overshoot them.
             values = values - pace.rate * (velocity - settings.proximal * start)

@@ -19,14 +19,13 @@ def by_definition(rows, patients):
 @pytest.mark.parametrize("factored", [False, True])
 def test_each_patients_mean_is_clipped_wherever_the_chunks_end(monkeypatch, chunk, factored):
     monkeypatch.setattr(gate, "MAX_CHUNK_EXAMPLES", chunk)
-    monkeypatch.setattr(gate, "FACTORED_CHUNK_EXAMPLES", chunk)
     random = np.random.default_rng(0)
     patients = random.permutation(np.repeat(np.arange(40), random.choice([1, 1, 1, 2, 20], 40)))
     left, right = (torch.tensor(random.normal(size=(len(patients), k))).float() for k in (2, 3))
     left[::37], right[5::41] = torch.nan, torch.inf
     rows = (left[:, :, None] * right[:, None]).flatten(1)
     factors = (lambda at: Factored([(left[at], right[at])])) if factored else None
-    found = Gate().noisy_sum(lambda at: rows[at], patients, 6, NO_NOISE, factors)
+    found = Gate().noisy_sum(lambda at: rows[at], patients, 6, NO_NOISE, factors, chunk)
     with np.errstate(invalid="ignore"):
         np.testing.assert_allclose(found, by_definition(rows.numpy(), patients), atol=1e-5)
 

@@ -4,10 +4,12 @@ import numpy as np
 import opacus
 import pytest
 import torch
+from torch import nn
 
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.privacy.frozen_features import FrozenFeatures
-from fedjury.roles.privacy.per_example import factored_gradients, gradients
+from fedjury.roles.privacy.gate import Gate
+from fedjury.roles.privacy.per_example import factored_gradients, gradients, measurements
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
 from fedjury.roles.workloads.classifier.workload import Classifier
@@ -30,6 +32,11 @@ def by_opacus(workload, network, x, y):
     return torch.cat([p.grad_sample.flatten(1) for p in module.parameters() if p.requires_grad], 1)
 
 
+def written_out(factored):
+    rows = [(left[:, :, None] * right[:, None]).flatten(1) for left, right in factored.pairs]
+    return torch.cat(rows, 1)
+
+
 @pytest.mark.filterwarnings("ignore:Full backward hook")
 @pytest.mark.parametrize(
     ("model", "frozen"),
@@ -39,14 +46,66 @@ def test_gradients_are_those_of_opacus(model, frozen):
     parts = classifier(model, frozen=frozen)
     expected = by_opacus(*parts)
     torch.testing.assert_close(gradients(*parts), expected)
-    if (model, frozen) == ("cnn", []):
-        with pytest.raises(RuntimeError, match="not only linear"):
-            factored_gradients(*parts)
-        return
     factored = factored_gradients(*parts)
-    rows = [(left[:, :, None] * right[:, None]).flatten(1) for left, right in factored.pairs]
-    torch.testing.assert_close(torch.cat(rows, 1), expected)
+    torch.testing.assert_close(written_out(factored), expected)
     torch.testing.assert_close(factored.lengths(), expected.norm(dim=1))
+
+
+class Centred(nn.ReLU):
+    def forward(self, x):
+        return (x - x.mean()).view(len(x), -1)
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: [nn.Conv2d(4, 6, (3, 2), (2, 1), (1, 2), (1, 3), groups=2), nn.Flatten()],
+        lambda: [nn.Conv2d(4, 2, 4, padding="same", padding_mode="reflect"), nn.Flatten()],
+        lambda: [nn.AvgPool2d(2), nn.Conv2d(4, 2, 3, bias=False), nn.ELU(inplace=True), Centred()],
+    ],
+)
+def test_convolutions_give_each_example_what_it_would_get_alone(middle):
+    workload, _, x, y = classifier("linear")
+    module = nn.Sequential(nn.Conv2d(3, 4, 3), nn.ReLU(inplace=True), *middle())
+    module.append(nn.Linear(module(torch.zeros(1, *x.shape[1:])).numel(), 3))
+    network, rows, outputs = Network(module, torch.device("cpu"), ()), [], []
+    for one, label in zip(torch.from_numpy(x), torch.from_numpy(y), strict=True):
+        outputs.append(module(workload.inputs(one[None])))
+        each = torch.autograd.grad(workload.loss(outputs[-1], label[None]), [*module.parameters()])
+        rows.append(torch.cat([gradient.flatten() for gradient in each]))
+    found = written_out(factored_gradients(workload, network, x, y))
+    torch.testing.assert_close(found, torch.stack(rows))
+    found = measurements(workload, network, lambda z, _: z[0], x, y)
+    torch.testing.assert_close(found, torch.cat(outputs))
+
+
+def test_a_convolution_never_takes_examples_for_channels():
+    workload, _, x, y = classifier("linear", (5, 5))
+    module = nn.Sequential(nn.Conv2d(len(x), len(x), 3), nn.Flatten(), nn.Linear(9, 3))
+    network = Network(module, torch.device("cpu"), ())
+    with pytest.raises(RuntimeError, match="not one image"):
+        factored_gradients(workload, network, x, y)
+    with pytest.raises(RuntimeError, match="channels"):
+        measurements(workload, network, lambda z, _: z[0], x, y)
+
+
+def test_an_image_that_overflows_changes_no_other_patients_gradient():
+    workload, network, x, y = classifier("cnn")
+    vars(workload)["inputs"], x[2] = torch.clone, np.inf
+
+    def total(rows):
+        at = (workload, network)
+        return Gate().noisy_sum(
+            lambda k: gradients(*at, x[rows[k]], y[rows[k]]),
+            rows,
+            sum(p.numel() for p in network.module.parameters()),
+            1e30,
+            lambda k: factored_gradients(*at, x[rows[k]], y[rows[k]]),
+        )
+
+    torch.testing.assert_close(
+        total(np.arange(6)).float(), total(np.array([0, 1, 3, 4, 5])).float()
+    )
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 4), (1, 8, 8), (3, 5, 70), (2, 33, 9), (1, 224, 224)])

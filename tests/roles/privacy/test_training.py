@@ -25,8 +25,8 @@ class Recording(Gate):
         super().__init__(np.random.default_rng(0).bytes)
         self.sums, self.costs, self._replay = [], [], list(replay)
 
-    def noisy_sum(self, per_example, patients, width, cost, factored=None):
-        self.sums.append(super().noisy_sum(per_example, patients, width, cost, factored))
+    def noisy_sum(self, per_example, patients, width, cost, *factored):
+        self.sums.append(super().noisy_sum(per_example, patients, width, cost, *factored))
         self.costs.append(cost)
         return self._replay.pop(0) if self._replay else self.sums[-1]
 
