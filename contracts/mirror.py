@@ -34,10 +34,14 @@ _RECORD_COUNT = "SELECT coalesce(max(number) + 1, 0) FROM records WHERE author =
 
 
 def stored_entries(database: Database, after: int = 0) -> Iterator[Entry]:
-    query = "SELECT entry FROM entries WHERE position > ? ORDER BY position"
+    """Raises InvalidError. The columns by which entries are looked up serve as their checksum."""
+    query = "SELECT position, author, event, tx, entry FROM entries WHERE position > ? ORDER BY 1"
     with database.guarded():
-        for (entry,) in database.sql.execute(query, (after,)):
-            yield decode(Entry, entry)
+        for position, *index, stored in database.sql.execute(query, (after,)):
+            entry = decode(Entry, stored)
+            if index != [entry.author, digest("event", entry.event), entry.transaction]:
+                raise InvalidError(f"entry {position} is not what was stored")
+            yield entry
 
 
 def read_entries(path: Path) -> list[Entry]:

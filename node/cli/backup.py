@@ -37,5 +37,5 @@ def restore(
         made,
         f"Restored {made.member}'s home in {folder}, as it was on {time.ctime(made.time)}.",
         "Jobs that were unfinished then count in full against its privacy budget.",
-        f"See that the old home is stopped for good, and start this one: `fedjury run {folder}`",
+        f"See that the old home is stopped for good. `fedjury doctor {folder}` checks this one.",
     )

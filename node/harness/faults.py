@@ -104,12 +104,12 @@ class Faults:
         return True
 
     async def _damage(self, name: str) -> bool:
-        """Flip a bit in some of a site's models, while it runs or while it is stopped."""
+        """Flip a bit in some of a site's files, while it runs or while it is stopped."""
         federation, chance = self.federation, self.chance
         restarts = name in federation.started and chance.random() < 0.5
         if restarts:
             await federation.stop(name)
-        paths = sorted(federation.models(name).glob("*.safetensors"))
+        paths = sorted(path for path in federation.models(name).parent.rglob("*") if path.is_file())
         for path in chance.sample(paths, chance.randint(1, len(paths))) if paths else ():
             data = bytearray(path.read_bytes())
             data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from fedjury.protocol.codec import Value, decode, digest, encode
@@ -49,8 +50,15 @@ class Versions:
         hashes = split_hashes(contents)
         root = merkle.Tree(self._salt(workload, private), hashes).root()
         path = self._folder / root.hex()
-        if path.exists():
-            return self.stored(root).version
+        with suppress(FileNotFoundError, InvalidError):  # A damaged file is written again.
+            stored = decode(StoredVersion, path.read_bytes())
+            if (
+                (stored.format, stored.version.root, stored.version.examples)
+                == (VERSION_FORMAT, root, len(hashes))
+                and self._salt(stored.workload, stored.private) == self._salt(workload, private)
+                and sorted(split_hashes(stored.contents)) == sorted(hashes)
+            ):
+                return stored.version
         version = DataVersion(root, len(hashes), int(self.now()))
         files.write(
             path,

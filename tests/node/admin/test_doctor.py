@@ -79,6 +79,9 @@ async def test_damaged_files_are_named_and_fetched_again(homes):
             await repair(homes[name])
         await homes.stop(name)
         assert f"{path} is damaged" in str(await ailments(homes[name]))
+        if table == "entries":
+            with pytest.raises(FedjuryError, match=r"ledger\.sqlite is damaged.*doctor --repair"):
+                await homes.start(name)
         await repair(homes[name])
         await homes.start(name)
     await eventually(lambda: homes.node("b").registry.position >= entries)

@@ -97,6 +97,6 @@ class MadeUp:
         self.entries += 1
         number = self.entries
         entry = Entry(author, event, bytes(20), number, TIME + number, digest("entry", number))
-        query = "INSERT INTO entries (position, entry) VALUES (?, ?)"
-        self._mirror.sql.execute(query, (number, encode(entry)))
+        row = (number, author, digest("event", event), entry.transaction, encode(entry))
+        self._mirror.sql.execute("INSERT INTO entries VALUES (?, ?, ?, ?, ?)", row)
         return entry

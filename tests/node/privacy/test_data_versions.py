@@ -23,3 +23,15 @@ def test_two_jobs_cannot_tell_that_their_settings_read_every_patient_alike(tmp_p
     versions, contents = Versions(tmp_path, b"salt"), b"".join(EXAMPLES)
     other = WorkloadSpec("classifier", "main", {"categories": {"gene": ["usual", "unheard of"]}})
     assert versions.record(SPEC, contents, True).root != versions.record(other, contents, True).root
+
+
+def test_a_damaged_version_is_made_again_from_the_data(tmp_path):
+    versions, spec = Versions(tmp_path, bytes(32), False), WorkloadSpec("classifier", "main", {})
+    true = versions.record(spec, contents := bytes(range(96)))
+    path = tmp_path / "versions" / true.root.hex()
+    sound = path.read_bytes()
+    for at in range(len(sound)):
+        path.write_bytes(sound[:at] + bytes([sound[at] ^ 4]) + sound[at + 1 :])
+        again = versions.record(spec, contents)
+        assert (again.root, again.examples) == (true.root, 3)
+        assert versions.prove(true.root, contents[:32])
