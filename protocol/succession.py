@@ -117,4 +117,8 @@ def loss(own: Registry, other: Registry) -> str:
             return f"it lacks round {len(there.quorum_certificates) // 2 + 1} of job {short}"
         if there and job.state == "cancelled" != there.state:
             return f"it lacks the end of job {short}"
+        if there and job.dismissed - there.dismissed:
+            return f"it lacks the withdrawal of a grant for job {short}"
+    if any(map(own.is_used, other.invitations)):
+        return "it lacks the withdrawal of an invitation"
     return ""

@@ -19,7 +19,7 @@ from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Message, SignedMessage, read, slot
 from fedjury.protocol.round import validate
 from fedjury.protocol.round.context import RoundContext
-from fedjury.protocol.round.state import Progress
+from fedjury.protocol.round.progress import Progress
 
 PATIENCE_SECONDS = 3.0
 """For the rest, once enough have answered. A peer is dialled at least once in this long."""

@@ -13,7 +13,7 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Protocol, cast
+from typing import NoReturn, Protocol, cast
 
 from msgspec.structs import replace
 
@@ -144,7 +144,8 @@ class Mover:
                 linked = [c for c in peers.links() if c.kind in ("member", "contact")]
                 for gone in conferring.keys() - set(linked):
                     conferring.pop(gone).cancel()
-                    self._heard.pop(gone, None)
+                    for known in (self._heard, self._branches, self._node.diagnostics.troubles):
+                        known.pop(gone, None)
                 for peer in linked:
                     has_news = active or peer in self._heard or peer.kind == "contact"
                     if has_news and peer not in conferring:
@@ -247,22 +248,20 @@ class Mover:
 
         Else the old host, which can seal any past, could name one with itself as the only member.
         """
-        registry, statement = self._node.registry, move.statement
+        node, registry, statement = self._node, self._node.registry, move.statement
         if statement.ledger != self.ledgers.pledge.ledger:
             raise InvalidError("its statement is about another ledger")
-        own = self._own()
         if is_enough(registry, statement.to_sign, move.signatures):
-            self._node.pause(PAUSED)
-            inherited = statement.inherits(own) or await self._download(peer, statement)
-        else:  # Members may have come and gone since this site last heard.
-            inherited = statement.inherits(await self._branch(peer)) or []
-            if not (
-                inherited
-                and succession.shared(own, inherited) == len(own)
-                and is_enough(self._registry(inherited), statement.to_sign, move.signatures)
-            ):
-                raise InvalidError("too few members have signed its move")
-        await self._move(move, inherited)
+            node.pause(PAUSED)
+            inherited = statement.inherits(self._own()) or await self._download(peer, statement)
+            await self._move(move, inherited)
+        # A site that is cut off from its ledger may not know who has come and gone since.
+        if node.ledger.trouble or node.halted or self.ledgers.pledge.wish:
+            own, later = self._own(), statement.inherits(await self._branch(peer)) or []
+            goes_on = later and succession.shared(own, later) == len(own)
+            if goes_on and is_enough(self._registry(later), statement.to_sign, move.signatures):
+                await self._move(move, later)
+        raise InvalidError("too few members have signed its move")
 
     async def _download(self, peer: Caller, statement: Statement) -> list[Entry]:
         entries: list[Entry] = []
@@ -276,7 +275,7 @@ class Mover:
             return inherited
         raise InvalidError("its history is not the one that the members signed")
 
-    async def _move(self, move: Move, inherited: Sequence[Entry]) -> None:
+    async def _move(self, move: Move, inherited: Sequence[Entry]) -> NoReturn:
         async with self._deciding:
             await self.ledgers.adopt(move, inherited)
             news = f"the federation has moved to {move.statement.leader}'s new ledger"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from fedjury.scripts.drills import crashes, machines, networks, slowness
+from fedjury.scripts.drills import crashes, machines, networks, slowness, succession
 
 DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
     "manual": networks.manual,
@@ -14,6 +14,7 @@ DRILLS: dict[str, Callable[[Path], dict[str, object]]] = {
     "crashes": crashes.crashes,
     "releases": crashes.releases,
     "failover": crashes.failover,
+    "lost-host": succession.lost_host,
     "full-disk": machines.full_disk,
     "clocks": machines.clocks,
     "slow-round": slowness.slow_round,

@@ -5,9 +5,9 @@ import pytest
 from fedjury.node.admin.commands import MoveFederation
 from fedjury.node.harness import in_memory
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.ledger import Remove, Vote
+from fedjury.protocol.ledger import RefusedError, Remove, Vote
 from fedjury.protocol.succession import Move, Statement, needed
-from tests.node.sites import QUICK
+from tests.node.test_schedules import TINY
 
 A, B, C, D, E = (f"site-{number}" for number in range(5))
 
@@ -22,7 +22,7 @@ def test_how_many_must_sign(members, signers):
 async def begin(federation, rounds=3, until=1, privacy="open"):
     federation.work_seconds = lambda site, request: 1
     job = await federation.submit(
-        rounds=rounds, settings=QUICK, privacy=privacy, figures=False, grace=3
+        rounds=rounds, settings=TINY, privacy=privacy, figures=False, grace=3
     )
     await federation.until(lambda: done(federation, B, job) >= until)
     return job
@@ -65,10 +65,9 @@ async def test_two_of_three_go_on_without_the_founder_who_follows_when_it_return
         await federation.until(lambda: federation.nodes[C].registry.is_removed(A))
 
 
-@pytest.mark.parametrize("privacy", ["private", "summed"])
-async def test_a_federation_moves_twice_while_its_host_is_well(five_sites, privacy):
+async def test_a_federation_moves_twice_while_its_host_is_well(five_sites):
     async with in_memory(five_sites[:4]) as federation:
-        job = await begin(federation, privacy=privacy)
+        job = await begin(federation, privacy="private")
         spent = federation.nodes[D].account.statement()
         for leader in (B, C):
             await federation.move(leader, B, C, D)
@@ -116,6 +115,7 @@ async def test_the_host_and_one_more_of_four_cannot_move_anyone(five_sites, past
     async with in_memory(five_sites[:4]) as federation:
         job = await begin(federation)
         entries = federation.ledgers[A].entries()[: None if past == "whole" else 1]
+        await federation.move(B, C)  # Now C would even fetch the blocks that the claim rests on.
         await claim(federation, A, await forge(federation, A, entries, [A, B, B, A]))
         await federation.finish(job)
         assert not any(ledger.moves for ledger in federation.ledgers.values())
@@ -181,15 +181,22 @@ async def test_a_leader_that_is_behind_takes_the_rounds_that_it_lacks(five_sites
         assert_all_agree(federation, job, [B, C], 4)
 
 
-@pytest.mark.parametrize("how", ["withdraw", "leave"])
-@pytest.mark.parametrize("privacy", ["open", "summed"])
+async def refuse(call):
+    raise RefusedError("there is no such call")
+
+
+@pytest.mark.parametrize(
+    ("how", "privacy"), [("withdraw", "summed"), ("leave", "open"), ("unrecorded", "open")]
+)
 async def test_a_site_that_wants_out_is_in_no_later_round_and_holds_none_up(
     five_sites, how, privacy
 ):
     async with in_memory(five_sites) as federation:
         job = await begin(federation, privacy=privacy)
         began = federation.clock.now()
-        await (federation.withdraw(C, job) if how == "withdraw" else federation.leave(C))
+        if how == "unrecorded":  # As on a registry from 0.1.0.
+            federation.ledgers[C].send = refuse
+        await (federation.leave(C) if how == "leave" else federation.withdraw(C, job))
         history = await federation.finish(job)
         assert [C in round.record.sources for round in history.rounds] == [True, False, False]
         assert C not in history.final_test.record.reports

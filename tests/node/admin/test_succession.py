@@ -2,9 +2,11 @@
 
 import asyncio
 import shutil
+from functools import partial
 
 import pytest
 
+from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.contracts.embedded.methods import Methods
 from fedjury.node.admin.commands import (
     CastVote,
@@ -12,6 +14,7 @@ from fedjury.node.admin.commands import (
     LeaveFederation,
     MoveFederation,
     Moving,
+    ReplaceKeys,
     SupportMotion,
 )
 from fedjury.node.admin.motions import Ballot
@@ -22,6 +25,7 @@ from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.session import Options
 from fedjury.node.audit.trace import trace
 from fedjury.node.config.settings import Access
+from fedjury.node.maintenance.backup import back_up, restore
 from fedjury.node.succession import home_ledgers
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Remove
@@ -130,7 +134,7 @@ async def test_the_members_leave_a_forked_chain_and_its_host_follows(homes, tmp_
     await homes.stop("b")
     await rewind(homes, tmp_path / "backup")
     monkeypatch.setattr(Methods, "stop_waiting", Methods._confirm)
-    monkeypatch.setattr("fedjury.contracts.embedded.host.EmbeddedChain._await_members", rash)
+    monkeypatch.setattr(EmbeddedChain, "open", partial(EmbeddedChain.open, sync_timeout=0))
     await homes.start("a", "c")
     await homes.invite(name="on the other branch")
     await eventually(lambda: homes.job_status("c", job).rounds_done >= 2)
@@ -150,8 +154,37 @@ async def test_the_members_leave_a_forked_chain_and_its_host_follows(homes, tmp_
     assert not homes["a"].authority_file.exists()
 
 
-async def rash(chain):
-    await chain._work(chain._methods.stop_waiting)
+async def test_a_restored_host_that_starts_first_waits_and_loses_nothing(
+    homes, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(EmbeddedChain, "open", partial(EmbeddedChain.open, sync_timeout=0))
+    job = await begin(homes, rounds=4)
+    await asyncio.to_thread(back_up, homes["a"], tmp_path / "backup.zip")
+    await eventually(lambda: homes.job_status("b", job).rounds_done >= 4)
+    await homes.stop("a", "b", "c")
+    shutil.rmtree(homes["a"].folder)
+    restore(tmp_path / "backup.zip", homes["a"].folder)
+    await homes.start("a")
+    with pytest.raises(FedjuryError, match="waits for all 3 members"):
+        await homes.invite()
+    await homes.start("b", "c")
+    await homes.finish(job)
+    assert_clean(await audit(homes["b"].folder, Options(), data=False))
+    assert not any(homes.node(name).store.faults(job.id) for name in "abc")
+
+
+async def test_a_member_that_missed_newcomers_and_a_move_follows_by_the_signed_blocks(homes):
+    await homes.federate("b", "c")
+    await homes.stop("c")
+    for name in "de":
+        await homes.join(name, await homes.invite())
+        await homes.start(name)
+    await homes.ask("a", ReplaceKeys(), bytes)
+    await eventually(lambda: len({homes.node(n).registry.position for n in "abde"}) == 1)
+    await move(homes, "b", *"abde")
+    await homes.start("c")
+    await moved(homes, 1, "c")
+    await eventually(lambda: len(homes.node("c").registry.profiles()) == 5)
 
 
 async def test_from_the_embedded_chain_to_anvil_and_back_with_a_host_that_leaves(homes, tmp_path):
