@@ -104,7 +104,7 @@ class _Gate:
                 "the model in use has this site's own weights, adaptation or threshold"
             )
         if own is None:
-            return f"this site has no patients for it, and {await self._by_pool(earlier, False)}"
+            return f"this site has no patients for it, and {await self._by_pool(earlier, None)}"
         held_out = next((found for found in own.headlines if found.can_tell), None)
         if held_out:
             if earlier and in_use:
@@ -116,7 +116,7 @@ class _Gate:
         grounds = _beats_constant(every, "patients, trained on or not,")
         if held_out and every.is_clear and not self.last.verdict.quality:
             return grounds
-        pooled = await self._by_pool(None if held_out else earlier, every.is_clear)
+        pooled = await self._by_pool(None if held_out else earlier, every)
         return f"this site has too few held-out patients to be sure; {grounds}; and {pooled}"
 
     async def _matches(self, new: Headline, earlier: Job, model: bytes) -> None:
@@ -129,8 +129,8 @@ class _Gate:
         where = f"on this site's {new.patients:,} held-out patients"
         _weigh(where, new, "the earlier model's", found[0].value, ties=True)
 
-    async def _by_pool(self, earlier: Job | None, is_clear: bool) -> str:
-        """Unless the site's own patients have made it clear, the pool must rule out chance."""
+    async def _by_pool(self, earlier: Job | None, every: Headline | None) -> str:
+        """`every` is the figure on all the site's patients, if it has any."""
         await self.pooling
         job, where = self.job, "by the pooled figures"
         new, first = pooled_headline(self.store, job), first_metric(job, self.last.verdict)
@@ -148,15 +148,21 @@ class _Gate:
                 raise DeclinedError("the model in use has no pooled figure to be compared by")
             alike = new if new.name == old.name else first
             _weigh(where, alike, "the earlier model's", old.value, ties=True)
-        if new.constant is None:
-            grounds = _weigh(where, first, "the starting model's", start.value, ties=True)
-        else:
-            grounds = _weigh(where, new, CONSTANT, new.constant, ties=False)
-        if not (is_clear or new.is_clear):
-            pool = f"the pooled {new} " + ("does not" if new.constant else "cannot")
+        rival, bar = (
+            ("the starting model's", start.value)
+            if new.constant is None
+            else (CONSTANT, new.constant)
+        )
+        leads = bool(every and every.is_clear)
+        # A model can learn its training patients by heart, unless privacy noise keeps it from that.
+        if leads and job.privacy == "private" and not new.falls_short_of(bar):
+            return f"the pooled {new} does not speak against it"
+        grounds = _weigh(where, new, rival, bar, ties=False)
+        # To beat the starting model is not yet to beat a constant answer.
+        if not (new.exceeds(bar) and (leads or new.constant is not None)):
             raise DeclinedError(
-                "it may be no better than always giving the same answer: this site's patients do "
-                f"not rule that out, and {pool}"
+                "it may be no better than always giving the same answer: neither this site's "
+                f"patients nor the pooled {new} rule that out"
             )
         return grounds
 

@@ -28,10 +28,13 @@ class Pooled(Value, frozen=True, omit_defaults=False):
     constant: float | None = None
     """The figure of the best constant answer, if what was pooled gives it."""
 
-    @property
-    def is_clear(self) -> bool:
-        """Whether it beats that answer by more than chance."""
-        return self.constant is not None and self.interval[0] > self.constant
+    def exceeds(self, figure: float) -> bool:
+        """Whether it is better by more than chance."""
+        return figure < self.interval[0] if self.higher_is_better else figure > self.interval[1]
+
+    def falls_short_of(self, figure: float) -> bool:
+        """Likewise, worse."""
+        return figure > self.interval[1] if self.higher_is_better else figure < self.interval[0]
 
     def __str__(self) -> str:
         return "{} {:.3f} ({:.3f} to {:.3f})".format(self.name, self.value, *self.interval)

@@ -122,6 +122,23 @@ async def test_a_model_that_wins_by_chance_is_not_used(tmp_path):
         assert in_use(federation) == [None] * 3
 
 
+async def test_a_model_that_has_learnt_a_small_sites_patients_by_heart_is_not_used(tmp_path):
+    sites = clinics(tmp_path, patients=50, effect=0)
+    for seed, site in enumerate(sites):
+        noise = pl.DataFrame(np.random.default_rng(seed).normal(size=(50, 60)).round(3))
+        pl.read_csv(site.data).hstack(noise).write_csv(site.data)
+    async with in_memory(sites) as federation:
+        decisions = await run(federation, rounds=4, model="mlp", min_test_examples=5)
+        assert in_use(federation) == [None] * 3
+        assert any("pooled" in d.reason for d in decisions)
+
+
+async def test_small_private_sites_use_a_good_model_whatever_noise_the_pool_has(tmp_path):
+    async with in_memory(clinics(tmp_path, patients=30, effect=4)) as federation:
+        decisions = await run(federation, rounds=4, privacy="private")
+        assert in_use(federation) == decisions
+
+
 async def test_a_model_that_answers_no_for_every_label_is_not_used(tmp_path):
     sites = clinics(tmp_path, ill=0.06, effect=0.1)
     for site in sites:
