@@ -169,6 +169,8 @@ class Moving(Value, frozen=True, kw_only=True):
     """How many the federation has made before."""
     needed: int
     running: bool
+    already: bool = False
+    """Whether this site had followed that move before its operator asked for it."""
 
 
 class Review(Value, frozen=True, kw_only=True, omit_defaults=False):

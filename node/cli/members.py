@@ -11,6 +11,7 @@ from fedjury.node.admin.motions import Ballot
 from fedjury.node.admin.tokens import Card
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, answer, say, show_json, show_table
+from fedjury.node.config.home import Home
 from fedjury.node.dispatch import ask
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.ledger import Remove
@@ -43,10 +44,21 @@ def members(
         token = own_card(folder).token()
         answer(as_json, {"card": token}, token)
     elif meet:
-        entries = ask(folder, commands.MeetMember(Card.from_token(meet)), int)
+        entries = meet_member(folder, Card.from_token(meet))
         answer(as_json, {"entries": entries}, f"This site has the ledger's {entries} entries.")
     else:
         _list(folder, as_json)
+
+
+def meet_member(folder: Path, card: Card) -> int:
+    """The member may bring news of a move, on which the daemon restarts. Raises FedjuryError."""
+    while True:
+        known = Home(folder).membership().moves
+        try:
+            return ask(folder, commands.MeetMember(card), int)
+        except FedjuryError:
+            if Home(folder).membership().moves == known:
+                raise
 
 
 def _list(folder: Path, as_json: bool) -> None:

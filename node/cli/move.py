@@ -40,11 +40,15 @@ def move(
         raise FedjuryError("name the member who takes over with --to NAME, or give --cancel")
     home = Home(folder)
     moving = ask(folder, MoveFederation(to, ledger_access(ledger), abandon), Moving)
-    deadline = time.monotonic() + WAITING_SECONDS * (moving.running and not cancel)
+    deadline = time.monotonic() + WAITING_SECONDS * (
+        moving.running and not (cancel or moving.already)
+    )
     while len(home.membership().moves) == moving.moves and time.monotonic() < deadline:
         time.sleep(0.1)  # The daemon restarts when it moves, so it cannot answer with that.
-    moved = len(home.membership().moves) > moving.moves
-    if moved:
+    moved = moving.already or len(home.membership().moves) > moving.moves
+    if moving.already:
+        line = f"The federation has already moved to {to}. To move it anew, run this again."
+    elif moved:
         line = f"The federation has moved to {to}'s new ledger. Back up {folder} again."
     elif cancel:
         line = "This site no longer asks for a move."
@@ -52,7 +56,7 @@ def move(
         line = f"The federation moves once {moving.needed} members have run this command."
         if moving.running:
             progress = asyncio.run(read_status(home)).moving
-            line += f"\nSo far: {progress}." * bool(progress) + "\nSee `fedjury status`."
+            line += f" So far, {progress}." * bool(progress)
         else:
-            line += f"\nTheir daemons must run. Start this one with: fedjury run {folder}"
+            line += f" Their daemons must run. Start this one with: fedjury run {folder}"
     answer(as_json, {"moved": moved, "needed": moving.needed}, line)

@@ -17,6 +17,7 @@ from fedjury.node.admin.commands import (
     ReplaceKeys,
     SupportMotion,
 )
+from fedjury.node.admin.member_list import own_card
 from fedjury.node.admin.motions import Ballot
 from fedjury.node.audit.access import grant, make_auditor
 from fedjury.node.audit.chain import block_hash
@@ -24,6 +25,7 @@ from fedjury.node.audit.collect import collect_as_auditor, collect_as_member
 from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.session import Options
 from fedjury.node.audit.trace import trace
+from fedjury.node.cli.members import meet_member as meet
 from fedjury.node.config.settings import Access
 from fedjury.node.maintenance.backup import back_up, restore
 from fedjury.node.succession import home_ledgers
@@ -185,6 +187,24 @@ async def test_a_member_that_missed_newcomers_and_a_move_follows_by_the_signed_b
     await homes.start("c")
     await moved(homes, 1, "c")
     await eventually(lambda: len(homes.node("c").registry.profiles()) == 5)
+    for already in (True, False):
+        assert (await homes.ask("c", MoveFederation("b"), Moving)).already == already
+        assert bool(homes.status("c").moving) != already
+
+
+async def test_a_site_with_only_an_old_backup_of_its_keys_finds_the_successor_by_a_card(homes):
+    await homes.federate("b", "c")
+    before = homes["c"].membership_file.read_bytes()
+    await homes.stop("a")
+    await move(homes, "b", "b", "c")
+    await homes.stop("c")
+    lose(homes["c"].mirror, homes["c"].pledge_file)
+    shutil.rmtree(homes["c"].folder / "ledgers")
+    homes["c"].membership_file.write_bytes(before)
+    await homes.start("c")
+    card = own_card(homes["b"].folder)
+    assert await asyncio.to_thread(meet, homes["c"].folder, card) >= card.member.position
+    await homes.linked("c", "b")
 
 
 async def test_from_the_embedded_chain_to_anvil_and_back_with_a_host_that_leaves(homes, tmp_path):
