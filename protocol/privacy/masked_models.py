@@ -34,10 +34,13 @@ def mask_update(base: Model, update: Model, weight: int, masks: Masks) -> Model:
         old, new = (
             tensors.numbers(m.read(tensor, start, stop), tensor.dtype) for m in (base, update)
         )
-        move, exact = np.zeros(stop - start), np.float64 if tensor.floating else np.int64
-        np.subtract(new, old, out=move, where=new != old, dtype=exact)  # Infinities may stay.
-        fixed = np.rint(move * (weight * SCALE))
-        if not (np.abs(fixed) <= LARGEST).all():
+        fixed, exact = np.empty(stop - start), np.float64 if tensor.floating else np.int64
+        with np.errstate(invalid="ignore"):
+            np.subtract(new, old, out=fixed, dtype=exact)
+        if np.isnan(fixed).any():
+            fixed[new == old] = 0  # Infinities may stay.
+        np.rint(np.multiply(fixed, weight * SCALE, out=fixed), out=fixed)
+        if not -LARGEST <= fixed.min(initial=0) <= fixed.max(initial=0) <= LARGEST:
             raise InvalidError(f"tensor {tensor.name} moves too far for a secure sum")
         return masked(fixed.astype("<i8"), masks, parts[tensor.name] + start)
 

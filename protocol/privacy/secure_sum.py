@@ -230,10 +230,10 @@ def masked(values: "Array", masks: Masks, part: int = 0) -> "Array":
     """Little-endian integers, which wrap. Each `part` of a long vector has masks of its own."""
     import numpy as np  # Most commands name groups and shares, and start sooner without.
 
-    values, zeros = values.copy(), bytes(values.nbytes)
+    values, mask = values.copy(), np.empty_like(values)
+    zeros, counter = bytes(values.nbytes), modes.CTR((part << 64).to_bytes(16))
     for seed, sign in masks:
-        stream = Cipher(algorithms.AES(seed), modes.CTR((part << 64).to_bytes(16))).encryptor()
-        mask = np.frombuffer(stream.update(zeros), values.dtype)
+        Cipher(algorithms.AES(seed), counter).encryptor().update_into(zeros, mask.view("u1").data)
         (np.add if sign > 0 else np.subtract)(values, mask, out=values)
     return values
 
