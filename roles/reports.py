@@ -9,6 +9,7 @@ import numpy as np
 from fedjury.protocol.evidence import BASE_WEIGHT, Tally, Task, scaled_score
 from fedjury.protocol.tensors import Array
 from fedjury.roles.metrics import spreads, tally
+from fedjury.roles.progress import counted
 from fedjury.roles.pytorch.evaluator import MOST_LOGITS, run_each
 from fedjury.roles.runtime.workspace import LoadedWorkload
 from fedjury.roles.scores import Scores, is_scored
@@ -57,7 +58,7 @@ def exact_report(
     for count, alike in columns_of.items():
         loads = [partial(load, tasks[columns[0]]) for columns in alike.values()]
         found = run_each(loaded.evaluator(examples[:count]), loaded.network, loads)
-        for columns, results in zip(alike.values(), found, strict=True):
+        for columns, results in zip(counted(alike.values(), "testing: model"), found, strict=True):
             for column in columns:
                 values[column] = results.values[:, : sizes[column]]
                 if scoring and is_scored(tasks[column]):

@@ -5,11 +5,13 @@ import gc
 import importlib
 import io
 import sys
+from functools import partial
 
 import typer
 
 from fedjury.node.cli.output import say
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.progress import send_to
 
 COMMANDS = {
     "demo": "Run a federation of real daemons on this machine, some of them attackers.",
@@ -92,6 +94,8 @@ def main() -> None:
         module = next((m for m, names in SHARED_MODULES.items() if name in names), name)
         source = importlib.import_module(f"{__name__}.{module}") if name == asked else None
         app.command(name, help=COMMANDS[name])(getattr(source, name) if source else lambda: None)
+    if asked != "run":  # A daemon has its log.
+        send_to(partial(say, stderr=True))
     try:
         app(prog_name="fedjury")
     except FedjuryError as error:

@@ -2,7 +2,6 @@
 
 import secrets
 import tempfile
-from collections.abc import Callable
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated, cast, get_args
@@ -11,7 +10,7 @@ import typer
 
 from fedjury.node.admin.draft import DEFAULT_EPSILON
 from fedjury.node.cli.options import check_unused
-from fedjury.node.cli.output import AsJson, console, say, show_json
+from fedjury.node.cli.output import AsJson, show_json
 from fedjury.node.cli.progress import progress_line, run_to_end
 from fedjury.node.demo.plan import Plan
 from fedjury.protocol.job import Privacy
@@ -74,8 +73,7 @@ def demo(
     plan.check()
     check_unused(plan.out)
     plan.out.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with progress_line() as update:
-        progress = update if console(stderr=True).is_terminal else _stage_lines()
+    with progress_line() as progress:
         progress("starting")
         # After the checks and the first line of progress: web3 is slow to import.
         from fedjury.node.cli import demo_output
@@ -87,15 +85,3 @@ def demo(
         show_json(demo_output.as_document(plan, outcome))
     else:
         demo_output.show(plan, outcome)
-
-
-def _stage_lines() -> Callable[[str], None]:
-    """Where no line can change, as in a log, each stage gets one."""
-    stages: set[str] = set()
-
-    def progress(line: str) -> None:
-        if (stage := line.partition(":")[0]) not in stages:
-            stages.add(stage)
-            say(stage, stderr=True)
-
-    return progress

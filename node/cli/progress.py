@@ -1,5 +1,6 @@
 """Work that takes a while: a line that shows how far it is, and its interruption."""
 
+import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from rich.text import Text
 from fedjury.node.cli.output import console, say
 from fedjury.node.runtime.tasks import run_until_stopped
 from fedjury.node.runtime.text import printable
+from fedjury.roles.progress import SECONDS
 
 T = TypeVar("T")
 
@@ -25,6 +27,19 @@ def run_to_end(work: Coroutine[Any, Any, T], interrupted: str = "Interrupted.") 
 
 @contextmanager
 def progress_line() -> Iterator[Callable[[str], None]]:
-    """One line that changes, on a terminal only."""
-    with console(stderr=True).status("") as status:
+    """On a terminal, one line that changes. Elsewhere a line for each stage, which is the text
+    before the colon, and more of a stage that lasts.
+    """
+    stage, due = "", 0.0
+
+    def log(line: str) -> None:
+        nonlocal stage, due
+        if line.partition(":")[0] != stage or time.monotonic() >= due:
+            stage, due = line.partition(":")[0], time.monotonic() + SECONDS
+            say(line, stderr=True)
+
+    if not (screen := console(stderr=True)).is_terminal:
+        yield log
+        return
+    with screen.status("") as status:
         yield lambda line: status.update(Text(printable(line)))

@@ -12,7 +12,7 @@ from fedjury.node.executors.reporter import Reporter
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Request, Train
-from fedjury.roles import plugins
+from fedjury.roles import plugins, progress
 
 
 def _listen(pipe: BinaryIO, inbox: queue.SimpleQueue[bytes]) -> None:
@@ -53,6 +53,7 @@ def main() -> None:
     worker = Worker(start.setup, plugins.adversary(start.adversary))
     reporter = Reporter(answers)
     worker.workspace.reading = reporter.reading
+    progress.send_to(reporter.tell)
     while True:
         request = decode(cast(type[Request], Request), inbox.get())
         reporter.begin()

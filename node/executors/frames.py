@@ -24,6 +24,7 @@ class Result(Value, frozen=True):
     stage: Stage | None = None
     """If given, this is only news of the work, and the answer is still to come."""
     idle: bool = False
+    progress: str = ""
 
 
 MARK = b"fedjury:"

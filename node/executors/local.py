@@ -12,6 +12,7 @@ from fedjury.node.executors.watch import Watch
 from fedjury.protocol.codec import decode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Answer, Request
+from fedjury.roles import progress
 
 STOP_SECONDS = 5.0
 IDLE_SECONDS = 60.0
@@ -115,4 +116,6 @@ class WorkerProcess:
                     self._watch.answered(failed=bool(result.error))
                     return result
                 self._watch.heard(result.stage, result.idle)
+                if result.progress:
+                    progress.log.info("%s", result.progress)
         return None

@@ -31,6 +31,10 @@ class Reporter:
     def _report(self) -> None:
         self._write(Result(stage=self._stage, idle=self._is_idle))
 
+    def tell(self, progress: str) -> None:
+        with self._lock:
+            self._write(Result(stage=self._stage, idle=self._is_idle, progress=progress))
+
     def begin(self) -> None:
         self._is_busy = True
 

@@ -23,6 +23,7 @@ from fedjury.node.maintenance.damage import database_fault
 from fedjury.node.store.history import open_account
 from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
+from fedjury.roles.progress import counted
 from fedjury.roles.storage import files
 
 MANIFEST = "backup.json"
@@ -58,7 +59,8 @@ def back_up(home: Home, out: Path) -> Backup:
                     _snapshot(path, copy := Path(scratch, path.name))
                     archive.write(copy, path.relative_to(home.folder))
             # The models last: they take long, and the worker soon replaces its own files.
-            for path in sorted(_files(home.folder, data), key=lambda p: p.parent == home.models):
+            paths = sorted(_files(home.folder, data), key=lambda p: p.parent == home.models)
+            for path in counted(paths, "file"):
                 if path.suffix != ".sqlite":
                     with suppress(FileNotFoundError):  # The daemon has no more use for it.
                         archive.write(path, path.relative_to(home.folder))
@@ -127,7 +129,7 @@ def _extract(archive: zipfile.ZipFile, folder: Path) -> Backup:
         raise FedjuryError(
             f"the home needs {backup.size >> 20} MiB and its disk has {free >> 20}; free some space"
         )
-    for entry in entries.values():
+    for entry in counted(entries.values(), "file"):
         path = Path(archive.extract(entry, folder))  # It keeps every name inside the folder.
         path.chmod(entry.external_attr >> 16 & 0o100 | 0o600)
         path.parent.chmod(0o700)

@@ -15,6 +15,7 @@ import numpy as np
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.problems import DataError, Problem
+from fedjury.roles.progress import counted
 
 IN_MEMORY = 128 << 20
 MAX_PROBLEMS = 200
@@ -232,7 +233,7 @@ def gather(
     references: list[Reference] = []
     leading, hashes, grouping, named, own_sides, plain = (bytearray() for _ in range(6))
     items = examples.batches if isinstance(examples, Batches) else examples
-    for number, item in enumerate(items, 1):
+    for number, item in enumerate(counted(items, "reading the data: part"), 1):
         if isinstance(item, Problem):
             problems.append(item)
         elif isinstance(item, Batch) and item.faults:

@@ -16,6 +16,7 @@ from fedjury.protocol.tensors import Array
 from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.roles.deployment.tuning import answers as tuned
 from fedjury.roles.deployment.tuning import restore
+from fedjury.roles.progress import counted
 from fedjury.roles.pytorch.evaluator import forward_of, make_batch, size_of
 from fedjury.roles.runtime.config import WorkerConfig
 from fedjury.roles.runtime.workspace import Workspace, existing
@@ -73,7 +74,7 @@ def predict(
 
     rows: list[Prediction] = []
     for path in inputs:
-        found, before = iter(workload.unlabelled(existing(path))), len(rows)
+        found, before = counted(workload.unlabelled(existing(path)), "input"), len(rows)
         while batch := list(itertools.islice(found, max(16, workload.settings.batch_size))):
             rows += answered(batch)
         if len(rows) == before:

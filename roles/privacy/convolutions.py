@@ -53,7 +53,7 @@ class Pass:
             zip(layer.kernel_size, layer.stride, layer.dilation, strict=True), 2
         ):
             x = x.unfold(axis, gap * (size - 1) + 1, step)[..., ::gap]
-        outputs = outputs.contiguous().flatten(2).unflatten(1, (layer.groups, -1))
+        outputs = torch.unflatten(outputs.contiguous().flatten(2), 1, (layer.groups, -1))
         patches = x.permute(0, 1, 4, 5, 2, 3).reshape(len(x), layer.groups, -1, outputs.shape[3])
         both = (layer.weight, outputs @ patches.mT), (layer.bias, outputs.sum(3))
         return [rows.flatten(1) for p, rows in both if p is not None and p.requires_grad]

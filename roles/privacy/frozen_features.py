@@ -11,6 +11,7 @@ from torch import nn
 from fedjury.protocol.tensors import Array, Layout
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.privacy.per_example import layers, measurements
+from fedjury.roles.progress import counted
 from fedjury.roles.pytorch.network import Network, to_device
 from fedjury.roles.storage.models import digest_of
 from fedjury.roles.workload import Workload
@@ -74,7 +75,8 @@ class FrozenFeatures:
         sample = run(np.arange(1))
         features = np.empty((len(y), *sample.shape[1:]), sample.dtype)
         step = max(1, CHUNK_VALUES // x[0].size)
-        for rows in np.split(np.arange(len(y)), range(step, len(y), step)):
+        batches = np.split(np.arange(len(y)), range(step, len(y), step))
+        for rows in counted(batches, "frozen layers: batch"):
             features[rows] = run(rows)
         return features
 

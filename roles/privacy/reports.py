@@ -21,6 +21,7 @@ from fedjury.roles.metrics import Results, bounded
 from fedjury.roles.privacy.counts import held_out
 from fedjury.roles.privacy.gate import Gate, safe_rows
 from fedjury.roles.privacy.per_example import measurements
+from fedjury.roles.progress import counted
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.scores import Scores, is_scored
 from fedjury.roles.workload import Workload
@@ -91,7 +92,8 @@ class PrivateReporter:
         """A tally for each task. The site does not test its own update."""
         metrics, costs = self.workload.metrics, self.costs
         firsts = {}
-        for column, task in sorted(enumerate(tasks), key=lambda pair: pair[1].kind != "base"):
+        ordered = sorted(enumerate(tasks), key=lambda pair: pair[1].kind != "base")
+        for column, task in counted(ordered, "testing: model"):
             if task.kind == "probe" or (is_scored(task) and task.subject != member):
                 results = self._results(task, examples, logits=scores.has_classes)
                 firsts[column] = results.values[0] / metrics[0].ceiling

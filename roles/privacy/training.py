@@ -18,6 +18,7 @@ from fedjury.roles.privacy.per_example import (
     gradients,
     trainable,
 )
+from fedjury.roles.progress import counted
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
 
@@ -62,7 +63,7 @@ class PrivateLoop(Loop):
         values, velocity = start, torch.zeros_like(start)
         patients = self._data.patients[self._data.train]
         at_once = factored_chunk(self._network, self._data.x)
-        for cost in pace.costs if settings.epochs else ():
+        for cost in counted(pace.costs if settings.epochs else (), f"round {round.number}: step"):
             self._network.set_training()
             total = self._gate.noisy_sum(
                 self._rows, patients, len(start), cost, self._factored, at_once

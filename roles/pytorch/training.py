@@ -18,6 +18,7 @@ from fedjury.roles.data.examples import Dataset
 from fedjury.roles.data.items import seeded, subset
 from fedjury.roles.learner import Learner
 from fedjury.roles.loop import Loop, Round
+from fedjury.roles.progress import counted
 from fedjury.roles.pytorch.evaluator import Evaluator, make_batch
 from fedjury.roles.pytorch.network import Network
 from fedjury.roles.workload import Workload
@@ -54,11 +55,12 @@ class BatchLoop(Loop):
         rank, processes = (
             (distributed.get_rank(), distributed.get_world_size()) if several else (0, 1)
         )
-        for _ in range(settings.epochs):
+        for _ in counted(range(settings.epochs), f"round {round.number}: epoch"):
             # Seeded each epoch, so that whatever runs between epochs cannot shift dropout.
             torch.manual_seed(int(random.integers(2**63)) + rank)
             network.set_training()
-            for whole in _batches(draw(len(labels), chances, random), settings.batch_size):
+            batches = _batches(draw(len(labels), chances, random), settings.batch_size)
+            for whole in counted(batches, f"round {round.number}: batch"):
                 # Batch norm needs two examples, so a smaller batch is not divided.
                 rows = whole[rank::processes] if len(whole) >= 2 * processes else whole
                 batch = make_batch(workload, data.x[data.train[rows]], labels[rows], network.device)
