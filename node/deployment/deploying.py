@@ -109,25 +109,29 @@ class _Gate:
         if held_out:
             if earlier and in_use:
                 await self._matches(held_out, earlier, in_use.model)
-            grounds = _beats_constant(held_out, "held-out patients")
+            grounds = _beats_constant(held_out, trained_on=False)
             if held_out.is_clear:
                 return grounds
         [every] = (await self.assess(job, self.last.record.model, trained_on=True)).headlines
-        grounds = _beats_constant(every, "patients, trained on or not,")
+        grounds = _beats_constant(every, trained_on=True)
         if held_out and every.is_clear and not self.last.verdict.quality:
             return grounds
-        pooled = await self._by_pool(None if held_out else earlier, every)
+        by_pool = not held_out and job.privacy != "private"
+        if earlier and in_use and not (held_out or by_pool):
+            await self._matches(every, earlier, in_use.model, trained_on=True)
+        pooled = await self._by_pool(earlier if by_pool else None, every)
         return f"this site has too few held-out patients to be sure; {grounds}; and {pooled}"
 
-    async def _matches(self, new: Headline, earlier: Job, model: bytes) -> None:
+    async def _matches(
+        self, new: Headline, earlier: Job, model: bytes, trained_on: bool = False
+    ) -> None:
         try:
-            found = (await self.assess(earlier, model)).headlines
+            found = (await self.assess(earlier, model, trained_on)).headlines
         except FedjuryError as error:
             raise DeclinedError(f"the model in use cannot be compared: {error}") from None
         if [old.name for old in found] != [new.name]:
             raise DeclinedError(f"the model in use has no held-out patients to give a {new.name}")
-        where = f"on this site's {new.patients:,} held-out patients"
-        _weigh(where, new, "the earlier model's", found[0].value, ties=True)
+        _weigh(_where(new, trained_on), new, "the earlier model's", found[0].value, ties=True)
 
     async def _by_pool(self, earlier: Job | None, every: Headline | None) -> str:
         """`every` is the figure on all the site's patients, if it has any."""
@@ -167,11 +171,15 @@ class _Gate:
         return grounds
 
 
-def _beats_constant(new: Headline, which: str) -> str:
+def _where(new: Headline, trained_on: bool) -> str:
+    which = "patients, trained on or not," if trained_on else "held-out patients"
+    return f"on this site's {new.patients:,} {which}"
+
+
+def _beats_constant(new: Headline, trained_on: bool) -> str:
     """Where all patients are of one class, no model can do better than get them right."""
-    where = f"on this site's {new.patients:,} {which}"
     flawless = new.higher_is_better and new.constant == 1 and not new.can_tell
-    return _weigh(where, new, CONSTANT, new.constant, ties=flawless)
+    return _weigh(_where(new, trained_on), new, CONSTANT, new.constant, ties=flawless)
 
 
 def _weigh(where: str, new: Headline | Pooled, rival: str, old: float, ties: bool) -> str:

@@ -137,6 +137,9 @@ async def test_small_private_sites_use_a_good_model_whatever_noise_the_pool_has(
     async with in_memory(clinics(tmp_path, patients=30, effect=4)) as federation:
         decisions = await run(federation, rounds=4, privacy="private")
         assert in_use(federation) == decisions
+        worse = await run(federation, rounds=4, privacy="private", columns=["age", "weak"])
+        assert in_use(federation) == decisions
+        assert any("trained on or not" in d.reason and "earlier" in d.reason for d in worse)
 
 
 async def test_a_model_that_answers_no_for_every_label_is_not_used(tmp_path):
