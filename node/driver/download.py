@@ -28,8 +28,9 @@ WINDOW = 4
 BUFFER_BYTES = 6 * CHUNK_BYTES
 """How far the chunks may run ahead of what is written."""
 SMALLEST_CHUNK = 2**12
+FIRST_CHUNK = 2**15
 CHUNK_SECONDS = 2.0
-"""A link's other messages wait behind its chunks, for about so long."""
+"""What a chunk of that size should take. A link's other messages wait about as long."""
 LOOK_SECONDS = 0.5
 """So often a download looks for overdue chunks, and for one more holder."""
 TURN_SECONDS = 15.0
@@ -39,13 +40,15 @@ TURN_SECONDS = 15.0
 class Pace:
     """The size of chunk that suits the link to one holder."""
 
-    chunk: int = 2**15
+    chunk: int = FIRST_CHUNK
     seconds: float = 0.0
     """What the last one took."""
 
     def note(self, length: int, seconds: float) -> None:
-        fitting = int(length * CHUNK_SECONDS / max(seconds, CHUNK_SECONDS / 4))
-        chunk = max(self.chunk, fitting) if seconds < CHUNK_SECONDS else min(self.chunk, fitting)
+        # Downloads that share a line see one delay. Were the aim the same, any split would last.
+        aim = CHUNK_SECONDS * (FIRST_CHUNK / length) ** (1 / 3)
+        fitting = int(length * aim / max(seconds, aim / 4))
+        chunk = max(self.chunk, fitting) if seconds < aim else min(self.chunk, fitting)
         self.chunk, self.seconds = min(max(chunk, SMALLEST_CHUNK), CHUNK_BYTES), seconds
 
 

@@ -72,7 +72,8 @@ class Watch:
         """A worker that is getting ready has `grace`, like a site that restarts."""
         now, record = self._now(), self._record
         if self._stage != "working":
-            return _UNREADY[self._stage] if now - self._asked_at > grace else ""
+            is_late = record.stalled or now - self._asked_at > grace
+            return _UNREADY[self._stage] if is_late else ""
         least, times = (0, SLOWEST_AFTER_ABSENCE) if record.stalled else (grace / 3, SLOWEST)
         worked = now - self._stage_at
         if now - self._idle_at > least and worked > SLOWEST_AFTER_ABSENCE * record.usual:
