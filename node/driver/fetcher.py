@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from fedjury.node.config.identity import Keyring
@@ -23,6 +24,8 @@ from fedjury.protocol.messages import Envelope, Message, SignedMessage, read
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.timeouts import Transfer
 from fedjury.roles.storage.models import ModelStore
+
+K = TypeVar("K")
 
 MAX_DOWNLOADS = 8
 """That start at a time. A slow one gives up its place after a turn, and goes on."""
@@ -45,7 +48,8 @@ class Fetcher:
         self.keys = self.store.keys(self.job_entry.id)
         """The job's keys that this node holds, by fingerprint."""
         self.transfers: dict[str, Transfer] = {}
-        """By member: the models that have moved to or from it in this round."""
+        self.downloads: dict[bytes, Transfer] = {}
+        """As a `Tick` has them."""
         self.damaged: set[bytes] = set()
         """Files that were found to be, and have not been replaced."""
         self.found_damage = asyncio.Event()
@@ -70,8 +74,11 @@ class Fetcher:
         return [holder for holder in holders if holder != self.keyring.name]
 
     def note_transfer(self, member: str, size: int) -> None:
-        earlier = self.transfers[member].size if member in self.transfers else 0
-        self.transfers[member] = Transfer(earlier + size, self.clock.now())
+        self._note(self.transfers, member, size)
+
+    def _note(self, transfers: dict[K, Transfer], key: K, size: int) -> None:
+        earlier = transfers[key].size if key in transfers else 0
+        transfers[key] = Transfer(earlier + size, self.clock.now())
 
     async def key(self, wanted: bytes, source: str) -> bytes:
         """Raises PeerError."""
@@ -152,7 +159,12 @@ class Fetcher:
         A file that another job brought is fetched again. Else a member could name a hash that it
         had seen there, and have the file handed to it here.
         """
-        job, advanced = self.job_entry.id, partial(self.note_transfer, source)
+        job = self.job_entry.id
+
+        def advanced(count: int) -> None:
+            self.note_transfer(source, count)
+            self._note(self.downloads, model, count)
+
         download = Download(
             job, model, size, self.models, self.peers, self.clock, self._paces, advanced
         )

@@ -18,6 +18,7 @@ from fedjury.node.driver.recovery import Recovery
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
+from fedjury.node.runtime.tasks import task_group
 from fedjury.node.store.database import Fault, ModelKind, Outcome, Store
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import Deliver
@@ -96,6 +97,7 @@ class RoundDriver:
         self._unflushed = True  # What was saved before a crash may not have been flushed.
         self._saving = asyncio.Lock()
         self.fetcher.transfers.clear()
+        self.fetcher.downloads.clear()
         site = LocalMember(self._name, self.keyring.identity.signer, b"", self.fetcher.keys)
         self.state = RoundState(context, site, self.clock.now())
         for envelope in self.store.messages(self._job, context.round):
@@ -165,7 +167,12 @@ class RoundDriver:
                         "save a key", self.fetcher.own_key
                     )
                 state.site.signer = self.keyring.identity.signer
-                tick = Tick(self.clock.now(), self.peers.offline, self.fetcher.transfers)
+                tick = Tick(
+                    self.clock.now(),
+                    self.peers.offline,
+                    self.fetcher.transfers,
+                    self.fetcher.downloads,
+                )
                 wanted = dict.fromkeys(step(state, tick))
                 for action in [action for action in tasks if action not in wanted]:
                     tasks.pop(action).cancel()
@@ -411,9 +418,10 @@ class RoundDriver:
         context, state = self.context, self.state
         assert state.close
         judgement = state.judgements[reports]
-        for name, offer in results.offers(context, state.close.assignment, state.messages).items():
-            if judgement.verdict.weights.get(name):
-                await self._fetch_update(name, offer)
+        offers = results.offers(context, state.close.assignment, state.messages)
+        async with task_group() as owner:
+            for name in filter(judgement.verdict.weights.get, offers):
+                owner.create_task(self._fetch_update(name, offers[name]))
         rule = context.job.rules.average
         model = await self.compute.aggregate(rule, context.start.base, judgement.parts)
         await self._hold(model, "draft")

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import HistoryError
-from fedjury.protocol.messages import Absence, Close, Record
+from fedjury.protocol.messages import Absence, Close, Record, Update
 from fedjury.protocol.registry import QuorumCertificate
 from fedjury.protocol.round import results, validate
 from fedjury.protocol.round.actions import (
@@ -59,7 +59,7 @@ def _actions(state: RoundState, tick: Tick) -> Iterator[Action]:
     state.progress = Progress("catching up", (recorded or closed).entry.author)
     close = yield from _close(state, closed)
     if close and recorded:
-        yield from _finish(state, close, recorded)
+        yield from _finish(state, tick, close, recorded)
     elif close:
         yield from RecordPhase(state, tick, closed.entry.author).actions()
 
@@ -75,7 +75,9 @@ def _close(state: RoundState, closed: QuorumCertificate) -> Pending[Close | None
     return state.close
 
 
-def _finish(state: RoundState, close: Close, recorded: QuorumCertificate) -> Iterator[Action]:
+def _finish(
+    state: RoundState, tick: Tick, close: Close, recorded: QuorumCertificate
+) -> Iterator[Action]:
     context, author = state.context, recorded.entry.author
     record = yield from state.unseal(author, "record", Record, recorded.settle.sealed)
     if record is None or not (
@@ -94,8 +96,23 @@ def _finish(state: RoundState, close: Close, recorded: QuorumCertificate) -> Ite
             return
         raise InvalidError("its verdict is not the one that this site computes")
     holds_all = all(a.message_id in state.inspections for a in close.assignment.updates)
-    if holds_all and "witness" in state.roles and reports not in state.records:
+    can_build = holds_all or _nearly_holds(state, tick, judgement, record.model_bytes)
+    if can_build and "witness" in state.roles and reports not in state.records:
         yield BuildModel(reports)  # Checks the others' work, and spares a download.
         return
     evidence = (*close.message_ids, *record.reports.values())
     yield Finish(record, judgement, results.next_start(context, close, record, judgement), evidence)
+
+
+def _nearly_holds(state: RoundState, tick: Tick, judgement: results.Judgement, size: int) -> bool:
+    """Whether the updates that are still arriving lack fewer bytes than their average has."""
+    inspected = (state.messages[name].message for name in state.inspections)
+    here = {update.model for update in inspected if isinstance(update, Update)}
+    lacking = 0
+    for model in (model for model, _ in judgement.parts if model not in here):
+        if not (download := tick.downloads.get(model)):
+            return False
+        if download.size < size and tick.reached(download.at + state.context.job.grace / 3):
+            return False
+        lacking += max(0, size - download.size)
+    return lacking < size

@@ -21,7 +21,7 @@ FRESH_CHANCE_EVERY = 4
 
 @dataclass(frozen=True)
 class Transfer:
-    """Bytes of models that have moved between this node and a member, and when the last did."""
+    """How many bytes of models have moved, and when the last did."""
 
     size: int
     at: float
@@ -35,7 +35,9 @@ class Tick:
     offline: Mapping[str, float]
     """Members with no link, and when each was last heard."""
     transfers: Mapping[str, Transfer] = field(default_factory=dict)
-    """In this round, by member."""
+    """In this round, by the member that they came from or went to."""
+    downloads: Mapping[bytes, Transfer] = field(default_factory=dict)
+    """In this round, by model."""
     wake: float = math.inf
 
     def reached(self, time: float) -> bool:
