@@ -131,9 +131,15 @@ class Fetcher:
                 yield signed
             holders = holders[1:] + holders[:1]  # Or one could hand them out one by one.
 
+    async def hold(self, model: bytes, kind: ModelKind, round: int) -> None:
+        if (self.job_entry.id, kind, round) not in self.store.uses(model):
+            await self.clock.offload(self.store.hold, self.job_entry.id, model, kind, round)
+
     async def is_sound(self, model: bytes) -> bool:
         models = self.models
-        if await self.clock.offload(models.is_sound, model):
+        if is_trusted := models.is_trusted(model):
+            await asyncio.sleep(0)  # As the virtual clock's offload does, so that runs repeat.
+        if is_trusted or await self.clock.offload(models.is_sound, model):
             self.damaged.discard(model)
             return True
         if models.has(model) and model not in self.damaged:
@@ -180,7 +186,7 @@ class Fetcher:
                     if may_be_gone() and len(asked) >= self.registry.quorum(self.job_entry):
                         return False
                     raise
-            await self.clock.offload(self.store.hold, job, model, kind, round)
+            await self.hold(model, kind, round)
             if not self.models.has(model):
                 raise PeerError("another job pruned the file just as it arrived")
             return True

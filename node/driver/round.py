@@ -365,7 +365,7 @@ class RoundDriver:
             self._training.give_up()
 
     async def _hold(self, model: bytes, kind: ModelKind) -> None:
-        await self.clock.offload(self.store.hold, self._job, model, kind, self.context.round)
+        await self.fetcher.hold(model, kind, self.context.round)
 
     async def _inspect(self, signed: SignedMessage[Message]) -> None:
         update = signed.message
