@@ -7,9 +7,10 @@ import math
 import pytest
 
 from fedjury.node.executors import local, watch
-from fedjury.node.executors.frames import Start
+from fedjury.node.executors.frames import Result, Start, frame
+from fedjury.protocol.codec import encode
 from fedjury.protocol.job import WorkloadSpec
-from fedjury.protocol.work import CheckData, Prepare, Prepared, Train
+from fedjury.protocol.work import CheckData, DataChecked, Prepare, Prepared, Train
 from fedjury.scripts.drills import moody
 from tests.node.admin.homes import eventually
 from tests.roles.sites import JOB, config_for, digit_files
@@ -120,5 +121,26 @@ async def test_a_real_worker_tells_of_its_reading_and_is_not_killed_in_it(tmp_pa
                 flag.unlink()
             await asking
             assert (await worker.start() is process) == (trouble == "reading")
+    finally:
+        await worker.stop()
+
+
+async def test_a_launcher_that_waits_in_a_queue_outlives_the_rounds_that_it_misses(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(watch, "ABANDONED_SECONDS", 0.01)
+    answer = frame(Result(encode(DataChecked(7)))).decode().strip()
+    script = f"""until [ -e {tmp_path}/granted ]; do sleep 0.05; done
+        read start; while read request; do echo {answer}; done"""
+    worker = local.WorkerProcess(Start(config_for(tmp_path, ""), ""), ["sh", "-c", script])
+    request, queued = CheckData(JOB, WorkloadSpec("a", "b", {})), await worker.start()
+    try:
+        for _ in range(3):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(worker.ask(request), 0.2)
+        assert "queue" in worker.hindrance(0.3)
+        (tmp_path / "granted").touch()
+        assert await worker.ask(request) == DataChecked(7)
+        assert await worker.start() is queued
     finally:
         await worker.stop()

@@ -28,6 +28,7 @@ async def test_the_second_is_told_and_the_first_works_on(homes, name, caplog, mo
     await eventually(lambda: homes.node("b").store.last_outcome(job.id))
     with pytest.raises(FedjuryError, match="with this site's keys was running first"):
         await homes._live("copy", asyncio.Future(), None)
+    homes.operators.pop("copy", None)
     await homes.finish(job)
     assert all(homes.trainers(job, round) == {"a", "b", "c"} for round in range(1, 5))
     assert not any(homes.node(site).store.faults(job.id) for site in "abc")
