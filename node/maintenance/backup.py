@@ -27,7 +27,7 @@ from fedjury.roles.progress import counted
 from fedjury.roles.storage import files
 
 MANIFEST = "backup.json"
-TRANSIENT = ("*.lock", "*-wal", "*-shm", f"*{files.PARTIAL}", "control.json")
+TRANSIENT = ("*.lock", "*.mark", "*-wal", "*-shm", f"*{files.PARTIAL}", "control.json")
 SCRATCH_FOLDERS = ("incoming", "audit-*")
 
 

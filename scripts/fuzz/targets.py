@@ -296,7 +296,7 @@ async def _feed_host(
     authority: Signer, sent: list[bytes], last: blocks.Block, chance: Random
 ) -> None:
     """It answers any bytes, and raises nothing."""
-    async with EmbeddedChain.open(None, authority) as host:
+    async with EmbeddedChain.open(None, authority, sync_timeout=0) as host:
         query = {"to": to_hex(host.domain.registry), "data": to_hex(abi.encode_query("format"))}
         calls: list[tuple[str, list[object]]] = [
             ("eth_sendRawTransaction", [to_hex(last.transaction)]),

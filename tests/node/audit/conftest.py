@@ -6,6 +6,7 @@ import pytest
 
 from fedjury.node.config.home import Home
 from fedjury.node.harness import digit_sites, over_sockets
+from fedjury.node.store.history import job_history, open_records
 from fedjury.roles.attacks.sites import LabelFlipper
 from tests.node.audit.runs import POISONER, SETTINGS, Run, run_to_the_end, with_adversary
 
@@ -21,7 +22,9 @@ def finished(tmp_path_factory):
             history = await run_to_the_end(federation, rounds=4, settings=SETTINGS)
             return await federation.conclude(history.job)
 
-    return Run(folder, asyncio.run(run()))
+    job = asyncio.run(run()).job
+    with open_records(Home(folder / "site-0")) as (store, registry):  # With its sealed values.
+        return Run(folder, job_history(store, registry.jobs[job.id]))
 
 
 @pytest.fixture
