@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -36,5 +37,6 @@ async def run(folder):
 if __name__ == "__main__":
     for command in ("hostname localhost", "ip link set lo up"):
         subprocess.run(command.split(), check=True)
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))  # So the worker has `tests`.
     folder = Path(sys.argv[1])
     (folder / "result.json").write_text(json.dumps(asyncio.run(run(folder))))

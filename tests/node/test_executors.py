@@ -35,7 +35,8 @@ def apart(module, folder):
 
 def test_learners_under_torchrun_share_the_work_and_reach_one_processs_model(tmp_path):
     differences = apart("tests.node.team", tmp_path)
-    assert all(0 < differences[name] < 1e-5 for name in ("Parallel", "Cycled"))
+    assert 0 < differences["Parallel"] < 1e-5
+    assert differences["Cycled"] < 1e-5  # Its module checks that it gets half of each batch.
 
 
 def test_a_job_runs_on_slurm_and_under_torchrun_and_outlives_a_cancelled_allocation(tmp_path):

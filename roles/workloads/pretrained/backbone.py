@@ -84,6 +84,8 @@ class Backbone:
     def whole(self, classes: tuple[str, ...]) -> tuple[Any, str]:
         """A fresh copy with its last layer, and that layer's name."""
         transformers = library("transformers")
+        transformers.logging.set_verbosity_error()  # It would warn of the new last layer.
+        transformers.logging.disable_progress_bar()
         kind = "Image" if self.sees_images else "Sequence"
         try:
             model, report = getattr(

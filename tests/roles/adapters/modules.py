@@ -18,6 +18,8 @@ class OneCycle(lightning.LightningModule):
         return self.layer(x)
 
     def training_step(self, batch):
+        # One batch holds all of about 80 examples, unless two processes share them.
+        assert (len(batch[1]) <= 50) == distributed.is_initialized()
         return nn.functional.cross_entropy(self(batch[0]), batch[1])
 
     def configure_optimizers(self):
