@@ -2,7 +2,6 @@
 
 import asyncio
 import csv
-import shutil
 import struct
 from functools import partial
 
@@ -148,14 +147,19 @@ def test_a_group_can_be_of_a_column_that_the_model_does_not_read(homes, run, tmp
     assert groups("year:2001") == {"year under 2001": (100, 100), "year 2001 or more": (300, 20)}
 
 
-def test_submit_says_what_will_go_unmeasured(homes, run, tmp_path):
-    home = shutil.copytree(homes[0][0], tmp_path / "home")
-    job = tmp_path / "job.toml"
-    settings = '[settings]\nlabel = "outcome"\npatient = false\n'
-    job.write_text(f"rounds = 1\n{settings}")
-    assert "sensitivity" not in run("submit", home, job).out
-    job.write_text(f"rounds = 1\n[sites.site-0]\n[sites.site-1]\n{settings}")
-    assert "sensitivity, specificity and AUC, since that takes 3" in run("submit", home, job).out
+async def test_submit_says_what_will_go_unmeasured(tmp_path, run):
+    file, sites = tmp_path / "job.toml", [Site(clinic(tmp_path, seed)) for seed in range(3)]
+    async with over_sockets(sites, folder=tmp_path):
+        pass
+
+    def submit(roster=""):
+        file.write_text(f'rounds = 1\n{roster}[settings]\nlabel = "outcome"\npatient = false\n')
+        return run("submit", tmp_path / "site-0", file).out
+
+    said = await asyncio.to_thread(submit)
+    assert "contribution, since the job is private" in said and "sensitivity" not in said
+    said = await asyncio.to_thread(submit, "[sites.site-0]\n[sites.site-1]\n")
+    assert "sensitivity, specificity and AUC, since that takes 3" in said
 
 
 async def test_every_command_takes_the_sites_own_model_once_it_is_in_use(tmp_path, run):
