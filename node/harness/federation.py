@@ -19,6 +19,7 @@ from fedjury.node.store.history import JobHistory, job_history
 from fedjury.node.succession.mover import across_moves
 from fedjury.protocol.codec import digest
 from fedjury.protocol.job import Job
+from fedjury.protocol.registry import Registry
 
 POLL_SECONDS = 0.05
 
@@ -143,7 +144,12 @@ class Federation(ABC):
 
     def history(self, site: str, job: Job) -> JobHistory:
         node = self.nodes[site]
-        return job_history(node.store, node.registry.jobs[job.id])
+        registry = node.registry
+        if node.sheds:  # Its own has let go of the sealed values.
+            registry = Registry(registry.domain)
+            for entry in node.ledger.entries():
+                registry.apply(entry)
+        return job_history(node.store, registry.jobs[job.id])
 
     def status(self, site: str) -> Status:
         return self.operators[site].status()

@@ -108,7 +108,7 @@ async def test_updates_go_only_to_those_who_test_or_witness_and_nothing_to_outsi
         assert len(await ask("site-1", update)) == len(await ask("site-2", model)) == 100
         with pytest.raises(PeerError, match="no such model for this caller"):
             await ask("site-2", update)
-        key = GetKey(job, next(iter(federation.nodes["site-0"].store.keys(job))))
+        key = GetKey(job, key_needed(history.job_entry.submit.sealed))
         for request in (update, model, key, GetMessages(job, tuple(record.reports.values()))):
             with pytest.raises(PeerError, match="only the job's sites"):
                 await ask("site-3", request)
