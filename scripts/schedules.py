@@ -6,6 +6,7 @@ import logging
 import statistics
 import sys
 import tempfile
+import traceback
 from collections import Counter
 from pathlib import Path
 from typing import get_args
@@ -37,6 +38,8 @@ def main() -> None:
                     print(f"seed {seed}: {runs[-1].fingerprint}", flush=True)
             except (BrokenPromiseError, TimeoutError) as error:
                 print(f"seed {seed}: {error}", flush=True)
+            except Exception:
+                print(f"seed {seed}: {traceback.format_exc()}", flush=True)
     recoveries = [run.recovery_seconds for run in runs] or [0]
     print(f"{len(runs)} of {options.count} schedules kept every promise")
     print(f"aggregators: {dict(Counter(run.cheat for run in runs))}")

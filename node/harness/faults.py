@@ -77,8 +77,8 @@ class Faults:
             case "damage":
                 return await self._damage(unlucky)
             case "withdraw" if not self.withdrawn and name in federation.nodes:
-                self.withdrawn = name
                 await federation.withdraw(name, self.job)
+                self.withdrawn = name
                 if name == unlucky:  # An older backup would not know of it.
                     self._backup = federation.back_up(unlucky)
             case "move" if not self.leader:
@@ -110,6 +110,7 @@ class Faults:
         if restarts:
             await federation.stop(name)
         paths = sorted(path for path in federation.models(name).parent.rglob("*") if path.is_file())
+        paths = [path for path in paths if path.stat().st_size]
         for path in chance.sample(paths, chance.randint(1, len(paths))) if paths else ():
             data = bytearray(path.read_bytes())
             data[chance.randrange(len(data))] ^= 1 << chance.randrange(8)

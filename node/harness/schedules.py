@@ -4,7 +4,7 @@ import copy
 import hashlib
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -82,6 +82,8 @@ class Releases:
         self._domain = federation.domain
         self._sent: dict[tuple[str, int, str], set[bytes]] = {}
         self._clock = federation.clock
+        self._late: set[str] = set()
+        self.has_withdrawn: Callable[[str], bool] = lambda site: False
         self.traffic = hashlib.sha256()
         federation.network.tap = self._watch
 
@@ -91,6 +93,8 @@ class Releases:
         self.traffic.update(f"{self._clock.now()} {source} {target} {kind}".encode())
         if isinstance(frame, Ask) and isinstance(frame.request, Deliver):
             signed = read(self._domain, frame.request.envelope)
+            if isinstance(signed.message, Update | Report) and self.has_withdrawn(source):
+                self._late.add(source)
             # Of two masked updates, only the one that the cut-off names is ever unmasked.
             exposed = isinstance(signed.message, Update) and not signed.message.shares
             if exposed or isinstance(signed.message, Report):
@@ -98,6 +102,10 @@ class Releases:
                 self._sent.setdefault(charge, set()).add(signed.id)
 
     def check(self) -> None:
+        if self._late:
+            raise BrokenPromiseError(
+                f"{self._late.pop()} sent an update or report after withdrawing"
+            )
         for (site, round, kind), sent in self._sent.items():
             if len(sent) > 1:
                 raise BrokenPromiseError(f"{site} released a second {kind} in round {round}")
@@ -125,6 +133,7 @@ async def run_schedule(
         await federation.until(lambda: founder.jobs[job.id].state == "running")
         leaders = [name for name, site in zip(federation.names, sites, strict=True) if site.listens]
         faults = Faults(federation, job, chance, leaders[1:])
+        releases.has_withdrawn = lambda site: site == faults.withdrawn
         await faults.run(RECOVERY_SECONDS)
         healed = federation.clock.now()
         honest = [name for name in federation.names if name != f"site-{cheat}"]
