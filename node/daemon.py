@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, 
 from functools import partial
 from pathlib import Path
 
+from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import Command
 from fedjury.node.admin.control import serving
 from fedjury.node.admin.invitees import refuse_lapsed_invitee
@@ -27,7 +28,7 @@ from fedjury.node.store.retention import Retention
 from fedjury.node.succession.home_ledgers import HomeLedgers, finish_move
 from fedjury.node.succession.mover import Mover, across_moves
 from fedjury.node.transport.copies import Process
-from fedjury.node.transport.ledger import open_chain, open_external, without_key
+from fedjury.node.transport.ledger import lacking, open_chain, open_external
 from fedjury.node.transport.ledger_relay import LedgerRelay
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.session import Gossip
@@ -66,13 +67,16 @@ async def open_operator(
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(await clock.offload(Store, home.store)))
         chain = None
-        if host is None:
+        transport: Transport
+        if host is None and not home.access_file.exists():
+            transport = partial(lacking, home.access_file)
+        elif host is None:
             transport = await stack.enter_async_context(open_external(home))
         elif host.name != name:
             relay = LedgerRelay(peers, clock, host.name)
             transport, peers.filter_request = relay.ask, relay.forward
-        elif not home.authority_file.exists():  # It can still take part in a move.
-            transport = partial(without_key, home)
+        elif not home.authority_file.exists():
+            transport = partial(lacking, home.authority_file)
         elif config.listen:
             authority = Signer(load(home.authority_file, Secret).secret)
             opened = open_chain(home, authority, lambda: node.paused)

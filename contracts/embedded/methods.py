@@ -215,4 +215,5 @@ class Methods:
             if self.chain.head.number > height:
                 self.may_be_behind, self._is_original = True, False
                 self.chain.database.put("original", b"")
+                self._heard.clear()  # Some may have been removed since. The others ask again.
         return self.chain.head.number

@@ -119,8 +119,6 @@ class HomeLedgers:
 
     async def adopt(self, move: Move, inherited: Sequence[Entry]) -> None:
         statement, following = move.statement, self.home.next
-        if statement != self.pledge.signed:
-            await self.check(statement, inherited)
         following.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         _remove(following.mirror)
         async with Mirror.open(following.mirror, self._first, statement) as mirror:

@@ -254,14 +254,21 @@ class Mover:
         if is_enough(registry, statement.to_sign, move.signatures):
             node.pause(PAUSED)
             inherited = statement.inherits(self._own()) or await self._download(peer, statement)
-            await self._move(move, inherited)
+            await self._catch_up(peer, move, inherited)
         # A site that is cut off from its ledger may not know who has come and gone since.
         if node.ledger.trouble or node.halted or self.ledgers.pledge.wish:
             own, later = self._own(), statement.inherits(await self._branch(peer)) or []
             goes_on = later and succession.shared(own, later) == len(own)
             if goes_on and is_enough(self._registry(later), statement.to_sign, move.signatures):
-                await self._move(move, later)
+                await self._catch_up(peer, move, later)
         raise InvalidError("too few members have signed its move")
+
+    async def _catch_up(self, peer: Caller, move: Move, inherited: Sequence[Entry]) -> NoReturn:
+        """A successor that the members have left again need not be there any more."""
+        is_last = len(self._heard.get(peer, Stance()).moves) <= len(self.ledgers.moves) + 1
+        if is_last and move.statement != self.ledgers.pledge.signed:
+            await self.ledgers.check(move.statement, inherited)
+        await self._move(move, inherited)
 
     async def _download(self, peer: Caller, statement: Statement) -> list[Entry]:
         entries: list[Entry] = []

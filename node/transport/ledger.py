@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from pathlib import Path
 
 from fedjury.contracts.wire import Transport
 from fedjury.node.config.home import Home
@@ -18,11 +19,9 @@ async def open_chain(
         yield chain.answer
 
 
-async def without_key(home: Home, request: bytes) -> bytes:
-    raise ConnectionError(
-        f"this site hosts it, but {home.authority_file} is missing; restore that and restart, "
-        "or agree on `fedjury move`"
-    )
+async def lacking(file: Path, request: bytes) -> bytes:
+    """The transport of a site that cannot reach its ledger, but can still take part in a move."""
+    raise ConnectionError(f"{file} is missing; restore it and restart, or agree on `fedjury move`")
 
 
 def open_external(home: Home) -> AbstractAsyncContextManager[Transport]:

@@ -228,6 +228,17 @@ async def test_from_the_embedded_chain_to_anvil_and_back_with_a_host_that_leaves
     assert not homes["b"].access_file.exists()
 
 
+async def test_a_site_that_was_away_passes_over_a_network_that_is_gone(homes, tmp_path):
+    await homes.federate("b", "c")
+    await homes.stop("c")
+    with anvil(tmp_path, homes["b"].identity().signer.address) as url:
+        await move(homes, "b", "a", "b", access=Access(1, url))
+    await move(homes, "a", "a", "b")
+    await homes.start("c")
+    await moved(homes, 2, "c")
+    await homes.invite("c")
+
+
 @pytest.mark.parametrize("files_moved", range(4))
 async def test_a_crash_while_the_files_are_moved_is_made_good(homes, monkeypatch, files_moved):
     await homes.federate()
