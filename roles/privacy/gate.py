@@ -15,6 +15,7 @@ import torch
 from fedjury.protocol.tensors import Array
 
 CHUNK_VALUES = 1 << 22
+NOISE_CHUNK_VALUES = 1 << 16
 MAX_CHUNK_EXAMPLES = 512
 FACTORED_CHUNK_EXAMPLES = 2048
 
@@ -73,7 +74,7 @@ class Gate:
         """
         # Dropout by a seed that peers know would let one patient shift all the others' masks.
         torch.manual_seed(int.from_bytes(self._entropy(7)))
-        total: torch.Tensor = self._normal(width) / cost**0.5
+        total: torch.Tensor = self._normal(width).div_(cost**0.5)
         _, owners, sizes = np.unique(patients, return_inverse=True, return_counts=True)
         left = np.ones(len(owners), bool)
         if factored:
@@ -108,8 +109,10 @@ class Gate:
         return np.random.default_rng(int.from_bytes(self._entropy(16)))
 
     def _normal(self, count: int) -> torch.Tensor:
-        bits = np.frombuffer(self._entropy(8 * count), np.uint64) >> np.uint64(12)
-        noise: torch.Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))
+        noise = torch.empty(count, dtype=torch.float64)
+        for part in torch.split(noise, NOISE_CHUNK_VALUES):
+            bits = np.frombuffer(self._entropy(8 * len(part)), np.uint64) >> np.uint64(12)
+            torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52), out=part)
         return noise
 
 

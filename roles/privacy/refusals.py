@@ -44,10 +44,11 @@ def check_private(workload: Workload, network: Network, data: Dataset) -> None:
             'use GroupNorm, or add such tensors to `frozen` (for BatchNorm, "*running_*")',
         )
     try:
-        try:
-            factored_gradients(workload, network, x, y)
-        except RuntimeError:
-            gradients(workload, network, x, y)
+        if workload.settings.epochs:
+            try:
+                factored_gradients(workload, network, x, y)
+            except RuntimeError:
+                gradients(workload, network, x, y)
         measurements(workload, network, lambda *b: torch.cat([*workload.measure(*b)]), x, y)
     except (RuntimeError, ValueError) as error:
         said = " ".join(str(error).split()).partition(". ")[0][:160]

@@ -1,6 +1,7 @@
 """Private training: gradient descent on all of a site's patients, with noise in each step."""
 
 from collections.abc import Iterator
+from functools import partial
 from statistics import harmonic_mean
 
 import numpy as np
@@ -52,6 +53,9 @@ class PrivateLoop(Loop):
         """The round is one epoch."""
         workload, settings = self._workload, self._workload.settings
         workload.start_round(round)
+        if not settings.epochs:
+            yield
+            return
         parameters = list(trainable(self._network).values())
         sizes = [parameter.numel() for parameter in parameters]
         shapes = [parameter.shape for parameter in parameters]
@@ -59,18 +63,17 @@ class PrivateLoop(Loop):
         count = self.size * (1 if self._weights is None else harmonic_mean(self._weights.tolist()))
         pace = Pace.of(settings, round, self._cost, count, shapes, len(workload.classes))
 
-        start = torch.cat([p.detach().flatten().cpu().double() for p in parameters])
-        values, velocity = start, torch.zeros_like(start)
-        patients = self._data.patients[self._data.train]
+        values = torch.cat([p.detach().flatten().cpu() for p in parameters]).double()
+        pull = settings.proximal * values if settings.proximal else 0
+        velocity, patients = torch.zeros_like(values), self._data.patients[self._data.train]
         at_once = factored_chunk(self._network, self._data.x)
-        for cost in counted(pace.costs if settings.epochs else (), f"round {round.number}: step"):
+        noisy_sum = partial(self._gate.noisy_sum, self._rows, patients, len(values))
+        for cost in counted(pace.costs, f"round {round.number}: step"):
             self._network.set_training()
-            total = self._gate.noisy_sum(
-                self._rows, patients, len(start), cost, self._factored, at_once
-            )
-            velocity = MOMENTUM * velocity + total / count
+            # All in place, since each of these is twice the model's size.
+            velocity.mul_(MOMENTUM).add_(noisy_sum(cost, self._factored, at_once), alpha=1 / count)
             # The two pulls are taken at the step's end, where no rate can overshoot them.
-            values = values - pace.rate * (velocity - settings.proximal * start)
+            values.sub_(velocity, alpha=pace.rate).add_(pull, alpha=pace.rate)
             values /= 1 + pace.rate * (settings.proximal + settings.weight_decay)
             for parameter, part in zip(parameters, torch.split(values, sizes), strict=True):
                 parameter.detach().copy_(part.view(parameter.shape))

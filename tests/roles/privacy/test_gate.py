@@ -34,7 +34,8 @@ def noise(gate, cost=0.04):
     return gate.noisy_sum(lambda at: torch.zeros(len(at), 20_000), np.arange(0), 20_000, cost)
 
 
-def test_the_noise_is_normal_with_the_variance_that_is_charged():
+def test_the_noise_is_normal_with_the_variance_that_is_charged(monkeypatch):
+    monkeypatch.setattr(gate, "NOISE_CHUNK_VALUES", 3000)
     assert kstest(noise(Gate(np.random.default_rng(0).bytes)), "norm", (0, 5)).pvalue > 0.01
 
 
