@@ -1,4 +1,4 @@
-"""Measure fedjury against its targets and against Flower. docs/performance.md gives the method."""
+"""Measure fedjury against its targets and its peers. docs/performance.md gives the method."""
 
 import argparse
 import json
@@ -25,6 +25,8 @@ def main() -> None:
     add("--json", action="store_true", help="print JSON; the Markdown goes to standard error")
     add("--only", nargs="+", default=[], choices=GROUPS, metavar="NAME", help=", ".join(GROUPS))
     add("--flower-python", default=sys.executable, help="a Python that has flwr and torch")
+    add("--flare-python", default=sys.executable, help="a Python that has nvflare and torch")
+    add("--earlier-python", default="", help="a Python that has an earlier fedjury")
     add("--fashion", type=Path, default=fashion_mnist.FOLDER, help="its .gz files")
     add("--anvil", default=ANVIL, help="the program")
     add("--scratch", type=Path, help="a folder on a real disk, for the nodes' homes")
@@ -33,9 +35,12 @@ def main() -> None:
         parser.error(f"there is no folder {options.scratch}; make it, or leave --scratch out")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no node is left running.
 
-    bench = BenchContext(
-        options.quick, options.flower_python, options.fashion, options.anvil, options.scratch
-    )
+    pythons = {
+        "Flower": options.flower_python,
+        "FLARE": options.flare_python,
+        "earlier": options.earlier_python,
+    }
+    bench = BenchContext(options.quick, pythons, options.fashion, options.anvil, options.scratch)
     load, start = os.getloadavg()[0], time.monotonic()
     rows = take_all(bench, options.only)
     tables = report(bench, rows, load, time.monotonic() - start)

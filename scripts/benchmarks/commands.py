@@ -3,8 +3,9 @@
 import asyncio
 import statistics
 import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from functools import cache
 from pathlib import Path
@@ -15,7 +16,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.federation import run_fedjury
 from fedjury.scripts.benchmarks.meter import Meter, environment
-from fedjury.scripts.benchmarks.results import Figure, Measure, Target
+from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
 from fedjury.scripts.benchmarks.runs import MB, Case
 
 ROUNDS = 10
@@ -27,6 +28,21 @@ def commands(bench: BenchContext) -> Iterator[Measure]:
     yield Measure("`fedjury --help`", "s", target, lambda: _time(repeats, "--help"))
     yield Measure("`fedjury status`, daemon stopped", "s", target, lambda: status()[0])
     yield Measure("`fedjury status`, daemon running", "s", target, lambda: status()[1])
+
+
+def demo(bench: BenchContext) -> Iterator[Measure]:
+    def seconds(python: str) -> float:
+        with bench.folder() as name:
+            return _once((python, *FEDJURY[1:]), "demo", "--out", f"{name}/demo")
+
+    def take() -> Figure:
+        if not (earlier := bench.pythons["earlier"]):
+            raise AbsentError("name a Python with an earlier fedjury by --earlier-python")
+        runs = [(seconds(sys.executable), seconds(earlier)) for _ in range(1 if bench.quick else 3)]
+        now, before = map(statistics.median, zip(*runs, strict=True))
+        return Figure(now / before, f"{short(now)} against {short(before)} s")
+
+    yield Measure("the demo, against an earlier release's", "×", Target("at most", 1), take)
 
 
 async def _time_status(bench: BenchContext) -> tuple[Figure, Figure]:
@@ -43,13 +59,15 @@ async def _time_status(bench: BenchContext) -> tuple[Figure, Figure]:
 
 
 def _time(repeats: int, *arguments: str) -> Figure:
-    times = []
-    for _ in range(1 + repeats):
-        start = time.perf_counter()
-        done = subprocess.run(
-            [*FEDJURY, *arguments], capture_output=True, text=True, env=environment(1)
-        )
-        times.append(time.perf_counter() - start)
-        if done.returncode:
-            raise FedjuryError(f"`fedjury {arguments[0]}` says: {done.stderr[-600:]}")
+    times = [_once(FEDJURY, *arguments) for _ in range(1 + repeats)]
     return Figure(statistics.median(times[1:]), f"median of {repeats}")
+
+
+def _once(program: Sequence[str], *arguments: str) -> float:
+    start = time.perf_counter()
+    done = subprocess.run(
+        [*program, *arguments], capture_output=True, text=True, env=environment(1)
+    )
+    if done.returncode:
+        raise FedjuryError(f"`fedjury {arguments[0]}` says: {done.stderr[-600:]}")
+    return time.perf_counter() - start

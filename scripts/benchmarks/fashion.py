@@ -20,6 +20,8 @@ LENET: dict[str, Any] = {
     "learning_rate": 0.02,
     "momentum": 0.9,
 }
+PRIVATE_LENET = LENET | {"private_steps": 1}
+"""Each private step is a pass over all the examples."""
 
 
 def partition_fashion(source: Path, out: Path, sites: int, examples: int) -> list[Path]:

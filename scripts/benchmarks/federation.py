@@ -1,23 +1,22 @@
 """fedjury's side: a job on daemon processes, each with its own home and worker."""
 
-import asyncio
 import json
+import subprocess
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from datetime import datetime
 from pathlib import Path
 
-from fedjury.node.admin.commands import SubmitJob
-from fedjury.node.admin.control import command
-from fedjury.node.admin.draft import Draft
-from fedjury.node.config.endpoints import parse_endpoint
+import tomli_w
+
+from fedjury.node.config.endpoints import free_loopback_endpoints, parse_endpoint
 from fedjury.node.config.home import Home
 from fedjury.node.launcher.homes import make_homes
-from fedjury.node.launcher.processes import daemon_command, read_history
+from fedjury.node.launcher.processes import FEDJURY, daemon_command, read_history
 from fedjury.node.store.history import JobHistory
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.job import Job
-from fedjury.scripts.benchmarks.fashion import LENET
+from fedjury.scripts.benchmarks.fashion import LENET, PRIVATE_LENET
+from fedjury.scripts.benchmarks.links import host, network
 from fedjury.scripts.benchmarks.meter import Meter, environment
 from fedjury.scripts.benchmarks.runs import Case, Run
 
@@ -42,25 +41,18 @@ class Log:
         return self._ends
 
 
-def draft(case: Case) -> Draft:
+def job_file(case: Case) -> dict[str, object]:
+    job: dict[str, object] = {"rounds": case.rounds, "privacy": case.privacy}
     if case.dummy_bytes:
         settings = {"size": case.dummy_bytes, "epochs": 0}
-        return Draft(
-            rounds=case.rounds, privacy="open", workload="idle", settings=settings, testing=False
-        )
-    if case.jury:
-        return Draft(rounds=case.rounds, privacy="open", settings=LENET)
-    return Draft(
-        rounds=case.rounds,
-        privacy="open",
-        settings=LENET,
-        rules={"plan": "committed-only", "judge": "none"},
-    )
+        return job | {"workload": "idle", "settings": settings, "testing": case.jury}
+    rules = {} if case.jury else {"plan": "committed-only", "judge": "none"}
+    return job | {"settings": PRIVATE_LENET if case.privacy == "private" else LENET, "rules": rules}
 
 
 async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     """Raises FedjuryError."""
-    homes = [Home(folder / f"site-{number}") for number in range(case.sites)]
+    homes = [Home(folder / name) for name in case.names]
     settings = {
         "threads": case.threads,
         "device": "cpu",
@@ -69,25 +61,30 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
     }
     # The idle workload reads nothing, but a path that changed would be loaded anew each round.
     paths = data or [Path(__file__)] * case.sites
-    own = [settings | {"data": {"main": str(path)}} for path in paths]
-    await make_homes({h.folder.name: (h, s) for h, s in zip(homes, own, strict=True)})
-    ports = [parse_endpoint(home.config().listen)[1] for home in homes]
-    with closing(Meter(folder, environment(case.threads))) as meter:
+    ports = [parse_endpoint(free)[1] for free in free_loopback_endpoints(case.sites)]
+    sites = {}
+    for number, (home, path) in enumerate(zip(homes, paths, strict=True)):
+        at = f"{host(number)}:{ports[number]}"
+        own = {"data": {"main": str(path)}, "listen": at, "advertise": (at,)}
+        sites[home.folder.name] = home, settings | own
+    await make_homes(sites)
+    (folder / "job.toml").write_text(tomli_w.dumps(job_file(case)))
+    with ExitStack() as stack:
+        prefixes = stack.enter_context(network(case.names, case.line)) if case.line else {}
+        meter = stack.enter_context(closing(Meter(folder, environment(case.threads), prefixes)))
         for home in homes:
             meter.start(home.folder.name, *daemon_command(home, "--json"))
         await meter.until(lambda: all(home.control_file.exists() for home in homes))
         idle = await meter.until_idle()
-        before = meter.traffic(ports)
-        logs = [Log(meter.log(home.folder.name)) for home in homes]
-        try:
-            async with asyncio.TaskGroup() as owner:
-                submitting = owner.create_task(command(homes[0], SubmitJob(draft(case)), Job))
-                await meter.until(lambda: all(len(log.ends()) > case.rounds for log in logs))
-        except* FedjuryError as errors:
-            raise errors.exceptions[0] from None
+        before = None if case.line else meter.traffic(ports)
+        logs = [Log(meter.log(name)) for name in case.names]
+        submit = [*prefixes.get("site-0", ()), *FEDJURY, "submit", "site-0", "job.toml", "--json"]
+        submitted = subprocess.run(submit, cwd=folder, capture_output=True, text=True)
+        if submitted.returncode:
+            raise FedjuryError(submitted.stderr[-600:])
+        await meter.until(lambda: all(len(log.ends()) > case.rounds for log in logs))
         after = meter.traffic(ports)
-    job = submitting.result()
-    history = read_history(homes[0], job.id)
+    history = read_history(homes[0], bytes.fromhex(json.loads(submitted.stdout)["id"]))
     check_work(history, case)
     traffic = None
     if before and after:
@@ -97,7 +94,7 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
         samples=meter.samples,
         idle=idle.resident,
         accuracy=history.rounds[-1].accuracy,
-        model_bytes=job.model_bytes,
+        model_bytes=history.job.model_bytes,
         traffic=traffic,
     )
 
@@ -117,8 +114,8 @@ def check_work(history: JobHistory, case: Case) -> None:
         len(r.verdict.site_quality) == case.sites for r in history.rounds
     ):
         raise FedjuryError("a site did not test in every round")
-    if case.jury and not all(
-        len(r.verdict.contributions) == len(r.verdict.agreement) == case.sites
-        for r in history.rounds
-    ):
+    counts = [len(r.verdict.agreement) for r in history.rounds]
+    if case.privacy == "open":  # A private job releases none.
+        counts += [len(r.verdict.contributions) for r in history.rounds]
+    if case.jury and set(counts) != {case.sites}:
         raise FedjuryError("a round did not test every update and score every tester")

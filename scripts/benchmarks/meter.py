@@ -47,14 +47,27 @@ def environment(threads: int) -> dict[str, str]:
 class Meter:
     """Each node is a process and all its descendants."""
 
-    def __init__(self, folder: Path, env: Mapping[str, str]) -> None:
+    def __init__(
+        self, folder: Path, env: Mapping[str, str], prefixes: Mapping[str, Sequence[str]] = {}
+    ) -> None:
+        """A node's prefix puts it on its network."""
         self.samples: list[Sample] = []
-        self._folder, self._env = folder, env
+        self._folder, self._env, self._prefixes = folder, env, prefixes
         self._roots: dict[str, subprocess.Popen[bytes]] = {}
         self._cpu: dict[str, float] = {}
 
     def start(self, name: str, *command: str | Path) -> None:
-        self._roots[name] = spawn(command, self.log(name), self._env, self._folder)
+        if name in self._roots:
+            self._roots[name].communicate()
+        line = (*self._prefixes.get(name, ()), *command)
+        self._roots[name] = spawn(line, self.log(name), self._env, self._folder)
+
+    def has_ended(self, name: str) -> bool:
+        return self._roots[name].poll() == 0
+
+    def listens(self, name: str, port: int) -> bool:
+        tables = Path(f"/proc/{self._roots[name].pid}/net").glob("tcp*")
+        return any(re.search(rf":{port:04X} \S+ 0A ", table.read_text()) for table in tables)
 
     def log(self, name: str) -> Path:
         return self._folder / f"{name}.log"

@@ -1,10 +1,11 @@
-"""Rounds, against Flower's."""
+"""Rounds, against those of Flower and FLARE."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from fedjury.scripts.benchmarks.context import BenchContext
+from fedjury.scripts.benchmarks.links import Line
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target, short
 from fedjury.scripts.benchmarks.runs import MB, Case, Side
 
@@ -29,7 +30,9 @@ def large(bench: BenchContext) -> Iterator[Measure]:
     case = large_case(bench)
     yield _time(bench, case)
     yield _against(bench, case, "Flower, fastest", 0.5)
+    yield _against(bench, case, "FLARE, simulator", 0.5)
     if not bench.quick:
+        yield _against(bench, case, "FLARE", 0.5)
         yield _against(bench, case, "Flower, current")
     yield _memory(bench, case)
 
@@ -42,22 +45,56 @@ def crowd(bench: BenchContext) -> Iterator[Measure]:
 def small(bench: BenchContext) -> Iterator[Measure]:
     case = small_case(bench)
     yield _time(bench, case, Target("at most", 150))
+    yield _against(bench, case, "Flower, fastest", 4)
     if not bench.quick:
-        yield _against(bench, case, "Flower, fastest")
-    yield _against(bench, case, "Flower, current", 0.03)
+        yield _against(bench, case, "FLARE")
+        yield _against(bench, case, "Flower, current", 0.03)
 
 
 def lenet(bench: BenchContext) -> Iterator[Measure]:
     jury = jury_case(bench)
-    plain = replace(jury, jury=False)
+    plain, private = replace(jury, jury=False), replace(jury, privacy="private")
     yield _time(bench, plain)
     yield _against(bench, plain, "Flower, fastest", 1.0)
     yield _time(bench, jury)
     yield _against(bench, jury, "Flower, fastest", 1.5)
+    yield _against(bench, private, "Flower, fastest, tuned", 2.5)
     if not bench.quick:
         yield _against(bench, jury, "Flower, current", 0.25)
         yield _against(bench, plain, "Flower, fastest, tuned")
         yield _against(bench, jury, "Flower, fastest, tuned")
+
+
+def summed_case(bench: BenchContext) -> Case:
+    return Case(5, bench.sizes.slow_rounds, dummy_bytes=100 * MB, privacy="summed")
+
+
+def modes(bench: BenchContext) -> Iterator[Measure]:
+    summed, large = summed_case(bench), replace(large_case(bench), rounds=1)
+    yield _memory(bench, summed)
+    yield _memory(bench, replace(large, privacy="private"))
+    if not bench.quick:
+        yield _memory(bench, replace(large, jury=True))
+        yield _memory(bench, replace(large, jury=True, privacy="private"))
+        yield _against(bench, summed, "fedjury", 2)
+
+
+def secagg(bench: BenchContext) -> Iterator[Measure]:
+    yield _against(bench, summed_case(bench), "Flower, SecAgg+", 0.5)
+
+
+def slow_links(bench: BenchContext) -> Iterator[Measure]:
+    return _links(bench, Line(100, 0.04), 0.5)
+
+
+def fast_links(bench: BenchContext) -> Iterator[Measure]:
+    return _links(bench, Line(1000))
+
+
+def _links(bench: BenchContext, line: Line, most: float | None = None) -> Iterator[Measure]:
+    case = Case(10, bench.sizes.slow_rounds, dummy_bytes=25 * MB, jury=True, line=line)
+    yield _against(bench, case, "Flower, fastest", most)
+    yield _against(bench, case, "FLARE", most)
 
 
 def huge(bench: BenchContext) -> Iterator[Measure]:
@@ -82,8 +119,9 @@ def _time(bench: BenchContext, case: Case, target: Target | None = None) -> Meas
 
 def _against(bench: BenchContext, case: Case, side: Side, most: float | None = None) -> Measure:
     target = Target("at most", most) if most else None
+    other = "an open one" if side == "fedjury" else side
     return Measure(
-        f"a round: {case}; against {side}", "×", target, partial(_ratio, bench, case, side)
+        f"a round: {case}; against {other}", "×", target, partial(_ratio, bench, case, side)
     )
 
 
@@ -91,9 +129,10 @@ def _ratio(bench: BenchContext, case: Case, side: Side) -> Figure:
     rounds = case.rounds
     if side == "Flower, current":
         rounds = bench.sizes.slow_rounds
-    elif case == small_case(bench):
+    elif case == small_case(bench) and side == "Flower, fastest":
         rounds *= 10  # Its rounds are too short for a few of them to show in the CPU's count.
-    theirs, ours = bench.run(replace(case, rounds=rounds, jury=False), side), bench.run(case)
+    theirs = bench.run(replace(case, rounds=rounds, jury=False, privacy="open"), side)
+    ours = bench.run(case)
     note = (
         f"{short(ours.seconds)} against {short(theirs.seconds)} s; "
         f"{short(ours.cpu_seconds)} against {short(theirs.cpu_seconds)} CPU s; "
@@ -112,5 +151,5 @@ def _memory(bench: BenchContext, case: Case) -> Measure:
         return Figure(run.peak_above_idle / run.model_bytes, note)
 
     return Measure(
-        f"a node's peak memory above idle: {case}", "× the model", Target("at most", 4), take
+        f"a node's peak memory above idle: {case}", "× the model", Target("at most", 3), take
     )

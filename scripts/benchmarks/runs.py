@@ -8,11 +8,21 @@ from typing import Literal
 
 import numpy as np
 
+from fedjury.protocol.job import Privacy
+from fedjury.scripts.benchmarks.links import Line
 from fedjury.scripts.benchmarks.meter import Sample, peaks
 from fedjury.scripts.benchmarks.results import short
 
 MB = 1_000_000
-Side = Literal["fedjury", "Flower, fastest", "Flower, fastest, tuned", "Flower, current"]
+Side = Literal[
+    "fedjury",
+    "Flower, fastest",
+    "Flower, fastest, tuned",
+    "Flower, current",
+    "Flower, SecAgg+",
+    "FLARE",
+    "FLARE, simulator",
+]
 
 
 @dataclass(frozen=True)
@@ -20,11 +30,18 @@ class Case:
     sites: int
     rounds: int
     dummy_bytes: int = 0
-    """The model's bytes, for rounds with no training or testing."""
+    """The model's bytes, for rounds with no training."""
     examples: int = 0
     """Or the training images, for LeNet."""
     jury: bool = False
-    """Whether fedjury tests all its default tasks, or only the global model."""
+    """Whether fedjury tests all its default tasks, or else only LeNet's global model."""
+    privacy: Privacy = "open"
+    line: Line | None = None
+    """None for loopback."""
+
+    @property
+    def names(self) -> list[str]:
+        return [f"site-{number}" for number in range(self.sites)]
 
     @property
     def threads(self) -> int:
@@ -34,7 +51,12 @@ class Case:
         tested = "default testing" if self.jury else "global model tested"
         lenet = f"LeNet, {self.examples:,} images, {tested}"
         model = f"{self.dummy_bytes / MB:g} MB" if self.dummy_bytes else lenet
-        return f"{model}, {self.sites} sites"
+        others = (
+            self.dummy_bytes and self.jury and tested,
+            self.privacy != "open" and self.privacy,
+            self.line,
+        )
+        return ", ".join(map(str, (model, f"{self.sites} sites", *filter(None, others))))
 
 
 @dataclass(frozen=True)

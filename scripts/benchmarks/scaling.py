@@ -7,7 +7,7 @@ from functools import partial
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, short
 from fedjury.scripts.benchmarks.rounds import jury_case, large_case, small_case
-from fedjury.scripts.benchmarks.runs import MB, Case
+from fedjury.scripts.benchmarks.runs import MB, Case, Run
 
 NOISE = 1.2
 """Time in exact proportion to the work would miss a bound of 1 in every other run."""
@@ -28,6 +28,10 @@ def sites(bench: BenchContext) -> Iterator[Measure]:
     work = (many.sites - 1) / (few.sites - 1)
     yield from _growth(bench, f"{few.sites} to {many.sites} sites", few, many, work)
     yield _bytes(bench, many)
+    name, target = f"what a site receives in a round: {many}", Target("at most", 8)
+    yield Measure(
+        name, "× the model", None if bench.quick else target, partial(_models, bench, many)
+    )
 
 
 def model(bench: BenchContext) -> Iterator[Measure]:
@@ -79,11 +83,20 @@ def _bytes(bench: BenchContext, case: Case) -> Measure:
     return Measure(name, "%", Target("at most", 10), partial(_counted, bench, case))
 
 
-def _counted(bench: BenchContext, case: Case) -> Figure:
-    run = bench.run(case)
+def _traffic(run: Run) -> tuple[tuple[int, ...], ...]:
+    """What each node sent, and what each received."""
     if run.traffic is None:
         raise AbsentError("bytes are counted by `ss`, which is absent; install iproute2")
-    sent, received = zip(*run.traffic.values(), strict=True)
+    return tuple(zip(*run.traffic.values(), strict=True))
+
+
+def _models(bench: BenchContext, case: Case) -> Figure:
+    run = bench.run(case)
+    return Figure(sum(_traffic(run)[1]) / case.sites / case.rounds / run.model_bytes)
+
+
+def _counted(bench: BenchContext, case: Case) -> Figure:
+    sent, received = _traffic(run := bench.run(case))
     mean = sum(received) / case.sites
     expected = expected_bytes(case.sites, case.rounds, run.model_bytes)
     note = (

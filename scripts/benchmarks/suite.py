@@ -8,7 +8,16 @@ from importlib.metadata import version
 
 import psutil
 
-from fedjury.scripts.benchmarks import commands, ledger, rounds, scaling, table, tester, verdict
+from fedjury.scripts.benchmarks import (
+    commands,
+    epochs,
+    ledger,
+    rounds,
+    scaling,
+    table,
+    tester,
+    verdict,
+)
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.results import Measure, Row, markdown, take
 from fedjury.scripts.benchmarks.runs import COLUMNS
@@ -18,6 +27,8 @@ GROUPS: dict[str, Callable[[BenchContext], Iterator[Measure]]] = {
     "crowd": rounds.crowd,
     "small": rounds.small,
     "lenet": rounds.lenet,
+    "modes": rounds.modes,
+    "epochs": epochs.epochs,
     "tasks": tester.tasks,
     "anvil": ledger.anvil,
     "embedded": ledger.embedded,
@@ -28,13 +39,19 @@ GROUPS: dict[str, Callable[[BenchContext], Iterator[Measure]]] = {
     "scale-examples": scaling.examples,
     "commands": commands.commands,
     "table": table.table,
+    "secagg": rounds.secagg,
+    "slow-links": rounds.slow_links,
+    "fast-links": rounds.fast_links,
+    "demo": commands.demo,
     "huge": rounds.huge,
 }
+SLOW = ("secagg", "slow-links", "fast-links", "demo", "huge")
+"""A quick run takes these only if they are named."""
 
 
 def take_all(bench: BenchContext, only: Sequence[str]) -> list[Row]:
     rows = []
-    for group in only or [name for name in GROUPS if not (bench.quick and name == "huge")]:
+    for group in only or [name for name in GROUPS if not (bench.quick and name in SLOW)]:
         for measure in GROUPS[group](bench):
             rows.append(take(measure))
             print(" | ".join(filter(None, rows[-1].cells())), file=sys.stderr, flush=True)
@@ -48,8 +65,7 @@ def report(bench: BenchContext, rows: Sequence[Row], load: float, seconds: float
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()}, "
         f"Python {platform.python_version()}, torch {version('torch')}"
     )
-    if any(side != "fedjury" for side, _ in bench.runs):
-        machine += f", Flower {bench.flower.version}"
+    machine += "".join(f", {name} {peer.version}" for name, peer in bench.peers.items())
     kind = "A quick run, at reduced sizes," if bench.quick else "A run"
     parts = [
         f"{kind} of {seconds / 60:.1f} minutes on {machine}; load beforehand {load:.1f}.",

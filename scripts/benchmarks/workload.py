@@ -1,4 +1,4 @@
-"""The workload of a round with no training or testing."""
+"""The workload of a round with no training, whose tests are trivial."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,16 +17,16 @@ class IdleSettings(workload.Settings, frozen=True):
 
 class Idle(workload.Workload):
     Settings = IdleSettings
-    metrics = (Metric("loss", 1, 1, False),)
+    metrics = (Metric("loss", 1024, 1024, False),)
 
     def model(self) -> torch.nn.Module:
         return DummyModel(self.settings.size)
 
     def read(self, path: Path) -> Iterator[Example]:
-        yield Example(0.0, 0.0, test=False)  # An update from no examples would be refused.
+        return (Example(number / 100, number / 100, test=number % 2 == 0) for number in range(100))
 
     def loss(self, outputs: Any, y: torch.Tensor) -> torch.Tensor:
-        raise AssertionError("this workload is for jobs with epochs = 0")
+        return self.measure(outputs, y)[0].mean()
 
     def measure(self, outputs: Any, y: torch.Tensor) -> Sequence[torch.Tensor]:
-        raise AssertionError("this workload is for jobs with testing = false")
+        return [(outputs - y).square()]

@@ -10,7 +10,7 @@ from fedjury.scripts.drills.sites import DrillSite, expect
 
 
 @contextmanager
-def _held(*unshare: str) -> Iterator[int]:
+def held(*unshare: str) -> Iterator[int]:
     pipe = subprocess.PIPE
     with subprocess.Popen([*unshare, "cat"], stdin=pipe, stdout=pipe, bufsize=0) as holder:
         assert holder.stdin and holder.stdout
@@ -19,11 +19,11 @@ def _held(*unshare: str) -> Iterator[int]:
         yield holder.pid
 
 
-def _enter(pid: int, kind: str) -> tuple[str, ...]:
+def enter(pid: int, kind: str) -> tuple[str, ...]:
     return ("nsenter", f"--target={pid}", "--user", "--preserve-credentials", kind)
 
 
-def _ip(prefix: Sequence[str], *lines: str) -> None:
+def ip(prefix: Sequence[str], *lines: str) -> None:
     subprocess.run([*prefix, "ip", "-batch", "-"], input="\n".join(lines).encode(), check=True)
 
 
@@ -34,27 +34,27 @@ class Switch:
 
     def cut(self, site: DrillSite) -> None:
         """Its packets vanish, and nothing tells it so."""
-        _ip(self._prefix, f"link set {self._ports[site.name]} nomaster")
+        ip(self._prefix, f"link set {self._ports[site.name]} nomaster")
 
     def reconnect(self, site: DrillSite) -> None:
-        _ip(self._prefix, f"link set {self._ports[site.name]} master switch")
+        ip(self._prefix, f"link set {self._ports[site.name]} master switch")
 
 
 @contextmanager
 def network(sites: Sequence[DrillSite]) -> Iterator[Switch]:
     """Give the sites the addresses 10.0.0.1, 10.0.0.2 and so on, with no way to anything else."""
     with ExitStack() as stack:
-        hub = _enter(stack.enter_context(_held("unshare", "--map-root-user", "--net")), "--net")
-        _ip(hub, "link add name switch type bridge", "link set switch up")
+        hub = enter(stack.enter_context(held("unshare", "--map-root-user", "--net")), "--net")
+        ip(hub, "link add name switch type bridge", "link set switch up")
         for number, site in enumerate(sites, 1):
-            pid = stack.enter_context(_held(*hub, "unshare", "--net"))
-            site.prefix = _enter(pid, "--net")
-            _ip(
+            pid = stack.enter_context(held(*hub, "unshare", "--net"))
+            site.prefix = enter(pid, "--net")
+            ip(
                 hub,
                 f"link add name port{number} type veth peer name eth0 netns {pid}",
                 f"link set port{number} master switch up",
             )
-            _ip(
+            ip(
                 site.prefix,
                 f"address add 10.0.0.{number}/24 dev eth0",
                 "link set eth0 up",
@@ -70,8 +70,8 @@ def small_disk(site: DrillSite, mebibytes: int) -> Iterator[None]:
     outside = Path(f"{home}-outside")
     home.rename(outside)
     home.mkdir()
-    with _held("unshare", "--map-root-user", "--mount") as pid:
-        site.prefix = _enter(pid, "--mount")
+    with held("unshare", "--map-root-user", "--mount") as pid:
+        site.prefix = enter(pid, "--mount")
         site.control_home = Home(Path(f"/proc/{pid}/root{home}"))
         site.run("mount", "-t", "tmpfs", "-o", f"size={mebibytes}m", "disk", home)
         site.run("cp", "-a", f"{outside}/.", home)

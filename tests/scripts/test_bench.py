@@ -3,8 +3,10 @@
 import json
 import runpy
 import socket
+import subprocess
 import sys
-from contextlib import closing
+import time
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import pytest
@@ -14,9 +16,10 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Task
 from fedjury.roles.workloads.classifier.networks import cnn
 from fedjury.scripts.benchmarks.federation import run_fedjury
+from fedjury.scripts.benchmarks.links import Line, host, network
 from fedjury.scripts.benchmarks.meter import Meter, Sample, environment
 from fedjury.scripts.benchmarks.portable.lenet import lenet
-from fedjury.scripts.benchmarks.results import Figure, Measure, Target, markdown, take
+from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, markdown, take
 from fedjury.scripts.benchmarks.runs import MB, Case, Run
 from fedjury.scripts.benchmarks.scaling import expected_bytes
 from fedjury.scripts.benchmarks.tester import check_agreement
@@ -57,7 +60,7 @@ def test_what_is_absent_has_no_figure_and_says_why(tmp_path, monkeypatch, capsys
         runpy.run_path(str(BENCH), run_name="__main__")
     assert not ended.value.code
     rows = json.loads(capsys.readouterr().out)
-    assert len(rows) == 8
+    assert len(rows) == 9
     assert {(row["value"], row["met"]) for row in rows} == {(None, None)}
     assert all("--anvil" in row["note"] for row in rows[:4])
     assert all(row["note"] for row in rows)
@@ -108,6 +111,40 @@ async def test_every_update_of_an_idle_job_crosses_the_network(tmp_path):
     received = [run.traffic[name][1] for name in ("site-0", "site-1")]
     assert [round(count / (4 * MB)) for count in received] == [3, 4]
     assert sum(received) / 2 == pytest.approx(expected_bytes(2, 3, run.model_bytes), rel=0.05)
+
+
+SINK = """
+import socket
+server = socket.create_server(("", 9))
+print(flush=True)
+links = [server.accept()[0] for _ in range(2)]
+print(sum(len(link.makefile("rb").read()) for link in links))
+"""
+
+
+@on_linux
+def test_a_nodes_line_is_shared_by_all_who_send_to_it():
+    """A shaped link has a least time, which no load on the machine can undercut."""
+    require("tc", "install iproute2")
+    send = f"import socket; socket.create_connection(('{host(0)}', 9)).sendall(bytes(500_000))"
+    with ExitStack() as stack:
+        try:
+            prefixes = stack.enter_context(network("abc", Line(8, 0.2)))
+        except AbsentError as error:
+            pytest.skip(str(error))
+
+        def start(name, code):
+            command = [*prefixes[name], sys.executable, "-c", code]
+            process = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+            stack.callback(process.kill)
+            return process
+
+        (sink := start("a", SINK)).stdout.readline()
+        began = time.monotonic()
+        for name in "bc":
+            start(name, send)
+        assert int(sink.stdout.readline()) == 1_000_000
+        assert time.monotonic() - began > 1 + 0.2
 
 
 @pytest.mark.parametrize("tuned", [False, True])

@@ -1,1 +1,1 @@
-"""What Flower runs. It is copied into Flower's app, so it imports nothing else of fedjury."""
+"""What Flower and FLARE run. It is copied into their apps, so imports nothing else of fedjury."""

@@ -18,6 +18,11 @@ class DummyModel(torch.nn.Module):
         )
         self.register_state_dict_pre_hook(_drift)  # type: ignore[no-untyped-call]
 
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        """Costs next to nothing, so that a round's tests show what building their models costs."""
+        out: torch.Tensor = x * self.weights[0][0]
+        return out
+
 
 def _drift(module: DummyModel, prefix: str, keep_vars: bool) -> None:
     for values in module.weights:

@@ -4,6 +4,7 @@ The arguments are the server's address and, for a client, its number.
 """
 
 import sys
+from functools import cached_property
 from typing import Any
 
 from flwr.client import NumPyClient, start_client
@@ -11,7 +12,7 @@ from flwr.common import ndarrays_to_parameters
 from flwr.server import ServerConfig, start_server
 from flwr.server.strategy import FedAvg
 
-from .run_config import Weights, end_round, folder, read_config, starting_weights
+from .run_config import RunConfig, Weights, end_round, folder, read_config, starting_weights
 
 
 class Strategy(FedAvg):
@@ -30,14 +31,30 @@ class Strategy(FedAvg):
         return aggregated
 
 
+def fed_avg(run: RunConfig) -> Strategy:
+    return Strategy(
+        fraction_evaluate=0.0 if run.dummy_bytes else 1.0,
+        min_fit_clients=run.sites,
+        min_evaluate_clients=run.sites,
+        min_available_clients=run.sites,
+        accept_failures=False,
+        initial_parameters=ndarrays_to_parameters(starting_weights()),
+    )
+
+
 class Client(NumPyClient):
     def __init__(self, site: int) -> None:
-        from .learner import Learner  # The server has no use for torch.
+        self._site = site
 
-        self._learner = Learner(site)
+    @cached_property
+    def _learner(self) -> Any:
+        from .learner import Learner  # Neither the server nor SecAgg+'s other steps need torch.
+
+        return Learner(self._site)
 
     def fit(self, parameters: Weights, config: object) -> tuple[Weights, int, dict[str, float]]:
-        return *self._learner.fit(parameters), {}
+        weights, examples = self._learner.fit(parameters)
+        return weights, examples, {}
 
     def evaluate(self, parameters: Weights, config: object) -> tuple[float, int, dict[str, float]]:
         loss, examples, accuracy = self._learner.test(parameters)
@@ -53,18 +70,10 @@ def main(address: str, site: str = "") -> None:
         client = Client(int(site)).to_client()
         start_client(server_address=address, client=client, root_certificates=authority)
         return
-    strategy = Strategy(
-        fraction_evaluate=0.0 if run.dummy_bytes else 1.0,
-        min_fit_clients=run.sites,
-        min_evaluate_clients=run.sites,
-        min_available_clients=run.sites,
-        accept_failures=False,
-        initial_parameters=ndarrays_to_parameters(starting_weights()),
-    )
     start_server(
         server_address=address,
         config=ServerConfig(num_rounds=run.rounds),
-        strategy=strategy,
+        strategy=fed_avg(run),
         certificates=(authority, certificate, key),
     )
 

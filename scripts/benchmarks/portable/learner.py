@@ -1,4 +1,4 @@
-"""A Flower client's work, in either of Flower's modes."""
+"""A client's work, in Flower and in FLARE."""
 
 from functools import cached_property
 

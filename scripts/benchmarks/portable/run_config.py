@@ -1,4 +1,4 @@
-"""What the benchmark tells Flower's processes, and how they tell it that a round has ended."""
+"""What the benchmark tells a peer's processes, and how they tell it that a round has ended."""
 
 import json
 import os
