@@ -15,7 +15,7 @@ class Line:
     """All of a site's connections share it. `rate` is in bytes a second, each way."""
 
     def __init__(self, rate: float, round_trip: float) -> None:
-        self._rate, self._delay = rate, round_trip / 2
+        self.rate, self._delay = rate, round_trip / 2
         self._free_at = {"up": 0.0, "down": 0.0}
 
     @asynccontextmanager
@@ -58,7 +58,7 @@ class Line:
         with suppress(OSError):
             while not writer.is_closing() and (data := await reader.read(SEGMENT_BYTES)):
                 now = time.monotonic()
-                self._free_at[way] = max(now, self._free_at[way]) + len(data) / self._rate
+                self._free_at[way] = max(now, self._free_at[way]) + len(data) / self.rate
                 await asyncio.sleep(self._free_at[way] - now)
                 loop.call_later(self._delay, arrive, data)
                 await writer.drain()

@@ -34,13 +34,13 @@ RELOAD_SECONDS = 130
 
 
 @contextmanager
-def _slow_lines(sites: Sequence[DrillSite]) -> Iterator[None]:
+def _slow_lines(sites: Sequence[DrillSite], rate: float) -> Iterator[list[Line]]:
     """Put each site, none of which may be running, behind a line of its own."""
     ports, proxies = iter(free_loopback_endpoints(2 * len(sites))), []
-    for site in sites:
+    lines = [Line(rate, ROUND_TRIP / 2) for _ in sites]  # A link crosses two.
+    for site, line in zip(sites, lines, strict=True):
         config, inside, door = site.home.config(), next(ports), next(ports)
         site.home.save_config(replace(config, listen=inside, proxy=f"http://{door}"))
-        line = Line(MEGABIT, ROUND_TRIP / 2)  # A link crosses two.
         proxies += [line.proxy(config.listen, inside), line.proxy(door)]
     done: Future[None] = Future()
 
@@ -53,17 +53,21 @@ def _slow_lines(sites: Sequence[DrillSite]) -> Iterator[None]:
     with ThreadPoolExecutor(1) as thread:
         serving = thread.submit(asyncio.run, serve())
         try:
-            yield
+            yield lines
         finally:
             done.set_result(None)
         serving.result()
 
 
 def slow_round(folder: Path) -> dict[str, object]:
-    """A 5 MB model, from its submission to the end of a round, with every site at 1 Mbit/s."""
+    """A round of a 5 MB model, as every site's line falls from 10 Mbit/s to 1."""
     sites = make_sites(folder, NAMES)
-    with _slow_lines(sites), supervised(sites):
+    with _slow_lines(sites, 10 * MEGABIT) as lines, supervised(sites):
         job = sites[0].submit(rounds=1, settings=FIVE_MB)
+        stores = [ModelStore(site.home.models) for site in sites]
+        until(lambda: all(store.has(job.model) for store in stores), "the starting model")
+        for line in lines:
+            line.rate = MEGABIT
         began = time.monotonic()
         finish(sites, job.id, 1)
         seconds = time.monotonic() - began
@@ -71,9 +75,8 @@ def slow_round(folder: Path) -> dict[str, object]:
     record = read_history(sites[0].home, job.id).rounds[0].record
     expect(set(record.sources) == set(record.reports) == set(NAMES), "a site missed its turn")
     expect(not drops, f"links were dropped {drops} times")
-    # The submitter sends its model twice, and then each site its update.
-    least = 4 * job.model_bytes / MEGABIT
-    return {"bytes": job.model_bytes, "seconds": round(seconds), "of the line's": round(least)}
+    least = (len(sites) - 1) * job.model_bytes / MEGABIT
+    return {"bytes": job.model_bytes, "seconds": round(seconds), "seconds of transfer": round(least)}
 
 
 def slow_audit(folder: Path) -> dict[str, object]:
@@ -92,7 +95,7 @@ def slow_audit(folder: Path) -> dict[str, object]:
         expect(not json.loads(done.stdout)["findings"], done.stdout)
         return round(time.monotonic() - began)
 
-    with _slow_lines(sites), supervised(others):
+    with _slow_lines(sites, MEGABIT), supervised(others):
         for site in others:
             site.status()
         alone = audit()
