@@ -28,7 +28,8 @@ from fedjury.protocol.work import CheckData, DataChecked, Prepare, Prepared
 TRAINING = (
     *("epochs", "batch_size", "optimizer", "learning_rate", "momentum", "weight_decay"),
     *("proximal", "frozen", "balance", "class_counts"),
-    *("private_rate", "private_steps", "private_clip", "test_all"),
+    *("private_rate", "private_steps", "private_clip"),
+    *("test_all", "min_test_examples", "max_test_examples"),
 )
 """What a job may change of the one it starts from.
 

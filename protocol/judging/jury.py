@@ -88,7 +88,7 @@ class Jury(Value, frozen=True):
         weights = {name: weight for name, weight in weights.items() if name not in unused}
         claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
         capped = {
-            name: f"it counts as {weight:,} of its {claims[name]:,} examples, "
+            name: f"it counts as {weight:,} of the {claims[name]:,} examples that it claims, "
             "so that it pulls no harder than the others can answer"
             for name, weight in weights.items()
             if weight < claims[name]
