@@ -106,7 +106,8 @@ def check_work(history: JobHistory, case: Case) -> None:
         sources = round.record.sources.values()
         if len(sources) != case.sites or (case.dummy_bytes and not all(s.weight for s in sources)):
             raise FedjuryError(f"round {round.round} did not take every site's update")
-        models += [source.model for source in sources]
+        if case.privacy != "summed":  # There a source is its group's sum.
+            models += [source.model for source in sources]
         models += [round.record.model] if case.dummy_bytes else []
     if len(set(models)) != len(models):
         raise FedjuryError("two of the job's models are the same file, which spares a transfer")

@@ -48,8 +48,8 @@ def _write_project(folder: Path, case: Case) -> Path:
     participants: list[dict[str, object]] = [
         {"name": "server", "type": "server", "fed_learn_port": PORT, "default_host": host(0)},
         {"name": ADMIN, "type": "admin", "role": "project_admin"},
-        *({"name": name, "type": "client"} for name in case.names),
     ]
+    participants += [{"name": name, "type": "client"} for name in case.names]
     project = {
         "api_version": 3,
         "name": "bench",
