@@ -76,7 +76,11 @@ def slow_round(folder: Path) -> dict[str, object]:
     expect(set(record.sources) == set(record.reports) == set(NAMES), "a site missed its turn")
     expect(not drops, f"links were dropped {drops} times")
     least = (len(sites) - 1) * job.model_bytes / MEGABIT
-    return {"bytes": job.model_bytes, "seconds": round(seconds), "seconds of transfer": round(least)}
+    return {
+        "bytes": job.model_bytes,
+        "seconds": round(seconds),
+        "seconds of transfer": round(least),
+    }
 
 
 def slow_audit(folder: Path) -> dict[str, object]:
