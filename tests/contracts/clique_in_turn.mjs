@@ -2,7 +2,7 @@
 //
 // The client announces a block once, and neither of two validators may seal twice in a row. So a
 // block sealed before they have met, or by both at once, stops the chain for good. And one that
-// seals before it has run the last block stops with an uncaught error. And a transaction that
+// seals before it has run the last block fails, and must try again. And a transaction that
 // stays in the pool once it is mined blocks all of its sender's later ones.
 import { Miner } from "../../node_modules/@ethereumjs/client/dist/esm/src/miner/miner.js";
 
@@ -34,9 +34,16 @@ async function dropMined({ service: { txPool }, execution }) {
 Miner.prototype.assembleBlock = async function () {
   if (busy) return;
   busy = true;
-  if (await mayAssemble(this)) {
-    await dropMined(this);
-    await assemble.call(this);
+  const { chain } = this.service;
+  const parent = chain.blocks.latest;
+  try {
+    if (await mayAssemble(this)) {
+      await dropMined(this);
+      if (chain.blocks.latest === parent) await assemble.call(this);
+    }
+  } catch (error) {
+    this.config.logger.warn(`No block this time: ${error.message}`);
+    this.assembling = false;
   }
   busy = false;
   await this.queueNextAssembly(200);

@@ -8,7 +8,6 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 from fedjury.node.simulation.run import check
-from fedjury.node.simulation.summary import summarise
 from fedjury.node.simulation.trace import read_trace
 from fedjury.protocol.errors import FedjuryError
 from fedjury.scripts.reproductions import paper, trainer_runs, trainers
@@ -49,7 +48,7 @@ def test_every_case_of_harmful_trainers_is_a_sound_and_distinct_scenario():
 def test_scalers_cost_the_jurys_model_little_and_the_plain_mean_much(tmp_path):
     def accuracy(threat, defence):
         scenario = trainer_runs.scenario(Case(threat, defence), trainer_runs.digits(), 0, 2)
-        return summarise(trainers.outcome(scenario, tmp_path, threat)).final_holdout
+        return trainers.outcome(scenario, tmp_path, threat).final_holdout
 
     alone = accuracy("honest seven alone", "mean")
     assert accuracy("scale", "jury") > alone - 0.02 > accuracy("scale", "mean")

@@ -20,7 +20,9 @@ from tests.node.privacy.test_policy import JOB
 
 def contents(folder):
     paths = (p for p in folder.rglob("*") if p.is_file() and ".sqlite" not in p.name)
-    return {p.relative_to(folder): p.read_bytes() for p in paths if p.suffix != ".lock"}
+    return {
+        p.relative_to(folder): p.read_bytes() for p in paths if p.suffix not in (".lock", ".mark")
+    }
 
 
 @pytest.fixture

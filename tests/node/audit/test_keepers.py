@@ -15,6 +15,7 @@ from fedjury.node.harness import digit_sites, over_sockets
 from fedjury.node.runtime.diagnostics import PeerError
 from fedjury.node.transport.wire import Deliver, GetKey
 from fedjury.protocol.errors import FedjuryError
+from tests.node.admin.homes import eventually
 from tests.node.audit.runs import (
     OFFLINE,
     SETTINGS,
@@ -65,10 +66,10 @@ async def test_what_was_pruned_comes_from_its_keepers(tmp_path):
         first, second = source.keepers
         model_file(tmp_path / author, source.model).unlink()
         damaged = model_file(tmp_path / first, source.model)
-        damaged.write_bytes(flipped(damaged.read_bytes(), -1))
-        result = await audit(home, Options(), data=False)
-        assert named(result) == [("altered", "update", round, author)]
-        assert (result.findings[0].answerable, result.unchecked) == ((first,), ())
+        damaged.write_bytes(flipped(sound := damaged.read_bytes(), -1))
+        # The first keeper notices as it is asked, sends nothing, and mends its copy.
+        assert (await audit(home, Options(), data=False)).passed
+        await eventually(lambda: damaged.exists() and damaged.read_bytes() == sound)
 
         for keeper in source.keepers:
             model_file(tmp_path / keeper, source.model).unlink()

@@ -91,7 +91,7 @@ async def test_an_open_page_follows_a_job_from_proposal_to_report(browser, tmp_p
         await federation.stop("site-2")
         await Operator(federation.nodes[SCRIPT]).execute(ApproveJob(job.id))
         await browser.until("#now", "Waiting for site-2 offline")
-        assert "Round 1: training" in await browser.text("#now")
+        await browser.until("#now", "Round 1: training")
 
         # The page stays with the job that it shows, although a newer one waits at its end.
         await federation.submit(name="second", **draft)
