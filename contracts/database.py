@@ -14,6 +14,10 @@ class StorageError(FedjuryError):
     """A ledger file cannot be read or written. What it held before is untouched."""
 
 
+class DamageError(StorageError):
+    """It does not hold what was written to it."""
+
+
 class Database:
     """One connection, with a table of named values. Without a path it lives in memory."""
 
@@ -45,16 +49,19 @@ class Database:
                 f"{schema} PRAGMA user_version = {FORMAT}; COMMIT;"
             )
 
+    def damaged(self, fault: object) -> "DamageError":
+        return DamageError(
+            f"{self.path} is damaged ({fault}); stop the daemon, and run "
+            "`fedjury doctor --repair` to have it fetched again"
+        )
+
     @contextmanager
     def guarded(self) -> Iterator[None]:
         try:
             yield
         except sqlite3.Error as error:
             if type(error) is sqlite3.DatabaseError:  # Its subclasses are other faults.
-                raise StorageError(
-                    f"{self.path} is damaged ({error}); stop the daemon, and run "
-                    "`fedjury doctor --repair` to have it fetched again"
-                ) from error
+                raise self.damaged(error) from error
             raise StorageError(
                 f"cannot use {self.path} ({error}); check the file and its disk's free space"
             ) from error

@@ -1,6 +1,6 @@
 """Checking the embedded chain's signed blocks, as they arrive or long afterwards."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import VANITY, Block, Header, Page, child, domain_of
@@ -80,6 +80,24 @@ def stored_header(database: Database, number: int) -> bytes:
 def last_header(database: Database) -> Header | None:
     found = database.blob("SELECT header FROM blocks ORDER BY number DESC LIMIT 1")
     return Header.decode(found) if found else None
+
+
+def own_header(database: Database, number: int, domain: Domain) -> Header | None:
+    """For one that a block or an accusation will rest on. Raises StorageError if it is damaged."""
+    query = "SELECT CAST(header AS BLOB) FROM blocks WHERE number = ?"
+    if (stored := database.blob(query, number)) is None:
+        return None
+    with suppress(InvalidError):
+        header = Header.decode(stored)
+        header.sealer(domain)
+        if header.number == number:
+            return header
+    raise database.damaged(f"block {number} does not have its seal")
+
+
+def own_head(database: Database, domain: Domain) -> Header | None:
+    """Likewise, the last."""
+    return own_header(database, int(database.blob("SELECT max(number) FROM blocks") or 0), domain)
 
 
 def store_block(database: Database, number: int, block: Block) -> None:

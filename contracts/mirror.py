@@ -124,6 +124,11 @@ class Mirror:
         """Queue a call on the mirror's thread. Once begun, it finishes even if cancelled."""
         return asyncio.wrap_future(self._thread.submit(function, *arguments))
 
+    def check(self) -> None:
+        """Raise StorageError if rows have gone or moved, which no row's own checksum shows."""
+        if (found := self.database.blob("PRAGMA integrity_check(1)")) != "ok":  # type: ignore[comparison-overlap]
+            raise self.database.damaged(str(found).splitlines()[-1])
+
     def _rebuild_registry(self) -> None:
         self.registry = registry_of(self._first, stored_entries(self.database))
 

@@ -32,7 +32,7 @@ def _fork_proof(first: Header, second: Header) -> FraudProof | None:
 class EmbeddedBackend(Backend):
     def __init__(self, rpc: Rpc, mirror: Mirror, signer: Signer) -> None:
         super().__init__(rpc, mirror, signer)
-        self._head = history.last_header(mirror.reader)
+        self._head = history.own_head(mirror.reader, self.domain)
         self._sending = asyncio.Lock()
         self._synced = False
         self.proof: FraudProof | None = None
@@ -72,8 +72,9 @@ class EmbeddedBackend(Backend):
             self.mirror.run(self._halt, proof)
 
     def _fork_with_own(self, header: Header) -> FraudProof | None:
-        stored = history.stored_header(self.mirror.reader, header.number)
-        own = Header.decode(stored) if stored else self._head
+        own = self._head
+        if own and header.number < own.number:
+            own = history.own_header(self.mirror.reader, header.number, self.domain)
         return _fork_proof(own, header) if own else None
 
     def _halt(self, proof: FraudProof) -> None:
@@ -172,6 +173,7 @@ class EmbeddedBackend(Backend):
             self._head = header
             self.notify()
         except InvalidError as error:
+            self.mirror.check()
             self._halt(FraudProof(f"sealed block {header.number} although {error}", block=block))
             self.check()
 

@@ -14,9 +14,10 @@ from trie.hexary import HexaryTrie
 from fedjury.contracts import abi
 from fedjury.contracts.blocks import CALL_GAS, EMPTY_ROOT, Block, Header, child, domain_of, genesis
 from fedjury.contracts.database import Database
+from fedjury.contracts.embedded.checksum import checked_sum, checksum, term
 from fedjury.contracts.embedded.evm import Outcome, execute
 from fedjury.contracts.ethereum import Transaction, keccak, pack
-from fedjury.contracts.history import last_header, store_block, stored_header, verify_seal
+from fedjury.contracts.history import last_header, own_header, store_block, verify_seal
 from fedjury.contracts.wire import REJECTED, REVERTED, WRONG_NONCE, RpcError
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.crypto.keys import Signer
@@ -41,7 +42,9 @@ class _Nodes:
     def __getitem__(self, key: bytes) -> bytes:
         node = self._database.blob("SELECT node FROM nodes WHERE hash = ?", key)
         if node is None:
-            raise KeyError(key)
+            raise self._database.damaged("a node of its state is lost")
+        if keccak(node) != key:
+            raise self._database.damaged("a node of its state does not have its hash")
         return node
 
     def __contains__(self, key: bytes) -> bool:
@@ -60,6 +63,7 @@ class Chain:
             if self.database.get("authority") not in (None, authority.address):
                 raise FedjuryError(f"{path} was sealed with another key; put that key back")
             self._code = self.database.get("code") or b""
+            self._sum = checked_sum(self.database, self.domain)
             self.head = last_header(self.database) or genesis(authority.address)
         except BaseException:
             self.database.close()
@@ -68,7 +72,9 @@ class Chain:
     def header(self, number: int) -> Header:
         if number == 0:
             return genesis(self._authority.address)
-        return Header.decode(stored_header(self.database, number))
+        if header := own_header(self.database, number, self.domain):
+            return header
+        raise self.database.damaged(f"block {number} is lost")
 
     def blocks(self, first: int, last: int) -> Iterator[Block]:
         with self.database.guarded():
@@ -130,6 +136,7 @@ class Chain:
         """Seal what `dry_run` has just given; or, when restoring, check it against `original`."""
         code = self._code or outcome.output
         with self.database.writing():
+            state_sum = self._sum_after(sender, outcome)
             header = child(
                 self.head,
                 self._authority.address,
@@ -146,7 +153,17 @@ class Chain:
             if not self._code:
                 self.database.put("code", code)
                 self.database.put("authority", self._authority.address)
-        self.head, self._code = header, code
+            root = self.database.get("storage root") or b""
+            self.database.put("checksum", checksum(state_sum, code, root, header.hash))
+        self.head, self._code, self._sum = header, code, state_sum
+
+    def _sum_after(self, sender: bytes, outcome: Outcome) -> int:
+        nonce = self.nonce(sender)
+        state_sum = self._sum ^ term(sender, nonce) ^ term(sender, nonce + 1)
+        for slot, value in dict(outcome.writes).items():
+            key = slot.to_bytes(32)
+            state_sum ^= term(key, self._slot(slot)) ^ term(key, value)
+        return state_sum
 
     def _write_state(self, sender: bytes, outcome: Outcome, code: bytes) -> bytes:
         sql = self.database.sql

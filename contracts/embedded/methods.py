@@ -10,7 +10,7 @@ from fedjury.contracts.blocks import Header, Page
 from fedjury.contracts.embedded.chain import Chain
 from fedjury.contracts.ethereum import keccak
 from fedjury.contracts.history import page_after
-from fedjury.contracts.original import is_original, renew_mark
+from fedjury.contracts.original import origin, renew_mark
 from fedjury.contracts.wire import RpcError, from_hex, to_hex
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.keys import recover
@@ -45,7 +45,7 @@ class Methods:
         self.chain = chain
         self._clock = clock
         self._paused = paused
-        self._is_original = is_original(chain.database)
+        self._origin = origin(chain.database)
         self._heard: set[str] = set()
         self._spent: dict[object, tuple[float, float]] = {}
         self.may_be_behind = chain.head.number > 0
@@ -185,26 +185,34 @@ class Methods:
         """Go on without some members, if no witnessed round can be lost by it. Raises RpcError.
 
         Any one member may have been the only other witness of a job that a backup does not know.
-        So a copy waits for all. The file that this host last wrote has lost nothing, unless its
-        whole machine was put back, and waits for one other member once a job has started.
+        So a copy waits for all. After a boot the disk may be a snapshot, so the host waits until
+        those unheard are too few to have made a majority with it. Otherwise the file has lost
+        nothing, and it waits for one other member once a job has started.
         """
         if not self.may_be_behind:
             return
         heard, members = len(self._heard), self.chain.view("memberCount")
-        if self._is_original and (heard > 1 or not self.chain.view("governed")):
+        cause, needed = {
+            "restarted": ("restarted", 2 * self.chain.view("governed")),
+            "rebooted": ("rebooted, perhaps from a snapshot", (members + 1) // 2 + 1),
+            "copied": ("been restored, copied or upgraded", members),
+        }[self._origin]
+        if heard >= min(needed, members):
             self._confirm()
             return
-        whom = "another member" if self._is_original else f"all {members} members"
-        cause = "restarted" if self._is_original else "been restored, copied or upgraded"
+        whom = f"all {members} members" if needed >= members else f"{needed} members"
+        whom = "another member" if self._origin == "restarted" else whom
         raise RpcError(
             wire.UNAVAILABLE,
             f"its host has {cause}, and waits for {whom} to show how far the chain reaches "
-            f"({heard} did); start their daemons, or go on without them by `fedjury move`",
+            f"({heard} did); start their daemons, or go on without them by `fedjury move`"
+            + ", or, if it has lost nothing, `fedjury run --chain-is-whole`"
+            * (self._origin != "restarted"),
         )
 
     def _confirm(self) -> None:
         renew_mark(self.chain.database)
-        self.may_be_behind, self._is_original = False, True
+        self.may_be_behind, self._origin = False, "restarted"
 
     def restore(self, page: bytes) -> int:
         """Return the chain's height afterwards."""
@@ -213,7 +221,7 @@ class Methods:
             self.chain.restore(block)
             # This copy may not be the longest, and may name members who have not been heard.
             if self.chain.head.number > height:
-                self.may_be_behind, self._is_original = True, False
+                self.may_be_behind, self._origin = True, "copied"
                 self.chain.database.put("original", b"")
                 self._heard.clear()  # Some may have been removed since. The others ask again.
         return self.chain.head.number

@@ -17,12 +17,19 @@ from fedjury.protocol.errors import FedjuryError
 def run(
     folder: Folder,
     as_json: Annotated[bool, typer.Option("--json", help="Log one JSON object a line.")] = False,
+    chain_is_whole: Annotated[
+        bool,
+        typer.Option(
+            "--chain-is-whole",
+            help="At the ledger's host, vouch that no backup or snapshot was put back.",
+        ),
+    ] = False,
     adversary: Annotated[str, typer.Option(hidden=True)] = "",
     tied: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     log_to_stderr(as_json)
     try:
-        run_until_stopped(serve(Home(folder), adversary), tied)
+        run_until_stopped(serve(Home(folder), adversary, chain_is_whole), tied)
     except (FedjuryError, OSError) as error:
         if not as_json:
             raise

@@ -6,6 +6,7 @@ import random
 import shutil
 from contextlib import AsyncExitStack
 
+import psutil
 import pytest
 from eth_abi import encode as abi_encode
 from msgspec.structs import replace
@@ -15,6 +16,7 @@ from fedjury.contracts.blocks import CALL_GAS, Block, Header, Page, child
 from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.client.rpc import sign_transaction
 from fedjury.contracts.ethereum import HALF_ORDER, Log, Transaction, keccak
+from fedjury.contracts.original import mark_original
 from fedjury.contracts.wire import OutageError, to_hex
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.ledger import Approve, Change, HistoryError, Remove, Vote
@@ -282,6 +284,35 @@ async def test_a_reopened_chain_goes_on_without_a_member_that_stays_away(host, m
     await eventually(lambda: "waits for another member" in client.trouble)
     await member("b")
     await sending
+    assert host.chain.height == 7
+
+
+async def test_a_machine_that_boots_from_a_snapshot_loses_no_block(
+    host, member, tmp_path, monkeypatch
+):
+    await host.stop()
+    shutil.copy(tmp_path / "chain", tmp_path / "later")  # The file itself plays the snapshot.
+    await host.start(tmp_path / "later", rash=True)
+    async with Client.open(tmp_path / "c", DOMAIN, key("c"), host) as ahead:
+        await ahead.send(submit("seen only by c", "ac"))
+    before, booted = await all_blocks(host), psutil.boot_time()
+    monkeypatch.setattr(psutil, "boot_time", lambda: booted + 3600)
+    await host.start(tmp_path / "chain", sync_timeout=0)
+    client, behind = await member("a"), await member("b")
+    await behind.sync()
+    sending = asyncio.create_task(client.send(submit("next", "ab")))
+    await eventually(lambda: sending.done() or "perhaps from a snapshot" in client.trouble)
+    assert host.chain.height == 6
+    await member("c")
+    await sending
+    assert (await all_blocks(host))[:-1] == before
+
+
+async def test_an_operator_can_vouch_for_a_copy(host, member, tmp_path):
+    mark_original(tmp_path / "backup")
+    await host.start(tmp_path / "backup", sync_timeout=0)
+    client, _ = await member("a"), await member("b")
+    await client.send(submit("next", "ab"))
     assert host.chain.height == 7
 
 
