@@ -44,7 +44,7 @@ def roll_back(
 
 
 def _progress(job_entry: JobEntry, done: int) -> object:
-    entered = job_entry.provenance_order.get(done + 1)
+    entered = [site for site in job_entry.roles if (site, done + 1) in job_entry.provenance]
     return job_entry.started_at, len(job_entry.quorum_certificates), entered
 
 

@@ -65,6 +65,31 @@ class ByRound(Mapping[K, V]):
         return _shared(self._kind, self._blocks[number]) if number in self._blocks else {}
 
 
+class Marks(Mapping[K, V]):
+    """In place of a mapping whose values nobody reads: a bit for each key, by a number in it."""
+
+    def __init__(self, place: int) -> None:
+        """Keys are pairs, with the number at that place."""
+        self._place = place
+        self._bits: dict[object, int] = {}
+
+    def __len__(self) -> int:
+        return sum(bits.bit_count() for bits in self._bits.values())
+
+    def __contains__(self, key: Any) -> bool:
+        return bool(self._bits.get(key[1 - self._place], 0) >> key[self._place] & 1)
+
+    def __setitem__(self, key: Any, value: V) -> None:
+        rest = key[1 - self._place]
+        self._bits[rest] = self._bits.get(rest, 0) | 1 << key[self._place]
+
+    def __iter__(self) -> Iterator[K]:
+        raise TypeError("this registry holds only what the rules need of that job")
+
+    def __getitem__(self, key: K) -> V:
+        raise TypeError("this registry holds only what the rules need of that job")
+
+
 def _unpack(kind: Any, block: bytes) -> dict[Any, Any]:
     return dict(msgspec.msgpack.decode(zlib.decompress(block), type=list[kind]))
 

@@ -273,6 +273,7 @@ class Registry(RegistryState):
         _require(author in job.roles, _NOT_ON_ROSTER)
         _require(job.started_at, _NOT_STARTED)
         _check_sealed(call.sealed)
+        _require(0 <= call.topic < 256, "there is no such topic")
         _require((author, call.topic) not in job.posts, _REWRITTEN)
 
     # Rounds.

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Literal
+from typing import Any, Literal, cast
 
 from msgspec.structs import replace
 
@@ -12,7 +12,7 @@ from fedjury.protocol import ledger
 from fedjury.protocol.crypto.sealing import key_needed
 from fedjury.protocol.job import Role
 from fedjury.protocol.ledger import Domain, Entry, Motion, Profile, Stage
-from fedjury.protocol.registry.by_round import BLOCK_ROUNDS, ByRound
+from fedjury.protocol.registry.by_round import BLOCK_ROUNDS, ByRound, Marks
 
 JobState = Literal["proposed", "running", "finished", "cancelled"]
 
@@ -85,6 +85,8 @@ class JobEntry:
     submitted_at: int = 0
     shed_rounds: int = 0
     """The entries of the rounds up to this one are held without their sealed values."""
+    is_marked: bool = False
+    """Whether only the rules read it, so that it holds one bit for each entry of a round."""
 
     def __post_init__(self) -> None:
         self.id = self.submit.job
@@ -114,11 +116,19 @@ class JobEntry:
                     self.quorum_certificates[round, stage] = bare
         self.shed_rounds = max(rounds, self.shed_rounds)
 
+    def mark_only(self) -> None:
+        """For a new job of which this registry's owner will read nothing."""
+        self.shed(EVERY_ROUND)
+        self.is_marked = True
+        self.quorum_certificates = cast(Any, Marks(0))
+        self.provenance, self.posts = cast(Any, Marks(1)), cast(Any, Marks(1))
+
     def pack(self) -> None:
         """Compress what is left of the rounds that were shed and are long over."""
         rounds = min(self.shed_rounds, self.committed_rounds - BLOCK_ROUNDS // 4)
-        for held in (self.quorum_certificates, self.provenance, self.provenance_order):
-            held.pack(rounds)
+        if not self.is_marked:
+            for held in (self.quorum_certificates, self.provenance, self.provenance_order):
+                held.pack(rounds)
 
     def is_dismissed(self, grant: ledger.Grant) -> bool:
         return hashlib.sha256(grant.certificate).digest() in self.dismissed
@@ -157,7 +167,10 @@ class RegistryState:
     """Folds entries in order. `Registry` adds the rules, and folds only what passes them."""
 
     def __init__(self, domain: Domain, sheds: Callable[[JobEntry], int] | None = None) -> None:
-        """`sheds` says of each new job how many rounds to `shed`. By default all is held."""
+        """`sheds` says of each new job how many rounds to `shed`. By default all is held.
+
+        With `EVERY_ROUND`, the job is only marked.
+        """
         self.domain = domain
         self.sheds = sheds
         self.ledger = domain
@@ -228,8 +241,10 @@ class RegistryState:
                 self._carry(motion)
             case ledger.Submit(job) as submit:
                 self.jobs[job] = JobEntry(entry, submit, {entry.author}, submitted_at=self.position)
-                if self.sheds:
-                    self.jobs[job].shed(self.sheds(self.jobs[job]))
+                if self.sheds and (rounds := self.sheds(self.jobs[job])) < EVERY_ROUND:
+                    self.jobs[job].shed(rounds)
+                elif self.sheds:
+                    self.jobs[job].mark_only()
             case ledger.Approve(job):
                 self.jobs[job].approvals.add(entry.author)
             case ledger.Started(job):
@@ -265,6 +280,8 @@ class RegistryState:
     def _enter(self, entry: Entry, call: ledger.Provenance) -> None:
         job, trainer = self.jobs[call.job], entry.author
         job.provenance[trainer, call.round] = entry
+        if job.is_marked:
+            return
         job.provenance_order.setdefault(call.round, {})[trainer] = self.position
         # An honest trainer has one key, and one more for each removal or key change.
         keys, key = job.provenance_keys.setdefault(trainer, []), key_needed(call.data)

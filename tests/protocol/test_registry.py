@@ -1,5 +1,7 @@
 """A node takes neither the ledger's word for a quorum nor a peer's for a signature."""
 
+import pickle
+
 import pytest
 from msgspec.structs import replace
 
@@ -128,6 +130,33 @@ def test_a_replaced_key_counts_to_the_end_of_the_round_and_no_longer(registry):
     check_message(context(registry, 2), sign(DOMAIN, SIGNERS["e"], "b", JOB.id, 2, COMMITMENT))
     with pytest.raises(InvalidError, match="not signed by b"):
         check_message(context(registry, 2), sign(DOMAIN, SIGNERS["b"], "b", JOB.id, 2, COMMITMENT))
+
+
+def test_a_members_own_job_takes_only_bits_of_the_others_memory(registry):
+    registry.sheds, alone = lambda job: EVERY_ROUND, b"j" * 32
+    roster = (("d", ("trainer", "aggregator", "witness")),)
+    record(registry, "d", ledger.Submit(alone, roster, b""))
+    record(registry, "d", ledger.Started(alone))
+    sender, before = SIGNERS["d"].address, len(pickle.dumps(registry.jobs[alone]))
+
+    def write(call):
+        entry = ledger.Entry("d", call, sender, 1, 0, registry.position.to_bytes(32))
+        registry.apply_call([entry], verify_signatures=False)
+
+    settles = (
+        ledger.Settle(alone, round, stage, False, b"", ())
+        for round in range(1, 257)
+        for stage in ("close", "record")
+    )
+    late = (ledger.Provenance(alone, round, b"k" * 40, b"") for round in range(256, 0, -1))
+    calls = [*settles, *late, *(ledger.Post(alone, topic, b"") for topic in range(256))]
+    for call in calls:
+        write(call)
+    assert registry.jobs[alone].committed_rounds == 256
+    assert len(pickle.dumps(registry.jobs[alone])) - before < len(calls) / 4
+    for call in (*calls[::50], ledger.Post(alone, 2**60, b"")):
+        with pytest.raises(InvalidError):
+            write(call)
 
 
 def test_old_rounds_are_packed_and_read_the_same(registry):
