@@ -10,8 +10,8 @@ from fedjury.contracts.embedded.replay import loading_calls
 from fedjury.node.harness.network import Network
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.store.database import Store
+from fedjury.node.succession.ledgers import Ask
 from fedjury.node.succession.messages import GetBlocks, Pledge
-from fedjury.node.succession.mover import Ask
 from fedjury.node.succession.rollback import roll_back
 from fedjury.protocol.codec import decode, digest, encode
 from fedjury.protocol.crypto.keys import Signer

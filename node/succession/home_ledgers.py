@@ -22,8 +22,8 @@ from fedjury.node.config.home import Home, Secret, load, save
 from fedjury.node.config.identity import Keyring
 from fedjury.node.config.settings import Host
 from fedjury.node.store.database import Store
+from fedjury.node.succession.ledgers import Ask
 from fedjury.node.succession.messages import GetBlocks, Pledge
-from fedjury.node.succession.mover import Ask
 from fedjury.node.succession.rollback import roll_back
 from fedjury.node.transport.ledger import open_chain, open_external
 from fedjury.protocol.codec import decode
@@ -158,8 +158,7 @@ def finish_move(home: Home) -> None:
     elif membership.host.name == membership.name:
         _put(following.authority_file, home.authority_file)
         _put(following.chain, home.chain)
-        if home.chain.exists():
-            mark_original(home.chain)
+        mark_original(home.chain)
     _put(following.mirror, home.mirror)
     shutil.rmtree(following.folder)
 

@@ -28,6 +28,8 @@ class Pledge(Value, frozen=True):
     ledger: Domain
     wish: Wish | None = None
     signed: Statement | None = None
+    signatures: tuple[Signature, ...] = ()
+    """Those that it had seen by then. The leader's is among them, in case the leader is lost."""
 
 
 class Stance(Value, frozen=True, tag="stance"):

@@ -6,14 +6,15 @@
 4. Once enough agree, the leader signs, and then the others. Only this cannot be taken back.
 5. Whoever sees enough signatures moves, whether or not it had agreed, and tells its peers.
 
-Until it signs, the leader may draft again. That is why it signs first.
+Until it signs, the leader may draft again. That is why it signs first. From then on the draft
+stands without the leader, since those who have signed it can sign no other.
 """
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import NoReturn, Protocol, cast
+from typing import NoReturn, cast
 
 from msgspec.structs import replace
 
@@ -24,7 +25,9 @@ from fedjury.node.runtime.clock import Notifier
 from fedjury.node.runtime.diagnostics import PeerError, explain
 from fedjury.node.runtime.tasks import task_group
 from fedjury.node.runtime.text import listed
-from fedjury.node.succession.messages import GetBlocks, GetEntries, Pledge, Question, Stance, Wish
+from fedjury.node.succession.ledgers import Ledgers
+from fedjury.node.succession.messages import GetBlocks, GetEntries, Question, Stance, Wish
+from fedjury.node.succession.stances import Signed, described, rivalry, signed_statements, split
 from fedjury.node.transport.peers import Caller
 from fedjury.node.transport.wire import AskMove
 from fedjury.protocol import succession
@@ -37,32 +40,8 @@ from fedjury.protocol.succession import Move, Statement, is_enough, needed, regi
 POLL_SECONDS = 1.0
 RETRY_SECONDS = 5.0
 ANSWER_SECONDS = 30.0
+LAST_LOOK_SECONDS = 5.0
 PAUSED = "this site's jobs are paused while the federation moves to another ledger"
-
-Ask = Callable[[Question], Awaitable[bytes]]
-
-
-class Ledgers(Protocol):
-    """A site's means to leave one ledger for the next. Each method raises FedjuryError."""
-
-    moves: tuple[Move, ...]
-    pledge: Pledge
-
-    def save(self, pledge: Pledge) -> None:
-        """It waits for the disk."""
-
-    def blocks(self, request: GetBlocks) -> bytes: ...
-
-    async def branch(self, ask: Ask) -> list[Entry]:
-        """A peer's copy of the embedded chain, with every block checked."""
-
-    async def set_up(self, entries: Sequence[Entry], external: bool) -> list[Entry]:
-        """Make a successor, and return what it inherits."""
-
-    async def check(self, statement: Statement, inherited: Sequence[Entry]) -> None: ...
-
-    async def adopt(self, move: Move, inherited: Sequence[Entry]) -> None:
-        """Have the node's next start be on the successor."""
 
 
 class MovedError(FedjuryError):
@@ -117,18 +96,27 @@ class Mover:
         """For the status; empty if nobody wants to move."""
         wish, registry = self.ledgers.pledge.wish, self._node.registry
         stances = self._stances()
+        bound = {name for names in self._signed().values() for name in names}
+        asking = [
+            f"{name} has signed to {described(s.wish)}, and is paused until that or another move"
+            if name in bound
+            else f"{name} asks to {described(s.wish)}"
+            for name, s in stances.items()
+            if s.wish and not s.wish.matches(wish)
+        ]
         if wish is None:
-            wishes = {name: stance.wish for name, stance in stances.items() if stance.wish}
-            return "; ".join(f"{name} asks to {described(w)}" for name, w in wishes.items())
+            return "; ".join(asking)
         agreed = {self._node.name} | {name for name, s in stances.items() if wish.matches(s.wish)}
         line = f"this site has agreed to {described(wish)}"
         if (lack := needed(len(registry.accounts)) - len(agreed)) > 0 and not self._node.paused:
             others = listed(name for name in registry.profiles() if name not in agreed)
-            return f"{line}; that needs {lack} more, from among {others}"
+            return "; ".join([f"{line}; that needs {lack} more, from among {others}", *asking[:3]])
         objections = [
             f"{name} objects: {s.objection}" for name, s in stances.items() if s.objection
         ]
-        stage = "signed" if self.ledgers.pledge.signed else "checked" if self._draft else "awaited"
+        stage = "checked" if self._draft else "awaited"
+        if self.ledgers.pledge.signed:
+            stage = "signed, so this site is paused until the members make that move or another"
         return "; ".join([line, f"the statement is {stage}", *objections[:3]])
 
     async def run(self) -> None:
@@ -181,6 +169,10 @@ class Mover:
             for peer, stance in self._heard.items()
             if peer.kind == "member" and [move.statement for move in stance.moves] == own
         }
+
+    def _signed(self) -> Signed:
+        node, ledger = self._node, self.ledgers.pledge.ledger
+        return signed_statements(node.registry, ledger, self._heard.values())
 
     def _hear(self, peer: Caller, stance: Stance) -> None:
         most = 2 * len(self._node.registry.members) + 100
@@ -236,10 +228,7 @@ class Mover:
         own, theirs = self.ledgers.moves, self._heard.get(peer, Stance()).moves
         for ours, other in zip(own, theirs, strict=False):
             if ours.statement != other.statement:
-                raise FedjuryError(
-                    f"it claims that the members moved to {other.statement.leader}, not to "
-                    f"{ours.statement.leader}; it lies, or too many members signed both"
-                )
+                raise FedjuryError(split(self._node.registry, ours, other))
         if len(theirs) > len(own):
             await self._follow(peer, theirs[len(own)])
 
@@ -331,12 +320,22 @@ class Mover:
         if pledge.signed:
             if not self._inherited:
                 self._take(pledge.signed, await self._history(pledge.signed))
+        elif standing := self._standing(pledge.wish):
+            await self._review(pledge.wish, standing)
         elif pledge.wish.leader == self._node.name:
             await self._lead(pledge.wish)
         else:
-            await self._review(pledge.wish)
+            leader = self._stances().get(pledge.wish.leader, Stance())
+            if leader.paused and pledge.wish.matches(leader.wish):
+                await self._review(pledge.wish, leader.draft)
         if move := await self._vote():
             await self._move(move, self._inherited)
+
+    def _standing(self, wish: Wish) -> Statement | None:
+        """A draft that its leader has signed, and has perhaps since lost with its machine."""
+        signed = self._signed().items()
+        drafts = [s for s, names in signed if s.leader == wish.leader and s.leader in names]
+        return self._draft if self._draft in drafts else next(iter(drafts), None)
 
     async def _lead(self, wish: Wish) -> None:
         node = self._node
@@ -377,12 +376,9 @@ class Mover:
         one, other = self._registry(branch), self._registry(best)
         return not succession.loss(other, one) and bool(succession.loss(one, other))
 
-    async def _review(self, wish: Wish) -> None:
-        leader = self._stances().get(wish.leader)
-        if not (leader and wish.matches(leader.wish) and leader.paused):
-            return
+    async def _review(self, wish: Wish, draft: Statement | None) -> None:
         self._node.pause(PAUSED)
-        if (draft := leader.draft) is None or draft == self._draft:
+        if draft is None or draft == self._draft:
             return
         self._take(None, [])
         expected = (self.ledgers.pledge.ledger, wish.leader, not wish.external)
@@ -430,13 +426,16 @@ class Mover:
             before = len(self._agreements), len(self._signatures)
             sign, stances = node.keyring.identity.signer.sign, self._stances().values()
             self._agreements[node.name] = sign(draft.to_agree)
-            for stance in (stance for stance in stances if stance.draft == draft):
+            saved = Stance(draft=pledge.signed, signatures=pledge.signatures)
+            for stance in (stance for stance in (*stances, saved) if stance.draft == draft):
                 for members in self._electorates:
                     self._agreements |= signers(members, draft.to_agree, stance.agreements)
                     self._signatures |= signers(members, draft.to_sign, stance.signatures)
             is_due = draft.leader == node.name or draft.leader in self._signatures
             if not pledge.signed and is_due and self._is_enough(draft.to_agree, self._agreements):
-                await node.clock.offload(self.ledgers.save, replace(pledge, signed=draft))
+                await self._look_for_rivals(draft)
+                pledge = replace(pledge, signed=draft, signatures=(*self._signatures.values(),))
+                await node.clock.offload(self.ledgers.save, pledge)
             if self.ledgers.pledge.signed == draft:
                 self._signatures[node.name] = sign(draft.to_sign)
             if before != (len(self._agreements), len(self._signatures)):
@@ -444,14 +443,21 @@ class Mover:
             complete = self._is_enough(draft.to_sign, self._signatures)
             return Move(draft, tuple(self._signatures.values())) if complete else None
 
+    async def _look_for_rivals(self, draft: Statement) -> None:
+        """Each shows what it is about to sign as it asks, so of two, one sees the other's."""
+
+        async def compare(peer: Caller) -> None:
+            with suppress(FedjuryError, TimeoutError):
+                async with self._node.clock.timeout(LAST_LOOK_SECONDS):
+                    self._hear(peer, decode(Stance, await self._ask(peer, self._stance())))
+
+        await asyncio.gather(*(compare(p) for p in self._node.peers.links() if p.kind == "member"))
+        if rival := rivalry(self._signed(), draft, self._node.name):
+            raise _ObjectionError(rival)
+
     def _is_enough(self, signed: bytes, signatures: dict[str, bytes]) -> bool:
         return all(is_enough(members, signed, signatures.values()) for members in self._electorates)
 
 
 class _ObjectionError(FedjuryError):
     """What is wrong with a draft. The other members are told."""
-
-
-def described(wish: Wish) -> str:
-    where = " --ledger URL" * wish.external
-    return f"move the federation (`fedjury move DIR --to {wish.leader}{where}`)"
