@@ -186,6 +186,8 @@ class Review(Value, frozen=True, kw_only=True, omit_defaults=False):
     """Of this site's data, which is read only while a private job awaits its consent."""
     problem: str = ""
     """Why that data does not fit the job."""
+    newcomers: dict[str, str] = {}
+    """As in the status, those who submit the job or are on its roster."""
 
 
 class Purge(Value, frozen=True, kw_only=True, omit_defaults=False):
@@ -248,4 +250,4 @@ class Status(Value, frozen=True, kw_only=True, omit_defaults=False):
     moving: str = ""
     """Where a move to another ledger stands."""
     newcomers: dict[str, str] = {}
-    """The fingerprint of each member that has joined after this site, and been in no job."""
+    """The fingerprint of each member that has joined after this site, and in no job with it."""

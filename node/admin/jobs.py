@@ -8,7 +8,7 @@ from fedjury.node.admin.commands import Review
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.job_selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
-from fedjury.node.admin.status import needs_consent
+from fedjury.node.admin.status import needs_consent, newcomers
 from fedjury.node.deployment.fruitless import check_learnable
 from fedjury.node.deployment.retraining import retraining
 from fedjury.node.driver.departure import has_withdrawn
@@ -228,4 +228,9 @@ class Jobs:
             waiting_for=tuple(site for site in job_entry.roles if site not in job_entry.approvals),
             state=job_entry.state,
             terms=node.account.terms(job),
+            newcomers={
+                name: fingerprint
+                for name, fingerprint in newcomers(node.name, node.registry).items()
+                if name in job_entry.roles or name == job_entry.submitter
+            },
         )

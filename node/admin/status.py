@@ -70,7 +70,7 @@ def stored_status(name: str, registry: Registry, store: Store, jobs: Iterable[Jo
         running=False,
         removed=registry.is_removed(name),
         left=has_left(store),
-        newcomers=_newcomers(name, registry),
+        newcomers=newcomers(name, registry),
         jobs=tuple(jobs),
         offline={},
         troubles=(),
@@ -81,9 +81,10 @@ def stored_status(name: str, registry: Registry, store: Store, jobs: Iterable[Jo
     )
 
 
-def _newcomers(name: str, registry: Registry) -> dict[str, str]:
-    """Until a job has started with it, nobody but its inviter need have looked at a member."""
-    seated = {site for job in registry.jobs.values() if job.started_at for site in job.roles}
+def newcomers(name: str, registry: Registry) -> dict[str, str]:
+    """Those with whom this site has begun no job. A stranger can start one of its own."""
+    shared = (job for job in registry.jobs.values() if job.started_at and name in job.roles)
+    seated = {site for job in shared for site in job.roles}
     later = (
         list(takewhile(name.__ne__, reversed(registry.members))) if name in registry.members else []
     )

@@ -29,6 +29,10 @@ def approve(
         raise FedjuryError("--beyond-policy needs --job with the job's whole id; --show prints it")
     if not as_json:
         show_job(review.job, review.submitter, Home(folder), review.terms, review.size)
+        for name, fingerprint in review.newcomers.items():
+            say(
+                f"{name} is new to this site. Ask its operator if {fingerprint} is its fingerprint."
+            )
     ended = review.state in ("finished", "cancelled")
     allowed = ended or review.terms.allowed
     if not (show or (allowed and review.consented)):

@@ -12,6 +12,8 @@ from fedjury.node.admin.commands import (
     Departed,
     DismissAuditor,
     LeaveFederation,
+    Review,
+    ReviewJob,
     RevokeInvitation,
     WithdrawFromJob,
 )
@@ -67,6 +69,19 @@ async def test_a_stray_token_is_withdrawn_and_every_site_is_told_who_joins(homes
         await eventually(lambda name=name: news in describe(homes.status(name), ""))
     assert {r.member for r in caplog.records if news in r.message} == {"a", "b"}
     assert (await homes.ask("a", CastVote(Remove("west")), Ballot)).carried
+
+
+async def test_a_stranger_does_not_hide_behind_a_job_of_its_own(homes):
+    await homes.federate("b", "stranger")
+    await homes.join("c", await homes.invite(), consents=False)
+    await homes.start("c")
+    for name in ("a", "stranger"):
+        await homes.node(name).ledger.send(Submit(word(name), ((name, EVERY_ROLE),), b""))
+    await eventually(lambda: len(homes.node("b").registry.jobs) == 2)
+    assert "stranger" in homes.status("b").newcomers
+    job = await homes.submit()
+    fingerprints = {n: homes[n].identity().profile(()).fingerprint for n in ("stranger", "c")}
+    assert (await homes.ask("b", ReviewJob(job.id.hex(), True), Review)).newcomers == fingerprints
 
 
 async def test_one_site_ends_an_auditors_grant(homes, tmp_path):
