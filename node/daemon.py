@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, 
 from functools import partial
 from pathlib import Path
 
+from fedjury.contracts.original import mark_original
 from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import Command
 from fedjury.node.admin.control import serving
@@ -23,6 +24,7 @@ from fedjury.node.executors.local import WorkerProcess
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics
 from fedjury.node.runtime.tasks import running
+from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Store
 from fedjury.node.store.retention import Retention
 from fedjury.node.succession.home_ledgers import HomeLedgers, finish_move
@@ -66,6 +68,9 @@ async def open_operator(
     peers = Peers(sockets, clock, diagnostics, process)
     async with AsyncExitStack() as stack:
         store = stack.enter_context(closing(await clock.offload(Store, home.store)))
+        if damaged := await clock.offload(store.drop_damaged):
+            hint = "%s has damaged job %s, which will be fetched again; check the disk"
+            diagnostics.log.warning(hint, home.store, listed(job.hex()[:12] for job in damaged))
         chain = None
         transport: Transport
         if host is None and not home.access_file.exists():
@@ -145,10 +150,12 @@ async def execute_offline(home: Home, request: Command) -> object:
         return await operator.execute(request)
 
 
-async def serve(home: Home, adversary: str = "") -> None:
+async def serve(home: Home, adversary: str = "", chain_is_whole: bool = False) -> None:
     """The daemon. It runs until it is cancelled."""
     home.membership()
     with home.sole_daemon(), await _take_over(home):
+        if chain_is_whole:
+            await asyncio.to_thread(mark_original, home.chain)
         await across_moves(partial(_serve, home, adversary))
 
 

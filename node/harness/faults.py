@@ -118,6 +118,8 @@ class Faults:
             os.utime(
                 path, ns=(0, chance.getrandbits(60))
             )  # Else the real clock's tick would count.
+        if name not in federation.started:
+            federation.stores[name].damage(chance)
         if restarts:
             await federation.start(name)
         return bool(paths)

@@ -1,6 +1,7 @@
 """A federation on the network in memory, under the virtual clock."""
 
 import asyncio
+import random
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -52,6 +53,16 @@ class RestorableStore(Store):
     def restore(self, snapshot: bytes) -> None:
         self._writer.deserialize(snapshot)
 
+    def damage(self, chance: random.Random) -> None:
+        """Flip a bit in a job or an outcome, if there is one."""
+        table = chance.choice(["jobs", "outcomes"])
+        if rows := self._rows(f"rowid, body FROM {table}"):
+            row, body = chance.choice(rows)
+            flipped = int.from_bytes(body) ^ 1 << chance.randrange(8 * len(body))
+            with self._transaction() as db:
+                query = f"UPDATE {table} SET body = ? WHERE rowid = ?"
+                db.execute(query, (flipped.to_bytes(len(body)), row))
+
 
 class SharedStore(RestorableStore):
     def knows(self, job: bytes, model: bytes) -> bool:
@@ -91,14 +102,14 @@ class MemoryFederation(Federation):
         self._shared: dict[bytes, Any] | None = {} if share else None
         self._worker = TaskCache().worker if share else Worker
         self._identities = {name: Identity.from_seed(digest("harness", name)) for name in sites}
-        self._stores = {name: (SharedStore if share else RestorableStore)(None) for name in sites}
+        self.stores = {name: (SharedStore if share else RestorableStore)(None) for name in sites}
         self._entropy = {n: np.random.default_rng([seed, i]).bytes for i, n in enumerate(sites)}
         first = SharedChain(self._found(), self.names[0])
         self.domain = first.chain.domain
         chains = Chains(self.domain, {self.domain: first}, self._is_served)
         self.ledgers = {
             name: MemoryLedger(
-                chains, self.network, clock, name, identity.signer, self._stores[name]
+                chains, self.network, clock, name, identity.signer, self.stores[name]
             )
             for name, identity in self._identities.items()
         }
@@ -120,7 +131,7 @@ class MemoryFederation(Federation):
         """Copy a site's home as it is now."""
         files = Path(tempfile.mkdtemp(prefix="backup-", dir=self._folder))
         shutil.copytree(self._home(name), files, dirs_exist_ok=True)
-        return Backup(name, self._stores[name].snapshot(), files, dict(self.ledgers[name].mirrored))
+        return Backup(name, self.stores[name].snapshot(), files, dict(self.ledgers[name].mirrored))
 
     async def restore(self, backup: Backup) -> None:
         """Start a site again from a backup. A chain that it hosts, and its part in a move, stay."""
@@ -130,7 +141,7 @@ class MemoryFederation(Federation):
             ledger.mirrored |= {d: n for d, n in backup.mirrored.items() if d == ledger.domain}
         shutil.rmtree(self._home(name))
         shutil.copytree(backup.files, self._home(name))
-        self._stores[name].restore(backup.store)
+        self.stores[name].restore(backup.store)
         await self.start(name)
 
     def models(self, name: str) -> Path:
@@ -182,9 +193,10 @@ class MemoryFederation(Federation):
                 return await clock.offload(partial(worker.handle, request))
 
         diagnostics = Diagnostics(name, clock)
-        store, shared = self._stores[name], self._shared
+        store, shared = self.stores[name], self._shared
         ledger = self.ledgers[name]
         ledger.finish_move()
+        store.drop_damaged()
         node = Node(
             Keyring(name, identity),
             Consent(submitters=(self.names[0],) * site.consents),
@@ -211,5 +223,5 @@ class MemoryFederation(Federation):
         try:
             await super().close()
         finally:
-            for store in self._stores.values():
+            for store in self.stores.values():
                 store.close()

@@ -6,7 +6,8 @@ from contextlib import closing
 from pathlib import Path
 
 from fedjury.contracts.blocks import Block
-from fedjury.contracts.database import Database
+from fedjury.contracts.database import DamageError, Database
+from fedjury.contracts.embedded.checksum import check_all
 from fedjury.contracts.history import verify_seal
 from fedjury.node.config.home import Home
 from fedjury.node.maintenance.checks import Check
@@ -53,12 +54,21 @@ def chain(home: Home, domain: Domain) -> Check:
                     raise InvalidError("it is out of place")
             except InvalidError as error:
                 return damaged_ledger("chain", home.chain, f"block {number}: {error}")
+        try:
+            check_all(database, domain)
+        except DamageError as error:
+            return Check("chain", "failed", str(error), (str(home.chain),))
     return Check("chain", "ok", f"all {number} blocks that this site hosts have its seal")
 
 
 def store(home: Home) -> Check:
     if fault := database_fault(home.store):
         return Check("store", "failed", f"{home.store} is damaged ({fault}); restore a backup")
+    if home.store.exists():
+        with closing(Store(home.store)) as records:
+            if lost := records.damaged_rounds():
+                jobs = listed(job.hex()[:12] for job in dict(lost))
+                return Check("store", "failed", f"it has damaged job {jobs}; restart the daemon")
     return Check("store", "ok", "its structure is sound; `fedjury audit` checks what it says")
 
 

@@ -2,8 +2,9 @@
 
 import sqlite3
 import threading
+import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -11,7 +12,7 @@ from msgspec import field
 
 from fedjury.protocol.codec import Value, decode, encode
 from fedjury.protocol.crypto.sealing import fingerprint
-from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.evidence import Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Envelope, Message, Record, SignedMessage
@@ -68,6 +69,28 @@ Item = Literal[
     "removed",
 ]
 """What a job has at most one of."""
+
+
+_CHECKSUM = "checksum of "
+"""With an outcome's round or an item's name, an item of its own. 0.1.0 wrote none."""
+
+
+def _checksum(body: bytes) -> bytes:
+    return zlib.crc32(body).to_bytes(4)
+
+
+def _with_checksums(table: str) -> str:
+    name = "round" if table == "outcomes" else "item"
+    return (
+        "CAST(t.body AS BLOB), c.body, t.job, "
+        f"t.{name} FROM {table} t LEFT JOIN items c "
+        f"ON c.job = t.job AND c.item = '{_CHECKSUM}' || t.{name}"
+    )
+
+
+def _put_checked(db: sqlite3.Connection, table: str, job: bytes, name: object, body: bytes) -> None:
+    db.execute(f"REPLACE INTO {table} VALUES (?, ?, ?)", (job, name, body))
+    db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, f"{_CHECKSUM}{name}", _checksum(body)))
 
 
 class Outcome(Value, frozen=True):
@@ -223,9 +246,8 @@ class Store:
 
     def save_outcome(self, job: bytes, outcome: Outcome, spent: Iterable[bytes]) -> None:
         """Finish a round, and drop the messages that nothing rests on."""
-        row = (job, outcome.round, encode(outcome))
         with self._transaction() as db:
-            db.execute("INSERT OR IGNORE INTO outcomes VALUES (?, ?, ?)", row)
+            _put_checked(db, "outcomes", job, outcome.round, encode(outcome))
             db.executemany("DELETE FROM letters WHERE id = ?", ((name,) for name in spent))
 
     def forget_rounds(self, job: bytes, done: int, kept: Iterable[SignedMessage[Message]]) -> None:
@@ -238,16 +260,40 @@ class Store:
             db.executemany("INSERT INTO letters VALUES (?, ?, ?, ?)", rows)
 
     def outcomes(self, job: bytes) -> list[Outcome]:
-        query = "body FROM outcomes WHERE job = ? ORDER BY round"
-        return self._all(Outcome, query, job)
+        return self._checked(Outcome, "outcomes", "t.job = ? ORDER BY round", job)
 
     def outcome(self, job: bytes, round: int) -> Outcome | None:
-        return self._first(Outcome, "body FROM outcomes WHERE job = ? AND round = ?", job, round)
+        found = self._checked(Outcome, "outcomes", "t.job = ? AND round = ?", job, round)
+        return next(iter(found), None)
 
     def last_outcome(self, job: bytes) -> Outcome | None:
-        return self._first(
-            Outcome, "body FROM outcomes WHERE job = ? ORDER BY round DESC LIMIT 1", job
-        )
+        found = self._checked(Outcome, "outcomes", "t.job = ? ORDER BY round DESC LIMIT 1", job)
+        return next(iter(found), None)
+
+    def damaged_rounds(self) -> list[tuple[bytes, int]]:
+        """The job and round of each outcome that is not what was saved; 0 is the job itself."""
+        found = []
+        with self._guard(), self._read_lock:
+            query = f"SELECT {_with_checksums('outcomes')}"
+            for body, checksum, job, round in self._reader.execute(query):
+                if checksum not in (None, _checksum(body)):
+                    found.append((job, round))
+        for job, body in self._rows("job, CAST(body AS BLOB) FROM jobs"):
+            with suppress(InvalidError):
+                if decode(Job, body).id == job:
+                    continue
+            found.append((job, 0))
+        return found
+
+    def drop_damaged(self) -> list[bytes]:
+        """Before a node starts, which then works those rounds out again. Return their jobs."""
+        for job, round in (damaged := self.damaged_rounds()):
+            with self._transaction() as db:
+                if round:
+                    db.execute("DELETE FROM outcomes WHERE job = ? AND round >= ?", (job, round))
+                else:
+                    db.execute("DELETE FROM jobs WHERE job = ?", (job,))
+        return list(dict(damaged))
 
     def save_fault(self, job: bytes, fault: Fault) -> None:
         self._write("faults", job, fault.round, fault.member, encode(fault))
@@ -258,14 +304,25 @@ class Store:
 
     def save_item(self, job: bytes, item: Item, value: object) -> None:
         with self._transaction() as db:
-            db.execute("REPLACE INTO items VALUES (?, ?, ?)", (job, item, encode(value)))
+            _put_checked(db, "items", job, item, encode(value))
 
     def item(self, job: bytes, item: Item, kind: type[T]) -> T | None:
-        return self._first(kind, "body FROM items WHERE job = ? AND item = ?", job, item)
+        return next(iter(self._checked(kind, "items", "t.job = ? AND t.item = ?", job, item)), None)
 
     def items(self, item: Item, kind: type[T]) -> list[T]:
         """That item of every job, in the order in which they were last saved."""
-        return self._all(kind, "body FROM items WHERE item = ? ORDER BY rowid", item)
+        return self._checked(kind, "items", "t.item = ? ORDER BY t.rowid", item)
+
+    def _checked(self, kind: type[T], table: str, where: str, *values: object) -> list[T]:
+        rows = self._rows(f"{_with_checksums(table)} WHERE {where}", *values)
+        for body, checksum, job, name in rows:
+            if checksum not in (None, _checksum(body)):
+                what = f"round {name}" if table == "outcomes" else f"the {name}"
+                remedy = "restart the daemon" if table == "outcomes" else "restore a backup"
+                raise FedjuryError(
+                    f"{self._path} has damaged {what} of job {job.hex()[:12]}; {remedy}"
+                )
+        return [decode(kind, row[0]) for row in rows]
 
     def _write(self, table: str, *row: object) -> None:
         with self._transaction() as db:

@@ -1,11 +1,15 @@
 """Bits that flip on a site's disk."""
 
+from contextlib import closing
+
 import pytest
 
 from fedjury.node.harness import in_memory
 from fedjury.node.runtime.diagnostics import PeerError
+from fedjury.node.store.database import Store
 from fedjury.node.transport.wire import GetChunk
 from fedjury.protocol.codec import encode
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.messages import Update, UpdateCommitment, read
 from fedjury.protocol.work import Evaluate, Train
 from fedjury.roles.storage import models as stored
@@ -106,6 +110,32 @@ async def test_a_damaged_file_is_not_served_and_is_replaced(five_sites):
                 "site-1", GetChunk(history.job.id, old, 0, 8)
             )
         await federation.until(lambda: stored.hash_file(models.path(old)).digest() == old, 10)
+
+
+@pytest.mark.parametrize("table", ["jobs", "outcomes"])
+async def test_a_stopped_sites_job_or_last_round_is_worked_out_again(five_sites, model, table):
+    async with in_memory(five_sites[:3]) as federation:
+        federation.work_seconds = lambda site, request: isinstance(request, Train)
+        job = await federation.submit(**JOB)
+        await federation.until(lambda: phase(federation, "site-2", job) == (2, "training"))
+        store = federation.nodes["site-2"].store
+        await federation.stop("site-2")
+        true = job.model if table == "jobs" else store.last_outcome(job.id).record.model
+        ((body,),) = store._writer.execute(f"SELECT body FROM {table}")
+        store._writer.execute(f"UPDATE {table} SET body = ?", (body.replace(true, true[::-1]),))
+        await federation.start("site-2")
+        assert (await federation.finish(job, ["site-2"], 60)).model == model
+        assert not faults(federation, job)
+
+
+def test_a_damaged_item_is_not_used():
+    with closing(Store(None)) as store:
+        store.save_item(b"job", "class counts", (40, 2))
+        store._writer.execute(
+            "UPDATE items SET body = ? WHERE item = 'class counts'", (encode((40, 66)),)
+        )
+        with pytest.raises(FedjuryError, match="has damaged the class counts"):
+            store.item(b"job", "class counts", tuple[int, ...])
 
 
 async def test_a_damaged_message_is_not_taken_for_a_second_one(five_sites, model):
