@@ -23,6 +23,7 @@ from fedjury.node.executors.frames import Start
 from fedjury.node.executors.local import WorkerProcess
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics
+from fedjury.node.runtime.memory import importing
 from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Store
@@ -56,7 +57,8 @@ async def open_operator(
     Raises MovedError out of the block once the federation has moved. Open it again then.
     """
     # Not at the top, so that the worker can load torch while the daemon loads web3.
-    from fedjury.contracts.client.ledger import Client
+    with importing():
+        from fedjury.contracts.client.ledger import Client
 
     await asyncio.to_thread(finish_move, home)
     membership, config, identity = home.membership(), home.config(), home.identity()

@@ -10,6 +10,7 @@ from functools import partial
 import typer
 
 from fedjury.node.cli.output import say
+from fedjury.node.runtime.memory import importing
 from fedjury.protocol.errors import FedjuryError
 from fedjury.roles.progress import send_to
 
@@ -92,7 +93,8 @@ def main() -> None:
     # Typer takes long to build a command, so it gets them all only to list them.
     for name in COMMANDS.keys() & sys.argv[1:2] or COMMANDS:
         module = next((m for m, names in SHARED_MODULES.items() if name in names), name)
-        source = importlib.import_module(f"{__name__}.{module}") if name == asked else None
+        with importing():
+            source = importlib.import_module(f"{__name__}.{module}") if name == asked else None
         app.command(name, help=COMMANDS[name])(getattr(source, name) if source else lambda: None)
     if asked != "run":  # A daemon has its log.
         send_to(partial(say, stderr=True))

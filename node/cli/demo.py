@@ -13,6 +13,7 @@ from fedjury.node.cli.options import check_unused
 from fedjury.node.cli.output import AsJson, show_json
 from fedjury.node.cli.progress import progress_line, run_to_end
 from fedjury.node.demo.plan import Plan
+from fedjury.node.runtime.memory import importing
 from fedjury.protocol.job import Privacy
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, MIN_EPSILON
 
@@ -76,8 +77,9 @@ def demo(
     with progress_line() as progress:
         progress("starting")
         # After the checks and the first line of progress: web3 is slow to import.
-        from fedjury.node.cli import demo_output
-        from fedjury.node.demo.federation import run_demo
+        with importing():
+            from fedjury.node.cli import demo_output
+            from fedjury.node.demo.federation import run_demo
 
         interrupted = "Interrupted; every daemon has been stopped."
         outcome = run_to_end(run_demo(plan, progress), interrupted)

@@ -10,6 +10,7 @@ from fedjury.node.config.home import Home
 from fedjury.node.daemon import serve
 from fedjury.node.runtime.diagnostics import explain
 from fedjury.node.runtime.logs import log_to_stderr
+from fedjury.node.runtime.memory import keep_freed_memory
 from fedjury.node.runtime.tasks import run_until_stopped
 from fedjury.protocol.errors import FedjuryError
 
@@ -28,6 +29,7 @@ def run(
     tied: Annotated[bool, typer.Option(hidden=True)] = False,
 ) -> None:
     log_to_stderr(as_json)
+    keep_freed_memory()
     try:
         run_until_stopped(serve(Home(folder), adversary, chain_is_whole), tied)
     except (FedjuryError, OSError) as error:

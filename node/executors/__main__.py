@@ -9,6 +9,7 @@ from typing import BinaryIO, cast
 
 from fedjury.node.executors.frames import Result, Start, body
 from fedjury.node.executors.reporter import Reporter
+from fedjury.node.runtime.memory import importing
 from fedjury.protocol.codec import decode, encode
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.work import Request, Train
@@ -44,8 +45,9 @@ def main() -> None:
     threading.Thread(target=_listen, args=(requests, inbox), daemon=True).start()
 
     # After the pipes: torch takes seconds, and may print.
-    from fedjury.node.executors.team import Team
-    from fedjury.roles.worker import Worker
+    with importing():
+        from fedjury.node.executors.team import Team
+        from fedjury.roles.worker import Worker
 
     start = decode(Start, inbox.get())
     if team := Team() if start.processes > 1 else None:

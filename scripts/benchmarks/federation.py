@@ -19,6 +19,7 @@ from fedjury.scripts.benchmarks.fashion import LENET, PRIVATE_LENET
 from fedjury.scripts.benchmarks.links import host, network
 from fedjury.scripts.benchmarks.meter import Meter, environment
 from fedjury.scripts.benchmarks.runs import Case, Run
+from fedjury.scripts.benchmarks.workload import WORKLOADS
 
 
 class Log:
@@ -57,7 +58,7 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
         "threads": case.threads,
         "device": "cpu",
         "rules": ("fedjury.scripts.benchmarks.plan",),
-        "workloads": {"idle": "fedjury.scripts.benchmarks.workload:Idle"},
+        "workloads": WORKLOADS,
     }
     # The idle workload reads nothing, but a path that changed would be loaded anew each round.
     paths = data or [Path(__file__)] * case.sites

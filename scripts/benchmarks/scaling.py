@@ -28,10 +28,6 @@ def sites(bench: BenchContext) -> Iterator[Measure]:
     work = (many.sites - 1) / (few.sites - 1)
     yield from _growth(bench, f"{few.sites} to {many.sites} sites", few, many, work)
     yield _bytes(bench, many)
-    name, target = f"what a site receives in a round: {many}", Target("at most", 8)
-    yield Measure(
-        name, "× the model", None if bench.quick else target, partial(_models, bench, many)
-    )
 
 
 def model(bench: BenchContext) -> Iterator[Measure]:
@@ -88,11 +84,6 @@ def _traffic(run: Run) -> tuple[tuple[int, ...], ...]:
     if run.traffic is None:
         raise AbsentError("bytes are counted by `ss`, which is absent; install iproute2")
     return tuple(zip(*run.traffic.values(), strict=True))
-
-
-def _models(bench: BenchContext, case: Case) -> Figure:
-    run = bench.run(case)
-    return Figure(sum(_traffic(run)[1]) / case.sites / case.rounds / run.model_bytes)
 
 
 def _counted(bench: BenchContext, case: Case) -> Figure:

@@ -16,6 +16,7 @@ from fedjury.scripts.benchmarks import (
     scaling,
     table,
     tester,
+    traffic,
     verdict,
 )
 from fedjury.scripts.benchmarks.context import BenchContext
@@ -39,13 +40,14 @@ GROUPS: dict[str, Callable[[BenchContext], Iterator[Measure]]] = {
     "scale-examples": scaling.examples,
     "commands": commands.commands,
     "table": table.table,
+    "traffic": traffic.traffic,
     "secagg": rounds.secagg,
     "slow-links": rounds.slow_links,
     "fast-links": rounds.fast_links,
     "demo": commands.demo,
     "huge": rounds.huge,
 }
-SLOW = ("secagg", "slow-links", "fast-links", "demo", "huge")
+SLOW = ("traffic", "secagg", "slow-links", "fast-links", "demo", "huge")
 """A quick run takes these only if they are named."""
 
 

@@ -10,6 +10,8 @@ from fedjury.roles import workload
 from fedjury.roles.workload import Example, Metric
 from fedjury.scripts.benchmarks.portable.dummy_model import DummyModel
 
+WORKLOADS = {"idle": f"{__name__}:Idle"}
+
 
 class IdleSettings(workload.Settings, frozen=True):
     size: int = 250_000

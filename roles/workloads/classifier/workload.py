@@ -8,7 +8,6 @@ from typing import Any
 import msgspec
 import torch
 from msgspec.structs import replace
-from torch.nn.functional import cross_entropy
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Metric
@@ -121,7 +120,7 @@ class Classifier(Workload):
         return scaled.nan_to_num_(0.0).clamp(-LIMIT, LIMIT)
 
     def loss(self, outputs: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
-        return cross_entropy(outputs, y)
+        return _cross_entropy(outputs, y).mean()
 
     def backward(self, model: torch.nn.Module, inputs: torch.Tensor, y: torch.Tensor) -> None:
         if self.settings.model == "cnn":
@@ -130,7 +129,7 @@ class Classifier(Workload):
         super().backward(model, inputs, y)
 
     def measure(self, outputs: torch.Tensor, y: torch.Tensor) -> Sequence[torch.Tensor]:
-        loss = cross_entropy(outputs.float(), y, reduction="none")
+        loss = _cross_entropy(outputs.float(), y)
         correct = (outputs.argmax(1) == y) & loss.isfinite()
         if self.settings.balance:
             # The loss that the sampler minimises. By the plain one, a fair update would look bad.
@@ -179,3 +178,8 @@ class Classifier(Workload):
                 "resized to the shape by Pillow's bilinear filter, channels first"
             )
         return steps
+
+
+def _cross_entropy(logits: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """For each example. Under `torch.vmap`, torch's own runs in Python and imports sympy."""
+    return -logits.log_softmax(1).gather(1, y.unsqueeze(1)).squeeze(1)
