@@ -32,7 +32,8 @@ async def purge(node: Node, request: PurgeJob) -> Purge:
             )
         in_use = await node.clock.offload(_undeploy, node, driver, request.deployed)
         models = {model for model, _, _ in node.store.holdings(job)}
-        files, size = await node.clock.offload(node.retention.purge, job, in_use)
+        is_quiet = all(x is driver or _lists_its_files(node, x) for x in node.jobs.values())
+        files, size = await node.clock.offload(node.retention.purge, job, in_use, is_quiet)
         await node.clock.offload(node.store.flush)
     node.changed.notify()
     kept = dict.fromkeys(in_use, "the model in use needs it")
@@ -50,6 +51,20 @@ async def purge(node: Node, request: PurgeJob) -> Purge:
     )
 
 
+def _is_idle(node: Node, driver: JobDriver) -> bool:
+    if has_withdrawn(node.name, node.registry, node.store, driver.job_entry):
+        return True
+    concludes = node.works and driver.job_entry.state == "finished" and not driver.concluded
+    return driver.is_over and not concludes
+
+
+def _lists_its_files(node: Node, driver: JobDriver) -> bool:
+    """A job that is at work has files that await their rows, and a lost store had them all."""
+    job_entry = driver.job_entry
+    has_none = driver.keeper.purged or not job_entry.committed_rounds
+    return _is_idle(node, driver) and (has_none or bool(node.store.held(job_entry.id, 0, "global")))
+
+
 def _choose(node: Node, selector: str) -> JobDriver:
     own = [entry for entry in jobs_of(node.registry, node.name) if entry.id in node.jobs]
     found = matching(own, node.store.job, selector) if selector else []
@@ -63,8 +78,7 @@ def _choose(node: Node, selector: str) -> JobDriver:
         return driver
     if not driver.job_entry.has_ended:
         raise FedjuryError(f"job {short(found[0].id)} has not ended; withdraw, or let it finish")
-    is_done = driver.is_over and (driver.concluded or driver.job_entry.state != "finished")
-    if node.works and not (is_done or driver.halted):
+    if node.works and not (_is_idle(node, driver) or driver.halted):
         raise FedjuryError(
             f"the daemon is still at work on job {short(found[0].id)}; wait, or stop the daemon"
         )

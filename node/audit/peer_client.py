@@ -33,21 +33,28 @@ class PeerClient:
         self.exchange = exchange
         self._ask = ask
         self._timed_out: dict[str, str] = {}
+        self._wasted: dict[str, float] = {}
+        """By member, the seconds waited in vain since it last answered."""
 
     async def ask(self, member: str, request: EvidenceRequest) -> bytes:
-        """A member that lets one request time out is not asked again. Raises PeerError."""
+        """A member that has been waited for too long is not asked again. Raises PeerError."""
         if member in self._timed_out:
             raise PeerError(self._timed_out[member])
         began, left = time.monotonic(), RECONNECTIONS
         while True:
             try:
-                return await self._ask(member, request)
+                answer = await self._ask(member, request)
             except FedjuryError as error:
                 if str(error).endswith(LOST) and (left := left - 1) >= 0:
                     continue
-                if time.monotonic() - began > ANSWER_SECONDS / 2:
+                waited = time.monotonic() - began
+                was_refused = waited < LINK_SECONDS / 2
+                self._wasted[member] = 0 if was_refused else self._wasted.get(member, 0) + waited
+                if self._wasted[member] > ANSWER_SECONDS / 2:
                     self._timed_out[member] = str(error)
                 raise PeerError(str(error)) from None
+            self._wasted[member] = 0
+            return answer
 
 
 def through_daemon(home: Home) -> Ask:

@@ -23,6 +23,7 @@ KEPT_ROUNDS = 2
 """A job's latest rounds stay whatever the budget, as its starting model does."""
 STRAY_SECONDS = 24 * 3600
 """How long a file may wait for the job that made it to list it."""
+MODEL_FILES = f"{'[0-9a-f]' * 64}.safetensors"
 
 
 def incoming(models: Path) -> Path:
@@ -62,16 +63,21 @@ class Retention:
         if last:
             self._set_aside(job, done, last.next_start.base)
 
-    def purge(self, job: bytes, but: Collection[bytes]) -> tuple[int, int]:
+    def purge(self, job: bytes, but: Collection[bytes], unlisted: bool) -> tuple[int, int]:
         """Remove a job's files. Return how many have gone, and their bytes.
 
-        Those that another job uses stay. Doing it twice does no harm.
+        Those that another job uses stay. Doing it twice does no harm. With `unlisted`, also those
+        that no job lists, as a crash, a withdrawal or a restored backup leaves them.
         """
         with self._store.write_lock:
             self._store.note_removed(job, purged=True)
             holdings = [holding for holding in self._store.holdings(job) if holding[0] not in but]
             paths = {self._models.path(model) for model, _, _ in holdings}
-            sizes = {path: path.stat().st_size for path in paths if path.exists()}
+            files = self._models.folder.glob(MODEL_FILES) if unlisted else ()
+            strays = {path for path in files if not self._store.uses(bytes.fromhex(path.stem))}
+            sizes = {path: path.stat().st_size for path in paths | strays if path.exists()}
+            for path in strays:
+                path.unlink(missing_ok=True)
             for model, kind, round in holdings:
                 self._release(job, model, round, kind)
             self._drop_leftovers(job)
@@ -97,7 +103,7 @@ class Retention:
             part.unlink(missing_ok=True)
         if (now := time.time()) - self._swept > STRAY_SECONDS / 24:
             self._swept = now
-            for path in self._models.folder.glob(f"{'[0-9a-f]' * 64}.safetensors"):
+            for path in self._models.folder.glob(MODEL_FILES):
                 self._drop_stray(path, now)
 
     def _drop_stray(self, path: Path, now: float) -> None:

@@ -14,12 +14,27 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.tensors import Model, serialise
 from fedjury.roles.storage import files
-from fedjury.roles.storage.models import ModelFile
+from fedjury.roles.storage.models import ModelFile, hash_file
 
 
 def _parts(module: torch.nn.Module) -> dict[str, object]:
     """A state refers to these by name. With copies, a kept optimiser would train nothing."""
     return dict(module.named_modules()) | dict(module.named_parameters())
+
+
+def _hash_path(path: Path) -> Path:
+    return path.with_name(f"{path.name}.hash")
+
+
+def _checked(path: Path) -> Path:
+    """Raises FedjuryError. 0.1.0 saved no hash, and a crash can come before it."""
+    saved = _hash_path(path).read_bytes() if _hash_path(path).exists() else b""
+    if saved and saved != hash_file(path).digest():
+        raise FedjuryError(
+            f"{path} is damaged, and no other site has it; check the disk, and restore the file, "
+            "or delete it to go on from the round before"
+        )
+    return path
 
 
 class LocalTensors:
@@ -35,7 +50,7 @@ class LocalTensors:
 
     def latest(self, up_to: int | None = None) -> Model | None:
         saved = self._rounds(up_to)
-        return ModelFile(saved[-1]) if saved else None
+        return ModelFile(_checked(saved[-1])) if saved else None
 
     def save(self, round: int, model: Model) -> None:
         self._write(round, ".safetensors", serialise(model))
@@ -47,7 +62,7 @@ class LocalTensors:
         class Reader(pickle.Unpickler):  # Only this site's own workload writes the file.
             persistent_load = _parts(module).__getitem__
 
-        with saved[-1].open("rb") as file:
+        with _checked(saved[-1]).open("rb") as file:
             return dict(Reader(file).load())
 
     def save_state(self, round: int, state: dict[str, Any], module: torch.nn.Module) -> None:
@@ -84,7 +99,11 @@ class LocalTensors:
         return load(content)
 
     def _write(self, round: int, suffix: str, parts: Iterable[Any]) -> None:
-        files.write(self._folder / f"{round:08}{suffix}", parts, self._durable)
+        written = self._folder / f"{round:08}{suffix}"
+        _hash_path(written).unlink(missing_ok=True)
+        files.write(written, parts, self._durable)
+        files.write(_hash_path(written), [hash_file(written).digest()], self._durable)
         # The one before stays, so that this round can be trained again after a crash.
         for path in self._rounds(round, suffix)[:-2]:
+            _hash_path(path).unlink(missing_ok=True)
             path.unlink()

@@ -3,6 +3,7 @@
 from contextlib import closing
 
 import pytest
+import torch
 
 from fedjury.node.harness import in_memory
 from fedjury.node.runtime.diagnostics import PeerError
@@ -13,6 +14,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.messages import Update, UpdateCommitment, read
 from fedjury.protocol.work import Evaluate, Train
 from fedjury.roles.storage import models as stored
+from fedjury.roles.storage.local import LocalTensors
 from tests.node.sites import QUICK, phase
 
 JOB = {"rounds": 3, "privacy": "open", "settings": QUICK}
@@ -126,6 +128,17 @@ async def test_a_stopped_sites_job_or_last_round_is_worked_out_again(five_sites,
         await federation.start("site-2")
         assert (await federation.finish(job, ["site-2"], 60)).model == model
         assert not faults(federation, job)
+
+
+def test_a_damaged_local_state_is_not_used(tmp_path):
+    local, module = LocalTensors(tmp_path, b"job"), torch.nn.Identity()
+    for round in (1, 2):
+        local.save_state(round, {"steps": round}, module)
+    flip(last := max(tmp_path.rglob("*.state")))
+    with pytest.raises(FedjuryError, match="is damaged"):
+        local.state(2, module)
+    last.unlink()
+    assert local.state(2, module) == {"steps": 1}
 
 
 def test_a_damaged_item_is_not_used():

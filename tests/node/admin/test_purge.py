@@ -32,6 +32,7 @@ async def test_purging_hands_on_the_evidence_until_the_last_site_insists(homes):
         1, ModelStore(homes["b"].models).open(model)
     )
 
+    ModelStore(homes["b"].models).path(bytes(32)).write_text("an update that has no row")
     done = await homes.ask("b", PurgeJob("digits"), Purge)
     assert done.in_use and files(homes["b"].models) == {model, job.model}
     assert choose(homes["b"]).model == model

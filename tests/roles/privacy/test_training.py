@@ -71,7 +71,7 @@ def test_a_patient_reaches_the_update_only_through_sums_that_it_moves_by_one(
     assert all((a - b).norm() <= 1 + 1e-4 for a, b in zip(first.sums, second.sums, strict=True))
     assert (other.model, other.examples, other.epochs) == (update.model, 38, update.epochs)
     assert math.fsum(second.costs) == pytest.approx(COST, rel=1e-12)
-    own = [[p.read_bytes() for p in (tmp_path / s).glob("s0/local/*/*")] for s in "ab"]
+    own = [[p.read_bytes() for p in (tmp_path / s).glob("s0/local/*/*.safetensors")] for s in "ab"]
     assert (own[0], len(own[0])) == (own[1], "local" in settings)
 
 
