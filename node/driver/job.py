@@ -156,7 +156,7 @@ class JobDriver:
             owner.create_task(self.provenance.collect_keys())
             owner.create_task(self.provenance.write_entries(self.rounds_done))
             owner.create_task(self.keeper.repair())
-            owner.create_task(self._read_for_account())
+            owner.create_task(self._read_when_over())
             owner.create_task(self._pool_statistics())
             preparing = owner.create_task(self._prepare())
             await self.changed.until(lambda: self.is_over or self._ready or self.is_orphaned)
@@ -246,9 +246,12 @@ class JobDriver:
         if not (self.job_entry.has_ended or self.name in self.registry.motions.get(motion, ())):
             await self.ledger.send(Vote(motion))
 
-    async def _read_for_account(self) -> None:
-        """A restored home needs even a cancelled job, to know what it has spent on it."""
+    async def _read_when_over(self) -> None:
         await self.changed.until(lambda: self.is_over)
+        await self.read_for_account()
+
+    async def read_for_account(self) -> None:
+        """A restored home needs even a job that is over here, to know what it has spent on it."""
         if not costs_nothing(self.job_entry, self.name):
             await self.diagnostics.retry(f"read job {self.job_entry.id.hex()[:12]}", self.open)
 

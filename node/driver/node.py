@@ -219,6 +219,7 @@ class Node:
         async with asyncio.TaskGroup() as owner:
             if self.registry.is_member(self.name):
                 owner.create_task(driver.provenance.write_entries(driver.rounds_done))
+                owner.create_task(driver.read_for_account())
                 await self._departure.withdraw(driver.job_entry)
 
     def _should_drive(self, job_entry: JobEntry) -> bool:

@@ -139,6 +139,9 @@ async def run_schedule(
         honest = [name for name in federation.names if name != f"site-{cheat}"]
         working = [name for name in honest if name != faults.withdrawn]
         history = await federation.finish(job, working, RECOVERY_SECONDS)
+        await federation.until(
+            lambda: all(federation.stores[name].job(job.id) for name in honest), RECOVERY_SECONDS
+        )
         _check(federation, job, honest, faults.withdrawn)
         releases.check()
         _check_models(federation, working[0], history, trained)

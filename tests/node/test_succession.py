@@ -220,6 +220,18 @@ async def test_a_withdrawal_holds_without_the_ledger_and_across_a_restart(five_s
         assert federation.status(C).jobs[0].halted == "this site has withdrawn from it"
 
 
+async def test_a_backup_from_before_a_job_learns_what_its_withdrawn_site_spent(five_sites):
+    async with in_memory(five_sites[:3]) as federation:
+        backup = federation.back_up(C)
+        job = await begin(federation, privacy="private")
+        await federation.withdraw(C, job)
+        await federation.finish(job)
+        spent = federation.nodes[C].account.statement().epsilon
+        await federation.restore(backup)
+        await federation.clock.sleep(10)
+        assert federation.nodes[C].account.statement().epsilon == spent > 0
+
+
 @pytest.mark.parametrize("alone", [False, True])
 async def test_a_restored_home_recovers_what_it_signed_and_contradicts_nothing(five_sites, alone):
     async with in_memory(five_sites[:3]) as federation:
