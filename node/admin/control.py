@@ -31,6 +31,8 @@ class NotRunningError(FedjuryError):
 class _ControlFile(Value, frozen=True):
     port: int
     secret: Digest
+    lock: int = 0
+    """The inode of the home's lock. A copy of the home must not command the original's daemon."""
 
 
 class _Result(Value, frozen=True):
@@ -42,6 +44,7 @@ class _Result(Value, frozen=True):
 async def serving(
     home: Home, execute: Callable[[Command], Awaitable[object]]
 ) -> AsyncIterator[None]:
+    """The caller holds the home's lock."""
     secret = os.urandom(32)
 
     async def handle(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -75,7 +78,8 @@ async def serving(
     async with task_group() as owner:
         server = await asyncio.start_server(receive, "127.0.0.1", 0)
         try:
-            save(home.control_file, _ControlFile(server.sockets[0].getsockname()[1], secret))
+            port, lock = server.sockets[0].getsockname()[1], home.lock_file.stat().st_ino
+            save(home.control_file, _ControlFile(port, secret, lock))
             yield
         finally:
             home.control_file.unlink(missing_ok=True)
@@ -89,6 +93,8 @@ async def command(home: Home, request: Command, kind: type[T]) -> T:
     stopped = NotRunningError(f"no daemon runs in {home.folder}; start it with `fedjury run`")
     try:
         control = load(home.control_file, _ControlFile)
+        if control.lock and control.lock != home.lock_file.stat().st_ino:
+            raise stopped
         reader, writer = await asyncio.open_connection("127.0.0.1", control.port)
     except (FileNotFoundError, ConnectionError):
         raise stopped from None

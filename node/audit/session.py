@@ -170,9 +170,10 @@ async def _open_home(
         )
         session.member, session.home, session.bundle = name, home, into
         session.running = await _is_running(home)
-        if session.running and not options.offline:
+        asks = not (options.offline or chain.registry.is_removed(name))
+        if session.running and asks:
             session.peer_client = PeerClient(through_daemon(home), home.identity().exchange)
-        elif not options.offline:
+        elif asks:
             identity = home.identity()
             links = await stack.enter_async_context(open_links(identity, home.keys, config.proxy))
             links.profiles = chain.registry.profiles()

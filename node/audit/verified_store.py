@@ -273,6 +273,10 @@ class VerifiedStore:
             self.flag(state, reference, f"the stored copy is not the true one{ending}")
         elif state == "missing" and required and (found or not session.peer_client):
             self.flag(state, reference, f"{session.holder} must have it{ending}")
+        elif not found and not required and session.registry.is_removed(session.member):
+            self.skip(
+                reference.round, f"what {session.member} never had, and can no longer ask for"
+            )
         elif not found:
             keepers = self.job_entry.witnesses if reference.keepers is None else reference.keepers
             names = dict.fromkeys((*[session.holder] * required, *keepers, reference.member))

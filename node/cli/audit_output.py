@@ -57,7 +57,10 @@ def show_findings(findings: Sequence[Finding], unchecked: Sequence[Unchecked]) -
     for step in unchecked:
         rounds.setdefault((step.job, step.what), []).extend([step.round] if step.round else [])
     for (job, what), numbers in rounds.items():
-        place = [f"job {short(job)}" if job else "", f"round {spans(numbers)}" if numbers else ""]
+        place = [
+            f"job {short(job)}" if job else "",
+            f"round {spans(sorted(set(numbers)))}" if numbers else "",
+        ]
         say(f"NOT CHECKED: {', '.join(filter(None, (*place, what)))}")
 
 

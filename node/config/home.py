@@ -47,6 +47,7 @@ class Home:
         self.chain = folder / "chain.sqlite"
         self.models = folder / "models"
         self.control_file = folder / "control.json"
+        self.lock_file = folder / "home.lock"
         self.pledge_file = self.keys / "move.json"
 
     @property
@@ -119,7 +120,7 @@ class Home:
     def locked(self) -> AbstractContextManager[None]:
         """One process at a time runs a home: its daemon, or a command that stands in for it."""
         busy = f"another fedjury process is at work in {self.folder}; let it finish"
-        return _lock(self.folder / "home.lock", busy)
+        return _lock(self.lock_file, busy)
 
     def sole_daemon(self) -> AbstractContextManager[None]:
         busy = f"a daemon is already running in {self.folder}; stop that one first"

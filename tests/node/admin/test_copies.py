@@ -5,6 +5,8 @@ import shutil
 
 import pytest
 
+from fedjury.node.admin.commands import Departed, LeaveFederation
+from fedjury.node.admin.control import NotRunningError, command
 from fedjury.node.config.endpoints import free_loopback_endpoints
 from fedjury.node.config.identity import Identity, Keyring
 from fedjury.node.harness.virtual import VirtualClock
@@ -33,6 +35,16 @@ async def test_the_second_is_told_and_the_first_works_on(homes, name, caplog, mo
     assert all(homes.trainers(job, round) == {"a", "b", "c"} for round in range(1, 5))
     assert not any(homes.node(site).store.faults(job.id) for site in "abc")
     assert "has turned away a copy of this home" in caplog.text
+
+
+async def test_a_command_in_a_copy_does_not_reach_the_originals_daemon(homes):
+    await homes.federate()
+    homes["copy"].folder.mkdir()
+    for file in (homes["a"].control_file, homes["a"].lock_file):
+        shutil.copy(file, homes["copy"].folder)
+    with pytest.raises(NotRunningError):
+        await command(homes["copy"], LeaveFederation(), Departed)
+    assert not homes.status("a").left
 
 
 async def test_a_peer_cannot_fake_a_copy(homes):

@@ -49,6 +49,8 @@ async def test_a_site_withdraws_while_the_ledger_is_down_and_then_leaves(homes, 
     monkeypatch.setattr("fedjury.node.admin.leaving.RECORDING_SECONDS", 30)
     assert (await homes.ask("c", LeaveFederation(), Departed)).recorded
     await eventually(lambda: list(homes.node("a").registry.profiles()) == ["a", "b"])
+    result = await audit(homes["c"].folder, Options(), data=False)
+    assert result.unchecked and not result.findings  # Nobody owes it the rounds that it missed.
 
 
 async def test_a_stray_token_is_withdrawn_and_every_site_is_told_who_joins(homes, caplog):
