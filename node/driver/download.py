@@ -24,7 +24,11 @@ from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk
 from fedjury.roles.storage.models import Hasher, ModelStore, hash_file
 
 WINDOW = 4
-"""Chunks that one holder is asked for at a time."""
+SHARED_WINDOW = 16
+"""Chunks that one holder is asked for at a time, and that a site's downloads share, down to two.
+
+With more on their way, each would have to be smaller to arrive in time.
+"""
 BUFFER_BYTES = 6 * CHUNK_BYTES
 """How far the chunks may run ahead of what is written."""
 SMALLEST_CHUNK = 2**12
@@ -32,7 +36,7 @@ FIRST_CHUNK = 2**15
 CHUNK_SECONDS = 2.0
 """What a chunk of that size should take. A link's other messages wait about as long."""
 LOOK_SECONDS = 0.5
-"""So often a download looks for overdue chunks, and for one more holder."""
+"""So often a download looks for overdue chunks, and a site's downloads for one more holder."""
 TURN_SECONDS = 15.0
 
 
@@ -91,6 +95,8 @@ class Download:
     """By holder. They outlive the download."""
     advanced: Callable[[int], object] = int
     """Is told each number of bytes that is written."""
+    count: Callable[[], int] = lambda: 1
+    """How many downloads share the site's line, with this one."""
 
     def __post_init__(self) -> None:
         self._parts: dict[tuple[str, ...], _Part] = {}
@@ -168,14 +174,15 @@ class _Transfer:
 
     async def _fill(self) -> None:
         clock, part, turns = self._clock, self._part, itertools.cycle(self._holders)
-        look_at = clock.now() + LOOK_SECONDS
+        look_at, looks = clock.now() + LOOK_SECONDS, 0
         while part.size < self._download.size:
             self._wake.clear()
             if not self._serving:
                 self._probe([h for h in self._holders if h not in self._failures][:WINDOW])
             if clock.now() >= look_at:
-                look_at = clock.now() + LOOK_SECONDS
-                others = itertools.islice(turns, len(self._holders))
+                look_at, looks = clock.now() + LOOK_SECONDS, looks + 1
+            if looks >= self._download.count():
+                looks, others = 0, itertools.islice(turns, len(self._holders))
                 self._probe(list(itertools.islice(filter(self._is_idle, others), 1)))
             self._ask_for_more()
             if ready := list(self._in_order()):
@@ -201,10 +208,11 @@ class _Transfer:
 
     def _ask_for_more(self) -> None:
         paces = self._download.paces
-        for _ in range(WINDOW):
+        window = min(WINDOW, max(2, SHARED_WINDOW // self._download.count()))
+        for _ in range(window):
             for holder in self._serving:
                 patience = max(LOOK_SECONDS, 2 * paces[holder].seconds)
-                if self._open_at(holder) < WINDOW and (
+                if self._open_at(holder) < window and (
                     chunk := self._gap(holder, math.inf) or self._gap(holder, patience)
                 ):
                     self._chunks.append(chunk)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from fedjury.node.config.identity import Keyring
-from fedjury.node.driver.download import TURN_SECONDS, Download, Pace
+from fedjury.node.driver.download import Download, Pace
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
 from fedjury.node.store.database import ModelKind, Store
@@ -28,7 +28,11 @@ from fedjury.roles.storage.models import ModelStore
 K = TypeVar("K")
 
 MAX_DOWNLOADS = 8
-"""That start at a time. A slow one gives up its place after a turn, and goes on."""
+PLACE_SECONDS = 1.0
+"""So many start at a time. One that takes longer gives up its place, and goes on.
+
+Every site would keep the same update waiting, and then all would share its author's one line.
+"""
 HEDGE_SECONDS = 3.0
 """How long one holder has for a key or messages before the next is asked too."""
 
@@ -54,6 +58,7 @@ class Fetcher:
         """Files that were found to be, and have not been replaced."""
         self.found_damage = asyncio.Event()
         self._paces: defaultdict[str, Pace] = defaultdict(Pace)
+        self._pulling: set[Download] = set()
         self._downloading = asyncio.Semaphore(MAX_DOWNLOADS)
         self._locks: WeakValueDictionary[tuple[bytes, int], asyncio.Lock] = WeakValueDictionary()
 
@@ -171,9 +176,8 @@ class Fetcher:
             self.note_transfer(source, count)
             self._note(self.downloads, model, count)
 
-        download = Download(
-            job, model, size, self.models, self.peers, self.clock, self._paces, advanced
-        )
+        parts = self.models, self.peers, self.clock, self._paces
+        download = Download(job, model, size, *parts, advanced, self._pulling.__len__)
 
         async def attempt() -> bool:
             if not (self.store.knows(job, model) and await self.is_sound(model)):
@@ -197,8 +201,11 @@ class Fetcher:
 
     async def _pull(self, download: Download, source: str) -> None:
         await self._downloading.acquire()
-        with ExitStack() as place:
+        with ExitStack() as stack:
+            self._pulling.add(download)
+            stack.callback(self._pulling.remove, download)
+            place = stack.enter_context(ExitStack())
             place.callback(self._downloading.release)
-            place.callback(self.clock.call_later(TURN_SECONDS, place.close).cancel)
+            place.callback(self.clock.call_later(PLACE_SECONDS, place.close).cancel)
             await download.pull(self._holders(source))
         self.damaged.discard(download.model)

@@ -13,6 +13,8 @@ from fedjury.scripts.drills.namespaces import enter, held, ip
 
 Prefixes = dict[str, Sequence[str]]
 """For each node, a command that runs the rest of its line on that node's network."""
+PACKET_BYTES = 24_000
+"""With smaller ones, the switch would take much of the processor from the nodes."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ def network(names: Sequence[str], line: Line | None) -> Iterator[Prefixes]:
         if not (switch.stdout and switch.stdout.readline()):
             raise AbsentError("shaped links need /dev/net/tun")
         prefixes: Prefixes = {n: enter(pid, "--net") for n, pid in zip(names, pids, strict=True)}
+        burst = max(rate // 100, 2 * PACKET_BYTES)
         for number, (pid, prefix) in enumerate(zip(pids, prefixes.values(), strict=True)):
             ip(hub, f"link set {(port := f'port{number + 1}')} netns {pid}")
             setup = f"""
@@ -62,8 +65,8 @@ def network(names: Sequence[str], line: Line | None) -> Iterator[Prefixes]:
                 ip address del 127.0.0.1/8 dev lo
                 ip address add 127.0.0.1/32 dev lo
                 ip address add {host(number)}/24 dev {port}
-                ip link set {port} mtu 9000 up
-                tc qdisc add dev {port} root tbf rate {rate}bps burst {rate // 100} latency 100ms
+                ip link set {port} mtu {PACKET_BYTES} up
+                tc qdisc add dev {port} root tbf rate {rate}bps burst {burst} latency 100ms
             """
             subprocess.run([*prefix, "sh", "-ec", setup], check=True)
         yield prefixes

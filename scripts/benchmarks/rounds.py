@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import get_args
 
+from fedjury.protocol.job import Privacy
 from fedjury.scripts.benchmarks.context import BenchContext
 from fedjury.scripts.benchmarks.links import Line
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target, short
@@ -65,22 +67,16 @@ def lenet(bench: BenchContext) -> Iterator[Measure]:
         yield _against(bench, jury, "Flower, fastest, tuned")
 
 
-def summed_case(bench: BenchContext) -> Case:
-    return Case(5, bench.sizes.slow_rounds, dummy_bytes=100 * MB, privacy="summed")
-
-
 def modes(bench: BenchContext) -> Iterator[Measure]:
-    summed, large = summed_case(bench), replace(large_case(bench), rounds=1)
-    yield _memory(bench, summed)
-    yield _memory(bench, replace(large, privacy="private"))
-    if not bench.quick:
-        yield _memory(bench, replace(large, jury=True))
-        yield _memory(bench, replace(large, jury=True, privacy="private"))
-        yield _against(bench, summed, "fedjury", 2)
+    for privacy in ("private",) if bench.quick else get_args(Privacy):
+        yield _memory(bench, replace(large_case(bench), rounds=1, jury=True, privacy=privacy))
 
 
-def secagg(bench: BenchContext) -> Iterator[Measure]:
-    yield _against(bench, summed_case(bench), "Flower, SecAgg+", 0.5)
+def summed(bench: BenchContext) -> Iterator[Measure]:
+    case = Case(5, bench.sizes.slow_rounds, dummy_bytes=100 * MB, privacy="summed")
+    yield _against(bench, case, "fedjury", 2)
+    yield _memory(bench, case)
+    yield _against(bench, case, "Flower, SecAgg+", 0.5)
 
 
 def slow_links(bench: BenchContext) -> Iterator[Measure]:

@@ -41,13 +41,13 @@ GROUPS: dict[str, Callable[[BenchContext], Iterator[Measure]]] = {
     "commands": commands.commands,
     "table": table.table,
     "traffic": traffic.traffic,
-    "secagg": rounds.secagg,
+    "summed": rounds.summed,
     "slow-links": rounds.slow_links,
     "fast-links": rounds.fast_links,
     "demo": commands.demo,
     "huge": rounds.huge,
 }
-SLOW = ("traffic", "secagg", "slow-links", "fast-links", "demo", "huge")
+SLOW = ("traffic", "summed", "slow-links", "fast-links", "demo", "huge")
 """A quick run takes these only if they are named."""
 
 

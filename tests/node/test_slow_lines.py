@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedjury.node.harness import in_memory
+from fedjury.node.harness import digit_sites, in_memory
 from tests.node.sites import QUICK
 
 MEGABIT = 125_000
@@ -28,3 +28,18 @@ async def test_slow_lines_cost_time_and_no_turn(five_sites, count, slow):
     history, _ = await run(five_sites[:count], {f"site-{n}": MEGABIT / SCALE for n in slow})
     for round in history.rounds:
         assert len(round.record.sources) == len(round.record.reports) == count
+
+
+async def test_no_update_is_left_for_last_by_every_site(tmp_path):
+    """Its author's line would then carry it to nine sites, with all the others' lines idle."""
+    async with in_memory(digit_sites(tmp_path, 10)) as federation:
+        federation.work_seconds = lambda site, request: 1
+        settings = QUICK | {"hidden": [2048], "epochs": 1}
+        job = await federation.submit(rounds=1, privacy="open", testing=False, settings=settings)
+        nodes = federation.nodes.values()
+        await federation.until(lambda: all(node.compute.models.has(job.model) for node in nodes))
+        federation.network.rates = dict.fromkeys(federation.names, 9 * job.model_bytes / 15)
+        began = federation.clock.now()
+        history = await federation.finish(job)
+        assert len(history.rounds[0].record.sources) == 10
+        assert 15 < federation.clock.now() - began < 24

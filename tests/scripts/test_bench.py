@@ -23,6 +23,7 @@ from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Tar
 from fedjury.scripts.benchmarks.runs import MB, Case, Run
 from fedjury.scripts.benchmarks.scaling import expected_bytes
 from fedjury.scripts.benchmarks.tester import check_agreement
+from fedjury.scripts.benchmarks.traffic import received
 from fedjury.scripts.benchmarks.uploads import measure
 from tests.programs import require
 
@@ -111,6 +112,10 @@ async def test_every_update_of_an_idle_job_crosses_the_network(tmp_path):
     received = [run.traffic[name][1] for name in ("site-0", "site-1")]
     assert [round(count / (4 * MB)) for count in received] == [3, 4]
     assert sum(received) / 2 == pytest.approx(expected_bytes(2, 3, run.model_bytes), rel=0.05)
+
+
+async def test_a_juror_receives_every_other_update_and_a_trainer_one_model(tmp_path):
+    assert await received(4, 3, MB, tmp_path) == pytest.approx([3, 3, 3, 1], abs=0.1)
 
 
 SINK = """
