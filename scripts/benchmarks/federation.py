@@ -105,7 +105,8 @@ def check_work(history: JobHistory, case: Case) -> None:
     models = [history.job.model]
     for round in history.rounds:
         sources = round.record.sources.values()
-        if len(sources) != case.sites or (case.dummy_bytes and not all(s.weight for s in sources)):
+        averaged = (any if case.jury else all)(source.weight for source in sources)
+        if len(sources) != case.sites or (case.dummy_bytes and not averaged):
             raise FedjuryError(f"round {round.round} did not take every site's update")
         if case.privacy != "summed":  # There a source is its group's sum.
             models += [source.model for source in sources]
