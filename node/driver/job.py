@@ -68,8 +68,8 @@ class JobDriver:
         self.concluded = False
         """Whether the finished job's model is deployed or declined, and its figures are pooled."""
         self._ready = False
-        self._unsure_until = self.rounds_done + 1
-        """The last round in which this site may have signed what its store does not have."""
+        self._reached: dict[str, int] = {}
+        """As `Recovery` has it."""
 
     @property
     def rounds_done(self) -> int:
@@ -284,12 +284,8 @@ class JobDriver:
         self.round = self.new_round(context, self.last.verdict if self.last else None)
         self.changed.notify()
         try:
-            if start.round <= self._unsure_until:
-                await self.round.recover(self.changed)
+            await self.round.recover(self._reached, self.changed)
             outcome = await self.round.run()
-            if recovery := self.round.recovery:
-                # With no answer, the ledger was ahead, and the next round may be known too.
-                self._unsure_until = max(self._unsure_until, recovery.furthest or start.round + 1)
             await self._prune(leftovers=True, outcome=outcome)
         finally:
             self.round = None

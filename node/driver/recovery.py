@@ -1,7 +1,8 @@
 """Getting back what this site has signed, before it signs more.
 
 No home can tell whether it was restored from a backup, and a second message for one slot is proof
-against its author. So a node that starts asks its peers for its own messages of the open round.
+against its author. So a node that starts asks each peer for its own messages, round after round,
+until it has passed the round in which it found that peer. No peer can speak for another.
 """
 
 from collections.abc import Callable
@@ -37,11 +38,13 @@ class Recovery:
     clock: Clock
     changed: Notifier
     take: Callable[[SignedMessage[Message], str], None]
+    reached: dict[str, int]
+    """The round that each peer was in when it first answered. This outlasts the round."""
 
     def __post_init__(self) -> None:
-        self.furthest = 0
-        """The latest round that a peer is in. The backup may have been behind up to that one."""
-        self._held: dict[str, dict[tuple[object, ...], bytes]] = {}
+        self._held: dict[str, dict[tuple[object, ...], bytes]] = {
+            peer: {} for peer, round in self.reached.items() if round < self.context.round
+        }
         """By peer, the id of this site's message that it has in each slot."""
 
     async def wait(self) -> None:
@@ -55,9 +58,11 @@ class Recovery:
             )
             if site != self.name and (listens or members[site].profile.endpoints)
         ]
-        self.progress.phase, self.progress.waiting_for = "reconnecting", tuple(others)
+        if not (unheard := tuple(site for site in others if site not in self._held)):
+            return
+        self.progress.phase, self.progress.waiting_for = "reconnecting", unheard
         async with task_group() as owner:
-            asking = [owner.create_task(self._ask(peer)) for peer in others]
+            asking = [owner.create_task(self._ask(peer)) for peer in unheard]
             await self.changed.until(partial(self._has_enough, others))
             with suppress(TimeoutError):
                 async with self.clock.timeout(PATIENCE_SECONDS):
@@ -106,7 +111,8 @@ class Recovery:
                     validate.check_message(context, signed)
                     held[slot(signed.message)] = signed.id
                     self.take(signed, peer)
-            self._held[peer], self.furthest = held, max(self.furthest, answer.round)
+            self._held[peer] = held
+            self.reached.setdefault(peer, answer.round)
             if self.progress.phase == "reconnecting":
                 self.progress.waiting_for = tuple(s for s in self.progress.waiting_for if s != peer)
             self.changed.notify()

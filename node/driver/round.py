@@ -107,20 +107,20 @@ class RoundDriver:
                 self.state.add(signed)
             except InvalidError as error:  # Beside the true one, it would look like a second.
                 self.diagnostics.log.warning("a stored message is damaged: %s", error)
-        self.recovery: Recovery | None = None
+        self._recovery: Recovery | None = None
         self._worked: list[Action] = []
         parts = self.state, self.compute.hindrance, self._sign_once, self.clock, self.diagnostics
         self._training, self._testing = Turn("trainer", *parts), Turn("tester", *parts)
 
-    async def recover(self, changed: Notifier) -> None:
-        """Before `run`, in a round that this site may have been in before it started."""
+    async def recover(self, reached: dict[str, int], changed: Notifier) -> None:
+        """Before `run`, since this site may have been in the round before it started."""
 
         def take(signed: SignedMessage[Message], peer: str) -> None:
             self.receive(signed, Sender(peer, asked=True))
 
         parts = self.context, self.state.progress, self.peers, self.clock, changed
-        self.recovery = Recovery(self._name, *parts, take)
-        await self.recovery.wait()
+        self._recovery = Recovery(self._name, *parts, take, reached)
+        await self._recovery.wait()
 
     def wake(self) -> None:
         """Have the round take another step."""
@@ -295,7 +295,7 @@ class RoundDriver:
         if signed.author == self._name:
             if delay := self.adversary.delay(self._turn, peer, signed.message):
                 await self.clock.sleep(delay)
-            if self.recovery and await self.recovery.contradicts(peer, signed):
+            if self._recovery and await self._recovery.contradicts(peer, signed):
                 return
             message = self.adversary.message(self._turn, peer, signed.message)
             signed = signed if message is signed.message else self._sign(message)

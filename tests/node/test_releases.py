@@ -90,8 +90,27 @@ async def test_a_restored_home_with_other_data_computes_again_and_releases_once(
     assert (await restore_after(five_sites, kind, tmp_path)).count(again) == 2
 
 
+async def test_a_restored_home_does_not_take_a_lagging_peers_word_for_the_others(five_sites):
+    async with in_memory(five_sites[:4]) as federation:
+        federation.work_seconds = lambda site, work: 0.1 if site == "site-3" else 2
+        job = await federation.submit(rounds=2, privacy="summed", settings=TINY, grace=3)
+        await federation.until(lambda: state_of(federation, "site-3", job))
+        backup = federation.back_up("site-3")
+        await federation.stop("site-1")
+        await federation.until(lambda: federation.nodes["site-3"].jobs[job.id].rounds_done)
+        await federation.until(lambda: has_signed(federation, "site-3", job, Update))
+        await federation.clock.sleep(0.25)
+        federation.network.partition(["site-1", "site-3"])
+        await federation.start("site-1")
+        await federation.restore(backup)
+        await federation.clock.sleep(2)
+        federation.network.heal()
+        await federation.finish(job, seconds=120)
+        assert not [f for site in federation.names for f in federation.history(site, job).faults]
+
+
 async def test_a_second_release_would_be_noticed(five_sites, tmp_path, monkeypatch):
-    monkeypatch.setattr(RoundDriver, "recover", lambda driver, changed: asyncio.sleep(0))
+    monkeypatch.setattr(RoundDriver, "recover", lambda *_: asyncio.sleep(0))
     monkeypatch.setattr(
         RoundState,
         "publish",
