@@ -103,21 +103,21 @@ def pool(
 
     So no dishonest minority can move it beyond an honest tester's word.
     """
-    heard = [own for tester, own in sorted(testimony.items()) if tester not in unheard]
+    heard = [own for tester, own in testimony.items() if tester not in unheard]
     if len(heard) <= framing:
         return Harm()
-    limit = honest_limit((own.patients for own in heard), framing)
-    shares = [(min(limit / own.patients, 1), own) for own in heard]
-    patients = math.fsum(share * own.patients for share, own in shares)
+    limit = honest_limit([own.patients for own in heard], framing)
+    shares = [(limit / own.patients if own.patients > limit else 1.0, own) for own in heard]
+    patients = math.fsum([share * own.patients for share, own in shares])
 
-    def trimmed(sums: list[float]) -> float:
-        end = len(sums) - framing
-        kept = sorted(sums)[min(max(shielding, 0), end - 1) : end]
+    def trimmed(ranked: list[float]) -> float:
+        end = len(ranked) - framing
+        kept = ranked[min(max(shielding, 0), end - 1) : end]
         return math.fsum(kept) / len(kept) * len(heard) / patients
 
-    sums = [share * own.harm for share, own in shares]
-    noise = math.sqrt(math.fsum(share * share * own.noise for share, own in shares)) / patients
-    return Harm(trimmed(sums), -trimmed([-own for own in sums]), noise)
+    sums = sorted([share * own.harm for share, own in shares])
+    noise = math.sqrt(math.fsum([share * share * own.noise for share, own in shares])) / patients
+    return Harm(trimmed(sums), trimmed(sums[::-1]), noise)
 
 
 def harmful(
