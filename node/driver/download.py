@@ -21,6 +21,7 @@ from fedjury.node.store.retention import incoming
 from fedjury.node.transport.hedging import first_answer
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import CHUNK_BYTES, GetChunk
+from fedjury.roles.storage import files
 from fedjury.roles.storage.models import Hasher, ModelStore, hash_file
 
 WINDOW = 4
@@ -73,7 +74,7 @@ class _Part:
     def append(self, chunks: Sequence[memoryview]) -> None:
         with self.path.open("ab") as file:
             for chunk in chunks:
-                file.write(chunk)
+                files.append(file, chunk)
                 self.hash.update(chunk)
                 self.size += len(chunk)
 

@@ -8,10 +8,21 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from fedjury.protocol.errors import FedjuryError
 
 PARTIAL = ".partial"
+STRIDE = 4 << 20
+
+
+def append(file: BinaryIO, chunk: bytes | memoryview) -> None:
+    """Write, and start the disk on each full `STRIDE`, so that a final `sync` has little left."""
+    start = file.tell() // STRIDE * STRIDE
+    file.write(chunk)
+    if (full := (file.tell() - start) // STRIDE * STRIDE) and hasattr(os, "posix_fadvise"):
+        # Linux begins to write these pages out, and keeps them, since they are not yet on the disk.
+        os.posix_fadvise(file.fileno(), start, full, os.POSIX_FADV_DONTNEED)
 
 
 @contextmanager
@@ -23,7 +34,8 @@ def spooled(folder: Path, chunks: Iterable[bytes | memoryview]) -> Iterator[Path
         descriptor, name = tempfile.mkstemp(PARTIAL, dir=folder)
         path = Path(name)
         with open(descriptor, "wb") as file:
-            file.writelines(chunks)
+            for chunk in chunks:
+                append(file, chunk)
         yield path
     except OSError as error:
         raise FedjuryError(
