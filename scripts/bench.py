@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import os
 import shutil
 import signal
@@ -34,6 +35,7 @@ def main() -> None:
     if options.scratch and not options.scratch.is_dir():
         parser.error(f"there is no folder {options.scratch}; make it, or leave --scratch out")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that no node is left running.
+    logging.getLogger("fedjury").setLevel(logging.ERROR)
 
     pythons = {
         "Flower": options.flower_python,

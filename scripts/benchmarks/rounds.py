@@ -76,7 +76,8 @@ def summed(bench: BenchContext) -> Iterator[Measure]:
     case = Case(5, bench.sizes.slow_rounds, dummy_bytes=100 * MB, privacy="summed")
     yield _against(bench, case, "fedjury", 2)
     yield _memory(bench, case)
-    yield _against(bench, case, "Flower, SecAgg+", 0.5)
+    # At 100 MB, SecAgg+ runs out of 24 GiB of memory.
+    yield _against(bench, replace(case, dummy_bytes=25 * MB), "Flower, SecAgg+", 0.5)
 
 
 def slow_links(bench: BenchContext) -> Iterator[Measure]:
