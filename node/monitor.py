@@ -61,6 +61,8 @@ class MonitorResult(Value, frozen=True, omit_defaults=False):
     """None while there are too few new examples."""
     retraining: Digest | None
     """The job that has been asked for, now or earlier."""
+    added: tuple[str, ...]
+    """The monitored data that it learns from at this site."""
 
 
 async def check_model(
@@ -115,14 +117,15 @@ async def check_model(
         await asyncio.to_thread(store.save_item, job.id, "watch", state)
     metric = metrics[0].name if metrics else ""
     metric = "balanced accuracy" if comparison and comparison.is_balanced else metric
-    return MonitorResult(job.id, selected.model, metric, examples, comparison, retraining)
+    added = tuple(path for path in state.paths if retraining and Path(path).exists())
+    return MonitorResult(job.id, selected.model, metric, examples, comparison, retraining, added)
 
 
 async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:
     """Return the id of the job that will learn from these paths too. Raises FedjuryError."""
-    for path in paths:
-        additions.add(Path(home.worker_setup().state), job.workload, Path(path))
     with open_records(home) as (store, registry):
         if job_entry := under_way(store, registry, job.name):
+            state = Path(home.worker_setup().state)
+            additions.add(state, job.workload, job_entry.id, map(Path, paths))
             return job_entry.id
-    return (await execute_in(home, Retrain(job.id, reason), Job)).id
+    return (await execute_in(home, Retrain(job.id, reason, paths), Job)).id

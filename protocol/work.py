@@ -36,6 +36,8 @@ class CheckData(Value, frozen=True, tag="survey"):
     parent: Digest | None = None
     """The job that this one retrains, whose site-local tensors it goes on from."""
     private: bool = False
+    added: tuple[str, ...] = ()
+    """Newly labelled data that the job learns from, beside what its parent did."""
 
 
 class DataChecked(Value, frozen=True, tag=True):
@@ -152,6 +154,8 @@ class Assess(Value, frozen=True, tag="assess"):
     """Whether to give these too."""
     balance: bool = False
     """Whether a classifier's is balanced accuracy even if no class is rare."""
+    rival: Digest | None = None
+    """Another job of this workload, on whose examples the models are tested instead."""
 
 
 class Measurement(Value, frozen=True):

@@ -94,12 +94,14 @@ def _why_not_submitted(workspace: Workspace, draft: WorkloadSpec, cost: float) -
     return ""
 
 
-def _run(workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: float) -> Checked:
+def _run(
+    workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: float, job: bytes
+) -> Checked:
     private, drafted = bool(cost), not given.fingerprint
     given = workspace.starting_from(weights, given) if drafted else given
     spec = workspace.complete(given, private, trial=True) if drafted else given
     workload = workspace.workload(spec)
-    data = workspace.read(workload, *workspace.paths(spec))
+    data = workspace.read(workload, *workspace.paths(spec, job))
     if not private:
         data = dataclasses.replace(data, test=data.unseen(data.test), final=data.unseen(data.final))
     network = workspace.network(workload)
@@ -144,11 +146,15 @@ def _run(workspace: Workspace, given: WorkloadSpec, weights: Path | None, cost: 
 
 
 def check(
-    config: WorkerConfig, spec: WorkloadSpec, weights: Path | None = None, privacy_cost: float = 0.0
+    config: WorkerConfig,
+    spec: WorkloadSpec,
+    weights: Path | None = None,
+    privacy_cost: float = 0.0,
+    job: bytes = b"",
 ) -> Checked:
     """Read all the data, train on one batch and test on it. The spec may be a draft or a job's."""
     try:
-        return _run(Workspace(config), spec, weights, privacy_cost)
+        return _run(Workspace(config), spec, weights, privacy_cost, job)
     except DataError as error:
         cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
         return Checked(tuple(map(str, error.problems)), cut)

@@ -41,7 +41,7 @@ class Tester:
 
     def evaluate(self, request: work.Evaluate) -> work.Evaluated:
         workspace = self._workspace
-        loaded = workspace.load(request.workload)
+        loaded = workspace.load(request.workload, request.job)
         if not request.tasks:
             return work.Evaluated(())
         tasks, load = request.tasks, self._task_loader(request, loaded.network)
@@ -82,7 +82,7 @@ class Tester:
         return models.model(task)
 
     def count_classes(self, request: work.CountClasses) -> work.Counted:
-        loaded = self._classifier(request.workload)
+        loaded = self._classifier(request.workload, request.job)
         if cost := request.privacy_cost:
             classes = len(loaded.workload.classes)
             return work.Counted(class_counts(self._workspace.gate, cost, classes, loaded.data))
@@ -92,8 +92,8 @@ class Tester:
 
     def summarise(self, request: work.Summarise) -> work.Counted:
         """The final model's confusion matrix and histograms, for the secure sum."""
-        workspace, spec = self._workspace, request.workload
-        loaded = workspace.load(spec) if spec.survival else self._classifier(spec)
+        workspace, spec, job = self._workspace, request.workload, request.job
+        loaded = workspace.load(spec, job) if spec.survival else self._classifier(spec, job)
         workspace.restore(loaded.network, request.model, workspace.local(request.job).latest())
         if cost := request.privacy_cost:
             rest = loaded.features.skip(loaded.workload, loaded.network)
@@ -114,7 +114,8 @@ class Tester:
         # Not `load`, so that a running job's data stays loaded.
         workspace, spec = self._workspace, request.workload
         workload = workspace.workload(spec)
-        paths = [Path(request.path)] if request.path else workspace.paths(spec)
+        job = request.rival or request.job
+        paths = [Path(request.path)] if request.path else workspace.paths(spec, job)
         data = workspace.read(workload, *paths)
         contents = data.contents.tobytes()
         indexes = (
@@ -156,8 +157,8 @@ class Tester:
         every = by_class(np.arange(len(data.y)))
         return work.Assessed(tuple(measurements), version, every, tuple(headlines))
 
-    def _classifier(self, spec: WorkloadSpec) -> LoadedWorkload:
-        loaded = self._workspace.load(spec)
+    def _classifier(self, spec: WorkloadSpec, job: bytes) -> LoadedWorkload:
+        loaded = self._workspace.load(spec, job)
         if not loaded.workload.classes:
             raise FedjuryError(f"the workload {spec.name!r} has no classes to count")
         return loaded

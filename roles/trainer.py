@@ -11,6 +11,7 @@ import numpy as np
 from fedjury.protocol import tensors, work
 from fedjury.protocol.tensors import Array, Layout, Model, Tensor
 from fedjury.roles.adversary import Adversary, HookContext
+from fedjury.roles.data import additions
 from fedjury.roles.data.census import Census
 from fedjury.roles.learner import Learner
 from fedjury.roles.loop import Loop, Round
@@ -51,7 +52,10 @@ class Trainer:
         )
 
     def check_data(self, request: work.CheckData) -> work.DataChecked:
-        loaded = self._workspace.load(request.workload, refresh=True)
+        state, spec = Path(self._workspace.config.state), request.workload
+        earlier = additions.listed(state, spec, request.parent) if request.parent else []
+        additions.add(state, spec, request.job, [*earlier, *map(Path, request.added)])
+        loaded = self._workspace.load(spec, request.job, refresh=True)
         if request.private:
             check_private(loaded.workload, loaded.network, loaded.data)
         own = self._workspace.local(request.job)
@@ -64,7 +68,7 @@ class Trainer:
 
     def _begin(self, request: work.Train) -> tuple[LoadedWorkload, Layout, Loop, Round]:
         workspace = self._workspace
-        loaded = workspace.load(request.workload, refresh=True)
+        loaded = workspace.load(request.workload, request.job, refresh=True)
         if isinstance(loaded.workload, Learner):  # Its loop may do anything to a module.
             loaded = dataclasses.replace(loaded, network=workspace.network(loaded.workload))
         network, context = loaded.network, HookContext(workspace.config.member, request.round)

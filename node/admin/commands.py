@@ -37,6 +37,7 @@ class Retrain(Value, frozen=True, tag="retrain"):
 
     job: bytes
     reason: str
+    added: tuple[str, ...] = ()
 
 
 class ReviewJob(Value, frozen=True, tag="review"):

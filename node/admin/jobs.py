@@ -56,19 +56,21 @@ class Jobs:
             draft.job(roster, prepared, nonce or os.urandom(32)), beyond_policy
         )
 
-    async def retrain(self, job: bytes, reason: str) -> Job:
+    async def retrain(self, job: bytes, reason: str, added: tuple[str, ...] = ()) -> Job:
         node = self._node
         await self._ledger.catch_up()
         return await self._propose(
-            await retraining(job, reason, node.registry, node.store, node.compute)
+            await retraining(job, reason, node.registry, node.store, node.compute), added=added
         )
 
-    async def _propose(self, job: Job, beyond_policy: bool = False) -> Job:
+    async def _propose(
+        self, job: Job, beyond_policy: bool = False, added: tuple[str, ...] = ()
+    ) -> Job:
         node, registry = self._node, self._node.registry
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
         if node.name in (*job.members("trainer"), *job.members("tester")):
-            request = CheckData(job.id, job.workload, job.parent, job.privacy == "private")
+            request = CheckData(job.id, job.workload, job.parent, job.privacy == "private", added)
             data = await node.compute.ask(request, DataChecked)
             check_learnable(job, node.name, data, node.account.policy.min_patients)
         key = job_key(node.keyring.identity.sealing, registry.domain, job.id, registry.removals)

@@ -42,8 +42,8 @@ class Operator:
                 return await self.members.invite(name, hours)
             case commands.SubmitJob(draft, nonce, beyond_policy):
                 return await self.jobs.submit(draft, nonce, beyond_policy)
-            case commands.Retrain(job, reason):
-                return await self.jobs.retrain(job, reason)
+            case commands.Retrain(job, reason, added):
+                return await self.jobs.retrain(job, reason, added)
             case commands.ReviewJob(selector, only_show):
                 return await self.jobs.review(selector, only_show)
             case commands.ApproveJob(job, beyond_policy):

@@ -43,7 +43,8 @@ def check(
         )
     from fedjury.roles import check as checking  # Imports torch: slow.
 
-    found = checking.check(home.worker_setup(), spec, weights, source.privacy_cost)
+    job_id = b"" if isinstance(source, Draft) else source.id
+    found = checking.check(home.worker_setup(), spec, weights, source.privacy_cost, job_id)
     with open_account(home) as account:
         if isinstance(source, Draft):
             source = _as_job(home, source, found.workload or spec, account.registry)

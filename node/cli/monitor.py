@@ -70,6 +70,8 @@ def _show(found: MonitorResult) -> None:
     if found.retraining:
         job = found.retraining.hex()[:12]
         say(f"Job {job} retrains the model once all its sites have approved it.")
+        for path in found.added:
+            say(f"Here it also learns from {path}, as long as that stays there.")
     elif comparison:
         say("There is no call for retraining.")
     else:

@@ -84,8 +84,15 @@ class _Gate:
 
     async def assess(self, job: Job, model: bytes, trained_on: bool = False) -> Assessed:
         balance = bool(self.job.workload.settings.get("balance"))
+        rival = self.job.id if job.workload == self.job.workload else None
         request = Assess(
-            job.id, job.workload, (model,), trained_on=trained_on, headlines=True, balance=balance
+            job.id,
+            job.workload,
+            (model,),
+            trained_on=trained_on,
+            headlines=True,
+            balance=balance,
+            rival=rival,
         )
         return await self.compute.ask(request, Assessed)
 
@@ -130,7 +137,7 @@ class _Gate:
         except FedjuryError as error:
             raise DeclinedError(f"the model in use cannot be compared: {error}") from None
         if [old.name for old in found] != [new.name]:
-            raise DeclinedError(f"the model in use has no held-out patients to give a {new.name}")
+            raise DeclinedError(f"the model in use has no held-out patients for its {new.name}")
         _weigh(_where(new, trained_on), new, "the earlier model's", found[0].value, ties=True)
 
     async def _by_pool(self, earlier: Job | None, every: Headline | None) -> str:

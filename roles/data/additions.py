@@ -1,4 +1,4 @@
-"""Newly labelled data outside a site's alias, which later jobs of the same workload learn from."""
+"""Newly labelled data outside a site's alias, which a retraining and its heirs learn from."""
 
 import os
 from collections import Counter
@@ -22,29 +22,35 @@ class _Listed(Value, frozen=True):
     paths: tuple[bytes, ...]
 
 
-def _file(state: Path, spec: WorkloadSpec) -> Path:
-    return state / "additions" / digest("additions", spec).hex()
+def _file(state: Path, *key: object) -> Path:
+    return state / "additions" / digest("additions", *key).hex()
 
 
-def _listed(state: Path, spec: WorkloadSpec) -> tuple[bytes, ...]:
-    file = _file(state, spec)
+def _read(file: Path) -> list[Path]:
     try:
-        return decode(_Listed, file.read_bytes()).paths if file.exists() else ()
+        paths = decode(_Listed, file.read_bytes()).paths if file.exists() else ()
     except InvalidError:
         raise FedjuryError(
             f"{file} is damaged or from a newer fedjury; upgrade or remove it"
         ) from None
+    return [Path(os.fsdecode(path)) for path in paths]
 
 
-def add(state: Path, spec: WorkloadSpec, path: Path) -> None:
+def listed(state: Path, spec: WorkloadSpec, job: bytes) -> list[Path]:
+    """Version 0.1.0 kept one list for all jobs of a workload. Raises FedjuryError."""
+    return list(dict.fromkeys(_read(_file(state, spec)) + _read(_file(state, spec, job))))
+
+
+def add(state: Path, spec: WorkloadSpec, job: bytes, paths: Iterable[Path]) -> None:
     """Raises FedjuryError."""
-    paths = tuple(dict.fromkeys((*_listed(state, spec), os.fsencode(path.resolve()))))
-    files.write(_file(state, spec), [encode(_Listed(1, paths))])
+    known = listed(state, spec, job)
+    if (every := list(dict.fromkeys((*known, *(path.resolve() for path in paths))))) != known:
+        files.write(_file(state, spec, job), [encode(_Listed(1, tuple(map(os.fsencode, every))))])
 
 
-def added(state: Path, spec: WorkloadSpec, own: Path) -> list[Path]:
+def added(state: Path, spec: WorkloadSpec, job: bytes, own: Path) -> list[Path]:
     """Those that still exist, and are not part of the alias's path `own`. Raises FedjuryError."""
-    paths = [Path(os.fsdecode(path)) for path in _listed(state, spec)]
+    paths = listed(state, spec, job)
     return [path for path in paths if path.exists() and not path.is_relative_to(own.resolve())]
 
 

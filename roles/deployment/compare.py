@@ -29,7 +29,7 @@ FOLDS = 5
 def compare(config: WorkerConfig, job: Job, model: bytes) -> Benefit:
     """It keeps the site's own model. Raises FedjuryError."""
     workspace, spec = Workspace(config), job.workload
-    loaded = workspace.load(spec)
+    loaded = workspace.load(spec, job.id)
     data, local = loaded.data, workspace.local(job.id)
     if not job.rounds:
         raise FedjuryError("that job only validated a model, so there is no training to repeat")

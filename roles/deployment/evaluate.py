@@ -57,7 +57,7 @@ def evaluate(
     """On all the labelled data at a path, or else on the held-out patients. Raises FedjuryError."""
     workspace, spec = Workspace(config), job.workload
     workload = workspace.workload(spec)
-    paths = [path] if path else workspace.paths(spec)
+    paths = [path] if path else workspace.paths(spec, job.id)
     data = workspace.read(workload, *paths)
     rows = np.arange(len(data.y)) if path else data.unseen(np.concatenate([data.test, data.final]))
     if not len(rows):
@@ -70,7 +70,7 @@ def evaluate(
     evaluator, module = Evaluator(workload, data, rows, workspace.device), network.module
     y, patients, seen = data.y[rows], data.patients[rows], np.zeros(len(rows), bool)
     if path and job.rounds and spec.data in config.data:
-        own = workspace.read(workload, *workspace.paths(spec))
+        own = workspace.read(workload, *workspace.paths(spec, job.id))
         seen = _among(data.contents, own.contents[own.train])
 
     def clinical(of: str, ill: Array, called: Array, chances: Array, known: Array) -> list[Group]:

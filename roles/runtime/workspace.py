@@ -139,6 +139,8 @@ class Workspace:
         self.reading: Callable[[], AbstractContextManager[None]] = nullcontext
         """Is entered while data is decoded."""
         self._loaded: LoadedWorkload | None = None
+        self._job = b""
+        """The one whose data that holds."""
         self._decoded: dict[object, tuple[bytes, Dataset]] = {}
 
     def path(self, alias: str) -> Path:
@@ -212,10 +214,10 @@ class Workspace:
             workload.device = self.device
         return workload
 
-    def paths(self, spec: WorkloadSpec) -> list[Path]:
-        """The alias's path, and what the monitor has added to it."""
+    def paths(self, spec: WorkloadSpec, job: bytes) -> list[Path]:
+        """The alias's path, and what the monitor has added to it for this job."""
         own = self.path(spec.data)
-        return [own, *additions.added(Path(self.config.state), spec, own)]
+        return [own, *additions.added(Path(self.config.state), spec, job, own)]
 
     def read(self, workload: Workload, *paths: Path) -> Dataset:
         """Jobs that read alike share what was decoded, until a file changes."""
@@ -236,15 +238,16 @@ class Workspace:
         self._decoded[key] = now, data
         return data.all_tested if settings.test_all else data
 
-    def load(self, spec: WorkloadSpec, refresh: bool = False) -> LoadedWorkload:
+    def load(self, spec: WorkloadSpec, job: bytes, refresh: bool = False) -> LoadedWorkload:
         """With `refresh`, the data is read again if its files have changed."""
         loaded = self._loaded
         if loaded and encode(loaded.spec) != encode(spec):
             loaded = None
-        if loaded and not refresh:
+        if loaded and job == self._job and not refresh:
             return loaded
         workload = loaded.workload if loaded else self.workload(spec)
-        data = self.read(workload, *self.paths(spec))
+        data = self.read(workload, *self.paths(spec, job))
+        self._job = job
         if loaded and loaded.data is data:
             return loaded
         self._loaded = loaded = None

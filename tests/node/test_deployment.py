@@ -68,6 +68,7 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
         job = federation.nodes["site-0"].jobs[bytes.fromhex(alarm["retraining"])].job
         assert (job.parent, job.model) == (first.job.id, first.model)
         second = await federation.conclude(job)
+        assert alarm["added"] == sorted(map(str, (drifted, digits.holdout)))
         assert await accuracy() > 0.75
 
         exported = json.loads(await fedjury("export", home, "-o", tmp_path / "m", "--json"))

@@ -93,7 +93,7 @@ def test_the_loop_never_sees_a_test_patient(tmp_path, paths):
     sites = Sites(tmp_path, paths[:1], workload=VOLUMES)
     sites.run()
     workspace = sites.workers[0].workspace
-    tested = {index // 2 for index in workspace.load(sites.spec).data.test}
+    tested = {index // 2 for index in workspace.load(sites.spec, JOB).data.test}
     assert tested and workspace.local(JOB).state(1, Module())["patients"] == set(range(40)) - tested
 
 

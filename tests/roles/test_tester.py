@@ -184,5 +184,5 @@ def test_look_alike_rows_of_a_coarse_table_are_new_examples(tmp_path):
         (window,) = sites.workers[0].handle(request).measurements
         assert window.examples == new
         assert window.sums[0] / new == pytest.approx(0.92, abs=0.05)
-        additions.add(Path(sites.configs[0].state), sites.spec, path)
+        additions.add(Path(sites.configs[0].state), sites.spec, JOB, [path])
     assert sites.run()[0].data.examples == 1000 + 900 + 300

@@ -5,16 +5,17 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from fedjury.protocol.codec import encode
+from fedjury.protocol.codec import digest, encode
 from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Rule
+from fedjury.protocol.work import CheckData
 from fedjury.roles.aggregator import inspect
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
 from fedjury.roles.runtime.workspace import Workspace
 from fedjury.roles.worker import Worker
-from tests.roles.sites import AWKWARD, Sites
+from tests.roles.sites import AWKWARD, JOB, Sites
 
 
 def test_an_awkward_model_is_averaged_rightly(tmp_path, paths):
@@ -35,8 +36,8 @@ def test_an_awkward_model_is_averaged_rightly(tmp_path, paths):
 def test_frozen_and_local_tensors_are_not_sent(tmp_path, paths):
     sites = Sites(tmp_path, paths[:2], {"frozen": ["stem.*"], "local": ["head.*"]}, AWKWARD)
     trained = sites.run(4)
-    for digest in (trained[0].model, sites.model):
-        assert not [name for name in sites.tensors(digest) if name.startswith(("stem", "head"))]
+    for model in (trained[0].model, sites.model):
+        assert not [name for name in sites.tensors(model) if name.startswith(("stem", "head"))]
     restarted = Worker(sites.configs[0]).handle(sites.testing())
     assert restarted == sites.workers[0].handle(sites.testing())
     assert sites.quality() > 0.4
@@ -72,12 +73,30 @@ def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, p
     old, new = np.load(paths[0]), np.load(paths[1])
     np.savez(grown, **{k: np.concatenate([old[k][:30], new[k][:50]]) for k in "xy"})
     for path in (grown, grown, paths[0]):
-        additions.add(Path(sites.configs[0].state), sites.spec, path)
+        additions.add(Path(sites.configs[0].state), sites.spec, JOB, [path])
     after = sites.run()[0]
     assert after.data.examples == 250
     assert after.examples > before.examples
     grown.unlink()
     assert sites.run()[0].data == before.data
+
+
+def test_added_data_belongs_to_one_retraining_and_its_heirs(tmp_path, paths):
+    sites = Sites(tmp_path, paths[:1])
+    worker, (child, heir, sibling) = sites.workers[0], (bytes([n]) * 32 for n in (1, 2, 3))
+
+    def sizes():
+        jobs = JOB, child, heir, sibling
+        return [len(worker.workspace.load(sites.spec, job).data.y) for job in jobs]
+
+    worker.handle(CheckData(child, sites.spec, JOB, added=(str(paths[1]),)))
+    worker.handle(CheckData(heir, sites.spec, child))
+    worker.handle(CheckData(sibling, sites.spec, JOB))
+    assert sizes() == [200, 400, 400, 200]
+
+    released = Path(sites.configs[0].state) / "additions" / digest("additions", sites.spec).hex()
+    released.write_bytes(encode({"format": 1, "paths": [bytes(paths[1])]}))
+    assert sizes() == [400] * 4
 
 
 @pytest.mark.parametrize("save", [save_file, torch.save])

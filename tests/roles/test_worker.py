@@ -85,7 +85,7 @@ def test_a_site_with_another_version_of_the_workload_refuses(tmp_path, paths):
         config = replace(sites.configs[0], workloads={"own": f"{tmp_path / name}:Awkward"})
         worker = Worker(config)
         worker.handle(CheckData(JOB, sites.spec))
-        return worker.workspace.load(sites.spec).data
+        return worker.workspace.load(sites.spec, JOB).data
 
     assert len(check("windows.py", source.replace("\n", "\r\n")).train) > 100
     with pytest.raises(FedjuryError, match="differs from the job's"):

@@ -34,7 +34,7 @@ def test_a_job_that_asks_for_one_example_gets_ten_patients(tmp_path):
 
 def test_any_two_figures_differ_by_ten_whole_patients_or_by_none(tmp_path):
     worker, sites = site(tmp_path, 47, test_fraction=1)
-    loaded = worker.workspace.load(sites.spec)
+    loaded = worker.workspace.load(sites.spec, JOB)
     order = loaded.reportable()
     sizes = {loaded.reportable_size(order, wanted) for wanted in range(len(order) + 9)}
     assert sorted(sizes) == [30, 60, 90, 141]

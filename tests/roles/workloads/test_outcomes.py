@@ -173,7 +173,9 @@ def test_each_spelling_of_an_event_gives_the_same_targets(tmp_path, column, stru
     paths = saved(tmp_path, table.drop("died").with_columns(spelled))
     job = JOBS["survival"] | {"patient": False, "event": column} | said
     sites = Sites(tmp_path, paths, job, name="survival")
-    assert sites.workers[0].workspace.load(sites.spec).data.y[:, 1].tolist() == [*table["died"]]
+    assert sites.workers[0].workspace.load(sites.spec, JOB).data.y[:, 1].tolist() == [
+        *table["died"]
+    ]
 
 
 @pytest.mark.parametrize("column", ["censored", "Is alive", "CNSR", "survived"])
@@ -215,7 +217,7 @@ def test_a_blank_label_means_what_the_job_says(tmp_path, blank, chance):
 def test_a_data_version_binds_the_outcomes_as_a_proof_reads_them(tmp_path):
     paths = saved(tmp_path, patients(0, 50))
     sites = Sites(tmp_path, paths, JOBS["survival"] | {"patient": False}, name="survival")
-    loaded = sites.workers[0].workspace.load(sites.spec)
+    loaded = sites.workers[0].workspace.load(sites.spec, JOB)
     assert (
         b"".join(map(content_of, loaded.workload.read(paths[0]))) == loaded.data.contents.tobytes()
     )

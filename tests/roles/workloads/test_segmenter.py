@@ -38,7 +38,7 @@ def test_regions_of_flat_images_are_learned_and_written_as_runs(tmp_path):
     sites = Sites(tmp_path, [flat(tmp_path / "data")], job, name="segmenter")
     sites.run(2)
     assert sites.quality() > 0.9
-    data = sites.workers[0].workspace.load(sites.spec).data
+    data = sites.workers[0].workspace.load(sites.spec, JOB).data
     assert data.count_patients(np.arange(24)) == 12
 
     image, mask = drawn(np.random.default_rng(1), 2, 16)

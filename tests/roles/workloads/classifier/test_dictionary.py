@@ -225,7 +225,7 @@ def test_five_flags_and_no_patient_are_split_as_asked(tmp_path):
         rows = {name: column[:count] for name, column in columns.items()}
         path = save(tmp_path / f"{count}.csv", **rows, label=flags[:count, 0].astype(int))
         sites = Sites(tmp_path, [path], {"patient": False})
-        data = sites.workers[0].workspace.load(sites.spec).data
+        data = sites.workers[0].workspace.load(sites.spec, JOB).data
         return [sorted(map(bytes, data.contents[data.unseen(s)])) for s in (data.train, data.test)]
 
     train, test = sides(2000)
@@ -346,10 +346,10 @@ def test_jobs_that_read_alike_decode_once_until_a_file_changes(tmp_path, monkeyp
         for own in drafts
     ]
     for spec in specs * 6:
-        workspace.load(spec, refresh=True)
+        workspace.load(spec, JOB, refresh=True)
     assert len(reads) == 2
     path.with_suffix(".mapping.toml").write_text("[columns]\nage = { offset = 1 }")
-    ages = workspace.load(specs[0], refresh=True).data.x[:, 0]
+    ages = workspace.load(specs[0], JOB, refresh=True).data.x[:, 0]
     assert ages.tolist() == [age + 1 for age in clinic()["age"]]
 
 

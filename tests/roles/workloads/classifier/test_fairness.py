@@ -43,7 +43,7 @@ def test_the_sampler_finds_the_rare_class_and_testing_rewards_it(tmp_path):
     for path in paths:
         np.savez(path, x=random.normal(size=(1000, 2)) + y[:, None], y=y)
     plain, fair = (Sites(tmp_path, paths, {"balance": on, "epochs": 1}) for on in (False, True))
-    assert fair.workers[0].workspace.load(fair.spec).workload.wants_class_counts
+    assert fair.workers[0].workspace.load(fair.spec, JOB).workload.wants_class_counts
     assert (fair.spec.classes, fair.spec.wants_class_counts) == (("0", "1"), True)
     assert not plain.spec.wants_class_counts
     with pytest.raises(FedjuryError, match="class_counts"):

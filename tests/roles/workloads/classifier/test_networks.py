@@ -9,7 +9,7 @@ from fedjury.protocol.evidence import Task
 from fedjury.roles.pytorch import evaluator
 from fedjury.roles.worker import Worker
 from fedjury.roles.workloads.classifier import networks
-from tests.roles.sites import Sites, digits
+from tests.roles.sites import JOB, Sites, digits
 
 HAS_TIMM = importlib.util.find_spec("timm") is not None
 with_timm = pytest.mark.skipif(not HAS_TIMM, reason="timm is an extra: pip install '.[timm]'")
@@ -70,7 +70,7 @@ def test_no_model_is_tested_with_anothers_cached_attention_biases(tmp_path, monk
     images = np.kron(x[:24].reshape(-1, 8, 8), np.ones((28, 28)))
     np.savez(tmp_path / "a.npz", x=images[:12], y=y[:12], x_test=images[12:], y_test=y[12:24])
     sites = Sites(tmp_path, [tmp_path / "a.npz"], {"model": "timm:levit_128s", "batch_size": 6})
-    loaded = sites.workers[0].workspace.load(sites.spec)
+    loaded = sites.workers[0].workspace.load(sites.spec, JOB)
     network, updates = loaded.network, {}
     # As timm makes it, the model's attention has no bearing on its outputs.
     for layer in network.module.modules():
