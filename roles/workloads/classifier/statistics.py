@@ -23,7 +23,7 @@ from fedjury.roles.data.arrays import read_arrays
 from fedjury.roles.data.census import NAME_COST, Census, Noise
 from fedjury.roles.data.dictionary import OTHER, Entry
 from fedjury.roles.data.histograms import Bins, denoised, shape, sparks
-from fedjury.roles.data.labels import column_key, distinct, is_unstated
+from fedjury.roles.data.labels import column_key, distinct, is_unstated, label_key
 from fedjury.roles.data.numerals import readings
 from fedjury.roles.data.table import Table
 from fedjury.roles.workloads.classifier import completion, reading
@@ -183,6 +183,13 @@ class Line(Value, frozen=True, omit_defaults=False):
     stands_out: str = ""
 
 
+def _united(lists: list[set[str]]) -> set[str]:
+    """Letter case is each site's habit, and the first list's counts, unless one has both forms."""
+    if any(len(set(map(label_key, own))) < len(own) for own in lists):
+        return set[str]().union(*lists)
+    return set({label_key(name): name for own in reversed(lists) for name in own}.values())
+
+
 class Pool:
     """The total. No part of it can be checked, so this copes with any integers."""
 
@@ -193,12 +200,15 @@ class Pool:
         rows = total[self.layout.histograms].reshape(-1, self.layout.width).astype(float)
         self._counts = dict(zip(self.layout.entries, rows, strict=True))
         names, room = list(self.layout.entries), NAMES // sites
-        self._names = {name: set(map(str, e.values)) for name, e in self.layout.entries.items()}
+        lists = {n: [set(map(str, e.values))] for n, e in self.layout.entries.items()}
         for part in total[-NAMES:][: sites * room].reshape(sites, room):
+            for own in lists.values():
+                own.append(set())
             text = (part[:, None] >> [16, 8, 0]).astype(np.uint8).tobytes()
             with suppress(msgspec.DecodeError, UnicodeError, IndexError):
                 for at, name in msgspec.json.decode(text, type=list[tuple[int, str]]):
-                    self._names[names[at]].add(name)
+                    lists[names[at]][-1].add(name)
+        self._names = {name: _united(own) for name, own in lists.items()}
         self.patients = max(1, round(float(np.median([self._clean(n).sum() for n in names]))))
 
     def _clean(self, name: str, less: Array | int = 0) -> Array:
