@@ -50,6 +50,7 @@ _LEFT_OUT = {
     WORD: 'Left out, as its values seldom repeat. Is it of type "text", or a category?',
     scaling.MISSING: "Left out, as it is empty or the same for all. Does it vary elsewhere?",
 }
+_NOT_PLAIN = 'Its values are no plain numbers. Can the export mend that? Else use type = "ignore".'
 
 
 def _words(column: str) -> str:
@@ -185,6 +186,8 @@ def draft(
         coded = codes >= max(quantities + words, 3) or name in lists_codes
         banded = len(values) <= MAX_BANDS and covered > 0.8 and odd
         if not (mostly_words or coded or banded or entries[name].type):
+            if 2 * quantities > filled(name):
+                entries[name] = replace(entries[name], note=entries[name].note or _NOT_PLAIN)
             continue  # A measurement. Reading it names each line that has no number.
         if not values and exact and given[name]:
             raise PermanentError(

@@ -32,9 +32,15 @@ def bag_of_words(text: str, size: int) -> Array:
 
 
 def places(values: Sequence[object]) -> dict[str, int]:
-    """By spelling; and by `label_key`, where that fits only one of the values."""
+    """By spelling; and by `label_key`, where that fits only one of the values.
+
+    If the values are a yes and a no, so are all other ways to say that.
+    """
     keys = Counter(label_key(str(value)) for value in values)
     loose = {key: at for at, v in enumerate(values) if keys[key := label_key(str(v))] == 1}
+    answers = {FLAGS.get(key, BLANK): at for key, at in loose.items() if key != OTHER}
+    if answers.keys() == {0, 1} and keys.total() - keys[OTHER] == 2:
+        loose |= {word: answers[yes] for word, yes in FLAGS.items()}
     return loose | {str(value): at for at, value in enumerate(values)}
 
 

@@ -19,7 +19,7 @@ class Column(Value, frozen=True):
     offset: float = 0.0
     """The job's value is the site's times `factor`, plus this."""
     missing: tuple[str | int | float, ...] = ()
-    values: dict[str, str | int] = {}
+    values: dict[str, str | int | float] = {}
     """The job's spelling, by the site's."""
 
     def __post_init__(self) -> None:

@@ -11,7 +11,7 @@ from fedjury.protocol.tensors import Array
 from fedjury.roles.data.columns import lacks_zero
 from fedjury.roles.data.dictionary import OTHER, Entry
 from fedjury.roles.data.examples import Example
-from fedjury.roles.data.features import Features, bare, respelling
+from fedjury.roles.data.features import UNKNOWN, Features, bare, look_up, places, respelling
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scaling import CODES, LIMIT, codes
 from fedjury.roles.data.table import Block, Row, Table
@@ -25,7 +25,10 @@ ENOUGH = 5
 SAMPLE = 1 << 22
 """Values."""
 UNITS = (
-    ("reat", 88.4, 0, "mg/dL and µmol/L"),
+    ("[ck]reat", 88.4, 0, "mg/dL and µmol/L"),
+    (r"\bhg?b\b|moglobin", 1.611, 0, "mmol/L and g/dL"),
+    ("trigl", 88.57, 0, "mmol/L and mg/dL"),
+    ("[ck]al[cz]ium", 4.008, 0, "mmol/L and mg/dL"),
     ("chol|[hl]dl", 38.67, 0, "mmol/L and mg/dL"),
     ("glu[ck]|sugar", 18.016, 0, "mmol/L and mg/dL"),
     ("bili", 17.1, 0, "mg/dL and µmol/L"),
@@ -105,6 +108,8 @@ class TableCheck:
         if len(self._sample) > min(20_000, max(200, SAMPLE // x.shape[1])):
             self._sample, self._step = self._sample[::2], 2 * self._step
         for column, entry in self._features.entries.items():
+            if singly and OTHER in entry.values:
+                self._numbers_for_words(block, column, entry)
             if entry.kind != "number":
                 continue
             at = self._features.starts[column]
@@ -121,15 +126,27 @@ class TableCheck:
                 tight = center >= 3 * spread and self._table.own(column).factor is None
                 wrong = distance > (2 * LIMIT if tight else FAR)
                 wrong |= (distance > LIMIT) & np.isin(values, CODES)
+                named = any(f > 15 and re.search(n, column.lower()) for n, f, *_ in UNITS)
                 if 0 in entry.missing and center > 0:
                     # A small whole number, such as a child's age, is likelier true than converted.
-                    named = any(f > 15 and re.search(n, column.lower()) for n, f, *_ in UNITS)
                     wrong |= (values < center / 8) & (named | (values != np.rint(values)))
+                elif named and center >= spread and self._table.own(column).factor is None:
+                    wrong |= (values > 0) & (values < center / 12)
                 text = f"lies far from the job's usual {center:g} {entry.unit}".strip()
                 block.blame(wrong, column, f"{text}; check its unit, or list it as `missing`")
         if singly:
             for row in np.flatnonzero(self._features.is_empty(x)).tolist():
                 block.faults.setdefault(row, "all of its inputs are empty; fill them in")
+
+    def _numbers_for_words(self, block: Block, column: str, entry: Entry) -> None:
+        """Such a cell is another coding, not a rare value, and a few rows cannot show that."""
+        if not re.search(r"\d", "".join(map(str, entry.values))):
+            cells = block.text(column, entry.missing)
+            coded = cells.str.contains(r"^[\d.,]*\d$").to_numpy()
+            if (coded := coded & (look_up(cells, places(entry.values)) == UNKNOWN)).any():
+                own = cells.filter(coded).unique().sort()[:8]
+                remedy = respelling(self._table, column, own, entry.values)
+                block.blame(coded, column, f"is a number where the job has words; {remedy}")
 
     def columns(self) -> None:
         problems = []

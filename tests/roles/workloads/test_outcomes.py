@@ -150,6 +150,7 @@ async def test_a_survival_job_pools_its_concordance_and_passes_its_audit(tmp_pat
         ("survival", pl.col("days") / 365, "most values of 'days' lie far outside"),
         ("survival", pl.col("days") - 5, "is negative"),
         ("survival", pl.col("died") + 1, "'died' is neither yes nor no"),
+        ("survival", pl.col("died") + 1, '{ "1.0" = "VALUE", "2.0" = "VALUE" }'),
         ("multilabel", pl.when(pl.col("old")).then("sick"), 'set blank = "no" or "unknown"'),
     ],
 )

@@ -371,3 +371,18 @@ def test_a_spreadsheets_numbers_are_numbers_but_its_text_may_be_ambiguous(tmp_pa
 def test_a_mistake_in_the_dictionary_names_its_column(tmp_path, entry):
     spec = WorkloadSpec("classifier", "data", {"dictionary": {"a": {}, "age": entry}})
     assert "dictionary['age']" in check(config_for(tmp_path, tmp_path), spec).problems[0]
+
+
+def test_single_rows_in_another_coding_or_unit_get_no_answer(tmp_path):
+    dictionary = {
+        "creatinine": {"center": 96, "spread": 64},
+        "nyha": {"values": ["I", "II", "III", "*"]},
+    }
+    columns = clinic() | {"nyha": ["I", "II", "III", "I"] * (COUNT // 4)}
+    path = save(tmp_path / "t.csv", **{name: columns[name] for name in (*dictionary, "label")})
+    sites = Sites(tmp_path, [path], {"patient": False, "dictionary": dictionary})
+    new = save(tmp_path / "new.csv", creatinine=[120, 120, 120, 1.36], nyha=["I", "IV", "3", "I"])
+    listed, rare, coded, converted = (row.get("problem") for row in answers(sites, new))
+    assert (listed, rare) == (None, None)
+    assert "is a number where the job has words" in coded
+    assert "check its unit" in converted

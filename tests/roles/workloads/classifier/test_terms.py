@@ -51,6 +51,7 @@ def in_private(path, **given):
     [
         ("weight", 80 + 17 * NORMAL, lambda v: v * 2.2046),
         ("temperature", 98.6 + NORMAL, lambda v: (v - 32) / 1.8),
+        ("Hb", 13 + 1.8 * NORMAL, lambda v: v / 1.611),
         ("HbA1c", 7 + NORMAL, lambda v: (v - 2.15) * 10.929),
         ("crp", 30 * np.exp(NORMAL), lambda v: v / 10),
         ("crp", 3 * np.exp(NORMAL), lambda v: v * 10),
@@ -210,3 +211,42 @@ def test_pooled_statistics_take_a_column_for_what_it_is(tmp_path, values, kind):
     total = sum(statistics.contribution(settings, path, (n, 3), 10, Gate(), 0) for n in range(3))
     pool = statistics.Pool(settings, total, 3, 0)
     assert pool.job_settings()["dictionary"]["c"]["type"] == kind
+
+
+@pytest.mark.parametrize(
+    ("sites", "values"),
+    [
+        ([("F", "M"), ("f", "m"), ("F", "m")], ["F", "M", "*"]),
+        ([("AA", "Aa"), ("AA", "aa"), ("Aa", "aa")], ["AA", "Aa", "aa", "*"]),
+    ],
+)
+def test_letter_case_parts_pooled_values_only_if_one_site_has_both(tmp_path, sites, values):
+    paths = [table(tmp_path / f"{n}.csv", cycled(*own)) for n, own in enumerate(sites)]
+    settings = statistics.drafted(ClassifierSettings(patient=False), paths[0])
+    total = sum(
+        statistics.contribution(settings, path, (n, 3), 10, Gate(), 0)
+        for n, path in enumerate(paths)
+    )
+    pool = statistics.Pool(settings, total, 3, 0)
+    assert list(pool.job_settings()["dictionary"]["c"]["values"]) == values
+
+
+@pytest.mark.parametrize("words", [("ja", "nein"), ("TRUE", "FALSE"), (1, 0)])
+def test_a_private_job_reads_yes_and_no_in_any_spelling(tmp_path, words):
+    settings = in_private(clean := table(tmp_path / "a.csv", cycled("Yes", "No")))
+    other = table(tmp_path / "b.csv", cycled(*words))
+    found, expected = ([e.x for e in read(settings, path)] for path in (other, clean))
+    assert np.array_equal(found, expected)
+
+
+def test_a_mapping_may_give_a_decimal_for_a_word(tmp_path):
+    settings = openly(clean := table(tmp_path / "a.csv", coded(AGES, 42.5)))
+    other = table(tmp_path / "b.csv", coded(AGES, "<45"))
+    (tmp_path / "b.mapping.toml").write_text('columns.c.values = { "<45" = 42.5 }')
+    found, expected = ([e.x for e in read(settings, path)] for path in (other, clean))
+    assert np.array_equal(found, expected)
+
+
+def test_a_draft_asks_about_values_that_are_no_plain_numbers(tmp_path):
+    path = table(tmp_path / "a.csv", [f"{age + 70:.0f}/{age + 20:.0f}" for age in AGES])
+    assert "no plain numbers" in openly(path).dictionary["c"].note
