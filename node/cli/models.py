@@ -113,6 +113,8 @@ def predict(
 ) -> None:
     home = Home(folder)
     choice = usable(home, job)
+    if out and out.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+        raise FedjuryError(f"predictions are written as CSV; give -o {out.with_suffix('.csv')}")
     if out:
         check_target(out, force)
     from fedjury.roles.deployment import predict as predicting  # Imports torch: slow.

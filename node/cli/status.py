@@ -8,6 +8,7 @@ from fedjury.node.admin.status import read_status
 from fedjury.node.cli.options import Folder
 from fedjury.node.cli.output import AsJson, answer
 from fedjury.node.config.home import Home
+from fedjury.node.driver.departure import WITHDRAWN
 from fedjury.node.runtime.text import listed
 from fedjury.protocol.submission import mode_of
 
@@ -81,6 +82,8 @@ def _stage(job: JobStatus) -> str:
     if job.job and job.job.workload.statistics:
         waits = job.state == "running" and not job.phase
         return job.phase or ("pooling statistics" if waits else job.state)
+    if job.halted == WITHDRAWN:
+        return job.state  # This site knows only the rounds up to its withdrawal.
     if job.job and not job.job.rounds:
         stage = "validating" if job.state == "running" else job.state
     elif job.state == "running":

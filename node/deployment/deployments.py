@@ -79,7 +79,10 @@ class Deployments:
         """Return to the model that was in use before. Raises FedjuryError."""
         deployed = self._deployed(name)
         if len(deployed) < 2:
-            raise FedjuryError(f"no earlier model of {name!r} was deployed, so none can return")
+            raise FedjuryError(
+                f"no earlier model of {name!r} was deployed, so none can return; "
+                "`fedjury deploy DIR --job ID` returns to a job's plain shared model"
+            )
         self.save(replace(deployed[-1], state="rolled back", reason="by the operator"))
         self.save(deployed[-2])
         return deployed[-2]

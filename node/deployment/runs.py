@@ -24,7 +24,7 @@ class Run(Value, frozen=True, omit_defaults=False):
     use: str
     """What this site has done with its model."""
     changes: dict[str, tuple[str, str]]
-    """Each setting that differs from the last job of its name, or else the last job: old, new."""
+    """Each setting that differs from the last job of its name, or else its workload: old, new."""
     headline: Pooled | None
 
     @property
@@ -44,13 +44,13 @@ class Run(Value, frozen=True, omit_defaults=False):
 def compare_runs(store: Store, jobs: Iterable[tuple[Job, str]]) -> list[Run]:
     """Takes each job with its state, oldest first."""
     deployments, runs = Deployments(store), []
-    latest: dict[str | None, dict[str, str]] = {}
+    latest: dict[str | tuple[str], dict[str, str]] = {}
     for job, state in jobs:
         if job.workload.statistics:
             continue
         now = _settings(job)
-        before = latest.get(job.name) or latest.get(None) or now
-        latest[job.name] = latest[None] = now
+        before = latest.get(job.name) or latest.get((job.workload.name,)) or now
+        latest[job.name] = latest[job.workload.name,] = now
         pairs = {name: (before.get(name, "none"), now.get(name, "none")) for name in before | now}
         last, deployment = store.last_outcome(job.id), deployments.of(job.id)
         quality, first = last.verdict.quality if last else {}, job.workload.metrics[:1]

@@ -73,6 +73,7 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
 
         exported = json.loads(await fedjury("export", home, "-o", tmp_path / "m", "--json"))
         assert (exported["model"], exported["round"]) == (second.model.hex(), 6)
+        assert "as CSV" in await fedjury("predict", home, unseen, "-o", "p.xlsx", status=1)
         assert "--force" in await fedjury("export", home, "-o", tmp_path / "m", status=1)
         stored = load_file(home / "models" / f"{second.model.hex()}.safetensors")
         assert torch.equal(load_file(tmp_path / "m")["head.bias"], stored["head.bias"])
