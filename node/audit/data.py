@@ -71,15 +71,19 @@ class Comparison(Value, frozen=True, omit_defaults=False):
     gone: int
 
 
-def _read(job: Job, workloads: Mapping[str, str], path: Path) -> Iterator[tuple[bytes, str]]:
+def _read(
+    job: Job, workloads: Mapping[str, str], path: Path, *added: Path
+) -> Iterator[tuple[bytes, str]]:
     """Each example's content and place, as the job's workload reads them. Raises FedjuryError."""
     # These import torch, which an audit of a bundle never needs.
+    from fedjury.roles.data.additions import merged
     from fedjury.roles.data.examples import Example, content_of
     from fedjury.roles.data.problems import DataError
     from fedjury.roles.runtime.workspace import existing
     from fedjury.roles.workloads import catalogue
 
-    examples = catalogue.for_job(workloads, job.workload).read(existing(path))
+    read = catalogue.for_job(workloads, job.workload).read
+    examples = merged(read, [existing(path), *added]) if added else read(existing(path))
     for number, example in enumerate(examples, 1):
         if not isinstance(example, Example):
             raise DataError(example)
@@ -95,11 +99,15 @@ def _read_few(job: Job, workloads: Mapping[str, str], path: Path) -> list[tuple[
     return examples
 
 
-def _own_path(setup: WorkerConfig, job: Job) -> Path:
+def _own_paths(setup: WorkerConfig, job: Job) -> list[Path]:
+    """The alias's, and what the monitor has added to it for this job."""
+    from fedjury.roles.data.additions import added
+
     alias = job.workload.data
     if alias not in setup.data:
         raise FedjuryError(f"this site has no data named {alias!r}; give its path in node.toml")
-    return Path(setup.data[alias])
+    own = Path(setup.data[alias])
+    return [own, *added(Path(setup.state), job.workload, job.id, own)]
 
 
 def _setup(session: AuditSession) -> WorkerConfig:
@@ -158,7 +166,7 @@ def _check_examples(
 
     catalogue.for_job(session.workloads, job.workload)  # If that fails, the data is not at fault.
     try:
-        now = list(_read(job, session.workloads, Path(path)))
+        now = list(_read(job, session.workloads, *_own_paths(setup, job)))
     except FedjuryError as error:
         _flag(session, used, "altered", "example", path, f"it can no longer be read: {error}")
         return
@@ -273,7 +281,7 @@ async def changes(folder: Path, options: Options, selector: str) -> list[Compari
         setup = _setup(session)
         job, records = await _job_and_records(session, selector)
     used = _rounds_by_version(records, session.member)
-    now = list(_read(job, session.workloads, _own_path(setup, job)))
+    now = list(_read(job, session.workloads, *_own_paths(setup, job)))
     comparisons = []
     for version, rounds in used.items():
         new, gone = _differences(_contents(setup, version), now)

@@ -66,7 +66,7 @@ async def audit(
         own: list[OwnVersion] = []
         jobs = [await audit_job(session, chosen, own, progress) for chosen in session.choose(job)]
         if own:
-            progress("reading this site's data")
+            progress("reading this site's data" if data else "checking this site's data versions")
             await check_own_data(session, own, examples=data)
     return audit_result(session, jobs)
 
