@@ -18,6 +18,7 @@ from fedjury.node.store.history import open_records
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
+from fedjury.protocol.submission import mode_of
 from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.data import additions
@@ -124,8 +125,11 @@ async def check_model(
 async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:
     """Return the id of the job that will learn from these paths too. Raises FedjuryError."""
     with open_records(home) as (store, registry):
-        if job_entry := under_way(store, registry, job.name):
-            state = Path(home.worker_setup().state)
-            additions.add(state, job.workload, job_entry.id, map(Path, paths))
-            return job_entry.id
+        job_entry = under_way(store, registry, job.name)
+        other = store.job(job_entry.id) if job_entry else None
+    # These patients join no job on other terms than the monitored one's.
+    terms = job.id, job.workload, mode_of(job)
+    if other and (other.parent, other.workload, mode_of(other)) == terms:
+        additions.add(Path(home.worker_setup().state), job.workload, other.id, map(Path, paths))
+        return other.id
     return (await execute_in(home, Retrain(job.id, reason, paths), Job)).id

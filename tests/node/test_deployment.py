@@ -70,6 +70,7 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
         second = await federation.conclude(job)
         assert alarm["added"] == sorted(map(str, (drifted, digits.holdout)))
         assert await accuracy() > 0.75
+        assert json.loads(await fedjury("audit", home, "--json"))["passed"]
 
         exported = json.loads(await fedjury("export", home, "-o", tmp_path / "m", "--json"))
         assert (exported["model"], exported["round"]) == (second.model.hex(), 6)
@@ -190,3 +191,8 @@ async def test_small_files_add_up_to_a_window_and_an_operator_can_insist(tmp_pat
         assert len(node.jobs) == 1
         asked = (await monitor(None, force=True)).retraining
         assert node.jobs[asked].job.reason == "an operator asks for it"
+
+        await federation.conclude(node.jobs[asked].job)
+        await federation.submit(rounds=1000, privacy="open", settings=DIGITS)
+        with pytest.raises(FedjuryError, match="is already"):  # It is no retraining.
+            await monitor(None, force=True)
