@@ -8,7 +8,7 @@ from fedjury.node.admin.commands import Review
 from fedjury.node.admin.draft import Draft
 from fedjury.node.admin.job_selection import jobs_of, matching, select_job, short
 from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
-from fedjury.node.admin.status import needs_consent, newcomers
+from fedjury.node.admin.status import needs_consent, newcomers, why_stuck
 from fedjury.node.deployment.fruitless import check_learnable
 from fedjury.node.deployment.retraining import retraining
 from fedjury.node.driver.departure import has_withdrawn
@@ -150,7 +150,7 @@ class Jobs:
         if review.consented or not (job.privacy == "private" and review.terms.uses_data):
             return review
         try:
-            request = CheckData(job.id, job.workload, private=True)
+            request = CheckData(job.id, job.workload, job.parent, private=True)
             return replace(review, size=await node.compute.ask(request, DataChecked))
         except FedjuryError as error:
             return replace(review, problem=str(error))
@@ -193,6 +193,8 @@ class Jobs:
             raise FedjuryError(
                 f"there is nothing to approve: job {short(job_entry.id)} is {job_entry.state}"
             )
+        if job_entry.state == "proposed" and (stuck := why_stuck(node.registry, job_entry)):
+            raise FedjuryError(f"job {short(job_entry.id)} is stuck: {stuck}")
 
     def _own_jobs(self) -> list[JobEntry]:
         return jobs_of(self._node.registry, self._node.name)

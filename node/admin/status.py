@@ -128,7 +128,7 @@ def job_status(
         phase=POOLED if pooled else PURGED * purged,
         model=last.record.model if last else None,
         notices=notices(name, last.verdict) if last else (),
-        halted=RETIRED if retired and cut_short else _why_stuck(registry, job_entry),
+        halted=RETIRED if retired and cut_short else why_stuck(registry, job_entry),
         failed=failure(store, job, last, state == "finished")
         if ended and job and job.rounds and last
         else "",
@@ -170,7 +170,7 @@ def with_progress(
     )
 
 
-def _why_stuck(registry: Registry, job_entry: JobEntry) -> str:
+def why_stuck(registry: Registry, job_entry: JobEntry) -> str:
     """Why removals keep the job from ever going on."""
     gone = [site for site in job_entry.roles if not job_entry.takes_part(site)]
     if not gone or job_entry.has_ended:

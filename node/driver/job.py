@@ -239,7 +239,12 @@ class JobDriver:
                 await retry(f"end job {job.name}", self._vote_to_cancel)
 
     async def _check_policy(self, job: Job) -> None:
-        self.account.check(job)
+        try:
+            self.account.check(job)
+        except FedjuryError as error:
+            raise FedjuryError(
+                f"{error}; the others wait until you run `fedjury withdraw`"
+            ) from None
 
     async def _vote_to_cancel(self) -> None:
         motion = Cancel(self.job_entry.id)

@@ -8,7 +8,7 @@ import pytest
 from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.embedded.host import EmbeddedChain
 from fedjury.node.admin import founding
-from fedjury.node.admin.commands import CastVote, MakeInvitation, SupportMotion
+from fedjury.node.admin.commands import ApproveJob, CastVote, MakeInvitation, SupportMotion
 from fedjury.node.admin.member_list import read_members
 from fedjury.node.admin.motions import Ballot
 from fedjury.protocol.errors import FedjuryError
@@ -161,4 +161,6 @@ async def test_a_removed_site_is_told_and_loses_its_links(homes):
     with pytest.raises(FedjuryError, match="have removed c"):
         await homes.invite("c")
     assert "can never be approved" in homes.job_status("a", stranded).halted
+    with pytest.raises(FedjuryError, match="is stuck"):
+        await homes.ask("a", ApproveJob(stranded.id), object)
     assert homes.trainers(await homes.run(), 1) == {"a", "b"}

@@ -164,7 +164,8 @@ async def test_a_policy_that_was_tightened_stops_a_running_job(five_sites):
         await federation.stop(STRICT)
         federation._sites[STRICT] = replace(sites[1], policy=Policy())
         await federation.start(STRICT)
-        assert "does not accept" in await troubles(federation)
+        assert "does not accept" in (told := await troubles(federation))
+        assert "`fedjury withdraw`" in told
         assert len(asked) == 1
 
 
