@@ -65,6 +65,17 @@ def bind(listen: str) -> socket.socket:
     return door
 
 
+async def _next_caller(door: socket.socket) -> socket.socket:
+    """asyncio's `sock_accept` logs a traceback if it is cancelled just as a caller arrives."""
+    loop, called = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(door, called.set)
+    try:
+        await called.wait()
+    finally:
+        loop.remove_reader(door)
+    return door.accept()[0]
+
+
 class Listener:
     def __init__(self, context: Callable[[], ssl.SSLContext], handle: Accept, process: str) -> None:
         self._process = process
@@ -113,7 +124,7 @@ class Listener:
         handshakes: dict[asyncio.Task[None], None] = {}
         while True:
             try:
-                connection, _ = await asyncio.get_running_loop().sock_accept(door)
+                connection = await _next_caller(door)
             except OSError:  # Out of descriptors, or the caller has already gone.
                 await asyncio.sleep(0.1)
                 continue
