@@ -11,14 +11,13 @@ from msgspec.structs import replace
 from fedjury.node.admin.commands import Retrain
 from fedjury.node.admin.model_selection import SelectedModel
 from fedjury.node.config.home import Home
-from fedjury.node.deployment.retraining import under_way
+from fedjury.node.deployment.retraining import carries_on, under_way
 from fedjury.node.dispatch import execute_in
 from fedjury.node.store.database import Store
 from fedjury.node.store.history import open_records
 from fedjury.protocol.codec import Digest, Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job
-from fedjury.protocol.submission import mode_of
 from fedjury.protocol.tuning import PLAIN, Tuning
 from fedjury.protocol.work import Assess, Assessed, Measurement
 from fedjury.roles.data import additions
@@ -127,9 +126,7 @@ async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reas
     with open_records(home) as (store, registry):
         job_entry = under_way(store, registry, job.name)
         other = store.job(job_entry.id) if job_entry else None
-    # These patients join no job on other terms than the monitored one's.
-    terms = job.id, job.workload, mode_of(job)
-    if other and (other.parent, other.workload, mode_of(other)) == terms:
+    if other and carries_on(other, job):
         additions.add(Path(home.worker_setup().state), job.workload, other.id, map(Path, paths))
         return other.id
     return (await execute_in(home, Retrain(job.id, reason, paths), Job)).id

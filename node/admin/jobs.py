@@ -10,7 +10,7 @@ from fedjury.node.admin.job_selection import jobs_of, matching, select_job, shor
 from fedjury.node.admin.ledger_calls import OUTAGE_SECONDS, LedgerCalls, fail_on_outage
 from fedjury.node.admin.status import needs_consent, newcomers, why_stuck
 from fedjury.node.deployment.fruitless import check_learnable
-from fedjury.node.deployment.retraining import retraining
+from fedjury.node.deployment.retraining import data_check, retraining
 from fedjury.node.driver.departure import has_withdrawn
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
@@ -23,7 +23,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job, Participant, WorkloadSpec
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.submission import check_job, submission
-from fedjury.protocol.work import CheckData, DataChecked, Prepare, Prepared
+from fedjury.protocol.work import DataChecked, Prepare, Prepared
 
 TRAINING = (
     *("epochs", "batch_size", "optimizer", "learning_rate", "momentum", "weight_decay"),
@@ -70,8 +70,7 @@ class Jobs:
         job = decode(Job, encode(job))  # As the other sites will read it.
         check_job(job)
         if node.name in (*job.members("trainer"), *job.members("tester")):
-            request = CheckData(job.id, job.workload, job.parent, job.privacy == "private", added)
-            data = await node.compute.ask(request, DataChecked)
+            data = await node.compute.ask(data_check(job, node.store, added), DataChecked)
             check_learnable(job, node.name, data, node.account.policy.min_patients)
         key = job_key(node.keyring.identity.sealing, registry.domain, job.id, registry.removals)
 
@@ -150,7 +149,7 @@ class Jobs:
         if review.consented or not (job.privacy == "private" and review.terms.uses_data):
             return review
         try:
-            request = CheckData(job.id, job.workload, job.parent, private=True)
+            request = data_check(job, node.store)
             return replace(review, size=await node.compute.ask(request, DataChecked))
         except FedjuryError as error:
             return replace(review, problem=str(error))

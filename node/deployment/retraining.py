@@ -15,7 +15,8 @@ from fedjury.protocol.judging.recruit import allow_for_withholding
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.rules import Kind, newest
-from fedjury.protocol.work import Prepare, Prepared
+from fedjury.protocol.submission import mode_of
+from fedjury.protocol.work import CheckData, Prepare, Prepared
 
 
 async def retraining(
@@ -52,6 +53,17 @@ def _renewed(job: Job) -> Job:
     rules = {kind: getattr(job.rules, kind) for kind in get_args(Kind)}
     renewed = {kind: newest(kind, rule.name, rule.params) for kind, rule in rules.items()}
     return replace(job, format=2, rules=allow_for_withholding(Rules(**renewed), job.roster))
+
+
+def carries_on(job: Job, parent: Job) -> bool:
+    """Whether it names that parent and keeps its terms. No other gets the monitored patients."""
+    return (job.parent, job.workload, mode_of(job)) == (parent.id, parent.workload, mode_of(parent))
+
+
+def data_check(job: Job, store: Store, added: tuple[str, ...] = ()) -> CheckData:
+    parent = store.job(job.parent) if job.parent else None
+    source = job.parent if parent and carries_on(job, parent) else None
+    return CheckData(job.id, job.workload, source, job.privacy == "private", added)
 
 
 def under_way(store: Store, registry: Registry, name: str) -> JobEntry | None:

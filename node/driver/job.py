@@ -8,7 +8,7 @@ from functools import partial
 from fedjury.node.config.settings import Consent
 from fedjury.node.deployment.deploying import deploy
 from fedjury.node.deployment.fruitless import check_learnable, is_fruitless
-from fedjury.node.deployment.retraining import only_retrains
+from fedjury.node.deployment.retraining import data_check, only_retrains
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.keeper import Keeper
 from fedjury.node.driver.provenance import ProvenanceLog
@@ -31,7 +31,7 @@ from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.round.context import RoundContext, RoundStart
 from fedjury.protocol.round.state import Sender
 from fedjury.protocol.submission import RETIRED, check_job, open_job
-from fedjury.protocol.work import CheckData, DataChecked
+from fedjury.protocol.work import DataChecked
 
 EARLY_SECONDS = 5.0
 """How long a message for a later round is held while this node catches up with the ledger."""
@@ -124,8 +124,7 @@ class JobDriver:
         if checked:
             self.account.check(job)  # Before any data is read.
         if {"trainer", "tester"} & set(self.job_entry.roles[self.name]):
-            request = CheckData(job_id, job.workload, job.parent, job.privacy == "private")
-            data = await self.compute.ask(request, DataChecked)
+            data = await self.compute.ask(data_check(job, self.store), DataChecked)
             if not self.job_entry.has_ended:
                 check_learnable(job, self.name, data, self.account.policy.min_patients)
         async with self.account.reserving:

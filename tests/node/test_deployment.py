@@ -17,7 +17,7 @@ from fedjury.node.admin.jobs import Jobs
 from fedjury.node.admin.model_selection import choose
 from fedjury.node.demo.digits import partition_digits
 from fedjury.node.deployment.deployments import Deployments
-from fedjury.node.deployment.retraining import only_retrains, retraining
+from fedjury.node.deployment.retraining import data_check, only_retrains, retraining
 from fedjury.node.harness import DIGITS, Site, in_memory, over_sockets
 from fedjury.node.monitor import check_model
 from fedjury.protocol.errors import FedjuryError
@@ -128,6 +128,9 @@ async def test_retraining_needs_consent_unless_it_is_standing_and_nothing_else_c
         asker, other = (federation.nodes[name] for name in ("site-1", "site-2"))
         parts = (other.registry, other.store, other.compute)
         job = await Jobs(asker).retrain(first.job.id, "drift")
+        assert data_check(job, other.store).parent == first.job.id
+        on_other_terms = msgspec.structs.replace(job, privacy="summed")
+        assert data_check(on_other_terms, other.store).parent is None
         await federation.clock.sleep(30)
         assert federation.status("site-1").jobs[1].waiting_for == ("site-0", "site-2")
         with pytest.raises(FedjuryError, match="already proposed"):
