@@ -206,7 +206,7 @@ class _Spool:
 
 
 def _leading(hashes: bytes) -> bytes:
-    return np.frombuffer(hashes, np.uint64)[::4].tobytes()
+    return np.frombuffer(hashes, ">u8")[::4].astype("u8").tobytes()
 
 
 def _twins(side: Array, others: Array, inputs: Array, coarse: bool) -> Array:
@@ -268,7 +268,7 @@ def gather(
         nothing = Problem(str(source), "it holds no examples; check the path")
         raise DataError(*problems[:MAX_PROBLEMS] or [nothing])
 
-    inputs, groups = (np.frombuffer(part, ">u8").astype("u8") for part in (leading, grouping))
+    inputs, groups = (np.frombuffer(part, "u8") for part in (leading, grouping))
     contents = np.frombuffer(hashes, ">u8")[::4].astype("u8")
     has_patient, is_plain = np.frombuffer(named, bool), np.frombuffer(plain, bool)
     order = np.argsort(contents, kind="stable")

@@ -23,7 +23,7 @@ from fedjury.scripts.benchmarks.meter import environment
 from fedjury.scripts.benchmarks.results import Figure, Measure, Target
 
 ROWS = 1_000_000
-BOUND = 256 << 20, 200
+BOUND = 256 << 20, 150
 """Bytes, and bytes for each row, as docs/data.md states them."""
 
 
