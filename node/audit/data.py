@@ -71,9 +71,7 @@ class Comparison(Value, frozen=True, omit_defaults=False):
     gone: int
 
 
-def _read(
-    job: Job, workloads: Mapping[str, str], path: Path, *added: Path
-) -> Iterator[tuple[bytes, str]]:
+def _read(job: Job, workloads: Mapping[str, str], *paths: Path) -> Iterator[tuple[bytes, str]]:
     """Each example's content and place, as the job's workload reads them. Raises FedjuryError."""
     # These import torch, which an audit of a bundle never needs.
     from fedjury.roles.data.additions import merged
@@ -82,12 +80,11 @@ def _read(
     from fedjury.roles.runtime.workspace import existing
     from fedjury.roles.workloads import catalogue
 
-    read = catalogue.for_job(workloads, job.workload).read
-    examples = merged(read, [existing(path), *added]) if added else read(existing(path))
+    examples = merged(catalogue.for_job(workloads, job.workload).read, [*map(existing, paths)])
     for number, example in enumerate(examples, 1):
         if not isinstance(example, Example):
             raise DataError(example)
-        yield content_of(example), example.where or f"{path}, example {number}"
+        yield content_of(example), example.where or f"{paths[0]}, example {number}"
 
 
 def _read_few(job: Job, workloads: Mapping[str, str], path: Path) -> list[tuple[bytes, str]]:
@@ -101,13 +98,12 @@ def _read_few(job: Job, workloads: Mapping[str, str], path: Path) -> list[tuple[
 
 def _own_paths(setup: WorkerConfig, job: Job) -> list[Path]:
     """The alias's, and what the monitor has added to it for this job."""
-    from fedjury.roles.data.additions import added
+    from fedjury.roles.data.additions import all_paths
 
     alias = job.workload.data
     if alias not in setup.data:
         raise FedjuryError(f"this site has no data named {alias!r}; give its path in node.toml")
-    own = Path(setup.data[alias])
-    return [own, *added(Path(setup.state), job.workload, job.id, own)]
+    return all_paths(Path(setup.state), job.workload, job.id, Path(setup.data[alias]))
 
 
 def _setup(session: AuditSession) -> WorkerConfig:

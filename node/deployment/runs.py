@@ -44,13 +44,14 @@ class Run(Value, frozen=True, omit_defaults=False):
 def compare_runs(store: Store, jobs: Iterable[tuple[Job, str]]) -> list[Run]:
     """Takes each job with its state, oldest first."""
     deployments, runs = Deployments(store), []
-    latest: dict[str | tuple[str], dict[str, str]] = {}
+    by_name: dict[str, dict[str, str]] = {}
+    by_workload: dict[str, dict[str, str]] = {}
     for job, state in jobs:
         if job.workload.statistics:
             continue
         now = _settings(job)
-        before = latest.get(job.name) or latest.get((job.workload.name,)) or now
-        latest[job.name] = latest[job.workload.name,] = now
+        before = by_name.get(job.name) or by_workload.get(job.workload.name) or now
+        by_name[job.name] = by_workload[job.workload.name] = now
         pairs = {name: (before.get(name, "none"), now.get(name, "none")) for name in before | now}
         last, deployment = store.last_outcome(job.id), deployments.of(job.id)
         quality, first = last.verdict.quality if last else {}, job.workload.metrics[:1]

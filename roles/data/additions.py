@@ -2,7 +2,7 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -12,6 +12,8 @@ from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.examples import Example, content_of
 from fedjury.roles.data.problems import Problem
 from fedjury.roles.storage import files
+
+Reader = Callable[[Path], Iterable[Example | Problem]]
 
 COARSE = 0.02
 """A source with a larger share of look-alikes among its own examples has them by chance."""
@@ -48,10 +50,13 @@ def add(state: Path, spec: WorkloadSpec, job: bytes, paths: Iterable[Path]) -> N
         files.write(_file(state, spec, job), [encode(_Listed(1, tuple(map(os.fsencode, every))))])
 
 
-def added(state: Path, spec: WorkloadSpec, job: bytes, own: Path) -> list[Path]:
-    """Those that still exist, and are not part of the alias's path `own`. Raises FedjuryError."""
-    paths = listed(state, spec, job)
-    return [path for path in paths if path.exists() and not path.is_relative_to(own.resolve())]
+def all_paths(state: Path, spec: WorkloadSpec, job: bytes, own: Path) -> list[Path]:
+    """The alias's path `own`, and the added ones that still exist outside it.
+
+    Raises FedjuryError.
+    """
+    existing = filter(Path.exists, listed(state, spec, job))
+    return [own, *(path for path in existing if not path.is_relative_to(own.resolve()))]
 
 
 def repeated(now: Counter[bytes], earlier: Iterable[Counter[bytes]]) -> Counter[bytes]:
@@ -71,10 +76,12 @@ def repeated(now: Counter[bytes], earlier: Iterable[Counter[bytes]]) -> Counter[
     return found
 
 
-def merged(
-    read: Callable[[Path], Iterable[Example | Problem]], paths: Iterable[Path]
-) -> Iterator[Example | Problem]:
+def merged(read: Reader, paths: Sequence[Path]) -> Iterable[Example | Problem]:
     """The examples at all these paths, but for those that a path repeats from an earlier one."""
+    return _without_repeats(read, paths) if paths[1:] else read(paths[0])
+
+
+def _without_repeats(read: Reader, paths: Iterable[Path]) -> Iterator[Example | Problem]:
     earlier: list[Counter[bytes]] = []
     for path in paths:
         now = Counter(content_of(e) for e in read(path) if isinstance(e, Example))

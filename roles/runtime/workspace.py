@@ -216,13 +216,12 @@ class Workspace:
 
     def paths(self, spec: WorkloadSpec, job: bytes) -> list[Path]:
         """The alias's path, and what the monitor has added to it for this job."""
-        own = self.path(spec.data)
-        return [own, *additions.added(Path(self.config.state), spec, job, own)]
+        return additions.all_paths(Path(self.config.state), spec, job, self.path(spec.data))
 
     def read(self, workload: Workload, *paths: Path) -> Dataset:
         """Jobs that read alike share what was decoded, until a file changes."""
         settings, scratch = workload.settings, Path(self.config.state)
-        first, *more = map(existing, paths)
+        first, *_ = map(existing, paths)
         plain = type(workload) in (*WITH_BACKBONE, *WITH_BACKBONE.values())
         key = type(workload), repr(reading.terms(settings, first) if plain else settings), paths
         now = stamp(*paths, *(reading.listed_files(settings, first) if plain else ()))
@@ -230,7 +229,7 @@ class Workspace:
         if data is None or then != now:
             self._decoded = dict(list(self._decoded.items())[1 - KEPT_DATASETS :])
             with self.reading():
-                examples = additions.merged(workload.read, paths) if more else workload.read(first)
+                examples = additions.merged(workload.read, paths)
                 split = settings.test_fraction, settings.final_fraction
                 data = gather(
                     examples, first, scratch, *split, getattr(settings, "lookalikes", False)

@@ -19,11 +19,12 @@ from fedjury.roles.workloads.outcomes.predictor import SCALE, Predictor
 def flags(block: Block, column: str, spellings: Mapping[str, int] = FLAGS) -> Array:
     """1, 0, or NaN for a blank."""
     found = look_up(cells := block.text(column), spellings)
-    # Beside a 2, a 1 may well mean no.
-    unclear = cells.filter((found == UNKNOWN) | cells.str.contains(r"^\d").to_numpy())
-    own = block.table.own(column).values | dict.fromkeys(unclear.unique().sort()[:8], "VALUE")
-    remedy = f'{block.table.advice(column, values=own)}, with "yes" or "no" for each VALUE'
-    block.blame(found == UNKNOWN, column, f"is neither yes nor no; mend it, or {remedy}")
+    if (unknown := found == UNKNOWN).any():
+        # Beside a 2, a 1 may well mean no.
+        unclear = cells.filter(unknown | cells.str.contains(r"^\d").to_numpy()).unique().sort()
+        own = block.table.own(column).values | dict.fromkeys(unclear[:8], "VALUE")
+        remedy = f'{block.table.advice(column, values=own)}, with "yes" or "no" for each VALUE'
+        block.blame(unknown, column, f"is neither yes nor no; mend it, or {remedy}")
     return np.where(found <= BLANK, np.nan, found)
 
 
