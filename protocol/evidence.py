@@ -38,6 +38,11 @@ class Task(Value, frozen=True):
     noise_key: bytes = b""
     examples: Count = 0
     """Test on at most this many examples, the same for every task; 0 for all."""
+    testers: tuple[str, ...] = ()
+    """The panel that tests it, if not every tester does."""
+
+    def is_for(self, tester: str) -> bool:
+        return not self.testers or tester in self.testers
 
 
 SCORE_SCALE = 2**16

@@ -104,6 +104,8 @@ class Job(Value, frozen=True, kw_only=True):
     """The part of it that the submitter spent on filling in the settings from its data."""
     colluders: Annotated[int, Meta(ge=0, le=MAX_COLLUDERS)] = 0
     """How many sites together can learn no single update of a summed job. It sizes the groups."""
+    panels: bool = False
+    """Whether each round shares its updates out among panels, as `protocol.panels` says."""
 
     @property
     def id(self) -> bytes:

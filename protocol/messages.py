@@ -98,6 +98,22 @@ class GroupSum(Value, frozen=True):
     inspection: Inspection
 
 
+class Slice(Value, frozen=True, array_like=True):
+    """A file with a part of an average."""
+
+    model: Digest
+    size: Count
+
+
+class Attestation(Value, frozen=True, tag="attestation"):
+    """What a member of a panel has found, for the sites that lack the panel's inputs."""
+
+    work: Digest
+    """Of the step and its inputs."""
+    inspections: tuple[Inspection, ...] = ()
+    slices: tuple[Slice, ...] = ()
+
+
 class AssignedUpdate(Value, frozen=True):
     trainer: Name
     message_id: Digest = field(name="letter")
@@ -160,6 +176,7 @@ Message = (
     | Absence
     | Unmasking
     | MaskSeeds
+    | Attestation
     | Assignment
     | Report
     | Commitment
@@ -176,6 +193,7 @@ AUTHOR_ROLE: dict[type, Role] = {
     Withdrawal: "trainer",
     Unmasking: "trainer",
     MaskSeeds: "witness",
+    Attestation: "witness",
     Assignment: "aggregator",
     Report: "tester",
     Commitment: "tester",
@@ -206,6 +224,8 @@ class Source(Value, frozen=True):
     """0 if it was refused or held out."""
     group: str = ""
     """In a summed job. The model and the weight are then those of this group's sum."""
+    panel: Count = 0
+    """From 1, in a round with panels. Its members keep each other's updates."""
 
 
 class Record(Value, frozen=True):
@@ -229,6 +249,9 @@ class Record(Value, frozen=True):
 
     def keepers_of(self, trainer: str) -> tuple[str, ...]:
         """Not the trainer itself, if that can be helped."""
+        if panel := self.candidates[trainer].panel:
+            mates = (name for name, source in self.sources.items() if source.panel == panel)
+            return tuple(sorted({*mates} - {trainer}))
         order = sorted(self.keepers, key=lambda keeper: keeper == trainer)
         return tuple(order[: self.copies])
 
@@ -336,6 +359,8 @@ def slot(message: Message) -> tuple[object, ...]:
             return ("unmasking",)
         case MaskSeeds(group):
             return ("mask seeds", group)
+        case Attestation(work):
+            return ("attestation", work)
         case Assignment(updates):
             return ("assignment", len(updates))
         case Report(assignment):

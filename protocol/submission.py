@@ -6,6 +6,7 @@ from fedjury.protocol.crypto.sealing import AssociatedData, seal, unseal
 from fedjury.protocol.errors import InvalidError, PermanentError
 from fedjury.protocol.job import Job
 from fedjury.protocol.ledger import Domain, Submit, quorum
+from fedjury.protocol.panels import obstacle, panel_count
 from fedjury.protocol.privacy.accounting import MIN_EPSILON, cost_of, epsilon_of
 from fedjury.protocol.privacy.secure_sum import MAX_VALUES, SMALLEST_COHORT, cohort, update_groups
 from fedjury.protocol.registry import JobEntry
@@ -49,6 +50,8 @@ def check_job(job: Job) -> None:
         resolve("judge", job.rules.judge)
     resolve("average", job.rules.average)
     _check_privacy(job)
+    if job.panels and (why := obstacle(job)):
+        raise PermanentError(f"the job cannot have panels: {why}; leave out `panels`")
     if job.workload.statistics:
         if len(cohort(job)) < SMALLEST_COHORT:
             raise PermanentError("statistics are pooled among three or more sites; add sites")
@@ -169,7 +172,17 @@ def tolerance(job: Job, host: str) -> str:
     if not dishonest:
         few = "A liar is usually caught, but with so few sites there is no guarantee."
         return f"{pace} {few}{_blind_spots(job)}"
-    return f"{pace} It is built to withstand cheating by {_sites(dishonest)}.{_blind_spots(job)}"
+    built = f"It is built to withstand cheating by {_sites(dishonest)}."
+    return f"{pace} {built}{_panels(job)}{_blind_spots(job)}"
+
+
+def _panels(job: Job) -> str:
+    if (count := panel_count(job, len(job.roster))) < 2:
+        return ""
+    return (
+        f" To save traffic, each round's updates are shared out among {count} panels. Where "
+        "cheats are half of a panel, their updates are bounded, but may be used in that round."
+    )
 
 
 def _blind_spots(job: Job) -> str:

@@ -26,6 +26,7 @@ class Prepared(Value, frozen=True, tag=True):
     model: Digest
     model_bytes: Count
     settings_cost: float = 0.0
+    update_bytes: Count = 0
 
 
 class CheckData(Value, frozen=True, tag="survey"):

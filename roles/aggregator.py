@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from fedjury.protocol.aggregation import slices
 from fedjury.protocol.aggregation.averaging import Averager, check_layout, distance
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.job import Rule
@@ -11,6 +12,9 @@ from fedjury.protocol.rules import resolve
 from fedjury.protocol.tensors import Model
 from fedjury.protocol.work import Inspection
 from fedjury.roles.storage.models import ModelStore, digest_of
+
+Weighed = Sequence[tuple[bytes, int]]
+"""Updates that passed inspection, with their weights, in member order."""
 
 
 def inspect(models: ModelStore, base: bytes, update: bytes) -> Inspection:
@@ -45,29 +49,50 @@ def open_sum(
     return models.put(masked_models.open_sum(committed, layout, contributions, weight, masks))
 
 
+def _opened(models: ModelStore, parts: Weighed) -> list[tuple[Model, int]]:
+    return [(models.open(update), weight) for update, weight in parts if weight > 0]
+
+
 def _average(
-    models: ModelStore, rule: Rule, base: bytes, parts: Sequence[tuple[bytes, int]]
+    models: ModelStore, rule: Rule, base: bytes, panels: Sequence[Weighed]
 ) -> Model | None:
     averager: Averager = resolve("average", rule)
-    weighed = [(models.open(update), weight) for update, weight in parts if weight > 0]
     committed = models.open(base)
-    return averager.average(committed, weighed) if weighed else None
+    if not (opened := [own for parts in panels if (own := _opened(models, parts))]):
+        return None
+    weighed = opened[0] if len(panels) == 1 else [(slices.by_panels(opened), 1)]
+    return averager.average(committed, weighed)
 
 
-def aggregate(
-    models: ModelStore, rule: Rule, base: bytes, parts: Sequence[tuple[bytes, int]]
-) -> bytes:
+def aggregate(models: ModelStore, rule: Rule, base: bytes, *panels: Weighed) -> bytes:
     """Store the next global model and return its hash; with nothing to average, that is `base`.
 
-    `parts` are updates that passed inspection, with their weights, in member order.
+    A round without panels counts as one.
     """
-    model = _average(models, rule, base, parts)
+    model = _average(models, rule, base, panels)
     return models.put(model) if model else base
 
 
-def aggregate_digest(
-    models: ModelStore, rule: Rule, base: bytes, parts: Sequence[tuple[bytes, int]]
-) -> bytes:
+def aggregate_digest(models: ModelStore, rule: Rule, base: bytes, *panels: Weighed) -> bytes:
     """What `aggregate` would return, without writing anything."""
-    model = _average(models, rule, base, parts)
+    model = _average(models, rule, base, panels)
     return digest_of(model) if model else base
+
+
+def average_panel(models: ModelStore, parts: Weighed, count: int) -> list[bytes]:
+    """Store so many slices of a panel's mean, and return their hashes."""
+    opened = _opened(models, parts)
+    return [models.put(slices.panel_slice(opened, index, count)) for index in range(count)]
+
+
+def merge_slices(models: ModelStore, cuts: Sequence[tuple[bytes, Sequence[int]]]) -> bytes:
+    """Each comes with the weights of its panel's updates."""
+    return models.put(slices.merged([(models.open(cut), weights) for cut, weights in cuts]))
+
+
+def join_slices(models: ModelStore, rule: Rule, base: bytes, merged: Sequence[bytes]) -> bytes:
+    """What `aggregate` returns for the same panels."""
+    averager: Averager = resolve("average", rule)
+    committed = models.open(base)
+    mean = slices.joined(committed.layout.of_update(base), [*map(models.open, merged)])
+    return models.put(averager.average(committed, [(mean, 1)]))

@@ -47,8 +47,9 @@ class Trainer:
             load_weights(network, weights, workload, whole=request.validates)
         network.check_finite()
         model = workspace.models.put(network.view(network.layout))
+        layout, spent = network.layout, census.spent if census else 0.0
         return work.Prepared(
-            spec, model, network.layout.file_bytes, census.spent if census else 0.0
+            spec, model, layout.file_bytes, spent, layout.of_update(model).file_bytes
         )
 
     def check_data(self, request: work.CheckData) -> work.DataChecked:

@@ -25,15 +25,18 @@ def main() -> None:
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=1000)
     parser.add_argument("--verbose", action="store_true", help="print each run's fingerprint")
+    parser.add_argument("--panels", action="store_true", help="eleven sites in panels, not four")
     options = parser.parse_args()
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     runs = []
     with tempfile.TemporaryDirectory() as folder:
-        sites = digit_sites(Path(folder), 4)
+        sites = digit_sites(Path(folder), 11 if options.panels else 4)
+        modes = [mode for mode in MODES if not (options.panels and mode == "summed")]
         for seed in range(options.first, options.first + options.count):
             try:
-                runs.append(asyncio.run(run_schedule(sites, TINY, seed, MODES[seed % len(MODES)])))
+                mode = modes[seed % len(modes)]
+                runs.append(asyncio.run(run_schedule(sites, TINY, seed, mode, options.panels)))
                 if options.verbose:
                     print(f"seed {seed}: {runs[-1].fingerprint}", flush=True)
             except (BrokenPromiseError, TimeoutError) as error:
@@ -44,6 +47,7 @@ def main() -> None:
     print(f"{len(runs)} of {options.count} schedules kept every promise")
     print(f"aggregators: {dict(Counter(run.cheat for run in runs))}")
     print(f"updates in committed models: {sum(run.updates for run in runs)}")
+    print(f"rounds with panels: {sum(run.rounds_with_panels for run in runs)}")
     faults = sum((run.faults for run in runs), Counter[str]())
     print(f"faults that struck a running job: {faults.total()}, {dict(sorted(faults.items()))}")
     print(

@@ -23,6 +23,7 @@ from fedjury.protocol.job import (
     WorkloadSpec,
 )
 from fedjury.protocol.ledger import Profile
+from fedjury.protocol.panels import WORTHWHILE_BYTES, obstacle
 from fedjury.protocol.privacy.accounting import MAX_EPSILON, MIN_EPSILON, cost_of
 from fedjury.protocol.privacy.secure_sum import SMALLEST_COHORT, default_colluders
 from fedjury.protocol.rules import Kind, newest
@@ -74,6 +75,8 @@ class Draft(Value, frozen=True, kw_only=True):
     """For all that one site releases in a private job."""
     colluders: Annotated[int, Meta(ge=0, le=MAX_COLLUDERS)] | None = None
     """That a summed job's groups withstand. By default, under a third of the trainers."""
+    panels: bool | None = None
+    """Whether panels share out the updates. By default, wherever that saves much traffic."""
 
     statistics: bool = False
     """Whether to train nothing, and only pool statistics, as `fedjury stats` does."""
@@ -152,7 +155,7 @@ class Draft(Value, frozen=True, kw_only=True):
         legible = classes <= MOST_PRIVATE_CLASSES and sites >= SMALLEST_COHORT and self.testing
         by_class = bool(classes) and (self.validates or legible) and not self.statistics
         by_class |= workload.survival
-        return Job(
+        job = Job(
             format=2,
             name=self.name,
             nonce=nonce,
@@ -174,6 +177,8 @@ class Draft(Value, frozen=True, kw_only=True):
             settings_cost=prepared.settings_cost,
             colluders=self._colluders(roster),
         )
+        pays = len(roster) * prepared.update_bytes >= WORTHWHILE_BYTES and not obstacle(job)
+        return replace(job, panels=pays if self.panels is None else self.panels)
 
 
 def read_draft(path: Path) -> Draft:

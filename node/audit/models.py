@@ -101,13 +101,17 @@ class Models:
     async def _rebuild(self, round: Round, record: Record, sound: set[str]) -> None:
         scratch, job, base = self._session.scratch, round.context.job, round.base
         sources = [(t, record.sources[t]) for t in job.members("trainer") if t in record.sources]
-        parts = {s.group or trainer: (s.model, s.weight) for trainer, s in sources if s.weight}
+        parts = {s.group or trainer: s for trainer, s in sources if s.weight}
         rebuild = None
         if base and scratch.has(base) and parts.keys() <= sound:
-            recipe = (scratch, job.rules.average, base, list(parts.values()))
-            built = await asyncio.to_thread(aggregator.aggregate_digest, *recipe)
+            panels = [
+                [(s.model, s.weight) for s in parts.values() if s.panel == panel]
+                for panel in sorted({source.panel for _, source in sources})
+            ]
+            recipe = (scratch, job.rules.average, base)
+            built = await asyncio.to_thread(aggregator.aggregate_digest, *recipe, *panels)
             if built == record.model:
-                rebuild = partial(aggregator.aggregate, *recipe)
+                rebuild = partial(aggregator.aggregate, *recipe, *panels)
                 self.rebuilt += 1
             else:
                 self._blame(round, record, replace(record, model=built))

@@ -129,7 +129,9 @@ def _retired_tasks(
     validate.check_authors(record.reports, messages, Report)
     for tester, name in record.reports.items():
         count = len(cast(Report, messages[name].message).tallies)
-        validate.check_report(context, messages[name], committed.get(tester), count)
+        validate.check_report(
+            context, messages[name], committed.get(tester), [Task("base")] * count
+        )
     trainers = [c.trainer for c in results.candidates(context, close.assignment, messages)]
     if context.job.rules.plan.name != "jury" or not (trainers and record.reports):
         return ()
@@ -179,7 +181,7 @@ class Rounds:
 
         stored = session.untrusted.outcome(job_entry.id, number)
         outcome = decoded(Outcome, stored)
-        kept = Judgement(outcome.next_start.standing, outcome.verdict, ()) if outcome else None
+        kept = Judgement(outcome.next_start.standing, outcome.verdict) if outcome else None
         kept = kept if kept and round.record and kept.id == round.record.verdict else None
         judgement = await asyncio.to_thread(self._judge, round)
         round.recomputed = judgement is not None
@@ -245,7 +247,7 @@ class Rounds:
             if self._job.is_retired:
                 round.tasks = _retired_tasks(context, close, record, messages)
                 weights = {trainer: source.weight for trainer, source in record.sources.items()}
-                judgement = Judgement(Standing(), Verdict(round=round.number, weights=weights), ())
+                judgement = Judgement(Standing(), Verdict(round=round.number, weights=weights))
             else:
                 judgement = results.judge(context, close, record.reports, messages)
         except InvalidError as error:
@@ -289,7 +291,7 @@ class Rounds:
             detail = "the stored copy is not the one that the ledger seals"
             self._verified.flag("altered", reference, detail)
         elif record:
-            kept = Judgement(outcome.next_start.standing, outcome.verdict, ())
+            kept = Judgement(outcome.next_start.standing, outcome.verdict)
             drifted = self._unbroken and encode(outcome.next_start) != encode(self._start)
             if kept.id != record.verdict or drifted:
                 detail = "the stored copy is not the one that the round's record pins"

@@ -17,6 +17,7 @@ from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Estimate, Tally, Verdict
 from fedjury.protocol.job import Job
+from fedjury.protocol.judging.panel_tasks import tasks_of
 from fedjury.protocol.ledger import Entry, Provenance
 from fedjury.protocol.messages import Report
 from fedjury.protocol.work import DataVersion
@@ -247,9 +248,10 @@ def _tester_results(round: Round, task: int) -> tuple[TesterResult, ...]:
     for tester, name in round.record.reports.items():
         report = round.messages[name].message
         assert isinstance(report, Report)
-        tally = report.tallies[task]
-        metrics = _metrics(round.context.job, tally)
-        results.append(TesterResult(tester, name, tally.examples, metrics, tester in excluded))
+        if round.tasks[task].is_for(tester):
+            tally = report.tallies[len(tasks_of(tester, round.tasks[:task]))]
+            metrics = _metrics(round.context.job, tally)
+            results.append(TesterResult(tester, name, tally.examples, metrics, tester in excluded))
     return tuple(results)
 
 

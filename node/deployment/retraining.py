@@ -12,6 +12,7 @@ from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Job, Rules
 from fedjury.protocol.judging.recruit import allow_for_withholding
+from fedjury.protocol.panels import obstacle
 from fedjury.protocol.privacy.secure_sum import cohort
 from fedjury.protocol.registry import JobEntry, Registry
 from fedjury.protocol.rules import Kind, newest
@@ -36,7 +37,7 @@ async def retraining(
         )
     request = Prepare(job.workload, job.seed, start=deployment.model)
     prepared = await compute.ask(request, Prepared)
-    return replace(
+    again = replace(
         _renewed(job) if job.is_retired else job,
         nonce=os.urandom(32),
         roster=tuple(site for site in job.roster if registry.is_member(site.member)),
@@ -46,6 +47,7 @@ async def retraining(
         reason=reason,
         settings_cost=0.0,
     )
+    return replace(again, panels=again.panels and not obstacle(again))
 
 
 def _renewed(job: Job) -> Job:

@@ -35,6 +35,7 @@ Every site would keep the same update waiting, and then all would share its auth
 """
 HEDGE_SECONDS = 3.0
 """How long one holder has for a key or messages before the next is asked too."""
+_FETCHING: dict[ModelKind, str] = {"global": "the global model", "slice": "a slice of the average"}
 
 
 @dataclass(eq=False)
@@ -196,7 +197,7 @@ class Fetcher:
             return True
 
         async with self._locks.setdefault((model, size), asyncio.Lock()):
-            what = "the global model" if kind == "global" else f"{source}'s update"
+            what = _FETCHING.get(kind, f"{source}'s update")
             return await self.diagnostics.retry(f"fetch {what} of round {round}", attempt)
 
     async def _pull(self, download: Download, source: str) -> None:

@@ -131,7 +131,8 @@ class Keeper:
         round = len(outcomes) + 1
         closed = job_entry.quorum_certificates.get((round, "close"))
         is_void = job_entry.has_ended and round > job_entry.committed_rounds
-        if closed and self._name in closed.signers and not is_void:
+        has_panels = (spec := store.job(job)) and spec.panels
+        if closed and (has_panels or self._name in closed.signers) and not is_void:
             copies = keepers_needed(job_entry)
             duties += (Duty(round, model, copies) for model in store.held(job, round, "update"))
         return [

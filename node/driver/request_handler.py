@@ -9,7 +9,7 @@ from fedjury.contracts.wire import Transport
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
-from fedjury.node.store.database import Store
+from fedjury.node.store.database import ModelKind, Store
 from fedjury.node.transport import wire
 from fedjury.node.transport.peers import Caller
 from fedjury.protocol.codec import encode
@@ -112,9 +112,10 @@ class RequestHandler:
         audits = self._authorise(caller, job)
         roles = () if audits else self.jobs[job].job_entry.roles[caller.name]
         sees_updates = audits or "tester" in roles or "witness" in roles
-        allowed = self.store.holds(job, model, "global") or (
-            sees_updates and self.store.holds(job, model, "update")
+        kinds: tuple[ModelKind, ...] = (
+            ("global", "update", "slice") if sees_updates else ("global",)
         )
+        allowed = any(self.store.holds(job, model, kind) for kind in kinds)
         if not (allowed and self.models.has(model)):
             raise PeerError("it holds no such model for this caller")
         fetcher = self.jobs[job].fetcher

@@ -10,6 +10,7 @@ from functools import partial
 
 from fedjury.node.config.identity import Keyring
 from fedjury.node.driver.absence import Turn
+from fedjury.node.driver.averaging import Averaging
 from fedjury.node.driver.fetcher import Fetcher
 from fedjury.node.driver.keeper import fetch_round
 from fedjury.node.driver.masking import Masking
@@ -18,13 +19,13 @@ from fedjury.node.driver.recovery import Recovery
 from fedjury.node.executors.compute import Compute
 from fedjury.node.runtime.clock import Clock, Notifier
 from fedjury.node.runtime.diagnostics import Diagnostics, PeerError
-from fedjury.node.runtime.tasks import task_group
 from fedjury.node.store.database import Fault, ModelKind, Outcome, Store
 from fedjury.node.transport.peers import Peers
 from fedjury.node.transport.wire import Deliver
 from fedjury.protocol.codec import digest
 from fedjury.protocol.errors import FedjuryError, InvalidError, PermanentError
 from fedjury.protocol.evidence import Verdict
+from fedjury.protocol.judging.panel_tasks import tasks_of
 from fedjury.protocol.ledger import Ledger, RefusedError, Settle
 from fedjury.protocol.messages import (
     Absence,
@@ -60,13 +61,22 @@ _DOING: dict[type, str] = {
     actions.OpenSum: "add up a group's updates",
     actions.RunTests: "test",
     actions.JudgeReports: "judge the reports",
+    actions.AveragePanel: "average a panel's updates",
+    actions.MergeSlices: "merge the panels' slices",
     actions.BuildModel: "build the global model",
     actions.Submit: "write to the ledger",
     actions.Recheck: "check its own work",
     actions.Accuse: "save proof of a fault",
     actions.Finish: "save the round",
 }
-_REPEATABLE = actions.InspectUpdate | actions.OpenSum | actions.JudgeReports | actions.BuildModel
+_REPEATABLE = (
+    actions.InspectUpdate
+    | actions.OpenSum
+    | actions.JudgeReports
+    | actions.AveragePanel
+    | actions.MergeSlices
+    | actions.BuildModel
+)
 """What others' claims are compared with."""
 
 
@@ -90,6 +100,7 @@ class RoundDriver:
         self._job = context.job_entry.id
         self._turn = HookContext(self._name, context.round)
         self._masking = Masking(context, self.keyring, self.compute, self.diagnostics)
+        self._averaging = Averaging(context, self.compute, self.fetcher)
         self._wake = asyncio.Event()
         self._outcome: Outcome | None = None
         self._built: dict[ReportIds, bytes] = {}
@@ -225,7 +236,7 @@ class RoundDriver:
     async def _recheck(self) -> None:
         start = self.context.start
         if self.last_verdict and (last := self.store.outcome(self._job, start.round - 1)):
-            verdict = results.Judgement(start.standing, self.last_verdict, ()).id
+            verdict = results.Judgement(start.standing, self.last_verdict).id
             named = last.record.model, last.record.verdict, last.record.seed
             if (start.base, verdict, start.seed) != named:
                 raise PermanentError(
@@ -267,8 +278,10 @@ class RoundDriver:
                     await self._test(assignment)
             case actions.JudgeReports(reports):
                 await self._judge(reports)
-            case actions.BuildModel(reports):
-                await self._build(reports)
+            case actions.AveragePanel() | actions.MergeSlices():
+                self.state.slices[action.work] = await self._averaging.share(action)
+            case actions.BuildModel():
+                await self._build(action)
             case actions.Submit(settle):
                 await self._submit(settle)
             case actions.Recheck(member):
@@ -318,10 +331,6 @@ class RoundDriver:
 
     def _size(self, model: bytes) -> int:
         return self.compute.models.path(model).stat().st_size
-
-    async def _fetch_update(self, trainer: str, update: Update | results.Offer) -> None:
-        round = self.context.round
-        await self.fetcher.model(update.model, update.model_bytes, "update", round, trainer)
 
     def _salt(self, *purpose: object) -> bytes:
         """Secret until this site shows it."""
@@ -373,7 +382,10 @@ class RoundDriver:
         if not (found := validate.screen_update(self.context, signed.author, update)):
             if signed.author == self._name:
                 await self._check_own(update)
-            await self._fetch_update(signed.author, update)
+            round = self.context.round
+            await self.fetcher.model(
+                update.model, update.model_bytes, "update", round, signed.author
+            )
             if self._size(update.model) != update.model_bytes:
                 # Only a site that had the file already can get here; others could not fetch it.
                 raise PeerError(f"{signed.author} announced its update with a false size")
@@ -384,14 +396,15 @@ class RoundDriver:
 
     async def _test(self, assignment: Assignment) -> None:
         context, workload = self.context, self.context.job.workload
-        tasks = results.tasks(context, assignment, self.state.messages)
+        tasks = tasks_of(self._name, results.tasks(context, assignment, self.state.messages))
         models = results.candidate_models(context, assignment, self.state.messages)
+        named = {name for task in tasks for name in task.weights}
         request = Evaluate(
             self._job,
             workload,
             context.round,
             context.start.base,
-            models,
+            {name: model for name, model in models.items() if name in named},
             tasks,
             context.last,
             context.report_costs,
@@ -414,18 +427,11 @@ class RoundDriver:
         except InvalidError as error:  # A witness judges only valid reports, so the ledger's.
             raise PermanentError(f"{error}; cancel the job and run `fedjury audit`") from None
 
-    async def _build(self, reports: ReportIds) -> None:
-        context, state = self.context, self.state
+    async def _build(self, build: actions.BuildModel) -> None:
+        context, state, reports = self.context, self.state, build.reports
         assert state.close
         judgement = state.judgements[reports]
-        offers = results.offers(context, state.close.assignment, state.messages)
-        async with task_group() as owner:
-            for name in filter(judgement.verdict.weights.get, offers):
-                owner.create_task(self._fetch_update(name, offers[name]))
-        rule = context.job.rules.average
-        model = await self.compute.aggregate(rule, context.start.base, judgement.parts)
-        await self._hold(model, "draft")
-        self._built[reports] = model
+        model = self._built[reports] = await self._averaging.model(build)
         record = results.record(
             context, state.close, dict(reports), state.messages, judgement, model, self._size(model)
         )

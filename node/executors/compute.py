@@ -1,6 +1,6 @@
 """A node's models and all the computing that is done on them."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
@@ -45,6 +45,15 @@ class Compute:
         self, rule: Rule, base: bytes, parts: tuple[tuple[bytes, int], ...]
     ) -> bytes:
         return await self.clock.offload(aggregator.aggregate, self.models, rule, base, parts)
+
+    async def average_panel(self, parts: aggregator.Weighed, count: int) -> list[bytes]:
+        return await self.clock.offload(aggregator.average_panel, self.models, parts, count)
+
+    async def merge_slices(self, cuts: Sequence[tuple[bytes, Sequence[int]]]) -> bytes:
+        return await self.clock.offload(aggregator.merge_slices, self.models, cuts)
+
+    async def join_slices(self, rule: Rule, base: bytes, merged: Sequence[bytes]) -> bytes:
+        return await self.clock.offload(aggregator.join_slices, self.models, rule, base, merged)
 
     async def judge(
         self, context: RoundContext, close: Close, reports: Mapping[str, bytes], messages: Messages

@@ -18,9 +18,9 @@ from fedjury.node.store.history import JobHistory
 from fedjury.node.transport.wire import Ask, Deliver, read_frame
 from fedjury.protocol.codec import encode
 from fedjury.protocol.job import Job, Privacy
-from fedjury.protocol.messages import Message, Report, Unmasking, Update, read
+from fedjury.protocol.messages import Attestation, Message, Report, Unmasking, Update, read
 from fedjury.roles.adversary import Adversary, HookContext, Tensors
-from fedjury.roles.attacks.aggregators import Censor, Equivocator, Staller, Tamperer
+from fedjury.roles.attacks.aggregators import Censor, Equivocator, FalseAttester, Staller, Tamperer
 
 TINY = DIGITS | {
     "hidden": [8],
@@ -48,6 +48,7 @@ class Run:
     recovery_seconds: float
     updates: int
     """That the committed models were made from."""
+    rounds_with_panels: int
     fingerprint: str
     """Of who sent what kind of frame when, and of each round's record. A seed gives only one."""
 
@@ -112,22 +113,32 @@ class Releases:
 
 
 async def run_schedule(
-    sites: Sequence[Site], settings: dict[str, Any], seed: int, privacy: Privacy = "open"
+    sites: Sequence[Site],
+    settings: dict[str, Any],
+    seed: int,
+    privacy: Privacy = "open",
+    panels: bool = False,
 ) -> Run:
     """Run a job through one schedule. Raises BrokenPromiseError, or TimeoutError if it sticks."""
     chance = random.Random(seed)
     cheat, victim, shy = chance.sample(range(len(sites)), 3)
     cheats = [Tamperer(), Equivocator(), Censor(victim=f"site-{victim}"), Staller()]
+    cheats += [FalseAttester(), Staller(kinds=(Attestation,))] * panels
     adversary = chance.choice(cheats + [FalseShares()] * (privacy == "summed"))
     sites = list(sites)
     sites[cheat] = replace(sites[cheat], adversary=adversary)
-    sites[shy] = replace(sites[shy], listens=shy == 0 or chance.random() < 0.7)
+    sites[shy] = replace(sites[shy], listens=panels or shy == 0 or chance.random() < 0.7)
     trained: Trained = {}
     async with in_memory([recording(site, trained) for site in sites], seed=seed) as federation:
         federation.work_seconds = lambda site, request: chance.uniform(0, 2)
         releases = Releases(federation)
         job = await federation.submit(
-            rounds=ROUNDS, settings=settings, grace=GRACE, figures=False, privacy=privacy
+            rounds=ROUNDS,
+            settings=settings,
+            grace=GRACE,
+            figures=False,
+            privacy=privacy,
+            panels=panels,
         )
         founder = federation.nodes["site-0"].registry
         await federation.until(lambda: founder.jobs[job.id].state == "running")
@@ -148,7 +159,8 @@ async def run_schedule(
         used = sum(bool(s.weight) for r in history.rounds for s in r.record.sources.values())
         releases.traffic.update(encode([round.record for round in history.rounds]))
         seconds, fingerprint = federation.clock.now() - healed, releases.traffic.hexdigest()[:16]
-        return Run(type(adversary).__name__, faults.struck, seconds, used, fingerprint)
+        shared = sum(any(s.panel for s in r.record.sources.values()) for r in history.rounds)
+        return Run(type(adversary).__name__, faults.struck, seconds, used, shared, fingerprint)
 
 
 def _check(federation: MemoryFederation, job: Job, honest: list[str], withdrawn: str) -> None:

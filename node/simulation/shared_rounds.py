@@ -103,7 +103,7 @@ class _Borrower(_Sharing):
         lender = self._shared.states.get(state.context.round)
         if lender and lender.close:
             state.close, state.committed = lender.close, lender.committed
-            state.task_count = lender.task_count
+            state.tasks = lender.tasks
         super().wake()
 
     async def run(self) -> Outcome | None:
@@ -111,7 +111,7 @@ class _Borrower(_Sharing):
         round = context.round
         await shared.changed.until(lambda: round in shared.states or round in shared.outcomes)
         if round not in shared.outcomes:
-            context.panels = shared.states[round].context.panels
+            context.recruited = shared.states[round].context.recruited
             async with running(self._take_part(name in context.trainers)):
                 await shared.changed.until(lambda: round in shared.outcomes)
         return shared.outcomes[round]

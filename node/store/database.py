@@ -44,7 +44,7 @@ PRAGMA user_version = {FORMAT};
 COMMIT;
 """
 
-ModelKind = Literal["global", "update", "draft", "spare", "inherited"]
+ModelKind = Literal["global", "update", "draft", "spare", "inherited", "slice"]
 """A draft is an average that this node built and the ledger has not, or not yet, committed,
 or its own update before the cut-off. No peer gets one.
 
@@ -218,7 +218,7 @@ class Store:
         """How many files a job's rounds have left, not counting spares, and the oldest round."""
         query = (
             "count(DISTINCT model) - count(DISTINCT iif(kind = 'spare', model, NULL)), "
-            "coalesce(min(round), 0) FROM models WHERE job = ? AND round > 0"
+            "coalesce(min(round), 0) FROM models WHERE job = ? AND round > 0 AND kind != 'slice'"
         )
         count, oldest = self._rows(query, job)[0]
         return count, oldest

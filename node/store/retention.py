@@ -120,6 +120,10 @@ class Retention:
                 (kept if self._member in record.keepers_of(trainer) else assigned).add(source.model)
         for model in self._store.held(job, round, "draft"):
             self._release(job, model, round, "draft")
+        # Slices stay for another round, since a slower site may still be fetching them.
+        for old in (round - 1,) if record else (round - 1, round):
+            for model in self._store.held(job, old, "slice"):
+                self._release(job, model, old, "slice")
         for model in self._store.held(job, round, "update"):
             if model in kept:
                 continue

@@ -85,13 +85,16 @@ def agreement(sheet: Sheet) -> Agreement | None:
     noise = sheet.noise("probe")
     average, probes = sheet.first("global"), sheet.columns("probe")
     # Another system may have no probes. Its averages without one update then have to serve.
-    faint = probes[: len(probes) // 2] or ([] if noise else sheet.columns("loo", "with"))
+    stand_ins = [] if noise or sheet.panels > 1 else sheet.columns("loo", "with")
+    faint = probes[: len(probes) // 2] or stand_ins
     strong = probes[len(probes) - len(probes) // 3 :]
     if average is None or len(sheet.testers) < LEAST_JURY or len({*faint, *probes}) < 3:
         return None
     merits, examples = sheet.merits(0) / sheet.top(0), np.maximum(sheet.examples, 1)
     # A move is measured on the same examples. If the probes have others, the faintest stands in.
     alike = examples == examples[:, [average]]
+    # So it does for the committed model, which panels probe. A private report gives the moves.
+    alike &= sheet.panels == 1 or bool(noise)
     falls = np.where(alike, merits[:, [average]], merits[:, probes[:1] or [average]]) - merits
     moves = np.abs(falls)
     floor = 2 * (noise + 1 / sheet.evidence.metrics[0].ceiling) / examples

@@ -10,7 +10,7 @@ from statistics import median, median_low
 
 from msgspec.structs import replace
 
-from fedjury.protocol.evidence import BASE_WEIGHT, Candidate
+from fedjury.protocol.evidence import BASE_WEIGHT, Candidate, ReportCosts
 from fedjury.protocol.judging.bound import OUTLYING, honest_limit, tolerated
 from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
@@ -51,6 +51,7 @@ class Harm:
 def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
     """This round's testimony. No site is heard on its own update, or on its group's."""
     hearing, comparisons, solos = {}, sheet.comparisons(), sheet.subjects("solo")
+    tasks = sheet.evidence.tasks
     usual = median_low([candidate.step or 0 for candidate in candidates] or [0])
     # A short step slows a model that improves. Half of an idle update's cost is excused.
     base = sheet.first("base") if comparisons else None
@@ -63,19 +64,23 @@ def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
             # Training that diverges forgets what it knew, whatever the labels.
             taught = trainer in solos and (candidate.step or 0) <= OUTLYING * usual
             lessons = sheet.scores(solos[trainer])[0] if taught else 0 * gains
-            rows = zip(
-                patients, (-adds * gains - excused) * patients, lessons * patients, strict=True
-            )
+            # An update moves its panel's average so many times as far as it moves the whole.
+            harms = (-adds * gains / sheet.panels - excused) * patients
+            rows = zip(patients, harms, lessons * patients, strict=True)
+            # Fewer lessons each take less noise.
+            scale = ReportCosts.lesson_scale(len(tasks[column].testers) or len(solos))
+            scale /= ReportCosts.lesson_scale(len(solos))
             hearing[trainer] = {
-                tester: Testimony(1, float(count), float(harm), float(lesson), 1.0)
+                tester: Testimony(1, float(count), float(harm), float(lesson), scale * scale)
                 for tester, (count, harm, lesson) in zip(sheet.testers, rows, strict=True)
                 if count and tester not in (trainer, *candidate.members)
             }
     return hearing
 
 
-def remember(earlier: Hearing, hearing: Hearing, window: int) -> Hearing:
-    """The running means of those who are heard in this round."""
+def remember(earlier: Hearing, hearing: Hearing, window: int, panels: int = 1) -> Hearing:
+    """The running means of those who are heard in this round, and of earlier panels."""
+    window = -(-window // panels)  # Two sites meet in one of so many rounds.
 
     def blend(old: Testimony, new: Testimony) -> Testimony:
         fresh = 1 / min(old.rounds + 1, window)
@@ -85,15 +90,15 @@ def remember(earlier: Hearing, hearing: Hearing, window: int) -> Hearing:
             kept * old.patients + fresh * new.patients,
             kept * old.harm + fresh * new.harm,
             kept * old.lesson + fresh * new.lesson,
-            kept * kept * old.noise + fresh * fresh,
+            kept * kept * old.noise + fresh * fresh * new.noise,
         )
 
-    return {
-        trainer: {
-            t: blend(earlier.get(trainer, {}).get(t, Testimony()), new) for t, new in heard.items()
-        }
-        for trainer, heard in hearing.items()
-    }
+    running = {}
+    for trainer, heard in hearing.items():
+        old = earlier.get(trainer, {})
+        blended = {t: blend(old.get(t, Testimony()), new) for t, new in heard.items()}
+        running[trainer] = dict(sorted((old | blended).items())) if panels > 1 else blended
+    return running
 
 
 def pool(
@@ -121,17 +126,25 @@ def pool(
 
 
 def harmful(
-    sheet: Sheet, running: Hearing, hearing: Hearing, doubted: Collection[str]
+    sheet: Sheet,
+    running: Hearing,
+    hearing: Hearing,
+    doubted: Collection[str],
+    firm: Sequence[str] | None = None,
 ) -> list[str]:
     """The updates to leave unused, worst first: at most as many as may be dishonest.
 
-    A site whose update is `doubted`, or taken, is not heard on others'.
+    A site whose update is `doubted`, or taken, is not heard on others'. One panel has too few
+    testers to disregard all who may lie. So once the `firm` findings are made, a second call adds
+    those of a mere majority.
     """
     count = max(len(hearing), 1)
     most = max(tolerated(sheet.evidence.roster, "trainer", count), 1)
+    # `hear` divides a panel's harm by their number, but its noise only by about the root of that.
+    deviation = sheet.noise("harm") / math.sqrt(sheet.panels)
     trials = [
-        (running, TOLERANCE, Z_RUNNING * sheet.noise("harm")),
-        (hearing, TOLERANCE, Z_ROUND * sheet.noise("harm")),
+        (running, TOLERANCE, Z_RUNNING * deviation),
+        (hearing, TOLERANCE, Z_ROUND * deviation),
     ]
     if sheet.evidence.costs:
         # Harm is shared among the updates. A lesson is one update's alone.
@@ -140,16 +153,18 @@ def harmful(
             for trainer, heard in running.items()
         }
         trials.append((unlearnt, LESSON_TOLERANCE, Z_RUNNING * sheet.noise("lesson") / count))
-    unused: list[str] = []
+    unused = list(firm or ())
     while len(unused) < min(most, count - 1):
         left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
         # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
-        framing = max(sheet.dishonest - len({*unused} & {*sheet.testers}), 0)
+        taken = {*(unused if firm is None else firm)}
+        framing = max(sheet.dishonest - len(taken & {*sheet.testers}), 0)
         excess = dict.fromkeys(left, 0.0)
         for means, tolerance, noise in trials:
-            harms = {
-                t: pool(means[t], unheard, framing, framing - (t in sheet.testers)) for t in left
-            }
+            harms = {}
+            for t in left:
+                few = framing if firm is None else sheet.outvoted(framing, len(means[t]))
+                harms[t] = pool(means[t], unheard, few, min(few, framing - (t in sheet.testers)))
             usual = max(median(harm.least for harm in harms.values()), 0)
             allowed = tolerance / count + PEER_MULTIPLE * usual
             for trainer, harm in harms.items():
@@ -169,7 +184,8 @@ def cleared(sheet: Sheet, hearing: Hearing, strong: Collection[str]) -> str | No
     """
     most = {}
     for name in strong if not sheet.evidence.costs else ():
-        if median(sheet.loss_gains(sheet.subjects("with")[name]).tolist()) >= -LOSS_TOLERANCE:
+        column = sheet.subjects("with")[name]
+        if median(sheet.loss_gains(column)[sheet.tested[:, column]].tolist()) >= -LOSS_TOLERANCE:
             most[name] = pool(hearing[name], (), sheet.dishonest, 0).most
     best = min(most, key=most.__getitem__, default=None)
     return best if best and most[best] <= NEWS_TOLERANCE / len(hearing) else None

@@ -61,7 +61,7 @@ def shapley(sheet: Sheet, metric: int, shares: Floats) -> dict[str, Estimate]:
         frozenset(sheet.evidence.tasks[column].weights): column
         for column in sheet.columns("base", "global", "loo", "solo", "subset")
     }
-    average = sheet.first("global")
+    average = sheet.first("global") if sheet.panels == 1 else None
     trainers = sorted(sheet.evidence.tasks[average].weights) if average is not None else []
     merits = sheet.merits(metric)
     consensus = total(merits * shares[:, None])

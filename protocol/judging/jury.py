@@ -24,6 +24,8 @@ MISHAPS = ("holds NaN or infinity", "moves by more than", "trained on no example
 WRONG_LABELS = "its updates move the other sites' patients away from their true classes"
 NO_WEIGHT = "its step is too short or too long to count"
 HARMFUL = "the other sites' patients did better without it"
+HARMFUL_TO_PANEL = "most of the sites that tested it did better without it"
+"""Cheats can be most of a panel, so this is not held against a site in the next round."""
 RUINOUS = "the last model did much better than the round's average"
 
 
@@ -45,7 +47,11 @@ class Jury(Value, frozen=True):
         tried = [c for c in evidence.candidates if c.trainer not in self.vouched]
         hearing = choose.hear(trusted, tried)
         window = max(choose.WINDOW, evidence.rounds // 2 if evidence.costs else 0)
-        running = choose.remember(memory.testimony, hearing, window)
+        running = choose.remember(memory.testimony, hearing, window, sheet.panels)
+        running = {
+            name: {t: said for t, said in own.items() if t not in verdict.excluded_testers}
+            for name, own in running.items()
+        }
         held_out = _held_out(standing, trusted, running, risk / evidence.rounds)
         verdict = replace(verdict, held_out_trainers=held_out)
         verdict = self._choose(verdict, trusted, running, hearing, memory)
@@ -73,18 +79,24 @@ class Jury(Value, frozen=True):
         # Sites that are content pull little. An update that too few can test may pull as they did.
         wide = bounded_weights(evidence.candidates, evidence.roster, self.cap, shown=memory.pull)
         weights |= {
-            name: wide[name] for name, own in hearing.items() if len(own) <= sheet.dishonest
+            name: wide[name]
+            for name, own in hearing.items()
+            if len(own) <= sheet.outvoted(sheet.dishonest, len(own))
         }
         weights = {name: weight for name, weight in weights.items() if name not in held_out}
         hearing = {name: heard for name, heard in hearing.items() if weights.get(name)}
-        harmful = choose.harmful(sheet, running, hearing, {*memory.unused, *held_out})
+        doubted = {*memory.unused, *held_out}
+        firm = choose.harmful(sheet, running, hearing, doubted)
+        harmful = (
+            choose.harmful(sheet, running, hearing, doubted, firm) if sheet.panels > 1 else firm
+        )
         tried = {t.subject: t.weights.get(t.subject, 0) for t in evidence.tasks if t.kind == "with"}
         strong = [name for name in hearing if tried.get(name, 0) > weights[name] and hearing[name]]
         if best := choose.cleared(sheet, hearing, strong):
             weights[best] = tried[best]
         unused = dict.fromkeys(weights if choose.is_ruinous(sheet) else (), RUINOUS)
         unused |= {name: NO_WEIGHT for name, weight in weights.items() if not weight}
-        unused |= {name: HARMFUL for name in harmful if name != best}
+        unused |= {n: HARMFUL if n in firm else HARMFUL_TO_PANEL for n in harmful if n != best}
         weights = {name: weight for name, weight in weights.items() if name not in unused}
         claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
         capped = {
@@ -97,13 +109,15 @@ class Jury(Value, frozen=True):
 
 
 def _held_out(standing: Standing, sheet: Sheet, running: Hearing, risk: float) -> dict[str, str]:
-    """A sum accuses nobody, and a site that stands accused is not heard."""
+    """Neither a sum nor one panel accuses anybody, and a site that stands accused is not heard."""
     held_out = dict(standing.held_out_trainers)
+    panel = max((len(task.testers) for task in sheet.evidence.tasks), default=0)
     for name in (c.trainer for c in sheet.evidence.candidates if not c.members):
         own, accused = running.get(name, {}), name in held_out
         heard = {t: x for t, x in own.items() if t not in standing.held_out_trainers}
         harm = choose.pool(heard, (), sheet.dishonest, sheet.dishonest).least * len(running)
-        suspect = accused or sheet.evidence.costs or harm > accuse.GROSS_HARM
+        is_gross = sheet.evidence.costs or harm > accuse.GROSS_HARM
+        suspect = accused or (is_gross and len(heard) >= panel)
         if suspect and accuse.teaches_wrong_labels(heard.values(), sheet, risk, accused):
             held_out[name] = WRONG_LABELS
         else:

@@ -43,10 +43,12 @@ def measured(verdict: Verdict, sheet: Sheet) -> Verdict:
     shares = counted / total(counted)
     gains = {name: leave_one_out(sheet, n, shares[:, model]) for name, n in metrics.items()}
     orders = {name: shapley(sheet, n, shares[:, model]) for name, n in metrics.items()}
+    tested = counted * sheet.tested
+    tested /= np.maximum(total(tested), 1)
     return replace(
         verdict,
         task_quality={
-            name: _clipped(sheet, n, total(shares * sheet.values(n))) for name, n in metrics.items()
+            name: _clipped(sheet, n, total(tested * sheet.values(n))) for name, n in metrics.items()
         },
         contributions=gains[evidence.metrics[0].name],
         leave_one_out={name: values for name, values in gains.items() if values},

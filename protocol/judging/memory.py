@@ -17,7 +17,7 @@ class Testimony(Value, frozen=True, array_like=True):
     lesson: float = 0.0
     """How far the update alone moves them towards their true classes."""
     noise: float = 0.0
-    """The variance of the privacy noise in these means, as a share of one round's."""
+    """The variance of the privacy noise in these means, as a share of a whole jury's round's."""
 
 
 class Memory(Value, frozen=True):

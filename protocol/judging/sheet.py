@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from fedjury.protocol.evidence import SCORE_SCALE, Evidence, ReportCosts, Tally, TaskKind
-from fedjury.protocol.judging.arithmetic import Floats
+from fedjury.protocol.judging.arithmetic import Flags, Floats
 from fedjury.protocol.judging.bound import tolerated
 
 LARGEST_UNDRAWN = 20
@@ -47,6 +47,21 @@ class Sheet:
         # Honest testers may be absent, so only in a drawn panel is it a share of those present.
         present = max(len(self.testers), min(members, LARGEST_UNDRAWN))
         return tolerated(self.evidence.roster, "tester", present)
+
+    @cached_property
+    def panels(self) -> int:
+        """Each has an average of its own. Where every tester has every task, that is one."""
+        return max(len(self.columns("global")), 1)
+
+    def outvoted(self, dishonest: int, heard: int) -> int:
+        """How many of those heard to disregard. A panel may be too small for all who may lie."""
+        return min(dishonest, max(heard // 2, 1)) if self.panels > 1 else dishonest
+
+    @cached_property
+    def tested(self) -> Flags:
+        """By tester and task. The other tallies only fill the sheet."""
+        rows = [[task.is_for(name) for task in self.evidence.tasks] for name in self.testers]
+        return np.array(rows, bool).reshape(self.examples.shape)
 
     def tallies(self, column: int) -> list[Tally]:
         return [self.evidence.reports[name][column] for name in self.testers]

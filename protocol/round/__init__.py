@@ -12,7 +12,10 @@ the facts alone, a node that reloads its saved messages after a crash carries on
     cutoff        which updates count, by the ledger's order of those entries
     close_phase   reveal, assign and test the updates, commit to the reports; ends in the close
     summed_phase  the same in a summed job, which first unmasks each group's sum
+    panel_phase   the same where each panel inspects and tests only its own updates
     record_phase  reveal the reports, judge, average; ends in the record
+    building      the average, which panels may share out
+    delegation    when a panel's word counts, and when a site does its work instead
     phase         what they share: propose, endorse, submit with a quorum
     timeouts      how long to wait, and for whom
     validate      every check of a message, a close or a record; the auditor calls it too

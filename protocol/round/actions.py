@@ -1,7 +1,9 @@
 """What a round asks of its node. Each is tried until it succeeds or is no longer wanted."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from fedjury.protocol.codec import digest
 from fedjury.protocol.ledger import Settle
 from fedjury.protocol.messages import (
     Assignment,
@@ -104,10 +106,46 @@ class JudgeReports:
 
 
 @dataclass(frozen=True)
+class Input:
+    """An update or a slice, with the weights of the updates in it, and whom to ask for it first."""
+
+    model: bytes
+    size: int
+    weights: tuple[int, ...]
+    holder: str
+
+
+@dataclass(frozen=True)
+class AveragePanel:
+    """Average a panel's updates, and add so many slices of that to the state."""
+
+    inputs: tuple[Input, ...]
+    count: int
+
+    @cached_property
+    def work(self) -> bytes:
+        return digest("average", [(x.model, x.weights) for x in self.inputs], self.count)
+
+
+@dataclass(frozen=True)
+class MergeSlices:
+    """Average the same slice from each panel, and add the merged one to the state."""
+
+    inputs: tuple[Input, ...]
+
+    @cached_property
+    def work(self) -> bytes:
+        return digest("merge", [(x.model, x.weights) for x in self.inputs])
+
+
+@dataclass(frozen=True)
 class BuildModel:
     """Average the updates as that Judgement says, and add the Record to the state."""
 
     reports: ReportIds
+    inputs: tuple[Input, ...]
+    joins: bool = False
+    """Whether panels have done the averaging, so that the inputs are its merged slices."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +195,8 @@ Action = (
     | OpenSum
     | RunTests
     | JudgeReports
+    | AveragePanel
+    | MergeSlices
     | BuildModel
     | Submit
     | Recheck

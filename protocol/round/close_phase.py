@@ -23,6 +23,7 @@ from fedjury.protocol.round.cutoff import majority
 from fedjury.protocol.round.phase import Phase
 from fedjury.protocol.round.state import Pending, RoundState
 from fedjury.protocol.round.timeouts import QuorumWait, Tick
+from fedjury.protocol.work import Inspection
 
 
 class ClosePhase(Phase):
@@ -34,6 +35,7 @@ class ClosePhase(Phase):
         self._counted = self.context.cutoff.commitments
         self._updates = state.wait("updates", tick.now)
         self._inspected: dict[str, SignedMessage[Update]] = {}
+        self._found: dict[str, Inspection] = {}
 
     def actions(self) -> Iterator[Action]:
         state = self.state
@@ -85,13 +87,21 @@ class ClosePhase(Phase):
         if not (yield from state.fetch_messages(ids, source)):
             return False
         validate.check_assignment(self.context, assignment, state.messages)
-        complete = True
+        complete, by_panels = True, bool(self.context.panels(assignment))
         for assigned in assignment.updates:
-            if (yield from self.inspect(state.messages[assigned.message_id])):
-                validate.check_inspection(assigned, state.inspections[assigned.message_id])
+            signed = state.messages[assigned.message_id]
+            if found := (yield from self._inspection(signed, by_panels)):
+                validate.check_inspection(assigned, found)
             else:
                 complete = False
         return complete
+
+    def _inspection(
+        self, signed: SignedMessage[Message], by_panels: bool = True
+    ) -> Pending[Inspection | None]:
+        """`by_panels` if the word of the update's panel will do."""
+        yield from self.inspect(signed)
+        return self.state.inspections.get(signed.id)
 
     def _witness(self, assignments: dict[str, Assignment]) -> Iterator[Action]:
         state, aggregators = self.state, self.context.aggregators
@@ -154,8 +164,9 @@ class ClosePhase(Phase):
         """An update is in once its model is here: a mere announcement can be a stall."""
         state = self.state
         for trainer in self._counted:
-            if (signed := state.counted(trainer)) and (yield from self.inspect(signed)):
-                self._inspected[trainer] = signed
+            signed = state.counted(trainer)
+            if signed and (found := (yield from self._inspection(signed))):
+                self._inspected[trainer], self._found[trainer] = signed, found
         expected = [t for t in state.present(self._counted) if t not in state.all(Withdrawal)]
         # Whichever minority of the trainers is down, the others suffice.
         trainers = state.present(self.context.trainers)
@@ -187,7 +198,7 @@ class ClosePhase(Phase):
         """Assign every update that is here, again if one more comes, and propose the close."""
         state = self.state
         updates = tuple(
-            AssignedUpdate(trainer, signed.id, state.inspections[signed.id], signed.message.salt)
+            AssignedUpdate(trainer, signed.id, self._found[trainer], signed.message.salt)
             for trainer, signed in self._inspected.items()
         )
         earlier = (signed.message for signed in state.own(Assignment))

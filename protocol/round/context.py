@@ -1,9 +1,12 @@
 """What is fixed when a round opens, and what follows from its cut-off and an assignment."""
 
+from collections.abc import Sequence
+
 from fedjury.protocol.codec import Digest, Value, digest
 from fedjury.protocol.evidence import Standing
 from fedjury.protocol.job import Job
 from fedjury.protocol.messages import Assignment
+from fedjury.protocol.panels import Panels, draw_panels
 from fedjury.protocol.privacy.budget import Budget
 from fedjury.protocol.privacy.secure_sum import update_groups
 from fedjury.protocol.registry import JobEntry, Registry
@@ -59,8 +62,9 @@ class RoundContext:
         turn = (start.round - 1) % len(aggregators)
         self.aggregators = aggregators[turn:] + aggregators[:turn]
         """In the order in which they may lead this round."""
-        self.panels: dict[bytes, tuple[str, ...]] = {}
+        self.recruited: dict[bytes, tuple[str, ...]] = {}
         """By seed, as far as they have been drawn."""
+        self._panels: dict[tuple[bytes, ...], Panels] = {}
         self._cutoff: tuple[int, Cutoff | None] = (0, None)
 
     @property
@@ -76,14 +80,34 @@ class RoundContext:
         if self.job.is_retired:
             return self.id
         # Masked updates show their salts too early, but not the seeds of their masks.
-        parts = [s.seeds for s in assignment.sums] or [a.salt for a in assignment.updates]
+        return self._seed(
+            [s.seeds for s in assignment.sums] or [a.salt for a in assignment.updates]
+        )
+
+    def _seed(self, parts: Sequence[bytes]) -> bytes:
         return digest("seed", self.id, self.start.seed, parts)
 
+    def draw(self, salts: Sequence[bytes]) -> Panels:
+        """From the salts of all the updates that the cut-off names."""
+        assert self.cutoff
+        if (key := tuple(salts)) not in self._panels:
+            self._panels[key] = draw_panels(self.job, [*self.cutoff.commitments], self._seed(key))
+        return self._panels[key]
+
+    def panels(self, assignment: Assignment) -> Panels:
+        """None unless it has every update that the cut-off names."""
+        cutoff, updates = self.job.panels and self.cutoff, assignment.updates
+        if not cutoff or [*cutoff.commitments] != [assigned.trainer for assigned in updates]:
+            return ()
+        return self.draw([assigned.salt for assigned in updates])
+
     def testers(self, assignment: Assignment) -> tuple[str, ...]:
+        if self.job.testing and self.panels(assignment):
+            return tuple(assigned.trainer for assigned in assignment.updates)
         seed = self.seed(assignment)
-        if seed not in self.panels:
-            self.panels[seed] = self._recruit(seed)
-        return self.panels[seed]
+        if seed not in self.recruited:
+            self.recruited[seed] = self._recruit(seed)
+        return self.recruited[seed]
 
     def _recruit(self, seed: bytes) -> tuple[str, ...]:
         takes_part = self.job_entry.takes_part

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.messages import Message, Proposal, Record, Report, SignedMessage
-from fedjury.protocol.round import validate
-from fedjury.protocol.round.actions import Action, BuildModel, JudgeReports, ReportIds
+from fedjury.protocol.round import building, validate
+from fedjury.protocol.round.actions import Action, JudgeReports, ReportIds
 from fedjury.protocol.round.phase import Phase
 from fedjury.protocol.round.state import Pending, RoundState
 from fedjury.protocol.round.timeouts import Tick
@@ -67,7 +67,7 @@ class RecordPhase(Phase):
         if signed.id not in state.valid_reports:
             committed = state.committed.get(signed.author)
             try:
-                validate.check_report(self.context, signed, committed, state.task_count)
+                validate.check_report(self.context, signed, committed, state.tasks)
                 state.valid_reports[signed.id] = True
             except InvalidError:
                 state.valid_reports[signed.id] = False
@@ -109,6 +109,5 @@ class RecordPhase(Phase):
     def _rebuild(self, reports: ReportIds) -> Pending[Record | None]:
         if reports not in self.state.judgements:
             yield JudgeReports(reports)
-        elif reports not in self.state.records:
-            yield BuildModel(reports)
-        return self.state.records.get(reports)
+            return None
+        return (yield from building.build(self.state, self.tick, reports))

@@ -12,6 +12,7 @@ from fedjury.protocol.codec import digest
 from fedjury.protocol.evidence import Candidate, Evidence, Standing, Task, Verdict
 from fedjury.protocol.job import Job
 from fedjury.protocol.judging.bound import tolerated
+from fedjury.protocol.judging.panel_tasks import shared_out, widened
 from fedjury.protocol.messages import Assignment, Close, Messages, Record, Report, Source, Update
 from fedjury.protocol.registry import JobEntry
 from fedjury.protocol.round import validate
@@ -28,8 +29,6 @@ class Judgement:
 
     standing: Standing
     verdict: Verdict
-    parts: tuple[tuple[bytes, int], ...]
-    """The updates to average and their weights, in member order."""
 
     @property
     def id(self) -> bytes:
@@ -91,13 +90,15 @@ def candidate_models(
 
 
 def tasks(context: RoundContext, assignment: Assignment, messages: Messages) -> tuple[Task, ...]:
-    """The models that every tester must test."""
+    """The models to test."""
     job = context.job
     if not job.testing:
         return ()
     planner: Planner = resolve("plan", job.rules.plan)
     sound = candidates(context, assignment, messages)
-    return planner.plan(context.start.standing, sound, job.roster, context.seed(assignment))
+    planned = planner.plan(context.start.standing, sound, job.roster, context.seed(assignment))
+    panels = context.panels(assignment)
+    return shared_out(planned, panels, context.round == 1) if panels else planned
 
 
 def evidence(
@@ -108,7 +109,7 @@ def evidence(
     planned = tasks(context, close.assignment, messages)
     validate.check_authors(reports, messages, Report)
     revealed = {
-        tester: validate.check_report(context, messages[name], committed.get(tester), len(planned))
+        tester: validate.check_report(context, messages[name], committed.get(tester), planned)
         for tester, name in reports.items()
     }
     job, workload = context.job, context.job.workload
@@ -121,7 +122,7 @@ def evidence(
         candidates=candidates(context, close.assignment, messages),
         refused={name: x.inspection.refusal for name, x in offered if x.inspection.refusal},
         tasks=planned,
-        reports={tester: revealed[tester].tallies for tester in committed if tester in revealed},
+        reports={t: widened(t, planned, revealed[t].tallies) for t in committed if t in revealed},
         rounds=max(1, job.rounds),
         costs=context.report_costs,
         withheld=tuple(tester for tester in committed if tester not in revealed),
@@ -132,13 +133,9 @@ def judge(
     context: RoundContext, close: Close, reports: Mapping[str, bytes], messages: Messages
 ) -> Judgement:
     rule: Judge = resolve("judge", context.job.rules.judge)
-    standing, verdict = rule.judge(
-        context.start.standing, evidence(context, close, reports, messages)
+    return Judgement(
+        *rule.judge(context.start.standing, evidence(context, close, reports, messages))
     )
-    models = candidate_models(context, close.assignment, messages)
-    weights = verdict.weights
-    parts = tuple((models[trainer], weights[trainer]) for trainer in models if weights.get(trainer))
-    return Judgement(standing, verdict, parts)
 
 
 def keepers_needed(job_entry: JobEntry) -> int:
@@ -155,24 +152,27 @@ def record(
     model: bytes,
     model_bytes: int,
 ) -> Record:
-    """`model` is the average of the judgement's parts."""
+    """`model` is the average that the judgement gives."""
     updates = validate.check_assignment(context, close.assignment, messages)
+    panels = context.panels(close.assignment)
+    numbers = {member: number for number, panel in enumerate(panels, 1) for member in panel}
     sources = {
         trainer: Source(
             offer.model,
             updates[trainer].data,
             judgement.verdict.weights.get(name, 0),
             name if offer.members else "",
+            numbers.get(trainer, 0),
         )
         for name, offer in offers(context, close.assignment, messages).items()
         for trainer in offer.members or (name,)
     }
-    # Those who signed the close have inspected every update, so they hold it.
+    # Without panels, those who signed the close have inspected every update, so they hold it.
     signers = context.job_entry.quorum_certificates[context.round, "close"].signers
     seed = context.seed(close.assignment)
     order = sorted(signers, key=lambda witness: digest("keep", seed, witness))
     copies = keepers_needed(context.job_entry)
-    keepers = tuple(order[: copies + 1])
+    keepers = () if panels else tuple(order[: copies + 1])
     carried = b"" if context.job.is_retired else seed
     return Record(
         model, model_bytes, sources, dict(reports), judgement.id, keepers, copies, carried

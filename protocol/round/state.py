@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.crypto.sealing import AssociatedData, key_needed, seal, unseal
 from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.evidence import Task
 from fedjury.protocol.ledger import Stage, endorsement_digest
 from fedjury.protocol.messages import (
     Absence,
@@ -21,6 +22,7 @@ from fedjury.protocol.messages import (
     Record,
     Report,
     SignedMessage,
+    Slice,
     Update,
     commitment_to,
     slot,
@@ -80,6 +82,9 @@ class RoundState:
         self.sums: dict[str, GroupSum] = {}
         """By group, as this node has added them up."""
         self.judgements: dict[ReportIds, Judgement] = {}
+        self.slices: dict[bytes, tuple[Slice, ...]] = {}
+        """Those that this node has made, by the digest of the work."""
+        self.joining: dict[ReportIds, actions.BuildModel] = {}
         self.records: dict[ReportIds, Record] = {}
         self.faults: dict[str, actions.Accuse] = {}
         """By member: the first proof that it broke the protocol."""
@@ -90,7 +95,7 @@ class RoundState:
         """The one on the ledger, once its messages are here and valid."""
         self.committed: dict[str, bytes] = {}
         """What each tester named in the close has committed to."""
-        self.task_count = 0
+        self.tasks: tuple[Task, ...] = ()
         self.hashes: dict[bytes, bytes] = {}
         """By an update's or a report's id, the commitment that it would open."""
         self.valid_reports: dict[bytes, bool] = {}
@@ -178,6 +183,10 @@ class RoundState:
         if self.context.cutoff:
             return self.counted(self.site.name)
         return next(iter(self.own(Update)), None)
+
+    def inspected_models(self) -> set[bytes]:
+        inspected = (self.messages[name].message for name in self.inspections)
+        return {update.model for update in inspected if isinstance(update, Update)}
 
     def in_slot(self, author: str, *place: object) -> SignedMessage[Message] | None:
         in_slot = self._slots.get((author, *place))

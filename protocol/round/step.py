@@ -4,12 +4,11 @@ from collections.abc import Iterator
 
 from fedjury.protocol.errors import InvalidError
 from fedjury.protocol.ledger import HistoryError
-from fedjury.protocol.messages import Absence, Close, Record, Update
+from fedjury.protocol.messages import Absence, Close, Record
 from fedjury.protocol.registry import QuorumCertificate
-from fedjury.protocol.round import results, validate
+from fedjury.protocol.round import building, results, validate
 from fedjury.protocol.round.actions import (
     Action,
-    BuildModel,
     EnterProvenance,
     Finish,
     JudgeReports,
@@ -17,6 +16,7 @@ from fedjury.protocol.round.actions import (
     RevealUpdate,
 )
 from fedjury.protocol.round.close_phase import ClosePhase
+from fedjury.protocol.round.panel_phase import PanelPhase
 from fedjury.protocol.round.progress import Progress
 from fedjury.protocol.round.record_phase import RecordPhase, as_report_ids
 from fedjury.protocol.round.state import Pending, RoundState
@@ -53,7 +53,8 @@ def _actions(state: RoundState, tick: Tick) -> Iterator[Action]:
     if closed is None:
         for signed in state.own(Absence):
             yield from state.send(signed, state.context.job_entry.witnesses)
-        closing = SummedPhase if state.context.groups else ClosePhase
+        unmasked = PanelPhase if state.context.job.panels else ClosePhase
+        closing = SummedPhase if state.context.groups else unmasked
         yield from (closing if cutoff else UpdatePhase)(state, tick).actions()
         return
     state.progress = Progress("catching up", (recorded or closed).entry.author)
@@ -70,7 +71,7 @@ def _close(state: RoundState, closed: QuorumCertificate) -> Pending[Close | None
         close = yield from state.unseal(author, "close", Close, closed.settle.sealed)
         if close and (yield from state.fetch_messages(close.message_ids, author, settled=True)):
             state.committed = validate.check_close(state.context, close, state.messages)
-            state.task_count = len(results.tasks(state.context, close.assignment, state.messages))
+            state.tasks = results.tasks(state.context, close.assignment, state.messages)
             state.close = close
     return state.close
 
@@ -95,24 +96,9 @@ def _finish(
             yield Recheck(author)
             return
         raise InvalidError("its verdict is not the one that this site computes")
-    holds_all = all(a.message_id in state.inspections for a in close.assignment.updates)
-    can_build = holds_all or _nearly_holds(state, tick, judgement, record.model_bytes)
-    if can_build and "witness" in state.roles and reports not in state.records:
-        yield BuildModel(reports)  # Checks the others' work, and spares a download.
+    may_build = "witness" in state.roles and reports not in state.records
+    if may_build and (build := building.after_commit(state, tick, reports, record.model_bytes)):
+        yield build  # Checks the others' work, and spares a download.
         return
     evidence = (*close.message_ids, *record.reports.values())
     yield Finish(record, judgement, results.next_start(context, close, record, judgement), evidence)
-
-
-def _nearly_holds(state: RoundState, tick: Tick, judgement: results.Judgement, size: int) -> bool:
-    """Whether the updates that are still arriving lack fewer bytes than their average has."""
-    inspected = (state.messages[name].message for name in state.inspections)
-    here = {update.model for update in inspected if isinstance(update, Update)}
-    lacking = 0
-    for model in (model for model, _ in judgement.parts if model not in here):
-        if not (download := tick.downloads.get(model)):
-            return False
-        if download.size < size and tick.reached(download.at + state.context.job.grace / 3):
-            return False
-        lacking += max(0, size - download.size)
-    return lacking < size

@@ -76,6 +76,7 @@ class SummedPhase(ClosePhase):
             if not (yield from self._sum(group.name, signed.message.seeds, updates.values())):
                 return []
             self._inspected |= updates
+            self._found |= {name: state.inspections[u.id] for name, u in updates.items()}
             return list(updates)
         offered = (s.message for messages in state.all(MaskSeeds).values() for s in messages)
         seeds = next(

@@ -106,6 +106,11 @@ class Timeouts:
     def for_reveal(self, member: str, since: float, span: float) -> float:
         return self._unless_dead(member, since, since + self._grace, self._grace)
 
+    def for_share(self, member: str, since: float, span: float) -> float:
+        """For a panel's work. It is short, since giving up on that only costs this site bytes."""
+        deadline = since + self._grace / 3 + span
+        return self._unless_dead(member, since, deadline, min(3, self._grace / 10))
+
     def turns_reached(
         self, queue: Sequence[str], faulty: Collection[str], due: float, began: float
     ) -> int:

@@ -4,11 +4,12 @@ Witnesses call these before they endorse, and the auditor calls them afterwards,
 disagree about what is valid. Unless it says otherwise, each raises InvalidError.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Literal
 
 from fedjury.protocol.codec import encode
 from fedjury.protocol.errors import InvalidError
+from fedjury.protocol.evidence import Task
 from fedjury.protocol.messages import (
     AUTHOR_ROLE,
     Absence,
@@ -152,9 +153,12 @@ def check_close(context: RoundContext, close: Close, messages: Messages) -> dict
 
 
 def check_report(
-    context: RoundContext, signed: SignedMessage[Message], committed: bytes | None, tasks: int
+    context: RoundContext,
+    signed: SignedMessage[Message],
+    committed: bytes | None,
+    tasks: Sequence[Task],
 ) -> Report:
-    """It must be the one committed to, with a tally for each task within the metrics' bounds."""
+    """It must be the one committed to, with a tally within bounds for each of its tasks."""
     report = signed.message
     if not isinstance(report, Report) or commitment_to(signed) != committed:
         raise InvalidError(f"{signed.author}'s report is not the one that it committed to")
@@ -162,7 +166,8 @@ def check_report(
         raise InvalidError(f"{signed.author}'s report misstates its cost in privacy")
     ceilings = [metric.ceiling for metric in context.job.workload.metrics]
     classes = len(context.job.workload.classes)
-    in_bounds = len(report.tallies) == tasks and all(
+    due = sum(task.is_for(signed.author) for task in tasks)
+    in_bounds = len(report.tallies) == due and all(
         len(tally.sums) == len(ceilings)
         and len(tally.details.spreads) in (0, len(ceilings))
         and len(tally.details.classes) in (0, classes)

@@ -1,10 +1,19 @@
-"""Ways for an aggregator to cheat."""
+"""Ways for an aggregator to cheat, or a member of a panel."""
 
 import math
+from typing import Literal
 
 from msgspec.structs import replace
 
-from fedjury.protocol.messages import Assignment, Message, Proposal, Record, SignedMessage
+from fedjury.protocol.messages import (
+    Assignment,
+    Attestation,
+    Message,
+    Proposal,
+    Record,
+    SignedMessage,
+)
+from fedjury.protocol.work import Inspection
 from fedjury.roles.adversary import Adversary, Coalition, HookContext
 
 
@@ -26,6 +35,28 @@ class Equivocator(Adversary):
         if isinstance(message, Proposal) and choice % 2:
             return replace(message, sealed=message.sealed + b"\0")
         return message
+
+
+class FalseAttester(Adversary):
+    """Misreports one step of its panel's work, or all."""
+
+    def __init__(
+        self,
+        coalition: Coalition | None = None,
+        step: Literal["inspection", "average", "merge", "all"] = "all",
+    ) -> None:
+        super().__init__(coalition)
+        self.step = step
+
+    def message(self, context: HookContext, peer: str, message: Message) -> Message:
+        if not isinstance(message, Attestation):
+            return message
+        step = {0: "inspection", 1: "merge"}.get(len(message.slices), "average")
+        if self.step not in (step, "all"):
+            return message
+        inspections = tuple(Inspection.refused("it is malformed") for _ in message.inspections)
+        slices = tuple(replace(cut, model=bytes(32)) for cut in message.slices)
+        return Attestation(message.work, inspections, slices)
 
 
 class Censor(Adversary):

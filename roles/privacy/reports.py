@@ -116,8 +116,9 @@ class PrivateReporter:
                     score=scaled_score(score, patients), patients=patients
                 )
         average = next(column for column, task in enumerate(tasks) if task.kind == "global")
+        probed = 0 if tasks[average].testers else average  # Panels probe the committed model.
         probes = [column for column, task in enumerate(tasks) if column and task.kind == "probe"]
-        moves = np.array([firsts[column] - firsts[average] for column in probes])
+        moves = np.array([firsts[column] - firsts[probed] for column in probes])
         rows = moves.reshape(len(probes), len(examples)).T
         for column, move in zip(probes, self._sum(rows, examples, costs.probe), strict=True):
             moved = plain.sums[0] + round(move * metrics[0].ceiling)

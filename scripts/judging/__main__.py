@@ -14,7 +14,7 @@ from fedjury.scripts.judging import grid, search, tables
 from fedjury.scripts.judging.cases import Case, Runs
 from fedjury.scripts.judging.data import Sources
 
-PARTS = ("honest", "attacks", "baselines", "credit", "coverage", "backdoor", "search")
+PARTS = ("honest", "attacks", "baselines", "credit", "coverage", "backdoor", "search", "panels")
 MODES = ("private", "open")
 
 
@@ -43,6 +43,12 @@ def parts(
             )
         yield from tables.table(("", "the worst play", "jury", "plain mean"), rows)
 
+    def panels() -> Iterator[str]:
+        many, count = [name for name in names if name != "heart"], max(jobs // 5, 1)
+        honest = islice(grid.honest(many, seed + 2 * 10**4, grid.PANEL_SITES), count)
+        cheated = islice(grid.attacked(many, seed + 3 * 10**4, grid.PANEL_SITES), 2 * count)
+        return tables.panels(runs, [*honest], [case for _, case in cheated])
+
     like = [
         Case("plenty", 4, 1e6, MODES[number % 2], seed + number)
         for number in range(max(jobs // 4, 2))
@@ -59,6 +65,7 @@ def parts(
         "coverage": lambda: tables.coverage(runs, like),
         "backdoor": lambda: tables.backdoor(runs, planted),
         "search": worst,
+        "panels": panels,
     }
 
 

@@ -46,6 +46,7 @@ class Case(Value, frozen=True):
     backdoor: str = ""
     """If set, the cheats plant one, and the hold-out is "clean" or "triggered"."""
     defence: str = "jury"
+    panels: bool = False
 
     @property
     def cheats(self) -> int:
@@ -54,7 +55,8 @@ class Case(Value, frozen=True):
 
     def reference(self) -> "Case":
         """The job that this one's model is set beside."""
-        return replace(self, defence=ALONE, attacks=(("", {}),) * bool(self.attacks), first_round=1)
+        attacks: tuple[Attack, ...] = (("", {}),) * bool(self.attacks)
+        return replace(self, defence=ALONE, attacks=attacks, first_round=1, panels=False)
 
 
 class Outcome(Value, frozen=True, omit_defaults=False):
@@ -132,7 +134,9 @@ class Runs:
             ]
         parts = [str(folder / f"{name}.npz") for name in names]
         data = {"parts": parts, "holdout": str(folder / "holdout.npz")}
-        plain = {"seed": case.seed, "data": data, "sites": {"count": len(sites)}}
+        job["panels"] = case.panels
+        roles = {"count": len(sites), "aggregators": len(sites) if case.panels else 1}
+        plain = {"seed": case.seed, "data": data, "sites": roles}
         return msgspec.convert(plain | {"job": job, "attacks": attacks}, Scenario)
 
 

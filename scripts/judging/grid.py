@@ -1,7 +1,7 @@
 """Drawing cases at random from the grid of data, sites, skew, privacy and threats."""
 
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import count
 
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from fedjury.scripts.judging.data import NATURAL
 
 SITES = {3: 4, 4: 6, 5: 4, 10: 2, 20: 1}
 """Each with its relative chance. A job's cost grows with the square of its sites."""
+PANEL_SITES = {10: 3, 20: 1}
 SKEWS = (0.1, 0.7, 5.0, 50.0)
 TROUBLES = {
     "": 8,
@@ -40,25 +41,29 @@ THREATS: dict[str, tuple[Attack, ...]] = {
 """All but the saboteurs also tell one of the `LIES` as testers."""
 
 
-def _cases(names: Sequence[str], seed: int) -> Iterator[tuple[Case, random.Random]]:
+def _cases(
+    names: Sequence[str], seed: int, sizes: Mapping[int, int]
+) -> Iterator[tuple[Case, random.Random]]:
     for number in count(seed):
         chance = random.Random(number)
-        data, sites = chance.choice(names), chance.choices([*SITES], [*SITES.values()])[0]
+        data, sites = chance.choice(names), chance.choices([*sizes], [*sizes.values()])[0]
         skew = 0.0 if data in NATURAL else chance.choice(SKEWS)
         sites = min(sites, 4) if data == "heart" else sites
         yield Case(data, sites, skew, ("private", "open")[number % 2], number), chance
 
 
-def honest(names: Sequence[str], seed: int) -> Iterator[Case]:
-    for case, chance in _cases(names, seed):
+def honest(names: Sequence[str], seed: int, sizes: Mapping[int, int] = SITES) -> Iterator[Case]:
+    for case, chance in _cases(names, seed, sizes):
         trouble = chance.choices([*TROUBLES], [*TROUBLES.values()])[0]
         fits = case.data not in NATURAL or trouble not in ("tiny sites", "sole holder")
         if fits and not (trouble == "100 rounds" and case.sites > 4):
             yield replace(case, trouble=trouble)
 
 
-def attacked(names: Sequence[str], seed: int) -> Iterator[tuple[str, Case]]:
-    for case, chance in _cases(names, seed):
+def attacked(
+    names: Sequence[str], seed: int, sizes: Mapping[int, int] = SITES
+) -> Iterator[tuple[str, Case]]:
+    for case, chance in _cases(names, seed, sizes):
         # Flippers are drawn thrice as often, since their accusation is measured too.
         threat = chance.choice([*THREATS, "flipped labels", "flipped labels"])
         attacks = THREATS[threat]

@@ -87,12 +87,36 @@ def baselines(runs: Runs, cases: Sequence[Case]) -> Iterator[str]:
     yield from table(("", "private", "open"), rows)
 
 
+def _caught(runs: Runs, group: Sequence[Case], role: str, names: Sequence[str]) -> str:
+    fitting = [case for case in group if any(name in names for name, _ in case.attacks)]
+    return _count([x for c in fitting for x in getattr(runs.outcome(c), role)[-c.cheats :]])
+
+
+def panels(runs: Runs, honest: Sequence[Case], cheated: Sequence[Case]) -> Iterator[str]:
+    """The same jobs with and without panels."""
+
+    def column(panels: bool) -> dict[str, str]:
+        fair, foul = ([replace(c, panels=panels) for c in cases] for cases in (honest, cheated))
+        framed = [any(runs.outcome(c).accused[: c.sites - c.cheats]) for c in (*fair, *foul)]
+        unused = fmean(fmean(runs.outcome(case).unused) for case in fair)
+        return {
+            "jobs in which an honest site is accused": _count(framed),
+            "honest jobs' updates unused": f"{unused:.0%}",
+            **{
+                f"{name}, {mode}": gaps(runs, own)
+                for name, cases in (("no cheat", fair), ("cheats", foul))
+                for mode, own in zip(("private", "open"), _by_mode(cases), strict=True)
+            },
+            "liars excluded": _caught(runs, foul, "excluded", LIES),
+            "flippers held out": _caught(runs, foul, "held_out", ["label-flip"]),
+        }
+
+    whole, shared = column(False), column(True)
+    yield from table(("", "the whole jury", "panels"), ((n, whole[n], shared[n]) for n in whole))
+
+
 def accusations(runs: Runs, cases: Sequence[Case]) -> Iterator[str]:
     """Of cheats who flip their labels, and of those who tell a gross lie."""
-
-    def found(group: Sequence[Case], role: str, names: Sequence[str]) -> str:
-        fitting = [case for case in group if any(name in names for name, _ in case.attacks)]
-        return _count([x for c in fitting for x in getattr(runs.outcome(c), role)[-c.cheats :]])
 
     def area(group: Sequence[Case]) -> str:
         """Under the ROC curve: the chance that a liar scores below an honest tester of its job."""
@@ -110,9 +134,9 @@ def accusations(runs: Runs, cases: Sequence[Case]) -> Iterator[str]:
     rows = (
         (
             f"{mode[0].privacy}, {name}",
-            found(group, "excluded", LIES),
+            _caught(runs, group, "excluded", LIES),
             area(group),
-            found(group, "held_out", ["label-flip"]),
+            _caught(runs, group, "held_out", ["label-flip"]),
         )
         for mode in _by_mode(cases)
         for name, group in grouped(mode, lambda c: c.data).items()

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fedjury.protocol.evidence import SCORE_SCALE, Candidate, Details, Evidence, Standing, Tally
 from fedjury.protocol.job import Metric
 from fedjury.protocol.judging.jury import Jury
+from fedjury.protocol.judging.panel_tasks import shared_out, tasks_of, widened
 from fedjury.protocol.judging.plan import JuryPlanner
 
 METRICS = (Metric("accuracy", 1, 1, True), Metric("loss", 8192, 1024, False))
@@ -77,7 +78,9 @@ class Court:
         self.planner = planner or JuryPlanner()
         self.standing, self.round = Standing(), 0
 
-    def hear(self, poisoners=(), flippers=(), lies=None, absent=(), steps=None, sizes=None):
+    def hear(
+        self, poisoners=(), flippers=(), lies=None, absent=(), steps=None, sizes=None, panels=()
+    ):
         """`lies` maps a tester to a function of (its true report, the tasks)."""
         self.round += 1
         seed = bytes([self.round])
@@ -87,8 +90,11 @@ class Court:
             for name in present
         )
         tasks = self.planner.plan(self.standing, candidates, self.roster, seed)
-        reports = {name: honest(name, tasks, poisoners, flippers) for name in present}
-        reports |= {name: lie(reports[name], tasks) for name, lie in (lies or {}).items()}
+        tasks = shared_out(tasks, panels, self.round == 1) if panels else tasks
+        own = {name: tasks_of(name, tasks) for name in present}
+        reports = {name: honest(name, own[name], poisoners, flippers) for name in present}
+        reports |= {name: lie(reports[name], own[name]) for name, lie in (lies or {}).items()}
+        reports = {name: widened(name, tasks, report) for name, report in reports.items()}
         self.evidence = Evidence(
             round=self.round,
             seed=seed,
