@@ -30,11 +30,11 @@ def obstacle(job: Job) -> str:
         return "every site must listen on a port, and have every role"
     if job.privacy == "summed" or not job.rounds:
         return "they share out updates, which this job does not show"
-    if job.testing and (rules.plan.name, rules.judge.name) != ("jury", "jury"):
-        return "only the jury's plan and judge know of them"
+    if job.testing and {rules.recruit.name, rules.plan.name, rules.judge.name} != {"jury"}:
+        return "only the jury's rules know of them"
     if job.testing and rules.plan.params.get("permutations"):
         return "Shapley values need every update at every tester"
-    if rules.average.name not in ("mean", "adam"):
+    if (rules.average.name, rules.average.version) not in (("mean", 2), ("adam", 2)):
         return f"the average {rules.average.name!r} needs all the updates at once"
     return ""
 

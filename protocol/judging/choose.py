@@ -168,7 +168,10 @@ def harmful(
             usual = max(median(harm.least for harm in harms.values()), 0)
             allowed = tolerance / count + PEER_MULTIPLE * usual
             for trainer, harm in harms.items():
-                excess[trainer] = max(excess[trainer], harm.least - noise * harm.noise - allowed)
+                # A majority's word is that of its middle tester, whose noise nothing averages out.
+                spread = 1 if firm is None else math.sqrt(len(means[trainer]))
+                beyond = harm.least - noise * harm.noise * spread - allowed
+                excess[trainer] = max(excess[trainer], beyond)
         worst = max(left, key=excess.__getitem__)
         if not excess[worst]:
             break

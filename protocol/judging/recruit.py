@@ -67,8 +67,8 @@ def draw(
 
 
 @lru_cache(maxsize=16)
-def safe_panel(pool: int, dishonest: int, tolerable: float, chance: Fraction, least: int) -> int:
-    """The first size from `least` on at which a drawn panel is too dishonest with at most `chance`.
+def safe_sample(pool: int, dishonest: int, tolerable: float, chance: Fraction, least: int) -> int:
+    """The first size from `least` on at which a sample is too dishonest with at most `chance`.
 
     Too dishonest is a share of `tolerable` or more. The tail is hypergeometric, and exact.
     """
@@ -106,9 +106,9 @@ class JuryRecruiter(Value, frozen=True):
     """The share of the pool that is dishonest is taken to be under this."""
     tolerable: Risk = 0.5
     chance: Risk = 0.01
-    """The most, in a round, that the dishonest make up the tolerable share of the panel or more."""
+    """The most, in a round, that the dishonest make up the tolerable share of the sample or more."""
     withholders: Annotated[int, Meta(ge=0, le=1000)] = 0
-    """Trainers who may withhold their part of the seed. Each doubles the panels to choose from."""
+    """Trainers who may withhold their part of the seed. Each doubles the samples to choose from."""
 
     def recruit(
         self, standing: Standing, pool: Sequence[str], round: int, seed: bytes
@@ -122,7 +122,7 @@ class JuryRecruiter(Value, frozen=True):
             wanted = testers_needed(mean, deviation, self.examples, self.risk, len(pool), seen)
         dishonest = min(len(good), math.ceil(self.dishonest * len(pool)) - 1)
         chance = Fraction(self.chance) / 2**self.withholders
-        wanted = safe_panel(len(good), dishonest, self.tolerable, chance, max(wanted, self.least))
+        wanted = safe_sample(len(good), dishonest, self.tolerable, chance, max(wanted, self.least))
         chosen = set()
         for name in draw(pool, {}, uniforms("recruit", seed, round)):
             chosen.add(name)

@@ -44,7 +44,7 @@ class Sheet:
     def dishonest(self) -> int:
         """How many of these testers may be."""
         members = sum("tester" in participant.roles for participant in self.evidence.roster)
-        # Honest testers may be absent, so only in a drawn panel is it a share of those present.
+        # Honest testers may be absent, so only in a drawn sample is it a share of those present.
         present = max(len(self.testers), min(members, LARGEST_UNDRAWN))
         return tolerated(self.evidence.roster, "tester", present)
 

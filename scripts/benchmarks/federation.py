@@ -117,7 +117,8 @@ def check_work(history: JobHistory, case: Case) -> None:
         len(r.verdict.site_quality) == case.sites for r in history.rounds
     ):
         raise FedjuryError("a site did not test in every round")
-    counts = [len(r.verdict.agreement) for r in history.rounds]
+    # Panels probe the committed model, which in the first round is untrained.
+    counts = [len(r.verdict.agreement) for r in history.rounds[history.job.panels :]]
     if case.privacy == "open":  # A private job releases none.
         counts += [len(r.verdict.contributions) for r in history.rounds]
     if case.jury and set(counts) != {case.sites}:

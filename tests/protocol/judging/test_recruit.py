@@ -43,11 +43,11 @@ def test_recruits_fall_short_no_more_often_than_the_risk():
 
 @pytest.mark.parametrize("pool", [21, 40, 100, 370, 2000])
 @pytest.mark.parametrize(("tolerable", "chance"), [(0.5, 0.01), (0.5, 1e-6), (0.4, 0.05)])
-def test_a_safe_panel_is_the_first_that_keeps_the_chance(pool, tolerable, chance):
+def test_a_safe_sample_is_the_first_that_keeps_the_chance(pool, tolerable, chance):
     dishonest, sizes = (pool - 1) // 3, np.arange(1, pool + 1)
     tails = hypergeom.sf(np.ceil(tolerable * sizes) - 1, pool, dishonest, sizes)
     least = sizes[(tails <= chance) & (sizes >= 20)].min()
-    assert recruit.safe_panel(pool, dishonest, tolerable, Fraction(chance), 20) == least
+    assert recruit.safe_sample(pool, dishonest, tolerable, Fraction(chance), 20) == least
 
 
 def test_cheats_who_claim_to_be_large_and_choose_among_seeds_rarely_get_half_a_panel():
