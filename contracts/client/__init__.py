@@ -1,1 +1,1 @@
-"""A member's access to the registry. Only this package imports web3 and eth-account."""
+"""A member's access to the registry. Only this package imports web3."""

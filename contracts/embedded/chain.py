@@ -5,10 +5,10 @@ A call that fails gets no block and uses no nonce.
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import rlp
 from trie.hexary import HexaryTrie
 
 from fedjury.contracts import abi
@@ -16,7 +16,7 @@ from fedjury.contracts.blocks import CALL_GAS, EMPTY_ROOT, Block, Header, child,
 from fedjury.contracts.database import Database
 from fedjury.contracts.embedded.checksum import checked_sum, checksum, term
 from fedjury.contracts.embedded.evm import Outcome, execute
-from fedjury.contracts.ethereum import Transaction, keccak, pack
+from fedjury.contracts.ethereum import Transaction, keccak, pack, pack_one
 from fedjury.contracts.history import last_header, own_header, store_block, verify_seal
 from fedjury.contracts.wire import REJECTED, REVERTED, WRONG_NONCE, RpcError
 from fedjury.protocol.codec import decode, encode
@@ -31,6 +31,7 @@ CREATE TABLE nonces (sender BLOB PRIMARY KEY, nonce BLOB) WITHOUT ROWID;
 CREATE TABLE nodes (hash BLOB UNIQUE, node BLOB);
 """
 NO_CODE = keccak(b"")
+_code_hash = lru_cache(maxsize=4)(keccak)
 
 
 class _Nodes:
@@ -172,13 +173,13 @@ class Chain:
         for slot, value in outcome.writes:
             key = slot.to_bytes(32)
             sql.execute("INSERT OR REPLACE INTO storage VALUES (?, ?)", (key, value.to_bytes(32)))
-            storage[keccak(key)] = rlp.encode(value) if value else b""
+            storage[keccak(key)] = pack_one(value) if value else b""
         self.database.put("storage root", storage.root_hash)
         nonce = self.nonce(sender) + 1
         sql.execute("INSERT OR REPLACE INTO nonces VALUES (?, ?)", (sender, nonce.to_bytes(8)))
         accounts = HexaryTrie(nodes, self.head.state_root)
         accounts[keccak(sender)] = pack(nonce, 0, EMPTY_ROOT, NO_CODE)
-        accounts[keccak(self.domain.registry)] = pack(1, 0, storage.root_hash, keccak(code))
+        accounts[keccak(self.domain.registry)] = pack(1, 0, storage.root_hash, _code_hash(code))
         return bytes(accounts.root_hash)
 
     def restore(self, block: Block) -> None:
