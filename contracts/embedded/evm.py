@@ -5,6 +5,7 @@ py-evm's layers of journals, which cost more than the interpreter, are left out.
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fedjury.contracts.blocks import BLOCK_GAS
@@ -17,6 +18,7 @@ with recursion_limit_kept():
     from eth.vm.forks.london.computation import LondonComputation
     from eth.vm.forks.london.state import LondonState
     from eth.vm.message import Message
+    from eth.vm.stack import Stack
     from eth.vm.transaction_context import BaseTransactionContext
     from eth_typing import Address, BlockNumber, Hash32
 
@@ -71,6 +73,32 @@ class _State(LondonState):
     increment_nonce = set_code = _ignore
 
 
+class _Stack(Stack):
+    def pop_ints(self, num_items: int) -> tuple[int, ...]:
+        items = self.pop_any(num_items)
+        return tuple([item if isinstance(item, int) else int.from_bytes(item) for item in items])
+
+
+@lru_cache(maxsize=4)
+def _instruction_starts(code: bytes) -> set[int]:
+    """Those that py-evm has found so far. It would search again in each call, at every jump."""
+    return set()
+
+
+class _Computation(LondonComputation):
+    """py-evm's own instructions and gas, without the work that it repeats around them."""
+
+    def __init__(self, state: Any, message: Any, transaction_context: Any) -> None:
+        super().__init__(state, message, transaction_context)
+        self._stack = _Stack()
+        self.code.valid_positions = _instruction_starts(message.code)  # type: ignore[attr-defined]
+        self.consume_gas = self._gas_meter.consume_gas  # type: ignore[method-assign]
+
+    def extend_memory(self, start_position: int, size: int) -> None:
+        if start_position + size > len(self._memory):
+            super().extend_memory(start_position, size)
+
+
 def execute(
     domain: Domain,
     code: bytes,
@@ -102,10 +130,10 @@ def execute(
     paying = BaseTransactionContext(0, origin)
     if code:
         message = Message(gas - intrinsic, registry, origin, 0, data, code)
-        run = LondonComputation.apply_message(state, message, paying)
+        run = _Computation.apply_message(state, message, paying)
     else:
         message = Message(gas - intrinsic, Address(b""), origin, 0, b"", data, 0, registry)
-        run = LondonComputation.apply_create_message(state, message, paying)
+        run = _Computation.apply_create_message(state, message, paying)
     if run.is_error:
         return Outcome(False, run.output)
     spent = gas - run.get_gas_remaining()
