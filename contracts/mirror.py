@@ -211,6 +211,10 @@ class Mirror:
             raise IndexError(f"{member} has no record {index}")
         return decode(Entry, found)
 
+    def nonce(self, sender: bytes) -> int:
+        """From any thread. It may count a call that is still being committed."""
+        return self.registry.nonces.get(sender, 0)
+
     def has_transaction(self, transaction: bytes) -> bool:
         query = "SELECT tx FROM entries WHERE tx = ? AND position <= ?"
         return self.reader.blob(query, transaction, self.count) is not None

@@ -148,6 +148,8 @@ class EmbeddedBackend(Backend):
                 self._append(block)
         except InvalidError as error:
             raise ConnectionError(f"its host sent a block that is not valid: {error}") from None
+        finally:
+            self.notify()
         return page
 
     def _check_fork(self, header: Header) -> None:
@@ -171,7 +173,6 @@ class EmbeddedBackend(Backend):
                 self.mirror.append(entries)
                 history.store_block(self.mirror.database, header.number, block)
             self._head = header
-            self.notify()
         except InvalidError as error:
             self.mirror.check()
             self._halt(FraudProof(f"sealed block {header.number} although {error}", block=block))
@@ -204,7 +205,7 @@ class EmbeddedBackend(Backend):
     async def _attempt(self, signer: Signer, call: Call, data: bytes) -> bool:
         if not self._synced:
             await self.catch_up()
-        nonce = await self.in_mirror(lambda: self.mirror.registry.nonces.get(signer.address, 0))
+        nonce = self.mirror.nonce(signer.address)
         transaction = Transaction(nonce, 0, CALL_GAS, self.domain.registry, 0, data)
         raw = sign_transaction(transaction, signer, self.domain.chain_id)
         try:

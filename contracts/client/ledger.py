@@ -50,7 +50,8 @@ class _Stored:
 
     def __iter__(self) -> Iterator[Entry]:
         seen = self.after
-        while page := self.mirror.entries(seen, PAGE_BYTES)[: self.last - seen]:
+        while seen < self.last and (page := self.mirror.entries(seen, PAGE_BYTES)):
+            del page[self.last - seen :]
             seen += len(page)
             yield from page
 

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self
 import msgspec
 
 from fedjury.contracts import wire
+from fedjury.contracts.blocks import Header
 from fedjury.contracts.database import StorageError
 from fedjury.contracts.embedded.chain import Chain
 from fedjury.contracts.embedded.methods import Methods
@@ -49,7 +50,8 @@ class EmbeddedChain:
         self._run = run
         self._sync_timeout = sync_timeout
         self._deadline = asyncio.get_running_loop().time() + sync_timeout
-        self._state = (methods.chain.head.number, methods.may_be_behind)
+        self._head, self._may_be_behind = methods.chain.head, methods.may_be_behind
+        """As the chain's thread last announced them."""
         self._changed = asyncio.Event()
         self._requests = 0
         self._request_bytes = 0
@@ -85,7 +87,7 @@ class EmbeddedChain:
 
     @property
     def height(self) -> int:
-        return self._state[0]
+        return self._head.number
 
     async def answer(self, request: bytes) -> bytes:
         """Answer any bytes. Call it concurrently: a request may wait for the next block."""
@@ -123,20 +125,27 @@ class EmbeddedChain:
         params = msgspec.json.decode(request.params, type=shape)
         if request.method == "eth_sendRawTransaction" and self._methods.may_be_behind:
             await self._await_members()
-        height = self.height
-        result = await self._work(method, *params)
-        if request.method == "fedjury_blocks" and result is None:
-            deadline = asyncio.get_running_loop().time() + wire.LONG_POLL
-            await self._until(lambda: self.height != height, deadline)
-            return await self._work(method, *params[:2], False)
-        return result
+        if request.method == "fedjury_blocks":
+            return await self._blocks(*params)
+        return await self._work(method, *params)
+
+    async def _blocks(self, header: str, signature: str, wait: bool) -> object:
+        ask = partial(self._work, self._methods.blocks, header, signature)
+        head = self._head
+        # Most polls show this very head, and so tell the chain's thread nothing.
+        is_idle = wait and not self._may_be_behind and header == to_hex(head.encoded)
+        if not is_idle and (page := await ask(wait)) is not None:
+            return page
+        deadline = asyncio.get_running_loop().time() + wire.LONG_POLL
+        await self._until(lambda: self._head is not head, deadline)
+        return await ask(False)
 
     async def _await_members(self) -> None:
         """Blocks that are restored meanwhile move the deadline."""
         waited_until = None
         while waited_until != self._deadline:
             waited_until = self._deadline
-            await self._until(lambda: not self._state[1], waited_until)
+            await self._until(lambda: not self._may_be_behind, waited_until)
         await self._work(self._methods.stop_waiting)
 
     async def _work(self, function: Callable[..., Any], *arguments: object) -> Any:
@@ -145,21 +154,21 @@ class EmbeddedChain:
         loop = asyncio.get_running_loop()
 
         def work() -> Any:
-            before = (self._methods.chain.head.number, self._methods.may_be_behind)
+            before = (self._methods.chain.head, self._methods.may_be_behind)
             try:
                 return function(*arguments)
             finally:
                 # Announced from here, because the request may have been cancelled meanwhile.
-                after = (self._methods.chain.head.number, self._methods.may_be_behind)
+                after = (self._methods.chain.head, self._methods.may_be_behind)
                 if after != before:
-                    loop.call_soon_threadsafe(self._notify, after)
+                    loop.call_soon_threadsafe(self._notify, *after)
 
         return await self._run(work)
 
-    def _notify(self, state: tuple[int, bool]) -> None:
-        if state[1]:  # blocks have been restored, so the wait for the members begins again
+    def _notify(self, head: Header, may_be_behind: bool) -> None:
+        if may_be_behind:  # blocks have been restored, so the wait for the members begins again
             self._deadline = asyncio.get_running_loop().time() + self._sync_timeout
-        self._state = state
+        self._head, self._may_be_behind = head, may_be_behind
         self._changed.set()
         self._changed = asyncio.Event()
 

@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedjury.contracts import abi
-from fedjury.contracts.blocks import CALL_GAS, Block, Header, genesis
+from fedjury.contracts.blocks import CALL_GAS, Block, Header, Page, genesis
 from fedjury.contracts.client.ledger import Client, deploy
 from fedjury.contracts.client.rpc import sign_transaction
 from fedjury.contracts.embedded import methods
@@ -148,6 +148,20 @@ async def test_only_successful_registry_calls_get_a_block(chain):
     assert "result" in await ask(
         chain, "eth_sendRawTransaction", to_hex(sign_transaction(good, key("a"), chain_id))
     )
+
+
+async def test_a_poll_at_the_head_needs_the_chains_thread_only_for_the_next_block(chain):
+    head, run, turns = chain._methods.chain.head, chain._run, []
+    chain._run = lambda work: turns.append(work) or run(work)
+    poll = asyncio.create_task(ask(chain, "fedjury_blocks", to_hex(head.encoded), "0x", True))
+    await asyncio.sleep(0)
+    data = abi.encode_call(Vote(invite("c")))
+    call = Transaction(1, 0, CALL_GAS, chain.domain.registry, 0, data)
+    raw = sign_transaction(call, key("a"), chain.domain.chain_id)
+    await ask(chain, "eth_sendRawTransaction", to_hex(raw))
+    page = decode(Page, from_hex((await poll)["result"]))
+    assert [block.transaction for block in page.blocks] == [raw]
+    assert len(turns) == 2
 
 
 async def test_only_the_authority_founds_an_empty_chain():
