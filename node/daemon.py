@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, 
 from functools import partial
 from pathlib import Path
 
+from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.original import mark_original
 from fedjury.contracts.wire import Transport
 from fedjury.node.admin.commands import Command
@@ -23,7 +24,6 @@ from fedjury.node.executors.frames import Start
 from fedjury.node.executors.local import WorkerProcess
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import Diagnostics
-from fedjury.node.runtime.memory import importing
 from fedjury.node.runtime.tasks import running
 from fedjury.node.runtime.text import listed
 from fedjury.node.store.database import Store
@@ -56,10 +56,6 @@ async def open_operator(
 
     Raises MovedError out of the block once the federation has moved. Open it again then.
     """
-    # Not at the top, so that the worker can load torch while the daemon loads web3.
-    with importing():
-        from fedjury.contracts.client.ledger import Client
-
     await asyncio.to_thread(finish_move, home)
     membership, config, identity = home.membership(), home.config(), home.identity()
     plugins.load_rules(map(home.locate_code, config.rules))

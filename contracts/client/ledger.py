@@ -1,4 +1,4 @@
-"""The `Ledger` port over web3, for the embedded chain and for external networks alike."""
+"""The `Ledger` port, for the embedded chain and for external networks alike."""
 
 import asyncio
 import math
@@ -87,7 +87,9 @@ class Client:
             if is_embedded(mirror.domain):
                 backend = EmbeddedBackend(Rpc(transport), mirror, signer)
             else:
-                backend = ExternalBackend(Rpc(transport), mirror, signer, confirmations)
+                from fedjury.contracts.client.web3_rpc import Web3Rpc  # It takes 0.5 s to import.
+
+                backend = ExternalBackend(Web3Rpc(transport), mirror, signer, confirmations)
             following = asyncio.create_task(backend.run())
             try:
                 yield cls(backend)

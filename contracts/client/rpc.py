@@ -1,20 +1,14 @@
-"""Where the client meets web3: requests over any transport, bounded and typed, and signing."""
+"""JSON-RPC requests over any transport, bounded and typed, and signing."""
 
 import re
 from types import UnionType
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import msgspec
 
 from fedjury.contracts.ethereum import Transaction, keccak, pack
-from fedjury.contracts.recursion import recursion_limit_kept
 from fedjury.contracts.wire import Quantity, RpcError, Transport, from_hex
 from fedjury.protocol.crypto.keys import Signer
-
-with recursion_limit_kept():
-    from web3 import AsyncWeb3
-    from web3.providers.async_base import AsyncJSONBaseProvider
-    from web3.types import RPCEndpoint, RPCResponse
 
 T = TypeVar("T")
 
@@ -55,38 +49,31 @@ def _parse(data: bytes | msgspec.Raw, kind: type[T]) -> T:
         raise MalformedError("its answer is malformed") from None
 
 
-class _Provider(AsyncJSONBaseProvider):
-    def __init__(self, transport: Transport) -> None:
-        super().__init__()
-        self._transport = transport
-
-    async def make_request(self, method: RPCEndpoint, params: Any) -> RPCResponse:
-        request = self.form_request(method, params)
-        answer = await self._transport(msgspec.json.encode(request))
-        if len(answer) > MAX_REPLY:
-            raise TooLongError("its answer is too long")
-        reply = _parse(answer, _Reply)
-        if error := reply.error:
-            # Clients put a revert's bytes in different places within `data`.
-            reverted = _REVERT_DATA.search(bytes(error.data))
-            message = "".join(filter(str.isprintable, error.message[:300]))
-            raise RpcError(error.code, message, from_hex(reverted[0].decode()) if reverted else b"")
-        return cast(RPCResponse, {"jsonrpc": "2.0", "id": request["id"], "result": reply.result})
+async def exchange(transport: Transport, request: object) -> msgspec.Raw:
+    answer = await transport(msgspec.json.encode(request))
+    if len(answer) > MAX_REPLY:
+        raise TooLongError("its answer is too long")
+    reply = _parse(answer, _Reply)
+    if error := reply.error:
+        # Clients put a revert's bytes in different places within `data`.
+        reverted = _REVERT_DATA.search(bytes(error.data))
+        message = "".join(filter(str.isprintable, error.message[:300]))
+        raise RpcError(error.code, message, from_hex(reverted[0].decode()) if reverted else b"")
+    return reply.result
 
 
 class Rpc:
-    """Methods raise ConnectionError if there is no usable answer, and RpcError for an error.
-
-    Requests skip web3's middleware and formatters, which cost more than the calls and would
-    decode a reply before its shape is known.
-    """
+    """Methods raise ConnectionError if there is no usable answer, and RpcError for an error."""
 
     def __init__(self, transport: Transport) -> None:
-        self._web3 = AsyncWeb3(_Provider(transport), middleware=[], modules={})
+        self._transport = transport
+
+    async def _request(self, method: str, params: list[object]) -> msgspec.Raw:
+        request = {"jsonrpc": "2.0", "id": 0, "method": method, "params": params}
+        return await exchange(self._transport, request)
 
     async def ask(self, kind: type[T] | UnionType, method: str, *params: object) -> T:
-        result = await self._web3.manager.coro_request(RPCEndpoint(method), list(params))
-        return _parse(result, cast(type[T], kind))
+        return _parse(await self._request(method, list(params)), cast(type[T], kind))
 
     async def number(self, method: str, *params: object) -> int:
         return int(await self.ask(Quantity, method, *params), 16)

@@ -252,7 +252,8 @@ async def test_deep_and_long_requests_are_refused(chain):
 
 
 @pytest.mark.parametrize(
-    ("module", "unwanted"), [("embedded.host", "web3"), ("client.ledger", "eth")]
+    ("module", "unwanted"),
+    [("embedded.host", "web3"), ("client.ledger", "web3"), ("client.web3_rpc", "eth")],
 )
 def test_loading_a_side_keeps_the_stack_safe_and_leaves_the_other_out(module, unwanted):
     script = f"""
