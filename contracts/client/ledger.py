@@ -87,7 +87,7 @@ class Client:
             if is_embedded(mirror.domain):
                 backend = EmbeddedBackend(Rpc(transport), mirror, signer)
             else:
-                from fedjury.contracts.client.web3_rpc import Web3Rpc  # It takes 0.5 s to import.
+                from fedjury.contracts.client.web3_rpc import Web3Rpc  # web3 is slow to import.
 
                 backend = ExternalBackend(Web3Rpc(transport), mirror, signer, confirmations)
             following = asyncio.create_task(backend.run())

@@ -4,15 +4,13 @@ New keys are saved beside the old before the ledger hears of them, and take over
 site has read them there. So after a crash at any point, the site holds the keys that are in force.
 """
 
-from __future__ import annotations
-
 import asyncio
 import os
 from functools import partial
-from typing import TYPE_CHECKING
 
 import msgspec
 
+from fedjury.contracts.client.ledger import Client
 from fedjury.node.admin.ledger_calls import mirror_is_read, sync
 from fedjury.node.config.home import Home, load, save
 from fedjury.node.config.identity import Identity
@@ -23,9 +21,6 @@ from fedjury.node.transport.sockets import Sockets
 from fedjury.protocol.errors import PermanentError
 from fedjury.protocol.ledger import Change, HistoryError, Profile
 from fedjury.roles.storage import files
-
-if TYPE_CHECKING:  # The daemon loads web3 only once its worker is starting.
-    from fedjury.contracts.client.ledger import Client
 
 
 class ProfileSync:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 from fedjury.contracts import abi, database
 from fedjury.contracts.blocks import Block, Header, genesis, is_embedded, is_fork
+from fedjury.contracts.client.ledger import Client
 from fedjury.contracts.ethereum import Log, keccak
 from fedjury.contracts.history import FraudProof, derive_entries, verify_seal
 from fedjury.contracts.inheritance import Inheritance
@@ -332,8 +333,6 @@ async def read_ledger(
     mirror: Path | None, domain: Domain, transport: Transport | str, moves: Sequence[Move] = ()
 ) -> list[Entry]:
     """All that the ledger has now. Raises FedjuryError."""
-    from fedjury.contracts.client.ledger import Client  # web3 is slow to import.
-
     # Without confirmations, or an honest member's copy could be ahead of what is read here.
     reader = Signer(os.urandom(32))
     async with Client.open(

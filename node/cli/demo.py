@@ -76,7 +76,7 @@ def demo(
     plan.out.mkdir(mode=0o700, parents=True, exist_ok=True)
     with progress_line() as progress:
         progress("starting")
-        # After the checks and the first line of progress: web3 is slow to import.
+        # After the checks and the first line of progress: the daemon is slow to import.
         with importing():
             from fedjury.node.cli import demo_output
             from fedjury.node.demo.federation import run_demo

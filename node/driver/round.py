@@ -154,13 +154,18 @@ class RoundDriver:
     async def save(self, flush: bool = False) -> None:
         """Write the state's messages to the store. With `flush`, its own outlive a power cut."""
         async with self._saving:
-            if not self._outcome and (batch := self._unsaved[:]):
-                await self.clock.offload(self.store.save_messages, batch)
+            batch = [] if self._outcome else self._unsaved[:]
+            self._unflushed |= any(signed.author == self._name for signed in batch)
+            flush &= self._unflushed
+            if batch or flush:
+                await self.clock.offload(self._write, batch, flush)
                 del self._unsaved[: len(batch)]
-                self._unflushed |= any(signed.author == self._name for signed in batch)
-            if flush and self._unflushed:
-                await self.clock.offload(self.store.flush)
-                self._unflushed = False
+                self._unflushed &= not flush
+
+    def _write(self, batch: list[SignedMessage[Message]], flush: bool) -> None:
+        self.store.save_messages(batch)
+        if flush:
+            self.store.flush()
 
     async def run(self) -> Outcome | None:
         """Return the committed round, or None if the job was cancelled first."""

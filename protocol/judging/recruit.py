@@ -106,7 +106,7 @@ class JuryRecruiter(Value, frozen=True):
     """The share of the pool that is dishonest is taken to be under this."""
     tolerable: Risk = 0.5
     chance: Risk = 0.01
-    """The most, in a round, that the dishonest make up the tolerable share of the sample or more."""
+    """The most, in a round, that the dishonest are the tolerable share of the sample or more."""
     withholders: Annotated[int, Meta(ge=0, le=1000)] = 0
     """Trainers who may withhold their part of the seed. Each doubles the samples to choose from."""
 
