@@ -15,6 +15,7 @@ from fedjury.node.launcher.homes import make_homes
 from fedjury.node.launcher.processes import FEDJURY, daemon_command, read_history
 from fedjury.node.store.history import JobHistory
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.panels import panel_count
 from fedjury.scripts.benchmarks.fashion import LENET, PRIVATE_LENET
 from fedjury.scripts.benchmarks.links import host, network
 from fedjury.scripts.benchmarks.meter import Meter, environment
@@ -96,6 +97,7 @@ async def run_fedjury(case: Case, folder: Path, data: Sequence[Path]) -> Run:
         idle=idle.resident,
         accuracy=history.rounds[-1].accuracy,
         model_bytes=history.job.model_bytes,
+        panels=panel_count(history.job, case.sites),
         traffic=traffic,
     )
 

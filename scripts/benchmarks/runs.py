@@ -69,6 +69,7 @@ class Run:
     idle: dict[str, int] = field(default_factory=dict)
     accuracy: float | None = None
     model_bytes: int = 0
+    panels: int = 1
     traffic: dict[str, tuple[int, int]] | None = None
     """Each node's bytes sent and received, over the whole job."""
 

@@ -15,18 +15,21 @@ MESSAGE_BYTES = 10_000
 """A round's messages and ledger entries, for each site."""
 
 
-def expected_bytes(sites: int, rounds: int, model: int) -> float:
+def fetched(sites: int, panels: int) -> float:
+    """The models that a node receives in a round: its panel's updates, and twice the slices."""
+    return sites / panels - 1 + 2 * (1 - 1 / panels)
+
+
+def expected_bytes(sites: int, rounds: int, model: int, panels: int = 1) -> float:
     """What a node receives over a job, and sends too, as a mean over the nodes."""
-    models = rounds * (sites - 1) + (sites - 1) / sites
+    models = rounds * fetched(sites, panels) + (sites - 1) / sites
     return models * model + (rounds + 1) * (sites - 1) * MESSAGE_BYTES
 
 
 def sites(bench: BenchContext) -> Iterator[Measure]:
     few = Case(2, 2 * bench.sizes.rounds, dummy_bytes=MB)
     many = replace(few, sites=bench.sizes.most_sites, rounds=bench.sizes.slow_rounds)
-    # A node's work is the updates that it fetches and checks: one from each of the others.
-    work = (many.sites - 1) / (few.sites - 1)
-    yield from _growth(bench, f"{few.sites} to {many.sites} sites", few, many, work)
+    yield from _growth(bench, f"{few.sites} to {many.sites} sites", few, many, 1)
     yield _bytes(bench, many)
 
 
@@ -51,8 +54,13 @@ def examples(bench: BenchContext) -> Iterator[Measure]:
 
 
 def _growth(
-    bench: BenchContext, name: str, less: Case, more: Case, work: float, whole_job: bool = False
+    bench: BenchContext, name: str, less: Case, more: Case, factor: float, whole_job: bool = False
 ) -> Iterator[Measure]:
+    def work() -> float:
+        """A node's: the `factor`, times the growth in the models that it fetches and checks."""
+        before, after = (fetched(case.sites, bench.run(case).panels) for case in (less, more))
+        return factor * after / before
+
     def seconds(case: Case) -> float:
         run = bench.run(case)
         return sum(run.times) if whole_job else run.seconds
@@ -60,15 +68,17 @@ def _growth(
     def time() -> Figure:
         before, after = seconds(less), seconds(more)
         # The sites share this machine's cores, so its work is one node's times their number.
-        total = work * more.sites / less.sites
+        total = work() * more.sites / less.sites
         cpu = " to ".join(short(bench.run(case).cpu_seconds / case.sites) for case in (less, more))
-        note = f"{short(before)} to {short(after)} s, for {total:g} × the work; "
+        note = f"{short(before)} to {short(after)} s, for {short(total)} × the work; "
         return Figure(after / before / total, f"{note}{cpu} CPU s a node and round")
 
     def memory() -> Figure:
         before, after = (bench.run(case).peak_above_idle / MB for case in (less, more))
-        note = f"{short(before)} to {short(after)} MB above idle, for {work:g} × a node's work"
-        return Figure(after / before / work, note)
+        note = (
+            f"{short(before)} to {short(after)} MB above idle, for {short(work())} × a node's work"
+        )
+        return Figure(after / before / work(), note)
 
     yield Measure(f"growth of time: {name}", "× the work's", Target("at most", NOISE), time)
     yield Measure(f"growth of memory: {name}", "× the work's", Target("at most", 1), memory)
@@ -89,7 +99,7 @@ def _traffic(run: Run) -> tuple[tuple[int, ...], ...]:
 def _counted(bench: BenchContext, case: Case) -> Figure:
     sent, received = _traffic(run := bench.run(case))
     mean = sum(received) / case.sites
-    expected = expected_bytes(case.sites, case.rounds, run.model_bytes)
+    expected = expected_bytes(case.sites, case.rounds, run.model_bytes, run.panels)
     note = (
         f"a node received {mean / MB:.1f} MB, by the formula {expected / MB:.1f}; "
         f"at most {max(received) / MB:.1f} received and {max(sent) / MB:.1f} sent"

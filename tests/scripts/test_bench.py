@@ -21,7 +21,7 @@ from fedjury.scripts.benchmarks.meter import Meter, Sample, environment
 from fedjury.scripts.benchmarks.portable.lenet import lenet
 from fedjury.scripts.benchmarks.results import AbsentError, Figure, Measure, Target, markdown, take
 from fedjury.scripts.benchmarks.runs import MB, Case, Run
-from fedjury.scripts.benchmarks.scaling import expected_bytes
+from fedjury.scripts.benchmarks.scaling import expected_bytes, fetched
 from fedjury.scripts.benchmarks.tester import check_agreement
 from fedjury.scripts.benchmarks.traffic import received
 from fedjury.scripts.benchmarks.uploads import measure
@@ -114,8 +114,10 @@ async def test_every_update_of_an_idle_job_crosses_the_network(tmp_path):
     assert sum(received) / 2 == pytest.approx(expected_bytes(2, 3, run.model_bytes), rel=0.05)
 
 
-async def test_a_juror_receives_every_other_update_and_a_trainer_one_model(tmp_path):
-    assert await received(4, 3, MB, tmp_path) == pytest.approx([3, 3, 3, 1], abs=0.1)
+@pytest.mark.parametrize(("sites", "panels", "models"), [(4, 1, 3), (10, 2, 5)])
+async def test_a_site_receives_its_panels_updates_and_the_slices(tmp_path, sites, panels, models):
+    assert await received(sites, MB, tmp_path) == pytest.approx([models] * sites, abs=0.15)
+    assert fetched(sites, panels) == models
 
 
 SINK = """
