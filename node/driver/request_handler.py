@@ -53,6 +53,8 @@ class RequestHandler:
                 self._authorise(caller, job)
                 return self._messages(job, names)
             case wire.GetOwnMessages(job, round):
+                if job in self.jobs and (driver := self.jobs[job].round):
+                    await driver.save()  # The link that brought one may have ended before that.
                 return encode(self._own_messages(caller, job, round))
             case wire.GetKey(job, fingerprint):
                 return self._key(caller, job, fingerprint)

@@ -1,6 +1,7 @@
 """A network in memory that can drop, delay, duplicate and partition."""
 
 import asyncio
+import itertools
 import random
 from collections import defaultdict, deque
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
@@ -29,6 +30,8 @@ class Network:
         self.tap: Callable[[str, str, bytes], object] | None = None
         """Is shown each frame's sender, recipient and bytes."""
         self.listeners: dict[bytes, Port] = {}
+        self.starts = itertools.count()
+        """Each start of a node is another process, whose links wait for the last one's to end."""
         self._clock = clock
         self._random = random.Random(seed)
         self._sides: dict[str, int] = {}
@@ -125,6 +128,7 @@ class Port:
         self._network = network
         self._name = name
         self._certificate = certificate
+        self._process = str(next(network.starts))
         self._trusted: Collection[bytes] = ()
         self._calls: asyncio.Queue[tuple[bytes, _End]] = asyncio.Queue()
 
@@ -160,6 +164,7 @@ class Port:
             raise ConnectionError("it does not accept this site's certificate")
         near, far = _End(self._network, self._name), _End(self._network, port._name)
         near.other, far.other = far, near
+        near.process, far.process = port._process, self._process
         port._calls.put_nowait((self._certificate, far))
         try:
             yield near

@@ -30,3 +30,9 @@ async def test_the_schedules_notice_a_wrong_average(sites, monkeypatch):
 async def test_a_schedule_repeats_exactly_from_its_seed(sites):
     first, again = [await run_schedule(sites, TINY, 1, "summed") for _ in range(2)]
     assert first == again
+
+
+@pytest.mark.parametrize("seed", [0, 73])
+async def test_a_schedule_breaks_no_promise_with_panels(tmp_path, seed):
+    run = await run_schedule(digit_sites(tmp_path, 11), TINY, seed, MODES[seed % 2 * 2], True)
+    assert run.faults and run.rounds_with_panels
