@@ -38,6 +38,8 @@ class ReportContext:
     tasks: tuple[Task, ...]
     metrics: tuple[Metric, ...]
     last_verdict: Verdict | None
+    all_tasks: tuple[Task, ...] = ()
+    """The round's, with those of other panels. Its verdict lists figures in this order."""
 
 
 class Adversary:

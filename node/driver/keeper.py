@@ -42,7 +42,7 @@ async def fetch_round(
         await fetcher.clock.offload(fetcher.store.note_removed, job_entry.id, round)
     for author, offer in offers.items():
         is_due = name in job_entry.witnesses and name in (author, *record.keepers_of(author))
-        if is_due and not (offer.inspection.refusal or fetcher.models.has(offer.model)):
+        if is_due and offer.is_evidence and not fetcher.models.has(offer.model):
             await fetcher.model(
                 offer.model, offer.model_bytes, "update", round, author, lambda: True
             )

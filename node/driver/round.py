@@ -401,7 +401,8 @@ class RoundDriver:
 
     async def _test(self, assignment: Assignment) -> None:
         context, workload = self.context, self.context.job.workload
-        tasks = tasks_of(self._name, results.tasks(context, assignment, self.state.messages))
+        planned = results.tasks(context, assignment, self.state.messages)
+        tasks = tasks_of(self._name, planned)
         models = results.candidate_models(context, assignment, self.state.messages)
         named = {name for task in tasks for name in task.weights}
         request = Evaluate(
@@ -417,7 +418,7 @@ class RoundDriver:
         )
         evaluated = await self.compute.ask(request, Evaluated)
         if tallies := evaluated.tallies:
-            testing = ReportContext(tasks, workload.metrics, self.last_verdict)
+            testing = ReportContext(tasks, workload.metrics, self.last_verdict, planned)
             tallies = self.adversary.report(self._turn, testing, tallies)
         salt = self._salt(assignment.id)
         self._sign_once(Report(assignment.id, tallies, salt, costs=context.report_costs))

@@ -21,8 +21,9 @@ from fedjury.node.simulation.shared_rounds import Committed, SharedRounds
 from fedjury.node.simulation.summary import progress_line
 from fedjury.node.simulation.trace import Header, Trace, TracedRound, writing
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.evidence import Task
+from fedjury.protocol.evidence import Tally, Task
 from fedjury.protocol.job import Job
+from fedjury.protocol.judging.panel_tasks import widened
 from fedjury.protocol.rules import resolve
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.data.partition import Partition
@@ -128,11 +129,12 @@ def _traced(
     committed: Committed, attackers: Attackers, holdout: Holdout | None, correlate: bool
 ) -> TracedRound:
     evidence, model = committed.evidence, committed.outcome.record.model
-    measured = {}
+    measured: dict[str, tuple[Tally, ...]] = {}
     for name, adversary in attackers.adversaries.items():
         tallies = adversary.measured.pop(evidence.round, ())
-        if tallies and name in evidence.reports and tallies != evidence.reports[name]:
-            measured[name] = tallies
+        if tallies and name in evidence.reports:
+            tallies = widened(name, evidence.tasks, tallies)
+            measured |= {name: tallies} if tallies != evidence.reports[name] else {}
     results, final = {}, None
     if holdout:
         kinds = ("global", "loo") if correlate else ()

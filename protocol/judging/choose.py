@@ -157,8 +157,9 @@ def harmful(
     while len(unused) < min(most, count - 1):
         left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
         # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
-        taken = {*(unused if firm is None else firm)}
-        framing = max(sheet.dishonest - len(taken & {*sheet.testers}), 0)
+        # But one that is taken on a panel's few words is too often honest to be counted so.
+        taken = {*unused} & {*sheet.testers} if sheet.panels == 1 else ()
+        framing = max(sheet.dishonest - len(taken), 0)
         excess = dict.fromkeys(left, 0.0)
         for means, tolerance, noise in trials:
             harms = {}

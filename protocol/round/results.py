@@ -43,6 +43,8 @@ class Offer:
     model_bytes: int
     examples: int
     inspection: Inspection
+    is_evidence: bool
+    """Whether an audit needs its file, as it does even to see why that was refused."""
     members: tuple[str, ...] = ()
 
 
@@ -57,15 +59,21 @@ def offers(context: RoundContext, assignment: Assignment, messages: Messages) ->
     updates, found = validate.check_assignment(context, assignment, messages), {}
     for assigned in () if context.groups else assignment.updates:
         update = updates[assigned.trainer]
+        fetched = not validate.screen_update(context, assigned.trainer, update)
         found[assigned.trainer] = Offer(
-            update.model, update.model_bytes, update.examples, assigned.inspection
+            update.model, update.model_bytes, update.examples, assigned.inspection, fetched
         )
     contributors = validate.contributors(context, updates)
     for total in assignment.sums:
         members = tuple(m for m in contributors if context.group_of[m].name == total.group)
         weight = sum(weight_in_sum(context.job, member, updates[member]) for member in members)
         found[total.group] = Offer(
-            total.model, total.model_bytes, weight, total.inspection, members
+            total.model,
+            total.model_bytes,
+            weight,
+            total.inspection,
+            bool(total.model_bytes),
+            members,
         )
     return found
 

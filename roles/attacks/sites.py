@@ -24,7 +24,10 @@ class LyingTester(Adversary):
         self, context: HookContext, report: ReportContext, tallies: tuple[Tally, ...]
     ) -> tuple[Tally, ...]:
         last_tasks = self._tasks.get(context.round - 1, ())
-        self._tasks = {context.round - 1: last_tasks, context.round: report.tasks}
+        self._tasks = {
+            context.round - 1: last_tasks,
+            context.round: report.all_tasks or report.tasks,
+        }
         known = AttackContext(
             context.round,
             report.metrics,

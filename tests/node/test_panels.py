@@ -1,8 +1,10 @@
 """Whole rounds in which panels share out the updates."""
 
 import asyncio
+import dataclasses
 from collections import Counter, defaultdict
 
+import msgspec
 import numpy as np
 import pytest
 from msgspec.structs import replace
@@ -12,9 +14,12 @@ from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.trace import trace
 from fedjury.node.harness import digit_sites, in_memory, over_sockets
 from fedjury.node.harness.schedules import TINY
+from fedjury.node.simulation.run import simulate
+from fedjury.node.simulation.scenario import Scenario
+from fedjury.node.simulation.trace import read_trace
 from fedjury.node.transport.wire import Ask, GetChunk, read_frame
 from fedjury.protocol.errors import FedjuryError
-from fedjury.protocol.messages import Assignment, Attestation, Update
+from fedjury.protocol.messages import Assignment, Attestation, Proposal, Update
 from fedjury.protocol.work import Train
 from fedjury.roles.adversary import Adversary
 from fedjury.roles.attacks.aggregators import FalseAttester, Staller, Tamperer
@@ -139,6 +144,47 @@ async def test_a_round_outlasts_four_sites_that_stop_in_the_middle_of_it(ten_sit
         history = await federation.finish(job)
         assert_is_the_mean(federation, history.rounds[0].record)
     assert len(panels_of(history.rounds[0].record)) == 2
+
+
+async def test_a_keeper_that_was_away_fetches_its_panels_refused_updates_too(ten_sites):
+    class Diverged(Adversary):
+        def update(self, turn, base, trained):
+            return trained | {"head.bias": trained["head.bias"] * np.nan}
+
+    class Deaf(Adversary):
+        def heeds(self, turn, signed):
+            return not isinstance(signed.message, Update | Assignment | Proposal)
+
+    sites = [dataclasses.replace(site, adversary=Diverged()) for site in ten_sites]
+    async with in_memory(altered(sites, 5, adversary=Deaf())) as federation:
+        job = await federation.submit(**JOB)
+        await federation.until(lambda: phase(federation, "site-0", job)[0])
+        await federation.clock.sleep(2)
+        await federation.stop("site-5")
+        record = (await federation.finish(job)).rounds[0].record
+        await federation.start("site-5")
+        await federation.finish(job)
+        has = federation.nodes["site-5"].compute.models.has
+        mates = record.keepers_of("site-5")
+        assert [has(record.sources[mate].model) for mate in mates] == [True] * 4
+
+
+async def test_a_simulation_with_liars_leaves_a_trace_that_opens(tmp_path):
+    attacks = [{"name": "noise", "count": 1}, {"name": "replay", "count": 1}]
+    job = {name: JOB[name] for name in ("privacy", "settings", "panels")} | {"rounds": 2}
+    scenario = {"sites": {"count": 10, "aggregators": 10}, "job": job, "attacks": attacks}
+    await simulate(msgspec.convert(scenario, Scenario), tmp_path / "trace")
+    opened = read_trace(tmp_path / "trace")
+    [replayer], (first, second, _) = opened.header.planted[1].sites, opened.rounds
+    assert len(second.measured) == 2
+    places = [
+        {t.subject: n for n, t in enumerate(r.evidence.tasks) if t.kind == "solo"}
+        for r in (first, second)
+    ]
+    for trainer in second.evidence.tasks[places[1][replayer]].testers:
+        told = second.evidence.reports[replayer][places[1][trainer]]
+        pooled = first.verdict.task_quality["accuracy"][places[0][trainer]]
+        assert told.sums[0] == pytest.approx(pooled * told.examples, abs=1)
 
 
 async def test_a_site_that_missed_the_cut_off_follows_on_the_panels_word(tmp_path):

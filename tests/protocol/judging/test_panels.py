@@ -5,6 +5,7 @@ import random
 import pytest
 
 from fedjury.protocol.job import Participant
+from fedjury.protocol.judging.jury import HARMFUL
 from tests.protocol.judging.court import Court, guessing, skill, slanted
 
 SITES = tuple(f"s{number}" for number in range(10))
@@ -79,3 +80,12 @@ def test_a_tasks_figure_comes_from_those_who_tested_it(court):
     # Its panel's average gains 0.7 / 5 without it, and the whole average half of that.
     assert verdict.contributions["s0"].value == pytest.approx(-0.07, abs=0.015)
     assert not verdict.shapley
+
+
+def test_an_honest_update_that_goes_unused_does_not_let_the_liars_frame_others(court):
+    lies = dict.fromkeys(CHEATS, slanted(**dict.fromkeys(HONEST, -1)))
+    for panels in (TOGETHER, APART, *draws(2)):
+        verdict = court.hear(poisoners=["s9"], lies=lies, panels=panels)
+        firm = {name for name, why in verdict.unused_updates.items() if why == HARMFUL}
+        assert firm <= {"s9"}
+    assert firm
