@@ -11,6 +11,7 @@ from statistics import median, median_low
 from msgspec.structs import replace
 
 from fedjury.protocol.evidence import BASE_WEIGHT, Candidate, ReportCosts
+from fedjury.protocol.judging.accuse import GROSS_HARM
 from fedjury.protocol.judging.bound import OUTLYING, honest_limit, tolerated
 from fedjury.protocol.judging.memory import Testimony
 from fedjury.protocol.judging.sheet import Sheet
@@ -46,6 +47,8 @@ class Harm:
     """The same, trimmed the other way."""
     noise: float = 0.0
     """The deviation of the privacy noise in each, for a release of cost 1."""
+    thinning: float = 1.0
+    """So many times as much if the few words that are kept after trimming bear it alone."""
 
 
 def hear(sheet: Sheet, candidates: Sequence[Candidate]) -> Hearing:
@@ -115,33 +118,60 @@ def pool(
     shares = [(limit / own.patients if own.patients > limit else 1.0, own) for own in heard]
     patients = math.fsum([share * own.patients for share, own in shares])
 
+    end = len(heard) - framing
+    start = min(max(shielding, 0), end - 1)
+
     def trimmed(ranked: list[float]) -> float:
-        end = len(ranked) - framing
-        kept = ranked[min(max(shielding, 0), end - 1) : end]
-        return math.fsum(kept) / len(kept) * len(heard) / patients
+        return math.fsum(ranked[start:end]) / (end - start) * len(heard) / patients
 
     sums = sorted([share * own.harm for share, own in shares])
     noise = math.sqrt(math.fsum([share * share * own.noise for share, own in shares])) / patients
-    return Harm(trimmed(sums), trimmed(sums[::-1]), noise)
+    return Harm(trimmed(sums), trimmed(sums[::-1]), noise, math.sqrt(len(heard) / (end - start)))
+
+
+def most_unused(sheet: Sheet, hearing: Hearing) -> int:
+    count = max(len(hearing), 1)
+    return min(max(tolerated(sheet.evidence.roster, "trainer", count), 1), count - 1)
+
+
+def _harm_noise(sheet: Sheet) -> float:
+    """`hear` divides a panel's harm by their number, but its noise by only about the root."""
+    return sheet.noise("harm") / math.sqrt(sheet.panels)
+
+
+def _by_all(
+    sheet: Sheet, means: Hearing, doubted: Collection[str], unused: Collection[str]
+) -> tuple[dict[str, Harm], float]:
+    """Each update's harm, and the usual one. A site that is doubted, or taken, is not heard."""
+    # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
+    framing, unheard = (
+        max(sheet.dishonest - len({*unused} & {*sheet.testers}), 0),
+        {*doubted, *unused},
+    )
+    harms = {
+        t: pool(own, unheard, framing, framing - (t in sheet.testers)) for t, own in means.items()
+    }
+    return harms, median(harm.least for harm in harms.values())
+
+
+def _by_panels(
+    sheet: Sheet, means: Hearing, doubted: Collection[str], unused: Collection[str]
+) -> tuple[dict[str, Harm], float]:
+    """The same from panels, whose few words may take an honest site. So every site is still heard.
+
+    Only some updates have met the liars, so the usual harm is the largest that must be honest.
+    """
+    harms = {t: pool(own, (), sheet.dishonest, sheet.dishonest - 1) for t, own in means.items()}
+    usual = honest_limit([harm.least for harm in harms.values()], sheet.dishonest - len(unused))
+    return {t: Harm(h.least, h.most, h.noise * h.thinning) for t, h in harms.items()}, usual
 
 
 def harmful(
-    sheet: Sheet,
-    running: Hearing,
-    hearing: Hearing,
-    doubted: Collection[str],
-    firm: Sequence[str] | None = None,
+    sheet: Sheet, running: Hearing, hearing: Hearing, doubted: Collection[str]
 ) -> list[str]:
-    """The updates to leave unused, worst first: at most as many as may be dishonest.
-
-    A site whose update is `doubted`, or taken, is not heard on others'. One panel has too few
-    testers to disregard all who may lie. So once the `firm` findings are made, a second call adds
-    those of a mere majority.
-    """
+    """The updates to leave unused, worst first: at most as many as may be dishonest."""
     count = max(len(hearing), 1)
-    most = max(tolerated(sheet.evidence.roster, "trainer", count), 1)
-    # `hear` divides a panel's harm by their number, but its noise only by about the root of that.
-    deviation = sheet.noise("harm") / math.sqrt(sheet.panels)
+    deviation = _harm_noise(sheet)
     trials = [
         (running, TOLERANCE, Z_RUNNING * deviation),
         (hearing, TOLERANCE, Z_ROUND * deviation),
@@ -153,31 +183,34 @@ def harmful(
             for trainer, heard in running.items()
         }
         trials.append((unlearnt, LESSON_TOLERANCE, Z_RUNNING * sheet.noise("lesson") / count))
-    unused = list(firm or ())
-    while len(unused) < min(most, count - 1):
-        left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
-        # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
-        # But one that is taken on a panel's few words is too often honest to be counted so.
-        taken = {*unused} & {*sheet.testers} if sheet.panels == 1 else ()
-        framing = max(sheet.dishonest - len(taken), 0)
+    weigh = _by_all if sheet.panels == 1 else _by_panels
+    unused: list[str] = []
+    while len(unused) < most_unused(sheet, hearing):
+        left = [trainer for trainer in hearing if trainer not in unused]
         excess = dict.fromkeys(left, 0.0)
         for means, tolerance, noise in trials:
-            harms = {}
-            for t in left:
-                few = framing if firm is None else sheet.outvoted(framing, len(means[t]))
-                harms[t] = pool(means[t], unheard, few, min(few, framing - (t in sheet.testers)))
-            usual = max(median(harm.least for harm in harms.values()), 0)
-            allowed = tolerance / count + PEER_MULTIPLE * usual
+            harms, usual = weigh(sheet, {t: means[t] for t in left}, doubted, unused)
+            allowed = tolerance / count + PEER_MULTIPLE * max(usual, 0)
             for trainer, harm in harms.items():
-                # A majority's word is that of its middle tester, whose noise nothing averages out.
-                spread = 1 if firm is None else math.sqrt(len(means[trainer]))
-                beyond = harm.least - noise * harm.noise * spread - allowed
-                excess[trainer] = max(excess[trainer], beyond)
+                excess[trainer] = max(excess[trainer], harm.least - noise * harm.noise - allowed)
         worst = max(left, key=excess.__getitem__)
         if not excess[worst]:
             break
         unused.append(worst)
     return unused
+
+
+def grossly_harmful(sheet: Sheet, hearing: Hearing, doubted: Container[str]) -> list[str]:
+    """By the word of most of a panel, worst first. That can stop a cheat's first blow.
+
+    Liars can be half of a panel, and so choose which honest tester decides. Hence the high bar.
+    """
+    excess = {}
+    for trainer, heard in hearing.items():
+        harm = pool(heard, doubted, sheet.outvoted, sheet.outvoted)
+        noise = Z_ROUND * _harm_noise(sheet) * harm.noise * harm.thinning
+        excess[trainer] = harm.least - noise - GROSS_HARM / len(hearing)
+    return sorted((name for name in excess if excess[name] > 0), key=lambda name: -excess[name])
 
 
 def cleared(sheet: Sheet, hearing: Hearing, strong: Collection[str]) -> str | None:

@@ -24,7 +24,7 @@ MISHAPS = ("holds NaN or infinity", "moves by more than", "trained on no example
 WRONG_LABELS = "its updates move the other sites' patients away from their true classes"
 NO_WEIGHT = "its step is too short or too long to count"
 HARMFUL = "the other sites' patients did better without it"
-HARMFUL_TO_PANEL = "most of the sites that tested it did better without it"
+HARMFUL_TO_PANEL = "most of the sites that tested it did much better without it"
 """Cheats can be most of a panel, so this is not held against a site in the next round."""
 RUINOUS = "the last model did much better than the round's average"
 
@@ -78,25 +78,21 @@ class Jury(Value, frozen=True):
         weights = bounded_weights(evidence.candidates, evidence.roster, self.cap)
         # Sites that are content pull little. An update that too few can test may pull as they did.
         wide = bounded_weights(evidence.candidates, evidence.roster, self.cap, shown=memory.pull)
-        weights |= {
-            name: wide[name]
-            for name, own in hearing.items()
-            if len(own) <= sheet.outvoted(sheet.dishonest, len(own))
-        }
+        weights |= {name: wide[name] for name, own in hearing.items() if len(own) <= sheet.outvoted}
         weights = {name: weight for name, weight in weights.items() if name not in held_out}
         hearing = {name: heard for name, heard in hearing.items() if weights.get(name)}
         doubted = {*memory.unused, *held_out}
-        firm = choose.harmful(sheet, running, hearing, doubted)
-        harmful = (
-            choose.harmful(sheet, running, hearing, doubted, firm) if sheet.panels > 1 else firm
-        )
+        harmful = dict.fromkeys(choose.harmful(sheet, running, hearing, doubted), HARMFUL)
+        for name in choose.grossly_harmful(sheet, hearing, doubted) if sheet.panels > 1 else ():
+            if len(harmful) < choose.most_unused(sheet, hearing):
+                harmful.setdefault(name, HARMFUL_TO_PANEL)
         tried = {t.subject: t.weights.get(t.subject, 0) for t in evidence.tasks if t.kind == "with"}
         strong = [name for name in hearing if tried.get(name, 0) > weights[name] and hearing[name]]
         if best := choose.cleared(sheet, hearing, strong):
             weights[best] = tried[best]
         unused = dict.fromkeys(weights if choose.is_ruinous(sheet) else (), RUINOUS)
         unused |= {name: NO_WEIGHT for name, weight in weights.items() if not weight}
-        unused |= {n: HARMFUL if n in firm else HARMFUL_TO_PANEL for n in harmful if n != best}
+        unused |= {name: why for name, why in harmful.items() if name != best}
         weights = {name: weight for name, weight in weights.items() if name not in unused}
         claims = {candidate.trainer: candidate.examples for candidate in evidence.candidates}
         capped = {
@@ -111,13 +107,12 @@ class Jury(Value, frozen=True):
 def _held_out(standing: Standing, sheet: Sheet, running: Hearing, risk: float) -> dict[str, str]:
     """Neither a sum nor one panel accuses anybody, and a site that stands accused is not heard."""
     held_out = dict(standing.held_out_trainers)
-    panel = max((len(task.testers) for task in sheet.evidence.tasks), default=0)
     for name in (c.trainer for c in sheet.evidence.candidates if not c.members):
         own, accused = running.get(name, {}), name in held_out
         heard = {t: x for t, x in own.items() if t not in standing.held_out_trainers}
         harm = choose.pool(heard, (), sheet.dishonest, sheet.dishonest).least * len(running)
         is_gross = sheet.evidence.costs or harm > accuse.GROSS_HARM
-        suspect = accused or (is_gross and len(heard) >= panel)
+        suspect = accused or (is_gross and len(heard) >= sheet.panel_size)
         if suspect and accuse.teaches_wrong_labels(heard.values(), sheet, risk, accused):
             held_out[name] = WRONG_LABELS
         else:

@@ -53,9 +53,18 @@ class Sheet:
         """Each has an average of its own. Where every tester has every task, that is one."""
         return max(len(self.columns("global")), 1)
 
-    def outvoted(self, dishonest: int, heard: int) -> int:
-        """How many of those heard to disregard. A panel may be too small for all who may lie."""
-        return min(dishonest, max(heard // 2, 1)) if self.panels > 1 else dishonest
+    @cached_property
+    def panel_size(self) -> int:
+        """Of the largest; 0 if there are none."""
+        return max((len(task.testers) for task in self.evidence.tasks), default=0)
+
+    @property
+    def outvoted(self) -> int:
+        """How many of one round's words on an update may be lies: in a panel, up to half.
+
+        Of its members, not of those heard, since a liar always has a say.
+        """
+        return min(self.dishonest, self.panel_size // 2 or self.dishonest)
 
     @cached_property
     def tested(self) -> Flags:

@@ -89,3 +89,11 @@ def test_an_honest_update_that_goes_unused_does_not_let_the_liars_frame_others(c
         firm = {name for name, why in verdict.unused_updates.items() if why == HARMFUL}
         assert firm <= {"s9"}
     assert firm
+
+
+def test_two_liars_are_no_majority_where_the_honest_have_no_say(court):
+    def no_say(report, tasks):
+        return tuple(tally.with_details(patients=0) for tally in report)
+
+    lies = dict.fromkeys(HONEST, no_say) | PLOT
+    assert not court.hear(lies=lies, panels=APART).unused_updates
