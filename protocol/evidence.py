@@ -133,6 +133,8 @@ class Evidence(Value, frozen=True, kw_only=True):
     """Those of the job that train."""
     costs: ReportCosts | None = None
     """Of each report, in a private job."""
+    has_panels: bool = False
+    """Whether the job has, in the rounds that follow no dispute."""
     classes: Count = 0
     cross_entropy: bool = False
     data: dict[str, bytes] = {}
@@ -146,6 +148,8 @@ class Standing(Value, frozen=True):
     held_out_trainers: dict[str, str] = {}
     memory: bytes = b""
     """The judging rule's own."""
+    disputed: bool = False
+    """Whether the next round goes without panels, so that every site tests every update."""
 
 
 class Estimate(Value, frozen=True):

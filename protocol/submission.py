@@ -180,8 +180,8 @@ def _panels(job: Job) -> str:
     if (count := panel_count(job, len(job.roster))) < 2:
         return ""
     return (
-        f" To save traffic, each round's updates are shared out among {count} panels. Where "
-        "cheats are half of a panel, their updates are bounded, but may be used in that round."
+        f" To save traffic, each round's updates are shared out among {count} panels. A "
+        "cheat's first harmful update may pass its panel, bounded; then every site tests them all."
     )
 
 

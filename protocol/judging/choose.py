@@ -31,6 +31,8 @@ LOSS_TOLERANCE = 0.1
 """And for its rise in the median tester's loss, as a share of the two losses' sum."""
 PEER_MULTIPLE = 2
 """Where sites differ much, every update harms the others. Only harm beyond the usual counts."""
+DISPUTE, Z_DISPUTE = 2.0, 3.0
+"""A harm, shared among the updates, that honest testers seldom find; and the noise allowed for."""
 RUIN = 0.25
 """The last model stays if it does better than the new one by this much."""
 
@@ -139,37 +141,13 @@ def _harm_noise(sheet: Sheet) -> float:
     return sheet.noise("harm") / math.sqrt(sheet.panels)
 
 
-def _by_all(
-    sheet: Sheet, means: Hearing, doubted: Collection[str], unused: Collection[str]
-) -> tuple[dict[str, Harm], float]:
-    """Each update's harm, and the usual one. A site that is doubted, or taken, is not heard."""
-    # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
-    framing, unheard = (
-        max(sheet.dishonest - len({*unused} & {*sheet.testers}), 0),
-        {*doubted, *unused},
-    )
-    harms = {
-        t: pool(own, unheard, framing, framing - (t in sheet.testers)) for t, own in means.items()
-    }
-    return harms, median(harm.least for harm in harms.values())
-
-
-def _by_panels(
-    sheet: Sheet, means: Hearing, doubted: Collection[str], unused: Collection[str]
-) -> tuple[dict[str, Harm], float]:
-    """The same from panels, whose few words may take an honest site. So every site is still heard.
-
-    Only some updates have met the liars, so the usual harm is the largest that must be honest.
-    """
-    harms = {t: pool(own, (), sheet.dishonest, sheet.dishonest - 1) for t, own in means.items()}
-    usual = honest_limit([harm.least for harm in harms.values()], sheet.dishonest - len(unused))
-    return {t: Harm(h.least, h.most, h.noise * h.thinning) for t, h in harms.items()}, usual
-
-
 def harmful(
     sheet: Sheet, running: Hearing, hearing: Hearing, doubted: Collection[str]
 ) -> list[str]:
-    """The updates to leave unused, worst first: at most as many as may be dishonest."""
+    """The updates to leave unused, worst first: at most as many as may be dishonest.
+
+    A site whose update is `doubted`, or taken, is not heard on others'.
+    """
     count = max(len(hearing), 1)
     deviation = _harm_noise(sheet)
     trials = [
@@ -183,16 +161,23 @@ def harmful(
             for trainer, heard in running.items()
         }
         trials.append((unlearnt, LESSON_TOLERANCE, Z_RUNNING * sheet.noise("lesson") / count))
-    weigh = _by_all if sheet.panels == 1 else _by_panels
     unused: list[str] = []
     while len(unused) < most_unused(sheet, hearing):
-        left = [trainer for trainer in hearing if trainer not in unused]
+        left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
+        # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
+        # But one that is taken on panels' few words is too often honest to be counted so.
+        taken = {*unused} & {*sheet.testers} if sheet.panels == 1 else ()
+        framing = max(sheet.dishonest - len(taken), 0)
         excess = dict.fromkeys(left, 0.0)
         for means, tolerance, noise in trials:
-            harms, usual = weigh(sheet, {t: means[t] for t in left}, doubted, unused)
-            allowed = tolerance / count + PEER_MULTIPLE * max(usual, 0)
+            harms = {
+                t: pool(means[t], unheard, framing, framing - (t in sheet.testers)) for t in left
+            }
+            usual = max(median(harm.least for harm in harms.values()), 0)
+            allowed = tolerance / count + PEER_MULTIPLE * usual
             for trainer, harm in harms.items():
-                excess[trainer] = max(excess[trainer], harm.least - noise * harm.noise - allowed)
+                doubt = noise * harm.noise * (harm.thinning if sheet.panels > 1 else 1)
+                excess[trainer] = max(excess[trainer], harm.least - doubt - allowed)
         worst = max(left, key=excess.__getitem__)
         if not excess[worst]:
             break
@@ -211,6 +196,20 @@ def grossly_harmful(sheet: Sheet, hearing: Hearing, doubted: Container[str]) -> 
         noise = Z_ROUND * _harm_noise(sheet) * harm.noise * harm.thinning
         excess[trainer] = harm.least - noise - GROSS_HARM / len(hearing)
     return sorted((name for name in excess if excess[name] > 0), key=lambda name: -excess[name])
+
+
+def is_disputed(sheet: Sheet, hearing: Hearing, settled: Container[str]) -> bool:
+    """Whether any one tester finds a harm that no panel should be left to weigh.
+
+    Either that update or that word may be a cheat's, and only the whole jury outvotes all cheats.
+    """
+    noise = Z_DISPUTE * sheet.noise("harm") / sheet.panels
+    return any(
+        (own.harm - noise) * len(hearing) > DISPUTE * own.patients
+        for trainer, heard in hearing.items()
+        for tester, own in heard.items()
+        if trainer not in settled and tester not in settled
+    )
 
 
 def cleared(sheet: Sheet, hearing: Hearing, strong: Collection[str]) -> str | None:

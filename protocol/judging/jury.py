@@ -64,7 +64,8 @@ class Jury(Value, frozen=True):
         memory = replace(memory, testimony=testimony, unused=unused, pull=pull)
         verdict = _with_refusals(verdict, evidence)
         verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
-        return Standing(verdict.excluded_testers, held_out, memory.pack()), verdict
+        disputed = evidence.has_panels and choose.is_disputed(sheet, hearing, held_out)
+        return Standing(verdict.excluded_testers, held_out, memory.pack(), disputed), verdict
 
     def _choose(
         self,

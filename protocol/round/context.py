@@ -58,6 +58,7 @@ class RoundContext:
         self.trainers = () if self.last else job.members("trainer")
         self.groups = update_groups(job) if job.privacy == "summed" and self.trainers else ()
         self.group_of = {member: group for group in self.groups for member in group.members}
+        self.may_have_panels = job.panels and not start.standing.disputed
         aggregators = job.members("aggregator")
         turn = (start.round - 1) % len(aggregators)
         self.aggregators = aggregators[turn:] + aggregators[:turn]
@@ -96,7 +97,7 @@ class RoundContext:
 
     def panels(self, assignment: Assignment) -> Panels:
         """None unless it has every update that the cut-off names."""
-        cutoff, updates = self.job.panels and self.cutoff, assignment.updates
+        cutoff, updates = self.may_have_panels and self.cutoff, assignment.updates
         if not cutoff or [*cutoff.commitments] != [assigned.trainer for assigned in updates]:
             return ()
         return self.draw([assigned.salt for assigned in updates])

@@ -133,6 +133,7 @@ def evidence(
         reports={t: widened(t, planned, revealed[t].tallies) for t in committed if t in revealed},
         rounds=max(1, job.rounds),
         costs=context.report_costs,
+        has_panels=job.panels,
         withheld=tuple(tester for tester in committed if tester not in revealed),
     )
 

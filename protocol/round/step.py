@@ -53,7 +53,7 @@ def _actions(state: RoundState, tick: Tick) -> Iterator[Action]:
     if closed is None:
         for signed in state.own(Absence):
             yield from state.send(signed, state.context.job_entry.witnesses)
-        unmasked = PanelPhase if state.context.job.panels else ClosePhase
+        unmasked = PanelPhase if state.context.may_have_panels else ClosePhase
         closing = SummedPhase if state.context.groups else unmasked
         yield from (closing if cutoff else UpdatePhase)(state, tick).actions()
         return

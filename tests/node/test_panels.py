@@ -19,6 +19,7 @@ from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.trace import read_trace
 from fedjury.node.transport.wire import Ask, GetChunk, read_frame
 from fedjury.protocol.errors import FedjuryError
+from fedjury.protocol.evidence import SCORE_SCALE
 from fedjury.protocol.messages import Assignment, Attestation, Proposal, Update
 from fedjury.protocol.work import Train
 from fedjury.roles.adversary import Adversary
@@ -144,6 +145,18 @@ async def test_a_round_outlasts_four_sites_that_stop_in_the_middle_of_it(ten_sit
         history = await federation.finish(job)
         assert_is_the_mean(federation, history.rounds[0].record)
     assert len(panels_of(history.rounds[0].record)) == 2
+
+
+async def test_gross_harm_calls_the_whole_jury_for_as_long_as_it_lasts(ten_sites):
+    class Once(Adversary):
+        def report(self, turn, testing, tallies):
+            harm = SCORE_SCALE * (turn.round <= 2)
+            pairs = zip(testing.tasks, tallies, strict=True)
+            return tuple(x.with_details(score=harm) if t.kind == "loo" else x for t, x in pairs)
+
+    async with in_memory(altered(ten_sites, 3, adversary=Once())) as federation:
+        history = await federation.run(**JOB | {"rounds": 4})
+    assert [len(panels_of(round.record)) for round in history.rounds[:4]] == [2, 1, 1, 2]
 
 
 async def test_a_keeper_that_was_away_fetches_its_panels_refused_updates_too(ten_sites):

@@ -104,6 +104,7 @@ class Court:
             tasks=tasks,
             reports=reports,
             rounds=10,
+            has_panels=bool(panels),
         )
         self.standing, verdict = self.judge.judge(self.standing, self.evidence)
         return verdict

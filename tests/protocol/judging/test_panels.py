@@ -97,3 +97,14 @@ def test_two_liars_are_no_majority_where_the_honest_have_no_say(court):
 
     lies = dict.fromkeys(HONEST, no_say) | PLOT
     assert not court.hear(lies=lies, panels=APART).unused_updates
+
+
+def test_one_word_of_gross_harm_is_a_dispute_until_its_site_is_excluded(court):
+    def lie(report, tasks):
+        return slanted(s4=-1)(guessing(report, tasks), tasks)
+
+    court.hear(panels=TOGETHER)
+    assert not court.standing.disputed
+    while not court.hear(lies={"s0": lie}, panels=TOGETHER).excluded_testers:
+        assert court.standing.disputed
+    assert court.round > 2 and not court.standing.disputed
