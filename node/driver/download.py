@@ -175,13 +175,16 @@ class _Transfer:
 
     async def _fill(self) -> None:
         clock, part, turns = self._clock, self._part, itertools.cycle(self._holders)
-        look_at, looks = clock.now() + LOOK_SECONDS, 0
+        look_at, looks, seen = clock.now() + LOOK_SECONDS, 0, part.size
         while part.size < self._download.size:
             self._wake.clear()
             if not self._serving:
                 self._probe([h for h in self._holders if h not in self._failures][:WINDOW])
             if clock.now() >= look_at:
-                look_at, looks = clock.now() + LOOK_SECONDS, looks + 1
+                # Another holder's line serves other sites. Near the end it would gain little here.
+                pace, seen = (part.size - seen) / LOOK_SECONDS, part.size
+                lasts = self._download.size - seen > pace * CHUNK_SECONDS
+                look_at, looks = clock.now() + LOOK_SECONDS, looks + lasts
             if looks >= self._download.count():
                 looks, others = 0, itertools.islice(turns, len(self._holders))
                 self._probe(list(itertools.islice(filter(self._is_idle, others), 1)))
