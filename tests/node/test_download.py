@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,7 +12,7 @@ from fedjury.node.driver.download import Download
 from fedjury.node.harness import in_memory
 from fedjury.node.runtime.clock import Clock
 from fedjury.node.runtime.diagnostics import PeerError
-from fedjury.node.transport.wire import Frame, Reply
+from fedjury.node.transport.wire import Frame, GetChunk, Reply
 from fedjury.protocol.codec import decode
 from fedjury.protocol.crypto.sealing import fingerprint
 from fedjury.roles.storage.models import ModelStore
@@ -143,3 +144,22 @@ async def test_a_holder_that_sits_on_a_request_for_a_key_is_not_waited_for(five_
         began = federation.clock.now()
         assert await fetchers[2].key(fingerprint(key), "site-0") == key
         assert federation.clock.now() - began < 5
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+async def test_a_download_near_its_end_asks_another_holder_only_if_it_stalls(five_sites, stalls):
+    asked = set()
+
+    def watch(federation, job):
+        async def serve(site, caller, request):
+            if isinstance(request, GetChunk):
+                asked.add(site)
+                if stalls and site == "site-0" and request.offset + request.length == len(CONTENT):
+                    await asyncio.Event().wait()
+
+        federation.network.delay = (0.02, 0.02)
+        for site in ("site-0", "site-1"):
+            federation.nodes[site].peers.filter_request = partial(serve, site)
+
+    assert await seconds_to_fetch(five_sites[:3], {"site-2": 100 * MEGABIT}, watch) < 5
+    assert ("site-1" in asked) == stalls
