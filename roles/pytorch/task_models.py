@@ -4,11 +4,11 @@ These models are only tested, never committed, so they may differ from the exact
 rounding. That buys speed: most tasks are one step away from the round's global mean.
 """
 
-import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
+from blake3 import blake3
 
 from fedjury.protocol import tensors
 from fedjury.protocol.aggregation.averaging import combined
@@ -23,12 +23,12 @@ CANCELLATION = 32
 _BYTE_DEVIATION = math.sqrt((256**2 - 1) / 12)
 
 
-def noise(key: bytes, tensor: str, start: int, stop: int) -> Array:
-    """Uniform, with mean 0 and variance 1, from a stream that no library's version changes."""
-    stream = hashlib.shake_128(digest("probe", key, tensor, start)).digest(stop - start)
+def noise(key: bytes, tensor: str, start: int, stop: int, deviation: float = 1.0) -> Array:
+    """Uniform, with mean 0, from a stream that no library's version changes."""
+    stream = blake3(digest("probe", key, tensor, start)).digest(stop - start)
     values = np.frombuffer(stream, np.uint8).astype(np.float32)
     values -= 127.5
-    values /= _BYTE_DEVIATION
+    values *= deviation / _BYTE_DEVIATION
     return values
 
 
@@ -67,7 +67,7 @@ class TaskModels:
                 values = self._mean(weights, tensor, start, stop)
                 if noisy:
                     strength = task.noise * self._root_mean_square(weights, tensor)
-                    values = values + noise(task.noise_key, tensor.name, start, stop) * strength
+                    values = values + noise(task.noise_key, tensor.name, start, stop, strength)
                 return tensors.rounded(values, tensor.dtype)
 
         return Computed(self._layout, read)
