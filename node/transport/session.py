@@ -57,6 +57,9 @@ class Session:
         self._answered = Notifier()
         self._ledger_answers = asyncio.Semaphore(MAX_LEDGER_ANSWERS)
         self._bulk_answers = asyncio.Semaphore(MAX_BULK_ANSWERS)
+        self._sending_chunk = asyncio.Lock()
+        """Other frames overtake those that wait here. Else the peer's chunks, which this site's
+        requests call for, would stand still while its own are on the line."""
         self._delivered = 0
         """How many of the link's sent bytes have arrived, or have had their time."""
         self._head = b""
@@ -181,7 +184,10 @@ class Session:
 
     async def _reply(self, ask: wire.Ask, size: int) -> None:
         async with self._turn(ask.request):
-            await self.link.send(wire.write_frame(await self._reply_to(ask)))
+            frame = wire.write_frame(await self._reply_to(ask))
+            is_chunk = isinstance(ask.request, wire.GetChunk)
+            async with self._sending_chunk if is_chunk else nullcontext():
+                await self.link.send(frame)
         self._unanswered -= 1
         self._unanswered_bytes -= size
         self._answered.notify()

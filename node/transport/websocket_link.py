@@ -1,13 +1,17 @@
 """A link over a websocket."""
 
 import asyncio
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import cast
 
 import aiohttp
 from aiohttp import web
 
 PROCESS_HEADER = "Fedjury-Process"
+UNSENT_BYTES = 2**17
+"""What TLS, and the kernel, may each hold back. No later frame can overtake that."""
 
 
 class WebSocketLink:
@@ -24,6 +28,10 @@ class WebSocketLink:
         self._websocket = websocket
         if not transport.is_closing():
             transport.set_protocol(_Counting(transport.get_protocol(), self))
+            transport.set_write_buffer_limits(UNSENT_BYTES)
+            connection = transport.get_extra_info("socket")
+            with suppress(OSError):  # The peer has already gone, as the first read will show.
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, UNSENT_BYTES)
 
     async def send(self, frame: bytes) -> None:
         self.sent += len(frame)
