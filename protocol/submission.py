@@ -180,8 +180,8 @@ def _panels(job: Job) -> str:
     if (count := panel_count(job, len(job.roster))) < 2:
         return ""
     return (
-        f" To save traffic, each round's updates are shared out among {count} panels. A "
-        "cheat's first harmful update may pass its panel, bounded; then every site tests them all."
+        f" To save traffic, each round's updates are shared out among {count} panels, "
+        "which may take some rounds longer than the whole jury to drop a cheat's bounded updates."
     )
 
 

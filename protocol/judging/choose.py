@@ -31,8 +31,9 @@ LOSS_TOLERANCE = 0.1
 """And for its rise in the median tester's loss, as a share of the two losses' sum."""
 PEER_MULTIPLE = 2
 """Where sites differ much, every update harms the others. Only harm beyond the usual counts."""
-DISPUTE, Z_DISPUTE = 2.0, 3.0
-"""A harm, shared among the updates, that honest testers seldom find; and the noise allowed for."""
+DISPUTE = 0.7
+"""A harm, shared among the updates, that honest testers find only where sites differ much. There
+a panel's few words cannot tell a cheat from a stranger."""
 RUIN = 0.25
 """The last model stays if it does better than the new one by this much."""
 
@@ -198,17 +199,21 @@ def grossly_harmful(sheet: Sheet, hearing: Hearing, doubted: Container[str]) -> 
     return sorted((name for name in excess if excess[name] > 0), key=lambda name: -excess[name])
 
 
-def is_disputed(sheet: Sheet, hearing: Hearing, settled: Container[str]) -> bool:
-    """Whether any one tester finds a harm that no panel should be left to weigh.
+def is_disputed(sheet: Sheet, hearing: Hearing, settled: Container[str], unused: int) -> bool:
+    """Whether many updates went unused, or any one tester finds much harm.
 
-    Either that update or that word may be a cheat's, and only the whole jury outvotes all cheats.
+    Either those updates or those words may be cheats', and only the whole jury outvotes all cheats.
     """
-    noise = Z_DISPUTE * sheet.noise("harm") / sheet.panels
-    return any(
-        (own.harm - noise) * len(hearing) > DISPUTE * own.patients
+    words = [
+        own
         for trainer, heard in hearing.items()
         for tester, own in heard.items()
         if trainer not in settled and tester not in settled
+    ]
+    # The largest of n deviations seldom passes the root of 2 ln n; a logarithm's bits may vary.
+    noise = math.sqrt(1.4 * len(words).bit_length()) * sheet.noise("harm") / sheet.panels
+    return 2 * unused > most_unused(sheet, hearing) or any(
+        (own.harm - noise) * len(hearing) > DISPUTE * own.patients for own in words
     )
 
 

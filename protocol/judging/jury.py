@@ -62,9 +62,10 @@ class Jury(Value, frozen=True):
         pull = max(memory.pull, honest_pull(evidence.candidates, evidence.roster, self.cap))
         unused = tuple(sorted(absent | harmful))
         memory = replace(memory, testimony=testimony, unused=unused, pull=pull)
+        dropped = sum(why in (HARMFUL, HARMFUL_TO_PANEL) for why in verdict.unused_updates.values())
+        disputed = evidence.has_panels and choose.is_disputed(sheet, hearing, held_out, dropped)
         verdict = _with_refusals(verdict, evidence)
         verdict = replace(measured(verdict, sheet), credits=_credits(verdict, sheet))
-        disputed = evidence.has_panels and choose.is_disputed(sheet, hearing, held_out)
         return Standing(verdict.excluded_testers, held_out, memory.pack(), disputed), verdict
 
     def _choose(

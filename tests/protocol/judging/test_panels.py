@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from fedjury.protocol.evidence import SCORE_SCALE
 from fedjury.protocol.job import Participant
 from fedjury.protocol.judging.jury import HARMFUL
 from tests.protocol.judging.court import Court, guessing, skill, slanted
@@ -108,3 +109,27 @@ def test_one_word_of_gross_harm_is_a_dispute_until_its_site_is_excluded(court):
     while not court.hear(lies={"s0": lie}, panels=TOGETHER).excluded_testers:
         assert court.standing.disputed
     assert court.round > 2 and not court.standing.disputed
+
+
+@pytest.mark.parametrize(
+    ("liars", "victims", "harm", "unused", "disputed"),
+    [
+        (CHEATS, ["s4"], 0.6, 1, False),
+        (CHEATS, ["s3", "s4"], 0.6, 2, True),
+        (["s0"], ["s3", "s4"], 0.6, 0, False),
+        (["s0"], ["s4"], 0.8, 0, True),
+    ],
+)
+def test_quiet_words_are_a_dispute_if_they_cost_many_updates(
+    court, liars, victims, harm, unused, disputed
+):
+    score = round(harm * len(TOGETHER) / len(SITES) * SCORE_SCALE)
+
+    def lie(report, tasks):
+        return tuple(
+            tally.with_details(score=score) if t.kind == "loo" and t.subject in victims else tally
+            for t, tally in zip(tasks, report, strict=True)
+        )
+
+    verdict = court.hear(lies=dict.fromkeys(liars, lie), panels=TOGETHER)
+    assert (len(verdict.unused_updates), court.standing.disputed) == (unused, disputed)
