@@ -249,7 +249,7 @@ class Record(Value, frozen=True):
 
     def keepers_of(self, trainer: str) -> tuple[str, ...]:
         """Not the trainer itself, if that can be helped."""
-        if panel := self.candidates[trainer].panel:
+        if trainer in self.sources and (panel := self.sources[trainer].panel):
             mates = (name for name, source in self.sources.items() if source.panel == panel)
             return tuple(sorted({*mates} - {trainer}))
         order = sorted(self.keepers, key=lambda keeper: keeper == trainer)

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 from fedjury.node.admin.draft import Draft
 from fedjury.node.simulation.scenario import RuleChoice
 from fedjury.node.simulation.trace import Header, Trace, TracedRound
+from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Standing, Tally, TaskKind
 from fedjury.protocol.job import Rule
 from fedjury.protocol.rules import Judge, newest, resolve
@@ -26,6 +27,12 @@ def replay(trace: Trace, rule: Rule) -> Trace:
     """
     if trace.header.job.is_retired and rule == trace.header.job.rules.judge:
         rule = newest("judge", rule.name, rule.params)
+    in_panels = any(task.testers for traced in trace.rounds for task in traced.evidence.tasks)
+    if in_panels and rule.name != "jury":
+        raise FedjuryError(
+            f"the judge {rule.name!r} knows nothing of this run's panels; "
+            "simulate it again with `panels = false`"
+        )
     judge: Judge = resolve("judge", rule)
     standing, rounds = Standing(), []
     for traced in trace.rounds:

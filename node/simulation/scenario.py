@@ -116,6 +116,7 @@ class Scenario(Value, frozen=True, kw_only=True):
             sites=sites,
             witnesses=witnesses,
             figures=False,
+            panels=False if self.compare else self.job.panels,
         )
 
     def check(self) -> None:
@@ -144,6 +145,8 @@ class Scenario(Value, frozen=True, kw_only=True):
             raise FedjuryError(
                 "only the classifier's data can be partitioned; give `parts` under [data]"
             )
+        if self.compare and self.job.panels:
+            raise FedjuryError("other judges know nothing of panels; drop `compare` or `panels`")
         if self.correlate and not self.has_holdout:
             raise FedjuryError("`correlate` needs a hold-out; give `holdout` under [data]")
         for holder in data.sole_holders:

@@ -12,8 +12,10 @@ from safetensors.numpy import load_file
 
 from fedjury.node.audit.jobs import audit
 from fedjury.node.audit.trace import trace
+from fedjury.node.dashboard.report import write_report
 from fedjury.node.harness import digit_sites, in_memory, over_sockets
 from fedjury.node.harness.schedules import TINY
+from fedjury.node.simulation.replay import judge_named, replay
 from fedjury.node.simulation.run import simulate
 from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.trace import read_trace
@@ -198,6 +200,30 @@ async def test_a_simulation_with_liars_leaves_a_trace_that_opens(tmp_path):
         told = second.evidence.reports[replayer][places[1][trainer]]
         pooled = first.verdict.task_quality["accuracy"][places[0][trainer]]
         assert told.sums[0] == pytest.approx(pooled * told.examples, abs=1)
+    assert replay(opened, judge_named("jury")).rounds == opened.rounds
+    with pytest.raises(FedjuryError, match="panels = false"):
+        replay(opened, judge_named("published"))
+
+
+def test_a_scenario_that_compares_judges_has_no_panels():
+    scenario = {"sites": {"count": 10}, "job": {"rounds": 1}, "compare": ["published"]}
+    assert msgspec.convert(scenario, Scenario).draft().panels is False
+    scenario["job"]["panels"] = True
+    with pytest.raises(FedjuryError, match="drop `compare` or `panels`"):
+        msgspec.convert(scenario, Scenario).check()
+
+
+async def test_the_report_names_the_panel_that_keeps_a_refused_update(ten_sites, tmp_path):
+    class Headless(Adversary):
+        def update(self, turn, base, trained):
+            return {name: values for name, values in trained.items() if name != "head.bias"}
+
+    sites = altered(ten_sites, 7, adversary=Headless())
+    async with over_sockets(sites, folder=tmp_path) as federation:
+        record = (await run_to_the_end(federation, **JOB)).rounds[0].record
+        write_report(federation.homes["site-1"], tmp_path / "report.html")
+    _, found, rest = (tmp_path / "report.html").read_text().partition("Kept as evidence by")
+    assert found and record.keepers_of("site-7")[0] in rest.partition("</td>")[0]
 
 
 async def test_a_site_that_missed_the_cut_off_follows_on_the_panels_word(tmp_path):
