@@ -71,6 +71,8 @@ class Outcome(Value, frozen=True, omit_defaults=False):
     credit: list[int]
     intervals: dict[str, list[tuple[float, float, float]]]
     """By metric and round: the interval's ends, and the hold-out's figure."""
+    in_panels: float = 0.0
+    """The share of the rounds."""
 
     @property
     def accused(self) -> list[bool]:
@@ -171,4 +173,5 @@ def _outcome(trace: Trace) -> Outcome:
             ]
             for number, metric in enumerate(trace.header.job.workload.metrics)
         },
+        in_panels=fmean(any(t.testers for t in r.evidence.tasks) for r in trace.rounds[:-1]),
     )

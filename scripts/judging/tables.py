@@ -99,14 +99,20 @@ def panels(runs: Runs, honest: Sequence[Case], cheated: Sequence[Case]) -> Itera
         fair, foul = ([replace(c, panels=panels) for c in cases] for cases in (honest, cheated))
         framed = [any(runs.outcome(c).accused[: c.sites - c.cheats]) for c in (*fair, *foul)]
         unused = fmean(fmean(runs.outcome(case).unused) for case in fair)
+        groups = {
+            f"{name}, {mode}": own
+            for name, cases in (("no cheat", fair), ("cheats", foul))
+            for mode, own in zip(("private", "open"), _by_mode(cases), strict=True)
+        }
+
+        def cell(own: Sequence[Case]) -> str:
+            share = panels and own and fmean(runs.outcome(case).in_panels for case in own)
+            return gaps(runs, own) + (f"; {share:.0%} of rounds had panels" if share else "")
+
         return {
             "jobs in which an honest site is accused": _count(framed),
             "honest jobs' updates unused": f"{unused:.0%}",
-            **{
-                f"{name}, {mode}": gaps(runs, own)
-                for name, cases in (("no cheat", fair), ("cheats", foul))
-                for mode, own in zip(("private", "open"), _by_mode(cases), strict=True)
-            },
+            **{name: cell(own) for name, own in groups.items()},
             "liars excluded": _caught(runs, foul, "excluded", LIES),
             "flippers held out": _caught(runs, foul, "held_out", ["label-flip"]),
         }
