@@ -5,7 +5,6 @@ Any cheat's data could be some honest population's, so that rate holds under the
 - Labels mean the same at every site. An honest site's updates do not both move other sites'
   patients away from their true classes by more than `MARGIN`, and do them `GROSS_HARM`, shared
   among the updates. Either alone happens: training may make a model less sure, or favour a class.
-  Private training is clipped and cannot overfit so, and there `PRIVATE_MARGIN` alone is assumed.
 - Models behave alike on all honest data. Of the faint probes that barely move its peers' results,
   at most 5% move an honest tester's far. Of the strong ones that spoil its peers' results, at
   most 60% leave an honest tester's unspoilt.
@@ -28,7 +27,7 @@ from fedjury.protocol.judging.sheet import Sheet
 LEAST_JURY = 3
 TESTS = 3
 """Of each site, among which the risk is divided: one of its updates and two of its reports."""
-MARGIN, GROSS_HARM, PRIVATE_MARGIN = 0.2, 0.4, 0.1
+MARGIN, GROSS_HARM = 0.2, 0.4
 MOST_PRAISE = 3.0
 """In deviations. Chance hardly gives more, and an accomplice could."""
 HONEST_RATES, LYING_RATES = (0.05, 0.6), (0.45, 0.95)
@@ -49,7 +48,7 @@ def teaches_wrong_labels(
     An accusation stands until those testers find the lesson positive.
     """
     evidence, noise, counts = sheet.evidence, sheet.noise("lesson"), 0.0
-    margin = 0 if accused else PRIVATE_MARGIN if evidence.costs else MARGIN
+    margin = 0 if accused else MARGIN
     if (costs := evidence.costs) and costs.classes:
         # The noise in a tester's class counts is the same in every round, and so never cancels.
         counts = 1 / (costs.classes * evidence.round * evidence.round)

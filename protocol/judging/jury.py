@@ -113,8 +113,7 @@ def _held_out(standing: Standing, sheet: Sheet, running: Hearing, risk: float) -
         own, accused = running.get(name, {}), name in held_out
         heard = {t: x for t, x in own.items() if t not in standing.held_out_trainers}
         harm = choose.pool(heard, (), sheet.dishonest, sheet.dishonest).least * len(running)
-        is_gross = sheet.evidence.costs or harm > accuse.GROSS_HARM
-        suspect = accused or (is_gross and len(heard) >= sheet.panel_size)
+        suspect = accused or (harm > accuse.GROSS_HARM and len(heard) >= sheet.panel_size)
         if suspect and accuse.teaches_wrong_labels(heard.values(), sheet, risk, accused):
             held_out[name] = WRONG_LABELS
         else:

@@ -167,7 +167,7 @@ def test_framers_and_privacy_noise_do_not_raise_the_rate_of_accusations(patients
     )
 
     def is_accused():
-        lessons = [chance.gauss(-accuse.PRIVATE_MARGIN * patients, noise) for _ in range(13)]
+        lessons = [chance.gauss(-accuse.MARGIN * patients, noise) for _ in range(13)]
         heard = [memory.Testimony(1, patients, 0, lesson, 1) for lesson in lessons]
         framers = [memory.Testimony(1, 1, 0, -1e9, 1)] * 6
         return accuse.teaches_wrong_labels(heard + framers, sheet, 0.02, accused=False)
@@ -176,19 +176,24 @@ def test_framers_and_privacy_noise_do_not_raise_the_rate_of_accusations(patients
 
 
 @pytest.mark.parametrize(
-    ("lesson", "unused", "held_out"), [(-0.06, [], []), (-0.12, ["s6"], []), (-0.4, [], ["s6"])]
+    ("lesson", "harm", "unused", "held_out"),
+    [(-0.06, 0, [], []), (-0.12, 0, ["s6"], []), (-0.6, 0, ["s6"], []), (-0.6, 0.6, [], ["s6"])],
 )
-def test_a_private_job_judges_by_the_lesson_where_noise_hides_the_harm(lesson, unused, held_out):
+def test_a_private_job_chooses_by_the_lesson_but_accuses_only_if_there_is_harm_too(
+    lesson, harm, unused, held_out
+):
+    scores = {"solo": lesson, "loo": harm / len(SITES)}
+
     def taught(report, tasks):
         return tuple(
-            tally.with_details(score=round(lesson * SCORE_SCALE))
-            if (task.kind, task.subject) == ("solo", "s6")
+            tally.with_details(score=round(scores[task.kind] * SCORE_SCALE))
+            if task.subject == "s6" and task.kind in scores
             else tally
             for task, tally in zip(tasks, report, strict=True)
         )
 
     court = Court()
-    assert len(court.hear(lies=dict.fromkeys(SITES, taught)).weights) == 7
+    assert len(court.hear(lies=dict.fromkeys(SITES, taught)).weights) == 7 - bool(harm)
     private = replace(court.evidence, costs=ReportCosts(1, 0.01, 0.01, 0.003, 1))
     verdict = Jury().judge(Standing(), private)[1]
     assert (list(verdict.unused_updates), accused(verdict)) == (unused, held_out)
