@@ -10,6 +10,7 @@ from fedjury.node.simulation.trace import Header, Trace, TracedRound
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.evidence import Standing, Tally, TaskKind
 from fedjury.protocol.job import Rule
+from fedjury.protocol.judging.sheet import Sheet
 from fedjury.protocol.rules import Judge, newest, resolve
 
 
@@ -27,8 +28,7 @@ def replay(trace: Trace, rule: Rule) -> Trace:
     """
     if trace.header.job.is_retired and rule == trace.header.job.rules.judge:
         rule = newest("judge", rule.name, rule.params)
-    in_panels = any(task.testers for traced in trace.rounds for task in traced.evidence.tasks)
-    if in_panels and rule.name != "jury":
+    if rule.name != "jury" and any(Sheet.of(r.evidence).panel_size for r in trace.rounds):
         raise FedjuryError(
             f"the judge {rule.name!r} knows nothing of this run's panels; "
             "simulate it again with `panels = false`"

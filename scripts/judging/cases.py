@@ -16,6 +16,7 @@ from fedjury.node.simulation.scenario import Scenario
 from fedjury.node.simulation.summary import summarise
 from fedjury.node.simulation.trace import Trace
 from fedjury.protocol.codec import Value, digest
+from fedjury.protocol.judging.sheet import Sheet
 from fedjury.protocol.privacy import budget
 from fedjury.protocol.privacy.accounting import cost_of, epsilon_of
 from fedjury.roles.attacks.reports import ATTACKS
@@ -173,5 +174,5 @@ def _outcome(trace: Trace) -> Outcome:
             ]
             for number, metric in enumerate(trace.header.job.workload.metrics)
         },
-        in_panels=fmean(any(t.testers for t in r.evidence.tasks) for r in trace.rounds[:-1]),
+        in_panels=fmean(Sheet.of(r.evidence).panel_size > 0 for r in trace.rounds[:-1]),
     )
