@@ -41,8 +41,8 @@ async def test_a_bundle_verifies_against_the_ledgers_url(tmp_path, monkeypatch):
             await audit(out, Options(block=bytes(32)))
 
         certificate = history.rounds[0].commit
-        backdated = encode(replace(certificate.entry, time=1))
+        redated = encode(replace(certificate.entry, time=certificate.entry.time + 1))
         query = "UPDATE entries SET entry = ? WHERE position = ?"
-        sql(out / "ledger.sqlite", query, backdated, certificate.position)
+        sql(out / "ledger.sqlite", query, redated, certificate.position)
         result = await audit(out, Options(ledger=url))
         assert named(result) == [("altered", "chain block", 1, "site-0")]
