@@ -12,8 +12,8 @@ from fedjury.protocol.codec import Value
 from fedjury.protocol.errors import FedjuryError, PermanentError
 from fedjury.protocol.job import WorkloadSpec
 from fedjury.roles.data.census import Census
-from fedjury.roles.data.examples import MAX_PROBLEMS, Dataset
-from fedjury.roles.data.problems import DataError
+from fedjury.roles.data.examples import Dataset
+from fedjury.roles.data.problems import MAX_PROBLEMS, DataError
 from fedjury.roles.loop import Round
 from fedjury.roles.privacy.refusals import check_private
 from fedjury.roles.pytorch.evaluator import Evaluator
@@ -156,8 +156,8 @@ def check(
     try:
         return _run(Workspace(config), spec, weights, privacy_cost, job)
     except DataError as error:
-        cut = ("Reading stopped here; there may be more.",) * (len(error.problems) >= MAX_PROBLEMS)
-        return Checked(tuple(map(str, error.problems)), cut)
+        cut = ("Only the first problems of each kind are listed; there may be more.",)
+        return Checked(tuple(map(str, error.problems)), cut * (len(error.problems) >= MAX_PROBLEMS))
     except FedjuryError as error:
         return Checked((str(error),))
     # Whatever a user's own workload raises is a finding, and its line is the useful part.

@@ -14,11 +14,10 @@ import numpy as np
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
-from fedjury.roles.data.problems import DataError, Problem
+from fedjury.roles.data.problems import DataError, Problem, Problems
 from fedjury.roles.progress import counted
 
 IN_MEMORY = 128 << 20
-MAX_PROBLEMS = 200
 COINCIDENCE = 0.5
 """If more test examples than this have a twin in another group, the values are merely coarse."""
 
@@ -64,13 +63,17 @@ class Batch:
     y: Array
     groups: Sequence[str]
     identities: Callable[[], Sequence[bytes]]
-    faults: dict[int, str]
+    faults: dict[int, dict[str, Problem]]
+    """By row and column."""
     where: Callable[[int], str]
+
+    def problems(self) -> Iterator[Problem]:
+        return (problem for row in sorted(self.faults) for problem in self.faults[row].values())
 
     def __iter__(self) -> Iterator[Example | Problem]:
         for row, own in enumerate(zip(self.x, self.y, self.groups, strict=True)):
             if row in self.faults:
-                yield Problem(self.where(row), self.faults[row])
+                yield next(iter(self.faults[row].values()))
             else:
                 yield Example(*own, self.where(row), identity=self.identities()[row])
 
@@ -228,17 +231,17 @@ def gather(
 
     Raises DataError.
     """
-    problems: list[Problem] = []
+    problems = Problems()
     spools: list[_Spool] = []
     references: list[Reference] = []
     leading, hashes, grouping, named, own_sides, plain = (bytearray() for _ in range(6))
     items = examples.batches if isinstance(examples, Batches) else examples
-    for number, item in enumerate(counted(items, "reading the data: part"), 1):
+    for number, item in enumerate(problems.reading(counted(items, "reading the data: part")), 1):
         if isinstance(item, Problem):
-            problems.append(item)
+            problems.add(item)
         elif isinstance(item, Batch) and item.faults:
-            rows = sorted(item.faults)[:MAX_PROBLEMS]
-            problems += [Problem(item.where(row), item.faults[row]) for row in rows]
+            for problem in item.problems():
+                problems.add(problem)
         else:
             x, y = np.asarray(item.x), np.asarray(item.y)
             if isinstance(item.x, Reference):
@@ -252,7 +255,7 @@ def gather(
                 patient, test = item.group, item.test
             spools = spools or [_Spool(x[0], scratch), _Spool(y[0], scratch)]
             if fault := spools[0].fault(x[0]) or spools[1].fault(y[0]):
-                problems.append(Problem(str(item.where) or f"{source}, example {number}", fault))
+                problems.add(Problem(str(item.where) or f"{source}, example {number}", fault))
             else:
                 spools[0].add(x)
                 spools[1].add(y)
@@ -262,11 +265,9 @@ def gather(
                 named += bytes([bool(patient)]) * len(x)
                 own_sides += bytes([2 if test is None else bool(test)]) * len(x)
                 plain += (_is_plain(x) if lookalikes else np.zeros(len(x), bool)).tobytes()
-        if len(problems) >= MAX_PROBLEMS:
-            break
-    if problems or not spools:
-        nothing = Problem(str(source), "it holds no examples; check the path")
-        raise DataError(*problems[:MAX_PROBLEMS] or [nothing])
+    problems.check()
+    if not spools:
+        raise DataError(Problem(str(source), "it holds no examples; check the path"))
 
     inputs, groups = (np.frombuffer(part, "u8") for part in (leading, grouping))
     contents = np.frombuffer(hashes, ">u8")[::4].astype("u8")

@@ -133,9 +133,12 @@ class Features:
     ) -> None:
         if len(rows := np.flatnonzero(at == UNKNOWN)):
             remedy = respelling(block.table, column, cells.gather(rows).unique().sort()[:8], values)
-            for row in rows.tolist():
+
+            def text(row: int) -> str:
                 fault = f"the job has no category {quoted(cells[row])} for {quoted(column)}"
-                block.faults.setdefault(row, f"{fault}; mend it, or {remedy}")
+                return f"{fault}; mend it, or {remedy}"
+
+            block.refuse(at == UNKNOWN, column, "unknown", text)
 
 
 def _likely(cell: str, values: Sequence[object]) -> str:

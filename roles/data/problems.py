@@ -1,11 +1,16 @@
 """What is wrong with a piece of data, and where."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from fedjury.protocol.errors import FedjuryError
+
+T = TypeVar("T")
+
+MAX_PROBLEMS = 200
 
 
 class Problem(NamedTuple):
@@ -13,6 +18,8 @@ class Problem(NamedTuple):
 
     where: str
     text: str
+    kind: str = ""
+    """Shared by repeats of one problem whose texts differ, as by quoting a cell."""
 
     def __str__(self) -> str:
         return f"{self.where}: {self.text}"
@@ -23,6 +30,38 @@ class DataError(FedjuryError):
         more = " (`fedjury check` lists more problems)" if len(problems) > 1 else ""
         super().__init__(f"{problems[0]}{more}")
         self.problems = problems
+
+
+class Problems:
+    """Collects them so that the repeats of one kind crowd out no other kind."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._found: list[tuple[int, Problem]] = []
+        """Each with its place among those of its kind."""
+
+    def add(self, problem: Problem) -> None:
+        kind = problem.kind or problem.text
+        self._counts[kind] += 1
+        if self._counts[kind] <= MAX_PROBLEMS:
+            self._found.append((self._counts[kind], problem))
+
+    def reading(self, items: Iterable[T]) -> Iterator[T]:
+        """The items, until no further kind could be listed. A reader's DataError is added."""
+        try:
+            for item in items:
+                yield item
+                if len(self._counts) >= MAX_PROBLEMS:
+                    return
+        except DataError as error:
+            for problem in error.problems:
+                self.add(problem)
+
+    def check(self) -> None:
+        """Raise DataError if there are any: the first few of each kind, in the order found."""
+        if found := self._found:
+            listed = sorted(range(len(found)), key=lambda at: found[at][0])[:MAX_PROBLEMS]
+            raise DataError(*(found[at][1] for at in sorted(listed)))
 
 
 def quoted(text: str) -> str:

@@ -8,7 +8,7 @@ import csv
 import itertools
 import re
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -32,6 +32,8 @@ BLOCK = 1 << 18
 """Cells."""
 KEPT = 128 << 20
 """Bytes. A large table is kept as cells up to this size, since drafting reads it thrice."""
+WHOLE_ROW = ""
+"""In place of a column, for a fault that makes the row's cells meaningless."""
 _last: dict[object, list[pl.DataFrame]] = {}
 
 _TOTAL = re.compile(
@@ -47,22 +49,36 @@ def _written(value: object) -> str:
 
 
 class Block:
-    """Consecutive rows. Reading a column adds what is wrong in it to `faults`, by row."""
+    """Consecutive rows. Reading a column adds what is wrong to `faults`, by row and column."""
 
-    def __init__(self, table: "Table", cells: pl.DataFrame, faults: dict[int, str]) -> None:
+    def __init__(
+        self, table: "Table", cells: pl.DataFrame, faults: dict[int, dict[str, Problem]]
+    ) -> None:
         self.table, self.cells, self.faults = table, cells, faults
 
     def __len__(self) -> int:
         return len(self.cells)
 
     def where(self, row: int) -> str:
-        return f"{self.table.path}, line {self.cells['line'][row]}"
+        return f"{self.table.path}, line {self._lines[row]}"
+
+    @cached_property
+    def _lines(self) -> list[int]:
+        return self.cells["line"].to_list()
+
+    def refuse(self, wrong: Array, column: str, kind: str, text: Callable[[int], str]) -> None:
+        """A cell keeps its first fault. `text` takes the row."""
+        kind = f"{column}: {kind}"
+        for row in np.flatnonzero(wrong).tolist():
+            own = self.faults.setdefault(row, {})
+            if column not in own and WHOLE_ROW not in own:
+                own[column] = Problem(self.where(row), text(row), kind)
 
     def blame(self, wrong: Array, column: str, text: str) -> None:
+        """The text goes on from the cell's value, and may end in a semicolon and a remedy."""
         cells = self.cells.to_series(self.table.index(column))
-        for row in np.flatnonzero(wrong).tolist():
-            fault = f"{quoted(cells[row])} in the column {quoted(column)} {text}"
-            self.faults.setdefault(row, fault)
+        rest, kind = f"in the column {quoted(column)} {text}", text.partition(";")[0]
+        self.refuse(wrong, column, kind, lambda row: f"{quoted(cells[row])} {rest}")
 
     def text(self, column: str, missing: Sequence[object] = ()) -> pl.Series:
         """In the job's spelling, and empty in place of a code for a missing value."""
@@ -80,24 +96,26 @@ class Block:
         cells = self.cells.to_series(self.table.index(column))
         if own.values or any(isinstance(code, str) for code in codes):
             cells = self.text(column, missing)
-        point, comma = readings(cells)
+        (point, comma), file = readings(cells), mapping_file(self.table.path)
         values = np.where(np.isnan(point) | (whole & (np.rint(comma) == comma)), comma, point)
         if len(blank := np.flatnonzero(wrong := np.isnan(values))):
             wrong[blank] = ~is_missing(cells.gather(blank))
             text = "is not a number; mend it, list it as `missing` or give its number in `values`"
-            self.blame(wrong, column, f"{text}, in {mapping_file(self.table.path)}")
+            self.blame(wrong, column, f"{text}, in {file}")
         twofold = (point != comma) & ~np.isnan(point + comma) & (not whole)
+
+        def ambiguous(row: int) -> str:
+            return (
+                f"{quoted(cells[row])} in the column {quoted(column)} may mean {point[row]:g} or "
+                f'{comma[row]:g}; write decimal = "." or "," in {file}'
+            )
+
         for written in ".," if twofold.any() else "":
             rows = twofold & cells.str.contains(written, literal=True).to_numpy()
             if rows.any() and (mark := self.table.decimal_mark(column, written)):
                 values[rows] = (point if mark == "." else comma)[rows]
             elif rows.any():
-                file = mapping_file(self.table.path)
-                for row in np.flatnonzero(rows).tolist():
-                    self.faults[row] = (
-                        f"{quoted(cells[row])} in the column {quoted(column)} may mean "
-                        f'{point[row]:g} or {comma[row]:g}; write decimal = "." or "," in {file}'
-                    )
+                self.refuse(rows, column, "ambiguous", ambiguous)
         values[np.isin(values, [code for code in codes if isinstance(code, int | float)])] = np.nan
         if own.factor is not None or own.offset:
             # Rounded, so that a value that was converted there and back is what it was.
@@ -113,11 +131,11 @@ def _texts(block: Block, column: str) -> list[str]:
 
 
 @lru_cache(maxsize=16)
-def _numbers(block: Block, column: str, whole: bool) -> tuple[list[float], dict[int, str]]:
-    apart = Block(block.table, block.cells, dict(block.faults))
+def _numbers(block: Block, column: str, whole: bool) -> tuple[list[float], Block]:
+    apart = Block(block.table, block.cells, {})
     values = apart.numbers(column, whole=whole)
     apart.blame(whole & (np.floor(values) < values), column, "is not a whole number")
-    return values.tolist(), apart.faults
+    return values.tolist(), apart
 
 
 class Row(NamedTuple):
@@ -129,15 +147,18 @@ class Row(NamedTuple):
     def error(self, text: str) -> DataError:
         return DataError(Problem(self.block.where(self.place), text))
 
+    def _check(self, *blocks: Block) -> None:
+        for block in blocks:
+            if self.place in block.faults:
+                raise DataError(*block.faults[self.place].values())
+
     def text(self, column: str) -> str:
-        if self.place in self.block.faults:
-            raise self.error(self.block.faults[self.place])
+        self._check(self.block)
         return _texts(self.block, column)[self.place]
 
     def number(self, column: str, whole: bool = False) -> float | None:
-        values, faults = _numbers(self.block, column, whole)
-        if self.place in faults:
-            raise self.error(faults[self.place])
+        values, apart = _numbers(self.block, column, whole)
+        self._check(self.block, apart)
         return None if np.isnan(values[self.place]) else values[self.place]
 
     def integer(self, column: str) -> int | None:
@@ -348,18 +369,20 @@ class Table:
         if size > KEPT // 64 and kept:
             _last[key] = kept
 
+    def _ragged(self, counts: Array, row: int) -> str:
+        return (
+            f"it has {counts[row]} cells but the header has {len(self._header)}; remove the "
+            f"line, or put quotes around values that hold {self._part!r}"
+        )
+
     def blocks(self) -> Iterator[Block]:
         """Without blank rows and repeated headers. Raises DataError, also if there are no rows."""
-        empty, width = True, len(self._header)
+        empty = True
         with reading(self.path, "export it again"):
             for frame in (f for part in self._tidy_frames() for f in part.iter_slices(self.step)):
-                empty, counts = False, frame["cells"]
-                faults = {
-                    row: f"it has {counts[row]} cells but the header has {width}; remove the "
-                    f"line, or put quotes around values that hold {self._part!r}"
-                    for row in (counts > 0).arg_true()
-                }
-                yield Block(self, frame, faults)
+                empty, block, counts = False, Block(self, frame, {}), frame["cells"].to_numpy()
+                block.refuse(counts > 0, WHOLE_ROW, "ragged", partial(self._ragged, counts))
+                yield block
         if empty:
             raise self._error("it has a header but no rows; export it again")
 

@@ -10,6 +10,7 @@ from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
 from fedjury.roles.data.examples import Dataset
 from fedjury.roles.data.labels import column_key, is_unstated, label_key
+from fedjury.roles.data.problems import DataError
 from fedjury.roles.data.table import Table
 from fedjury.roles.workload import Workload
 from fedjury.roles.workloads.classifier import reading
@@ -61,8 +62,8 @@ def _cells(workload: Workload, paths: Sequence[Path], column: str, numeric: bool
             raise FedjuryError(f"{listing} has no column {column!r}: {', '.join(table.columns)}")
         for block in reading.data_blocks(settings, table):
             parts.append(block.numbers(column) if numeric else block.text(column).to_numpy())
-            for row, fault in block.faults.items():
-                raise FedjuryError(f"{block.where(row)}: {fault}")
+            for faults in block.faults.values():
+                raise DataError(*faults.values())
     return np.concatenate(parts)
 
 

@@ -19,11 +19,11 @@ from fedjury.protocol.tensors import Array
 from fedjury.roles.data import columns, images, pixels, scaling
 from fedjury.roles.data.census import KNOWN_NAMES, PAIRS, Census, fine, too_few
 from fedjury.roles.data.dictionary import Entry
-from fedjury.roles.data.examples import MAX_PROBLEMS, Batches
+from fedjury.roles.data.examples import Batches
 from fedjury.roles.data.labels import column_key, distinct, is_unstated, label_key, near_miss, tidy
-from fedjury.roles.data.problems import DataError, Problem, quoted
+from fedjury.roles.data.problems import DataError, Problem, Problems, quoted
 from fedjury.roles.data.scans import HOUNSFIELD
-from fedjury.roles.data.table import Block, Table
+from fedjury.roles.data.table import WHOLE_ROW, Block, Table
 from fedjury.roles.workloads.classifier import reading
 from fedjury.roles.workloads.classifier.settings import (
     MAX_CLASSES,
@@ -45,20 +45,16 @@ T = TypeVar("T")
 
 def sound(items: Iterable[T | Problem], path: Path) -> Iterator[T]:
     """Yield the items, and then raise DataError if there were problems among them, or nothing."""
-    problems: list[Problem] = []
-    empty = True
-    for item in items:
+    problems, empty = Problems(), True
+    for item in problems.reading(items):
         empty = False
         if isinstance(item, Problem):
-            problems.append(item)
+            problems.add(item)
         else:
             yield item
-        if len(problems) >= MAX_PROBLEMS:
-            break
+    problems.check()
     if empty:
-        problems.append(Problem(str(path), "it holds no examples; check the path"))
-    if problems:
-        raise DataError(*problems)
+        raise DataError(Problem(str(path), "it holds no examples; check the path"))
 
 
 def _with_classes(
@@ -217,7 +213,7 @@ def _with_dictionary(
         sample, rows = some_rows(settings, table, census.chosen(patients, most))
         if blank and not len(sample):
             block = next(table.blocks())
-            raise DataError(*(Problem(block.where(row), f) for row, f in block.faults.items()))
+            raise DataError(*(own[WHOLE_ROW] for own in block.faults.values()))
         if blank:
             entries |= columns.draft(
                 census, sample, patients[rows], blank, census.size(len(sample)), short
@@ -357,9 +353,7 @@ def _read_through(settings: ClassifierSettings, path: Path) -> None:
     """Raises DataError. Of files, only the names are read: decoding them all takes long."""
     found = reading.examples(settings, path)
     if isinstance(found, Batches):
-        found = (
-            Problem(b.where(at), b.faults[at]) for b in found.batches for at in sorted(b.faults)
-        )
+        found = (problem for batch in found.batches for problem in batch.problems())
     elif isinstance(settings, OutcomeSettings):
         found = (p for p in reading.pictures(settings, path) if isinstance(p, Problem))
     elif not reading.is_arrays(path):

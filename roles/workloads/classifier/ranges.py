@@ -14,7 +14,7 @@ from fedjury.roles.data.examples import Example
 from fedjury.roles.data.features import UNKNOWN, Features, bare, look_up, places, respelling
 from fedjury.roles.data.problems import DataError, Problem, quoted
 from fedjury.roles.data.scaling import CODES, LIMIT, codes
-from fedjury.roles.data.table import Block, Row, Table
+from fedjury.roles.data.table import WHOLE_ROW, Block, Row, Table
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings, OutcomeSettings
 
 FAR = 100
@@ -90,7 +90,7 @@ def of_arrays(
 
 
 class TableCheck:
-    """Each row as it is read, and then each column as a whole, by a sample. Raises DataError."""
+    """Each row as it is read, and then each column as a whole, by a sample."""
 
     def __init__(self, settings: ClassifierSettings, table: Table, features: Features) -> None:
         self._table, self._features = table, features
@@ -100,6 +100,8 @@ class TableCheck:
         )
         self._sample, self._step, self._rows = np.zeros((0, width), np.float32), 1, 0
         self._held = np.zeros(width, bool)
+        self._unfit: dict[str, str] = {}
+        """By column: a problem of all of it, which one block has shown."""
 
     def rows(self, block: Block, x: Array, singly: bool) -> None:
         self._rows += len(x)
@@ -118,7 +120,8 @@ class TableCheck:
                 low, high = np.array(entry.range, np.float32)
                 wrong = (values < low) | (values > high)
                 if wrong.any() and (problem := self._number(column, entry, values)):
-                    raise DataError(Problem(str(self._table.path), problem))
+                    self._unfit.setdefault(column, problem)
+                    continue
                 text = f"is outside the job's range of {low:g} to {high:g} {entry.unit}".strip()
                 block.blame(wrong, column, f"{text}; mend it, or list it as a `missing` code")
             elif singly:
@@ -135,8 +138,8 @@ class TableCheck:
                 text = f"lies far from the job's usual {center:g} {entry.unit}".strip()
                 block.blame(wrong, column, f"{text}; check its unit, or list it as `missing`")
         if singly:
-            for row in np.flatnonzero(self._features.is_empty(x)).tolist():
-                block.faults.setdefault(row, "all of its inputs are empty; fill them in")
+            empty, text = self._features.is_empty(x), "all of its inputs are empty; fill them in"
+            block.refuse(empty, WHOLE_ROW, "empty", lambda _: text)
 
     def _numbers_for_words(self, block: Block, column: str, entry: Entry) -> None:
         """Such a cell is another coding, not a rare value, and a few rows cannot show that."""
@@ -148,12 +151,15 @@ class TableCheck:
                 remedy = respelling(self._table, column, own, entry.values)
                 block.blame(coded, column, f"is a number where the job has words; {remedy}")
 
-    def columns(self) -> None:
+    def columns(self) -> list[Problem]:
+        """After the last block."""
         problems = []
         for column, entry in self._features.entries.items():
             at = self._features.starts[column]
             if entry.kind == "number":
-                problems.append(self._number(column, entry, self._sample[:, at]))
+                problems.append(
+                    self._unfit.get(column) or self._number(column, entry, self._sample[:, at])
+                )
             elif unlisted := self._features.unlisted.get(column):
                 # "*" is for rare values. It must not swallow a site's own spelling of a listed one.
                 listed = {v: self._held[k] for k, v in enumerate(entry.values, at) if v != OTHER}
@@ -171,8 +177,7 @@ class TableCheck:
                         f"which the job does not list, and never {quoted(str(lacks[0]))}; "
                         + respelling(self._table, column, sorted(own), entry.values)
                     )
-        if any(problems):
-            raise DataError(*(Problem(str(self._table.path), text) for text in problems if text))
+        return [Problem(str(self._table.path), text) for text in problems if text]
 
     def _number(self, column: str, entry: Entry, values: Array) -> str:
         at, own = self._features.starts[column], self._table.own(column)
@@ -255,7 +260,6 @@ class Outcomes:
         """The form in which a picture carries its label."""
         return " ".join(map(str, self.read(row.block)[row.place].tolist()))
 
-    def check(self) -> None:
-        """After the last block. Raises DataError."""
-        if self._check:
-            self._check.columns()
+    def columns(self) -> list[Problem]:
+        """After the last block."""
+        return self._check.columns() if self._check else []

@@ -28,7 +28,7 @@ from fedjury.roles.data.labels import UNSTATED, column_key, is_unstated, label_k
 from fedjury.roles.data.mapping import mapping_file
 from fedjury.roles.data.pixels import Decoder, Frame
 from fedjury.roles.data.problems import DataError, Problem, quoted, reading
-from fedjury.roles.data.table import Block, Row, Table
+from fedjury.roles.data.table import WHOLE_ROW, Block, Row, Table
 from fedjury.roles.workloads.classifier import ranges
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings, OutcomeSettings
 
@@ -88,8 +88,7 @@ def patients(settings: ClassifierSettings, block: Block) -> pl.Series:
     if not (column := settings.patient_column):
         return pl.repeat("", len(block), eager=True)
     names = keys(block.text(column))
-    for row in names.is_in(UNSTATED).arg_true():
-        block.faults.setdefault(row, _unstated(column))
+    block.refuse(names.is_in(UNSTATED).to_numpy(), column, "empty", lambda _: _unstated(column))
     return names
 
 
@@ -115,43 +114,42 @@ def open_table(settings: ClassifierSettings, path: Path, inputs: Iterable[str]) 
     return Table(path, [*filter(None, (*settings.outcomes, settings.patient_column)), *inputs])
 
 
+def _classes(settings: ClassifierSettings, block: Block) -> Array:
+    """Adds the rows that have none of the job's to the block's faults."""
+    column, names = settings.label, settings.class_names
+    y = look_up(labels := block.text(column), places(names))
+    remedy = respelling(block.table, column, labels.filter(y == UNKNOWN).unique().sort()[:8], names)
+    block.refuse(y == BLANK, column, "empty", lambda _: _unstated(column))
+    block.refuse(
+        y == UNKNOWN, column, "unknown", lambda row: _unknown_class(settings, labels[row], remedy)
+    )
+    return y
+
+
 def _batches(settings: ClassifierSettings, path: Path, labelled: bool) -> Iterator[Batch]:
-    features, classes = feature_map(settings), places(settings.class_names)
+    features = feature_map(settings)
     listing = table_at(path, settings.label if labelled else settings.columns[0]) or path
     inputs = list(features.entries)
     found = open_table(settings, listing, inputs) if labelled else Table(listing, inputs)
     found.step = max(1, ranges.SAMPLE // len(features.names))
-    check, clean = ranges.TableCheck(settings, found, features), True
+    check = ranges.TableCheck(settings, found, features)
     outcomes = ranges.Outcomes.of(settings, found) if labelled else None
     for block in data_blocks(settings, found) if labelled else found.blocks():
         y, groups = np.zeros(len(block), np.int64), pl.repeat("", len(block), eager=True)
         if outcomes:
             y, groups = outcomes.read(block), patients(settings, block)
         elif labelled:
-            y = look_up(labels := block.text(settings.label), classes)
-            strange = labels.filter(y == UNKNOWN).unique().sort()[:8]
-            remedy = respelling(found, settings.label, strange, settings.class_names)
-            for row in np.flatnonzero(y <= BLANK).tolist():
-                block.faults.setdefault(row, _unknown_class(settings, labels[row], remedy))
-            groups = patients(settings, block)
+            y, groups = _classes(settings, block), patients(settings, block)
         else:
             groups = block.text(p) if found.has(p := settings.patient_column) else groups
             if found.is_total(block, {n: e.values for n, e in features.entries.items()}):
-                block.faults[len(block) - 1] = "it looks like a row of totals; remove it"
+                last, text = len(block) - 1, "it looks like a row of totals; remove it"
+                block.faults[last] = {WHOLE_ROW: Problem(block.where(last), text)}
         x, identities = features.read(block)
         check.rows(block, x, singly=not labelled)
-        clean = clean and not block.faults
         yield Batch(x, y, groups.to_list(), identities, block.faults, block.where)
-    try:
-        check.columns()
-        if outcomes:
-            outcomes.check()
-    except DataError as error:
-        # As further rows, so that they are listed with the faults of single rows.
-        texts, none = [problem.text for problem in error.problems], np.zeros(len(error.problems))
-        if clean or not labelled:
-            raise
-        yield Batch(none, none, texts, tuple, dict(enumerate(texts)), lambda _: str(listing))
+    if problems := check.columns() + (outcomes.columns() if outcomes else []):
+        raise DataError(*problems)
 
 
 def check_has_classes(settings: ClassifierSettings, path: Path) -> None:
@@ -195,9 +193,7 @@ def pictures(settings: ClassifierSettings, path: Path) -> Iterator[images.Pictur
                 raise row.error(_unstated(settings.label))
             return images.Picture(file, label, patient and label_key(row.text(patient)))
 
-        found = iter(list(each(picture, labels.rows())))
-        if outcomes:
-            outcomes.check()
+        found = iter([*each(picture, labels.rows()), *(outcomes.columns() if outcomes else ())])
     else:
         _check_needs_no_table(settings, path)
         found = images.class_folders(path, images.is_text if settings.words else images.is_image)

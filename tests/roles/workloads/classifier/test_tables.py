@@ -108,6 +108,30 @@ def test_a_column_in_other_units_is_refused(tmp_path, factor):
     assert "most values of 'marker' lie far outside" in problem
 
 
+def test_a_column_that_is_wrong_in_every_row_hides_no_other_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedjury.roles.data.table.BLOCK", 7 * 300)
+    rows = visits(1, 900)
+    for row in rows[1:]:
+        row[3], row[4], row[5] = f"{row[3]} U/l", "ex", row[5] and row[5] * 1000
+    rows[880][6], rows[890][6], rows[895][3] = "dead", "", 1e39
+    rows[870] = rows[870][:2]
+    problems = second_sites_problems(tmp_path, rows)
+    assert len(problems) == 200
+    for text in ("in the column 'marker' is not a number", "no category 'ex' for 'smoker'"):
+        assert sum(text in problem for problem in problems) > 90
+    once = ["line 871:", "line 881: its class 'dead'", "line 891: its 'outcome' is empty"]
+    for text in (*once, "'marker' is too large", "most values of 'pressure'"):
+        assert sum(text in problem for problem in problems) == 1, text
+
+
+def test_each_column_outside_its_range_is_named(tmp_path):
+    dictionary = {"marker": {"range": [0, 9]}, "pressure": {"range": [60, 200]}}
+    settings = JOB_SETTINGS | {"classes": ["ill", "well"], "dictionary": dictionary}
+    config = config_for(tmp_path, save_table(tmp_path / "a.csv", visits(0)))
+    marker, pressure = check(config, WorkloadSpec("classifier", "data", settings)).problems
+    assert "most values of 'marker'" in marker and "most values of 'pressure'" in pressure
+
+
 def test_check_describes_sound_data(tmp_path):
     rows = visits(0)
     settings = JOB_SETTINGS | {"classes": ["ill", "well", "dead"]}
