@@ -117,7 +117,7 @@ async def check_model(
         await asyncio.to_thread(store.save_item, job.id, "watch", state)
     metric = metrics[0].name if metrics else ""
     metric = "balanced accuracy" if comparison and comparison.is_balanced else metric
-    added = tuple(path for path in state.paths if retraining and Path(path).exists())
+    added = tuple(map(str, additions.remaining([*map(Path, state.paths)]))) if retraining else ()
     return MonitorResult(job.id, selected.model, metric, examples, comparison, retraining, added)
 
 

@@ -3,12 +3,14 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal
 
 from fedjury.protocol.codec import Value, decode, digest, encode
 from fedjury.protocol.errors import FedjuryError, InvalidError
 from fedjury.protocol.job import WorkloadSpec
+from fedjury.roles import progress
 from fedjury.roles.data.examples import Example, content_of
 from fedjury.roles.data.problems import Problem
 from fedjury.roles.storage import files
@@ -55,8 +57,25 @@ def all_paths(state: Path, spec: WorkloadSpec, job: bytes, own: Path) -> list[Pa
 
     Raises FedjuryError.
     """
-    existing = filter(Path.exists, listed(state, spec, job))
-    return [own, *(path for path in existing if not path.is_relative_to(own.resolve()))]
+    outside = [path for path in listed(state, spec, job) if not path.is_relative_to(own.resolve())]
+    return [own, *remaining(outside)]
+
+
+def remaining(paths: Sequence[Path]) -> list[Path]:
+    """Those that still exist. A site may have had to erase one, so a loss is told, not refused."""
+    gone = tuple(path for path in paths if not path.exists())
+    _tell_of(gone)
+    return [path for path in paths if path not in gone]
+
+
+@lru_cache(maxsize=1)  # Not again in every round.
+def _tell_of(gone: tuple[Path, ...]) -> None:
+    for path in gone:
+        progress.log.warning(
+            "The monitored data at %s is gone, so training and figures go without it; "
+            "to use it again, put it or a link to it at that path.",
+            path,
+        )
 
 
 def repeated(now: Counter[bytes], earlier: Iterable[Counter[bytes]]) -> Counter[bytes]:

@@ -27,14 +27,14 @@ from fedjury.roles.attacks.sites import LabelFlipper
 from tests.node.sites import QUICK
 
 
-async def fedjury(*words, status=0):
+async def fedjury(*words, status=0, stderr=False):
     pipe = asyncio.subprocess.PIPE
     process = await asyncio.create_subprocess_exec(
         sys.executable, "-m", "fedjury.node", *map(str, words), stdout=pipe, stderr=pipe
     )
     out, error = await process.communicate()
     assert process.returncode == status, error.decode()
-    return (error if status else out).decode()
+    return (error if status or stderr else out).decode()
 
 
 def mirrored(source, target):
@@ -85,6 +85,12 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
         assert "in use" in await fedjury("deploy", home, "--job", job.id.hex()[:8])
         store = federation.nodes["site-0"].store
         assert Deployments(store).current().model == second.model
+
+        evaluate = partial(fedjury, "evaluate", home, "--positive", "3")
+        whole, moved = await evaluate(), drifted.rename(tmp_path / "moved.npz")
+        assert f"{drifted} is gone" in await evaluate(stderr=True)
+        drifted.symlink_to(moved)
+        assert await evaluate() == whole
 
         with (home / "models" / f"{second.model.hex()}.safetensors").open("ab") as file:
             file.write(b"?")

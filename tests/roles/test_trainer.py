@@ -10,6 +10,7 @@ from fedjury.protocol.crypto import merkle
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.job import Rule
 from fedjury.protocol.work import CheckData
+from fedjury.roles import progress
 from fedjury.roles.aggregator import inspect
 from fedjury.roles.data import additions
 from fedjury.roles.data.examples import content_of
@@ -67,7 +68,7 @@ def test_a_data_version_follows_the_data_and_proves_its_examples(tmp_path, paths
     assert site.versions.changes(before.root, old[1:]) == (0, 1)
 
 
-def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, paths):
+def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, paths, monkeypatch):
     sites, grown = Sites(tmp_path, paths[:1]), tmp_path / "grown.npz"
     before = sites.run()[0]
     old, new = np.load(paths[0]), np.load(paths[1])
@@ -78,7 +79,10 @@ def test_added_data_is_learnt_from_once_and_for_as_long_as_it_exists(tmp_path, p
     assert after.data.examples == 250
     assert after.examples > before.examples
     grown.unlink()
-    assert sites.run()[0].data == before.data
+    told = []
+    monkeypatch.setattr(progress.log, "warning", lambda text, path: told.append(path))
+    assert sites.run()[0].data == sites.run()[0].data == before.data
+    assert told == [grown]
 
 
 def test_added_data_belongs_to_one_retraining_and_its_heirs(tmp_path, paths):
