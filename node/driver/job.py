@@ -242,7 +242,8 @@ class JobDriver:
             self.account.check(job)
         except FedjuryError as error:
             raise FedjuryError(
-                f"{error}; the others wait until you run `fedjury withdraw`"
+                f"{error}; or else withdraw from the job for good with `fedjury withdraw DIR "
+                f"--job {job.id.hex()[:12]}`. Until then the others wait for this site"
             ) from None
 
     async def _vote_to_cancel(self) -> None:

@@ -159,13 +159,13 @@ async def test_a_policy_that_was_tightened_stops_a_running_job(five_sites):
     sites = pair(five_sites, Policy(("open",)))
     async with in_memory(sites) as federation:
         asked = trainings(federation)
-        await federation.submit(**JOB | {"rounds": 5}, privacy="open", grace=600)
+        job = await federation.submit(**JOB | {"rounds": 5}, privacy="open", grace=600)
         await federation.until(lambda: asked)
         await federation.stop(STRICT)
         federation._sites[STRICT] = replace(sites[1], policy=Policy())
         await federation.start(STRICT)
         assert "does not accept" in (told := await troubles(federation))
-        assert "`fedjury withdraw`" in told
+        assert f"`fedjury withdraw DIR --job {job.id.hex()[:12]}`" in told
         assert len(asked) == 1
 
 
