@@ -14,6 +14,7 @@ from fedjury.node.admin.status import job_status, stored_status, with_faults, wi
 from fedjury.node.driver.job import JobDriver
 from fedjury.node.driver.node import Node
 from fedjury.node.succession.mover import Mover
+from fedjury.node.succession.stances import if_host_is_lost
 from fedjury.protocol.ledger import Cancel
 from fedjury.protocol.round.progress import Progress
 
@@ -81,6 +82,8 @@ class Operator:
         node, peers = self.node, self.node.peers
         offline = {name: peers.why_offline(name) for name in peers.offline}
         troubles = [node.ledger.trouble, *node.diagnostics.troubles.values()]
+        if node.host and node.host.name in offline and node.ledger.trouble:
+            troubles[0] += f"; {if_host_is_lost(node.host.name)}"
         if self.node.host and not node.registry.position:
             troubles.append(
                 "this site has no copy of the ledger; if none comes, get a card from another "

@@ -45,6 +45,8 @@ class Stance(Value, frozen=True, tag="stance"):
     objection: Annotated[str, Meta(max_length=1000)] = ""
     agreements: tuple[Signature, ...] = ()
     signatures: tuple[Signature, ...] = ()
+    host_has_left: bool = False
+    """Said by the host itself. The ledger cannot show it, since a host must stay a member."""
 
 
 class GetBlocks(Value, frozen=True, tag="blocks"):

@@ -20,6 +20,7 @@ from msgspec.structs import replace
 
 from fedjury.contracts.blocks import is_embedded
 from fedjury.contracts.wire import PAGE_BYTES
+from fedjury.node.driver.departure import has_left
 from fedjury.node.driver.node import Node
 from fedjury.node.runtime.clock import Notifier
 from fedjury.node.runtime.diagnostics import PeerError, explain
@@ -27,7 +28,14 @@ from fedjury.node.runtime.tasks import task_group
 from fedjury.node.runtime.text import listed
 from fedjury.node.succession.ledgers import Ledgers
 from fedjury.node.succession.messages import GetBlocks, GetEntries, Question, Stance, Wish
-from fedjury.node.succession.stances import Signed, described, rivalry, signed_statements, split
+from fedjury.node.succession.stances import (
+    HOW_TO_MOVE,
+    Signed,
+    described,
+    rivalry,
+    signed_statements,
+    split,
+)
 from fedjury.node.transport.peers import Caller
 from fedjury.node.transport.wire import AskMove
 from fedjury.protocol import succession
@@ -93,7 +101,7 @@ class Mover:
         self._changed.notify()
 
     def progress(self) -> str:
-        """For the status; empty if nobody wants to move."""
+        """For the status; empty if nobody wants or needs to move."""
         wish, registry = self.ledgers.pledge.wish, self._node.registry
         stances = self._stances()
         bound = {name for names in self._signed().values() for name in names}
@@ -105,7 +113,7 @@ class Mover:
             if s.wish and not s.wish.matches(wish)
         ]
         if wish is None:
-            return "; ".join(asking)
+            return "; ".join(asking) or self._why_to_move()
         agreed = {self._node.name} | {name for name, s in stances.items() if wish.matches(s.wish)}
         line = f"this site has agreed to {described(wish)}"
         if (lack := needed(len(registry.accounts)) - len(agreed)) > 0 and not self._node.paused:
@@ -119,6 +127,16 @@ class Mover:
             stage = "signed, so this site is paused until the members make that move or another"
         return "; ".join([line, f"the statement is {stage}", *objections[:3]])
 
+    def _why_to_move(self) -> str:
+        host = self._node.host.name if self._node.host else ""
+        if self._hosts_after_leaving or self._stances().get(host, Stance()).host_has_left:
+            return f"{host} has left the federation, but still hosts the ledger; {HOW_TO_MOVE}"
+        return ""
+
+    @property
+    def _hosts_after_leaving(self) -> bool:
+        return self._node.hosts and has_left(self._node.store)
+
     async def run(self) -> None:
         """Raises MovedError."""
         peers = self._node.peers
@@ -127,8 +145,9 @@ class Mover:
         async with task_group() as owner:
             owner.create_task(self._decide())
             owner.create_task(self._watch_links())
+            owner.create_task(self._watch_leaving())
             while True:
-                active = self.ledgers.pledge.wish or self.ledgers.moves
+                active = self.ledgers.pledge.wish or self.ledgers.moves or self._hosts_after_leaving
                 linked = [c for c in peers.links() if c.kind in ("member", "contact")]
                 for gone in conferring.keys() - set(linked):
                     conferring.pop(gone).cancel()
@@ -145,6 +164,10 @@ class Mover:
             await self._node.peers.changed.next.wait()
             self._changed.notify()
 
+    async def _watch_leaving(self) -> None:
+        await self._node.changed.until(lambda: self._hosts_after_leaving)
+        self._changed.notify()
+
     # Telling and hearing.
 
     def _stance(self) -> Stance:
@@ -159,6 +182,7 @@ class Mover:
             self._objection[:1000],
             tuple(self._agreements.values()),
             tuple(self._signatures.values()),
+            self._hosts_after_leaving,
         )
 
     def _stances(self) -> dict[str, Stance]:
@@ -204,7 +228,8 @@ class Mover:
         node, told = self._node, None
         while True:
             news, pause = self._changed.next, POLL_SECONDS
-            telling = (node.peers.links_made[peer.name], self.ledgers.pledge.wish)
+            link = node.peers.links_made[peer.name]
+            telling = (link, self.ledgers.pledge.wish, self._hosts_after_leaving)
             try:
                 if telling != told or self.ledgers.pledge.wish:
                     self._hear(peer, decode(Stance, await self._ask(peer, self._stance())))

@@ -10,6 +10,8 @@ from fedjury.protocol.succession import Move, Statement, signers
 
 Signed = Mapping[Statement, set[str]]
 
+HOW_TO_MOVE = "the members must each run `fedjury move DIR --to NAME`, naming a new host"
+
 
 def signed_statements(registry: Registry, ledger: Domain, stances: Iterable[Stance]) -> Signed:
     """Who is shown to have signed which statement about a ledger, whether or not enough have."""
@@ -42,6 +44,10 @@ def split(registry: Registry, ours: Move, other: Move) -> str:
     if twice := sorted(one.keys() & two.keys()):
         return f"{claim}; {listed(twice)} signed both, which splits the federation"
     return f"{claim}; no member is shown to have signed both, so it may lie"
+
+
+def if_host_is_lost(host: str) -> str:
+    return f"{host} hosts the ledger; if it is gone for good, {HOW_TO_MOVE}"
 
 
 def described(wish: Wish) -> str:

@@ -57,6 +57,17 @@ async def test_a_sound_site_is_well_and_each_fault_of_the_network_is_named(homes
     assert "does not accept this site's certificate" in found["member a"]
 
 
+async def test_a_lost_host_is_named_with_the_remedy(homes, impatient):
+    await homes.federate("b", "c")
+    await homes.stop("a", "c")
+    await eventually(lambda: homes.status("b").troubles)
+    running, stopped = await ailments(homes["b"]), await ailments(homes["c"])
+    for said in (homes.status("b").troubles[0], running["daemon"], stopped["member a"]):
+        assert "a hosts the ledger" in said and "`fedjury move DIR --to NAME`" in said
+    await homes.stop("b")
+    assert "fedjury move" not in (await ailments(homes["c"]))["member b"]
+
+
 async def test_damaged_files_are_named_and_fetched_again(homes):
     await homes.federate("b", "c")
     job = await homes.submit(rounds=2)

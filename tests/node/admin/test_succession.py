@@ -258,3 +258,19 @@ async def test_a_crash_while_the_files_are_moved_is_made_good(homes, monkeypatch
     await homes.invite(name="after")
     assert [i.name for i in homes.node("a").registry.invitations.values()] == ["before", "after"]
     assert_clean(await audit(homes["a"].folder, Options()))
+
+
+async def test_all_are_told_to_move_while_a_host_that_has_left_keeps_the_ledger(homes):
+    def is_told(name):
+        said = homes.status(name).moving
+        return said.startswith("a has left") and "`fedjury move DIR --to NAME`" in said
+
+    await homes.federate("b", "c")
+    await homes.linked("a", "b")
+    await homes.stop("c")
+    assert not is_told("a") and not is_told("b")
+    await homes.ask("a", LeaveFederation(), Departed)
+    await homes.start("c")
+    await eventually(lambda: all(map(is_told, "abc")))
+    await move(homes, "b", "b", "c")
+    assert not is_told("b") and not is_told("c")
