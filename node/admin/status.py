@@ -29,6 +29,7 @@ _AWAITED = {
     "approval": ("it has not approved", "approve it with `fedjury approve`"),
     "reconnecting": ("it has not answered since this site started", ""),
     "training": ("its update has not arrived", "this site is training"),
+    "attesting": ("it has not attested its panel's work", ""),
     "assigning": ("it has not assigned the tests", "this site is assigning the tests"),
     "testing": ("its tests have not ended", "this site is testing"),
     "closing": ("it has not closed the round", "this site is closing the round"),

@@ -81,8 +81,9 @@ def timestamp(seconds: float) -> str:
 def step(job: JobSnapshot) -> str:
     """Which of STEPS the round is at. Witnessing comes twice: before the close and after it."""
     if (job.rounds_done + 1, "close") in job.job_entry.quorum_certificates:
-        return "Judge" if job.phase in ("revealing", "judging") else "Record"
-    return "Train" if job.phase in ("", "reconnecting", "training", "assigning") else "Test"
+        return "Judge" if job.phase in ("revealing", "judging", "attesting") else "Record"
+    before_tests = ("", "reconnecting", "training", "attesting", "assigning")
+    return "Train" if job.phase in before_tests else "Test"
 
 
 @dataclass(frozen=True)

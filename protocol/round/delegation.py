@@ -35,7 +35,13 @@ class Delegation:
         said = self._said(work, panel)
         if len({signed.envelope.body for signed in said.values()}) > 1:
             return True
-        return is_due and self.is_late(work, (member for member in panel if member not in said))
+        if not is_due:
+            return False
+        silent = [member for member in panel if member not in said]
+        if self.is_late(work, silent):
+            return True
+        self._state.unattested.update(silent)
+        return False
 
     def is_late(self, purpose: object, members: Iterable[str]) -> bool:
         """Whether any of them is. Their time runs from the first call for this purpose."""

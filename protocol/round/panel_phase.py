@@ -34,6 +34,8 @@ class PanelPhase(ClosePhase):
         else:
             yield from self._delegate(updates)
         yield from super().actions()
+        if missing and self._delegated and state.progress.phase == "training":
+            state.progress.waiting_for = tuple(sorted(missing))  # The rest only await the draw.
 
     def _delegate(self, updates: dict[str, SignedMessage[Update]]) -> Iterator[Action]:
         state, delegation = self.state, self._delegation

@@ -57,6 +57,8 @@ class Phase:
         out = {*self.state.faults, *self.tick.offline}
         able = [aggregator for aggregator in self.state.present(queue) if aggregator not in out]
         aggregator = (*able, *queue, self.context.aggregators[0])[0]
+        if self.state.unattested and phase in ("training", "judging"):
+            phase, waiting_for = "attesting", sorted(self.state.unattested)
         self.state.progress = Progress(phase, aggregator, tuple(waiting_for) or (aggregator,))
 
     def inspect(self, signed: SignedMessage[Message]) -> Pending[bool]:

@@ -100,6 +100,8 @@ class RoundState:
         """By an update's or a report's id, the commitment that it would open."""
         self.valid_reports: dict[bytes, bool] = {}
         self.progress = Progress(aggregator=context.aggregators[0])
+        self.unattested: set[str] = set()
+        """The members of other panels whose attestations the present step waits for."""
         self._by_author: dict[type, dict[str, list[SignedMessage[Any]]]] = {}
         self._slots: dict[tuple[object, ...], list[SignedMessage[Message]]] = {}
         self._bytes: Counter[str] = Counter()

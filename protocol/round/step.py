@@ -28,6 +28,7 @@ from fedjury.protocol.round.update_phase import UpdatePhase
 def step(state: RoundState, tick: Tick) -> list[Action]:
     """All that the node should be doing now. Raises HistoryError."""
     faults = len(state.faults)
+    state.unattested.clear()
     try:
         actions = list(_actions(state, tick))
     except InvalidError as error:

@@ -115,6 +115,27 @@ async def test_a_member_that_attests_nothing_costs_only_time(ten_sites):
     assert set(history.rounds[0].record.sources) == ALL and not history.faults
 
 
+class LateAttester(Adversary):
+    def delay(self, turn, peer, message):
+        return 60 * (isinstance(message, Attestation) and bool(message.slices))
+
+
+@pytest.mark.parametrize(
+    ("cheat", "reason"),
+    [
+        (Staller(kinds=(Attestation,)), "it has not attested its panel's work"),
+        (LateAttester(), "it has not attested its panel's work"),
+        (Staller(kinds=(Update, Assignment)), "its update has not arrived"),
+    ],
+)
+async def test_the_status_names_the_member_that_holds_the_panels_up(ten_sites, cheat, reason):
+    async with in_memory(altered(ten_sites, 3, adversary=cheat)) as federation:
+        await federation.submit(**JOB)
+        await federation.clock.sleep(5)
+        said = [federation.status(site).jobs[0].reasons for site in ALL - {"site-3"}]
+    assert said.count({"site-3": reason}) >= 5, "the other panel names it, and nobody else"
+
+
 class Undeliverable(Adversary):
     def announcement(self, turn, update):
         return replace(update, model=b"1" * 32)
