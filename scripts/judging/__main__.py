@@ -14,7 +14,17 @@ from fedjury.scripts.judging import grid, search, tables
 from fedjury.scripts.judging.cases import Case, Runs
 from fedjury.scripts.judging.data import Sources
 
-PARTS = ("honest", "attacks", "baselines", "credit", "coverage", "backdoor", "search", "panels")
+PARTS = (
+    "honest",
+    "attacks",
+    "hardest",
+    "baselines",
+    "credit",
+    "coverage",
+    "backdoor",
+    "search",
+    "panels",
+)
 MODES = ("private", "open")
 
 
@@ -60,6 +70,9 @@ def parts(
     return {
         "honest": lambda: tables.honest(runs, list(islice(grid.honest(names, seed), jobs))),
         "attacks": attacks,
+        "hardest": lambda: tables.attacks(
+            runs, list(islice(grid.hardest(names, seed + 4 * 10**4), jobs))
+        ),
         "baselines": lambda: tables.baselines(runs, [case for _, case in some]),
         "credit": lambda: tables.credit(runs, some),
         "coverage": lambda: tables.coverage(runs, like),

@@ -12,6 +12,9 @@ from fedjury.scripts.judging.data import NATURAL
 SITES = {3: 4, 4: 6, 5: 4, 10: 2, 20: 1}
 """Each with its relative chance. A job's cost grows with the square of its sites."""
 PANEL_SITES = {10: 3, 20: 1}
+HARD_SITES = {4: 2, 10: 2, 20: 1}
+HARD_DATA = ("dialysis", "rare")
+"""One has a weak signal, and the other a class that few sites hold."""
 SKEWS = (0.1, 0.7, 5.0, 50.0)
 TROUBLES = {
     "": 8,
@@ -71,3 +74,10 @@ def attacked(
             () if attacks[0][0] == "saboteur" else ((chance.choice(LIES), {}),)
         )
         yield threat, replace(case, attacks=attacks + lie)
+
+
+def hardest(names: Sequence[str], seed: int) -> Iterator[tuple[str, Case]]:
+    """Saboteurs, where the honest sites can judge least."""
+    if hard := [name for name in names if name in HARD_DATA]:
+        drawn = attacked(hard, seed, HARD_SITES)
+        yield from (pair for pair in drawn if pair[1].attacks[0][0] == "saboteur")

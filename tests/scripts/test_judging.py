@@ -29,6 +29,12 @@ def test_a_diverging_job_accuses_nobody(runs):
     assert not any(runs.outcome(Case("digits", 4, 0.7, "open", 1, "diverging")).accused)
 
 
+def test_the_hardest_jobs_are_saboteurs_on_the_hard_data_at_hand():
+    drawn = [case for _, case in islice(grid.hardest(["digits", "rare"], 0), 20)]
+    assert {(case.data, case.attacks[0][0]) for case in drawn} == {("rare", "saboteur")}
+    assert not list(grid.hardest(["digits"], 0))
+
+
 def test_every_drawn_case_and_play_is_a_sound_scenario(runs, tmp_path):
     cases = [*islice(grid.honest(["digits"], 0), 15)]
     cases += [case for _, case in islice(grid.attacked(["digits"], 0), 15)]
