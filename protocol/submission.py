@@ -186,12 +186,13 @@ def _panels(job: Job) -> str:
 
 
 def _blind_spots(job: Job) -> str:
+    hardest = " Where the signal is weak or few sites hold a class, cheats can spoil the model."
     if job.privacy != "private":
-        return ""
+        return hardest
     patients = math.ceil(CLEAR_PATIENTS * math.sqrt(job.rounds / 10 / job.privacy_cost))
     return (
-        f" Its reports have noise: among sites of fewer than about {patients} patients, a cheat's "
-        "updates are bounded but may be used, and a liar may never be accused."
+        f"{hardest} Its reports have noise: among sites of fewer than about {patients} patients, "
+        "a cheat's updates are bounded but may be used, and a liar may never be accused."
     )
 
 

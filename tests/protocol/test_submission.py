@@ -1,6 +1,7 @@
 """What a job's sites are told that it survives."""
 
 import pytest
+from msgspec.structs import replace
 
 from fedjury.protocol.job import Job, Participant, Rule, Rules, WorkloadSpec
 from fedjury.protocol.submission import tolerance
@@ -32,3 +33,13 @@ def job_of(sites):
 )
 def test_rounds_outlast_a_minority_of_sites_but_not_the_ledgers_host(sites, host, pace):
     assert tolerance(job_of(sites), host).startswith(pace)
+
+
+@pytest.mark.parametrize(
+    "privacy", [{"privacy": "open"}, {"privacy": "private", "privacy_cost": 1}]
+)
+def test_what_a_job_withstands_is_told_with_its_limit(privacy):
+    job = replace(job_of(7), **privacy)
+    told = tolerance(job, "")
+    assert "withstand cheating by 2 sites" in told and "cheats can spoil the model" in told
+    assert ("reports have noise" in told) == (job.privacy == "private")
