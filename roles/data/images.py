@@ -165,7 +165,7 @@ class Finder:
             if found
             else f"there is no image {quoted(entry)} under {self._folder}; mend or remove the line"
         )
-        raise DataError(Problem(where, text))
+        raise DataError(Problem(where, text, "several images" if found else "no image"))
 
 
 def identified(

@@ -11,6 +11,8 @@ from fedjury.protocol.errors import FedjuryError
 T = TypeVar("T")
 
 MAX_PROBLEMS = 200
+MAX_COUNTED = 1_000_000
+"""A bad cell takes ten times as long as a good one, so reading ends after so many."""
 
 
 class Problem(NamedTuple):
@@ -47,11 +49,11 @@ class Problems:
             self._found.append((self._counts[kind], problem))
 
     def reading(self, items: Iterable[T]) -> Iterator[T]:
-        """The items, until no further kind could be listed. A reader's DataError is added."""
+        """The items, until there are enough problems. A reader's DataError is added."""
         try:
             for item in items:
                 yield item
-                if len(self._counts) >= MAX_PROBLEMS:
+                if len(self._counts) >= MAX_PROBLEMS or self._counts.total() >= MAX_COUNTED:
                     return
         except DataError as error:
             for problem in error.problems:

@@ -37,7 +37,8 @@ def codes(values: Array) -> list[float]:
     if len(rest) > 4:
         far |= usual & (distinct < 0) & (plain[0] >= 0) & (gap > 1)
         far |= np.maximum(rest[0] - distinct, distinct - rest[-1]) > 5 * np.ptp(rest)
-    return [int(code) if code % 1 == 0 else float(f"{code:.7g}") for code in distinct[far]]
+    found = distinct[far]  # A job cannot hold an integer of any size.
+    return [int(c) if c % 1 == 0 and abs(c) < 2**63 else float(f"{c:.7g}") for c in found]
 
 
 def exact(values: Array, trim: bool = True) -> Scaling:

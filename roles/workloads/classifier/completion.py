@@ -140,6 +140,12 @@ def some_rows(settings: ClassifierSettings, table: Table, rows: Array) -> tuple[
     return Block(table, cells.filter(whole), {}), rows[whole]
 
 
+def _check_not_all_ragged(sample: Block) -> None:
+    if not len(sample):
+        block = next(sample.table.blocks())
+        raise DataError(*(own[WHOLE_ROW] for own in block.faults.values()))
+
+
 def _with_outcome_scale(
     settings: OutcomeSettings, table: Table | None, census: Census
 ) -> OutcomeSettings:
@@ -149,6 +155,7 @@ def _with_outcome_scale(
         )
     patients, name = labels_and_patients(settings, table)[1], settings.label
     sample, rows = some_rows(settings, table, census.chosen(patients, 20_000))
+    _check_not_all_ragged(sample)
     given = {name: Entry("number", center=settings.label_center, spread=settings.label_spread)}
     size = census.size(len(sample))
     entry = columns.draft(census, sample, patients[rows], given, size, True)[name]
@@ -211,10 +218,8 @@ def _with_dictionary(
         settings = _with_classes(settings, census, names_of, patients)
         most = min(20_000, max(500, SAMPLE // len(table.columns)))
         sample, rows = some_rows(settings, table, census.chosen(patients, most))
-        if blank and not len(sample):
-            block = next(table.blocks())
-            raise DataError(*(own[WHOLE_ROW] for own in block.faults.values()))
         if blank:
+            _check_not_all_ragged(sample)
             entries |= columns.draft(
                 census, sample, patients[rows], blank, census.size(len(sample)), short
             )

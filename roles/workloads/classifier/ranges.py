@@ -181,7 +181,7 @@ class TableCheck:
 
     def _number(self, column: str, entry: Entry, values: Array) -> str:
         at, own = self._features.starts[column], self._table.own(column)
-        center, spread, values = self._center[at], self._spread[at], values[~np.isnan(values)]
+        center, spread, values = self._center[at], self._spread[at], values[np.isfinite(values)]
         if len(values) < ENOUGH:
             return ""
         least, most = entry.range or (center - LIMIT * spread, center + LIMIT * spread)

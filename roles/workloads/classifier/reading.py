@@ -281,7 +281,7 @@ def examples(
         if isinstance(settings, OutcomeSettings):
             return example._replace(y=np.array(example.y.split(), np.float32))
         if (place := classes.get(example.y, classes.get(label_key(example.y)))) is None:
-            return Problem(example.where, _unknown_class(settings, example.y))
+            return Problem(example.where, _unknown_class(settings, example.y), "unknown class")
         return example._replace(y=np.int64(place))
 
     return each(

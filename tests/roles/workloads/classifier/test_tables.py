@@ -9,7 +9,7 @@ from fedjury.roles.deployment.predict import predict
 from fedjury.roles.workloads.classifier.completion import complete, sound
 from fedjury.roles.workloads.classifier.reading import examples, unlabelled
 from fedjury.roles.workloads.classifier.settings import ClassifierSettings
-from tests.roles.sites import JOB, Sites, config_for, save_table
+from tests.roles.sites import JOB, Sites, config_for, save_image, save_table
 
 JOB_SETTINGS = {"label": "outcome", "patient": "patient"}
 
@@ -122,6 +122,53 @@ def test_a_column_that_is_wrong_in_every_row_hides_no_other_problem(tmp_path, mo
     once = ["line 871:", "line 881: its class 'dead'", "line 891: its 'outcome' is empty"]
     for text in (*once, "'marker' is too large", "most values of 'pressure'"):
         assert sum(text in problem for problem in problems) == 1, text
+
+
+def test_a_table_of_bad_cells_is_not_read_to_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedjury.roles.data.table.BLOCK", 7 * 300)
+    monkeypatch.setattr("fedjury.roles.data.problems.MAX_COUNTED", 250)
+    rows = visits(1, 900)
+    for row in rows[1:]:
+        row[3] = "high"
+    rows[880][6] = "dead"
+    problems = second_sites_problems(tmp_path, rows)
+    assert len(problems) == 200 and all("is not a number" in problem for problem in problems)
+
+
+def test_missing_images_and_unknown_classes_hide_no_other_problem(tmp_path):
+    save_image(tmp_path / "a.png", np.arange(64, dtype=np.uint8).reshape(8, 8))
+    rows = [["file", "y"], *([f"{n}.png", "ill"] for n in range(250))]
+    rows += [*(["a.png", f"class {n}"] for n in range(250)), ["a.png", ""]]
+    settings = {"label": "y", "image": "file", "classes": ["ill", "well"], "patient": False}
+    settings |= {"shape": [1, 8, 8], "center": [0.5], "spread": [0.25]}
+    config = config_for(tmp_path, save_table(tmp_path / "list.csv", rows))
+    problems = check(config, WorkloadSpec("classifier", "data", settings)).problems
+    for text in ("there is no image", "is not among the job's", "line 502: its 'y' is empty"):
+        assert any(text in problem for problem in problems), text
+
+
+def test_a_column_of_numbers_that_are_too_large_is_named(tmp_path):
+    rows = visits(1)
+    for row in rows[1:]:
+        row[3] = 1e39
+    assert "line 2: '1e+39' in the column 'marker' is too large" in str(
+        second_sites_problems(tmp_path, rows)
+    )
+
+
+def test_a_code_beyond_any_integer_can_be_drafted(tmp_path):
+    rows = visits(0)
+    for row in rows[1:30]:
+        row[3] = 1e20
+    spec = Sites(tmp_path, [save_table(tmp_path / "a.csv", rows)], JOB_SETTINGS).spec
+    assert 1e20 in spec.settings["dictionary"]["marker"]["missing"]
+
+
+def test_an_outcome_is_not_scaled_by_a_table_of_ragged_rows(tmp_path):
+    header, *rows = visits(0)
+    path = save_table(tmp_path / "a.csv", [header, *(row[:5] for row in rows)])
+    spec = WorkloadSpec("regressor", "data", {"label": "marker", "patient": "patient"})
+    assert "line 2: it has 5 cells" in check(config_for(tmp_path, path), spec).problems[0]
 
 
 def test_each_column_outside_its_range_is_named(tmp_path):
