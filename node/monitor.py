@@ -117,8 +117,14 @@ async def check_model(
         await asyncio.to_thread(store.save_item, job.id, "watch", state)
     metric = metrics[0].name if metrics else ""
     metric = "balanced accuracy" if comparison and comparison.is_balanced else metric
-    added = tuple(map(str, additions.remaining([*map(Path, state.paths)]))) if retraining else ()
+    added = _learnt_from(home, job, state.paths) if retraining else ()
     return MonitorResult(job.id, selected.model, metric, examples, comparison, retraining, added)
+
+
+def _learnt_from(home: Home, job: Job, paths: tuple[str, ...]) -> tuple[str, ...]:
+    """By a retraining of the job: these paths, and those that the job has learnt from itself."""
+    inherited = additions.listed(Path(home.worker_setup().state), job.workload, job.id)
+    return tuple(map(str, additions.remaining([*dict.fromkeys([*inherited, *map(Path, paths)])])))
 
 
 async def _ask_for_retraining(home: Home, job: Job, paths: tuple[str, ...], reason: str) -> bytes:

@@ -92,9 +92,14 @@ async def test_drift_triggers_retraining_and_the_accuracy_recovers(tmp_path):
         drifted.symlink_to(moved)
         assert await evaluate() == whole
 
-        with (home / "models" / f"{second.model.hex()}.safetensors").open("ab") as file:
-            file.write(b"?")
+        file = home / "models" / f"{second.model.hex()}.safetensors"
+        file.write_bytes((intact := file.read_bytes()) + b"?")
         assert "has been altered" in await fedjury("predict", home, unseen, status=1)
+
+        file.write_bytes(intact)
+        drifted.unlink()
+        again = json.loads(await fedjury("monitor", home, "--retrain", "--json"))
+        assert again["added"] == [str(digits.holdout)]
 
 
 async def test_a_retrained_model_that_tests_worse_is_not_deployed(five_sites):
