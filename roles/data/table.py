@@ -96,15 +96,15 @@ class Block:
         cells = self.cells.to_series(self.table.index(column))
         if own.values or any(isinstance(code, str) for code in codes):
             cells = self.text(column, missing)
-        (point, comma), file = readings(cells), mapping_file(self.table.path)
+        point, comma = readings(cells)
         values = np.where(np.isnan(point) | (whole & (np.rint(comma) == comma)), comma, point)
         if len(blank := np.flatnonzero(wrong := np.isnan(values))):
             wrong[blank] = ~is_missing(cells.gather(blank))
             text = "is not a number; mend it, list it as `missing` or give its number in `values`"
-            self.blame(wrong, column, f"{text}, in {file}")
+            self.blame(wrong, column, f"{text}, in {mapping_file(self.table.path)}")
         twofold = (point != comma) & ~np.isnan(point + comma) & (not whole)
 
-        def ambiguous(row: int) -> str:
+        def ambiguous(file: Path, row: int) -> str:
             return (
                 f"{quoted(cells[row])} in the column {quoted(column)} may mean {point[row]:g} or "
                 f'{comma[row]:g}; write decimal = "." or "," in {file}'
@@ -115,7 +115,8 @@ class Block:
             if rows.any() and (mark := self.table.decimal_mark(column, written)):
                 values[rows] = (point if mark == "." else comma)[rows]
             elif rows.any():
-                self.refuse(rows, column, "ambiguous", ambiguous)
+                file = mapping_file(self.table.path)
+                self.refuse(rows, column, "ambiguous", partial(ambiguous, file))
         values[np.isin(values, [code for code in codes if isinstance(code, int | float)])] = np.nan
         if own.factor is not None or own.offset:
             # Rounded, so that a value that was converted there and back is what it was.
