@@ -14,7 +14,7 @@ import numpy as np
 
 from fedjury.protocol.errors import FedjuryError
 from fedjury.protocol.tensors import Array
-from fedjury.roles.data.problems import DataError, Problem, Problems
+from fedjury.roles.data.problems import Problem, Problems
 from fedjury.roles.progress import counted
 
 IN_MEMORY = 128 << 20
@@ -265,9 +265,7 @@ def gather(
                 named += bytes([bool(patient)]) * len(x)
                 own_sides += bytes([2 if test is None else bool(test)]) * len(x)
                 plain += (_is_plain(x) if lookalikes else np.zeros(len(x), bool)).tobytes()
-    problems.check()
-    if not spools:
-        raise DataError(Problem(str(source), "it holds no examples; check the path"))
+    problems.check(source, is_empty=not spools)
 
     inputs, groups = (np.frombuffer(part, "u8") for part in (leading, grouping))
     contents = np.frombuffer(hashes, ">u8")[::4].astype("u8")

@@ -59,11 +59,13 @@ class Problems:
             for problem in error.problems:
                 self.add(problem)
 
-    def check(self) -> None:
-        """Raise DataError if there are any: the first few of each kind, in the order found."""
+    def check(self, source: object, is_empty: bool) -> None:
+        """Raise DataError with the first few of each kind, or else if the source is empty."""
         if found := self._found:
             listed = sorted(range(len(found)), key=lambda at: found[at][0])[:MAX_PROBLEMS]
             raise DataError(*(found[at][1] for at in sorted(listed)))
+        if is_empty:
+            raise DataError(Problem(str(source), "it holds no examples; check the path"))
 
 
 def quoted(text: str) -> str:

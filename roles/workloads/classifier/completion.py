@@ -52,9 +52,7 @@ def sound(items: Iterable[T | Problem], path: Path) -> Iterator[T]:
             problems.add(item)
         else:
             yield item
-    problems.check()
-    if empty:
-        raise DataError(Problem(str(path), "it holds no examples; check the path"))
+    problems.check(path, empty)
 
 
 def _with_classes(
