@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from fedjury.contracts.blocks import domain_of
 from fedjury.contracts.mirror import read_entries
 from fedjury.node.admin.commands import GetStatus, Refetch, Status
@@ -21,7 +19,6 @@ from fedjury.node.maintenance import damage, machine, network
 from fedjury.node.maintenance.checks import Check
 from fedjury.node.runtime.diagnostics import explain
 from fedjury.node.store.database import Store
-from fedjury.node.succession.stances import if_host_is_lost
 from fedjury.node.transport.ledger import open_external
 from fedjury.protocol.crypto.keys import Signer
 from fedjury.protocol.errors import FedjuryError, InvalidError
@@ -172,15 +169,7 @@ class Doctor:
             self._checks += network.free_ports(config)
         if config.proxy:
             self._checks.append(await network.proxy(config.proxy))
-        for check in await network.members(self._home, config, others, status):
-            # A daemon that runs says this itself, and knows whether another member relays.
-            if (
-                host
-                and not status
-                and (check.subject, check.state) == (f"member {host.name}", "failed")
-            ):
-                check = replace(check, detail=f"{check.detail}; {if_host_is_lost(host.name)}")
-            self._checks.append(check)
+        self._checks += await network.members(self._home, config, others, host, status)
 
 
 async def repair(home: Home) -> list[str]:

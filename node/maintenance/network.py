@@ -14,9 +14,10 @@ from yarl import URL
 
 from fedjury.node.admin.commands import Status
 from fedjury.node.config.home import Home
-from fedjury.node.config.settings import Config
+from fedjury.node.config.settings import Config, Host
 from fedjury.node.maintenance.checks import Check
 from fedjury.node.runtime.diagnostics import explain
+from fedjury.node.succession.stances import if_host_is_lost
 from fedjury.node.transport.link import Link
 from fedjury.node.transport.listener import HANDSHAKE_SECONDS, bind
 from fedjury.node.transport.sockets import UNTRUSTED, Sockets
@@ -54,7 +55,11 @@ async def proxy(url: str) -> Check:
 
 
 async def members(
-    home: Home, config: Config, others: Mapping[str, Profile], status: Status | None
+    home: Home,
+    config: Config,
+    others: Mapping[str, Profile],
+    host: Host | None,
+    status: Status | None,
 ) -> list[Check]:
     """`status` is the daemon's, if it runs."""
     identity, offsets = home.identity(), []
@@ -78,7 +83,11 @@ async def members(
 
     async def member(name: str, profile: Profile) -> Check:
         reason = await greet(profile) if profile.endpoints else ""
-        return _judge(name, profile, reason, bool(config.listen), status)
+        check = _judge(name, profile, reason, bool(config.listen), status)
+        # A daemon that runs says this itself, and knows whether another member relays.
+        if host and name == host.name and check.state == "failed" and not status:
+            return replace(check, detail=f"{check.detail}; {if_host_is_lost(name)}")
+        return check
 
     async with sockets.open(_no_calls):
         calls = [own(endpoint) for endpoint in config.advertise if status]
