@@ -165,18 +165,20 @@ def harmful(
     unused: list[str] = []
     while len(unused) < most_unused(sheet, hearing):
         left, unheard = [t for t in hearing if t not in unused], {*doubted, *unused}
-        # A dishonest site that is on trial, or has been taken, is one dishonest tester fewer.
-        # But one that is taken on panels' few words is too often honest to be counted so.
+        # The usual harm is trimmed by one word fewer for each site that the whole jury has taken.
+        # If those are honest, lies get in and raise it, which spares the other honest sites.
         taken = {*unused} & {*sheet.testers} if sheet.panels == 1 else ()
-        framing = max(sheet.dishonest - len(taken), 0)
+        fewer = max(sheet.dishonest - len(taken), 0)
         excess = dict.fromkeys(left, 0.0)
         for means, tolerance, noise in trials:
-            harms = {
-                t: pool(means[t], unheard, framing, framing - (t in sheet.testers)) for t in left
+            pooled = {
+                # A dishonest site that is on trial is one dishonest tester fewer.
+                f: {t: pool(means[t], unheard, f, f - (t in sheet.testers)) for t in left}
+                for f in {sheet.dishonest, fewer}
             }
-            usual = max(median(harm.least for harm in harms.values()), 0)
+            usual = max(median(harm.least for harm in pooled[fewer].values()), 0)
             allowed = tolerance / count + PEER_MULTIPLE * usual
-            for trainer, harm in harms.items():
+            for trainer, harm in pooled[sheet.dishonest].items():
                 doubt = noise * harm.noise * (harm.thinning if sheet.panels > 1 else 1)
                 excess[trainer] = max(excess[trainer], harm.least - doubt - allowed)
         worst = max(left, key=excess.__getitem__)

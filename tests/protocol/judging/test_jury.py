@@ -67,6 +67,12 @@ def test_a_third_can_neither_frame_an_honest_trainer_nor_shield_their_own():
         assert (list(verdict.weights), accused(verdict)) == (list(SITES[:5]), ["s5", "s6"])
 
 
+def test_an_honest_update_that_goes_unused_lets_the_cheats_frame_no_other():
+    lie = slanted(s1=-1)
+    verdict = Court().hear(poisoners=["s0"], lies={"s5": lie, "s6": lie})
+    assert list(verdict.unused_updates) == ["s0"]
+
+
 def test_with_one_of_three_down_neither_of_the_others_can_unseat_the_other():
     roster = tuple(Participant(name, ("trainer", "tester")) for name in SITES[:3])
     court = Court(SITES[:3], roster=roster)
